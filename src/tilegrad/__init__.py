@@ -1,0 +1,1 @@
+"""Train neural networks on any CPU, OpenCL GPU or CUDA GPU."""

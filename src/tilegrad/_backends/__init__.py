@@ -1,0 +1,1 @@
+"""The devices. Each folder implements `interface`, and none imports another."""

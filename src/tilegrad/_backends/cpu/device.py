@@ -1,0 +1,119 @@
+"""The CPU as a target and as a device."""
+
+import os
+import time
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tilegrad import _lang as tl
+from tilegrad._backends.cpu import jit, matmul
+from tilegrad._backends.cpu.pool import Memory, Pool, usable_cores
+from tilegrad._backends.cpu.printer import LlvmPrinter
+from tilegrad._backends.interface import Device, Replay, Step, Target
+from tilegrad._kernels.machine import Machine
+from tilegrad._kernels.matmul.epilogue import Plan
+from tilegrad._kernels.matmul.problem import Product
+
+
+class CpuTarget(Target):
+    """Work is cut up for the machine's cores, not for the threads in use, so bits never vary."""
+
+    pads_images = True
+
+    def __init__(self, instructions: jit.InstructionSet, cores: int) -> None:
+        self.machine = Machine(
+            units=cores,
+            local_bytes=(1024 if instructions.lanes == 16 else 512) << 10,
+            lanes=instructions.lanes,
+            registers=instructions.registers,
+        )
+
+    def plan_product(self, product: Product) -> Plan:
+        return matmul.plan(product, self.machine)
+
+    def source(self, kernel: tl.Kernel) -> str:
+        return LlvmPrinter(kernel).source()
+
+
+class CpuReplay(Replay):
+    def __init__(self, pool: Pool, steps: Sequence[Step], libraries: Sequence[Any]) -> None:
+        self.pool, self.libraries = pool, libraries
+        places = [step.places[buffer] for step in steps for buffer in step.kernel.buffers]
+        self.addresses = np.zeros(len(places) + 1, np.int64)
+        self.users: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
+        for entry, place in enumerate(places):
+            self.users[place.slot].append((entry, place.offset))
+        self.bound: dict[int, int] = {}
+        self.launches = np.zeros((len(steps), 3), np.int64)
+        buffers = self.addresses.ctypes.data
+        for launch, step, library in zip(self.launches, steps, libraries, strict=True):
+            launch[:] = library["task"], buffers, step.kernel.groups
+            buffers += 8 * len(step.kernel.buffers)
+        self.table = self.launches.ctypes.data
+        self.scratch_bytes = max((step.kernel.local_bytes for step in steps), default=0)
+        self.shared = any(step.kernel.groups > 1 for step in steps)
+
+    def bind(self, slot: int, memory: Memory) -> None:
+        if self.bound.get(slot) != memory.address:
+            self.bound[slot] = memory.address
+            for entry, offset in self.users[slot]:
+                self.addresses[entry] = memory.address + offset
+
+    def run(self) -> None:
+        if self.libraries:
+            self.pool.run(self.table, len(self.libraries), self.scratch_bytes, shared=self.shared)
+
+    def profile(self) -> list[float]:
+        seconds = []
+        for number in range(len(self.libraries)):
+            start = time.perf_counter()
+            self.pool.run(self.table + 24 * number, 1, self.scratch_bytes, shared=True)
+            seconds.append(time.perf_counter() - start)
+        return seconds
+
+
+class CpuDevice(Device):
+    POOL_BYTES = 32 << 20
+
+    def __init__(self) -> None:
+        super().__init__("cpu", CpuTarget(jit.host(), min(os.cpu_count() or 1, 64)))
+        self.pool = Pool(usable_cores())
+        self._loaded: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+    def reserve(self, nbytes: int) -> Memory:
+        return Memory(nbytes)
+
+    def upload(self, memory: Memory, data: np.ndarray[Any, Any]) -> None:
+        memory.bytes[: data.size] = data
+
+    def download(self, memory: Memory, data: np.ndarray[Any, Any]) -> None:
+        data[:] = memory.bytes[: data.size]
+
+    def copy(self, target: Memory, source: Memory, nbytes: int) -> None:
+        target.bytes[:nbytes] = source.bytes[:nbytes]
+
+    def record(self, steps: Sequence[Step]) -> Replay:
+        libraries = []
+        for step in steps:
+            library = self._loaded.get(step.source)
+            if library is None:
+                library = self._loaded[step.source] = jit.load(step.source, "task")
+            libraries.append(library)
+        return CpuReplay(self.pool, steps, libraries)
+
+    def synchronize(self) -> None:
+        """Nothing to wait for: a run returns when it is done."""
+
+
+def describe() -> list[str]:
+    instructions = jit.host()
+    vectors = f"{32 * instructions.lanes}-bit vectors"
+    return [f"{instructions.processor}, {usable_cores()} cores, {vectors}"]
+
+
+def open_device(number: int) -> Device:
+    return CpuDevice()

@@ -1,0 +1,87 @@
+"""Pieces of CPU kernels that live in vector registers: the outer-product tile and the transpose."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tilegrad import _lang as tl
+from tilegrad._kernels.machine import Machine, ceil_div, round_up
+
+
+@dataclass(frozen=True)
+class RegisterTile:
+    """`rows` by `vectors` accumulators. A step loads one row of B and broadcasts a column of A."""
+
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    @staticmethod
+    def choose(m: int, n: int, machine: Machine) -> "RegisterTile":
+        """The tile that wastes least on padding and on loads, among those that do not spill."""
+        shapes = [(6, 2), (4, 3), (5, 2), (8, 1)]
+        if machine.registers == 32:
+            shapes = [(6, 4), (8, 3), (8, 2), (5, 4), (8, 1)]
+
+        def cost(tile: RegisterTile) -> float:
+            products, loads = tile.rows * tile.vectors, tile.rows + tile.vectors
+            tiles = ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
+            return tiles * (max(products, loads, 8) + 0.2 * loads + 0.2 * tile.vectors)
+
+        return min((RegisterTile(*shape, machine.lanes) for shape in shapes), key=cost)
+
+    def pad(self, n: int) -> int:
+        return round_up(n, self.columns)
+
+
+class Accumulators:
+    """A tile of C in registers. `place(row)` is the offset in `buffer` of that row's first sum."""
+
+    def __init__(
+        self,
+        tile: RegisterTile,
+        buffer: tl.Buffer,
+        place: Callable[[int], tl.Index],
+        resume: tl.Condition,
+    ) -> None:
+        self.tile, self.buffer, self.place = tile, buffer, place
+        self.sums = {
+            (row, vector): tl.zeros(tile.lanes, "sum")
+            for row in range(tile.rows)
+            for vector in range(tile.vectors)
+        }
+        with tl.when(resume):
+            for key, total in self.sums.items():
+                total.set(tl.load(buffer, self._offset(*key)))
+
+    def _offset(self, row: int, vector: int) -> tl.Index:
+        return self.place(row) + vector * self.tile.lanes + tl.lane(self.tile.lanes)
+
+    def step(self, a: tl.Buffer, a_at: Sequence[tl.Index], b: tl.Buffer, b_at: tl.Index) -> None:
+        lanes = self.tile.lanes
+        row_of_b = [tl.load(b, b_at + v * lanes + tl.lane(lanes)) for v in range(self.tile.vectors)]
+        for row, offset in enumerate(a_at):
+            factor = tl.load(a, offset)
+            for vector, values in enumerate(row_of_b):
+                total = self.sums[row, vector]
+                total.set(tl.fma(factor, values, total.get()))
+
+    def store(self) -> None:
+        for key, total in self.sums.items():
+            tl.store(self.buffer, self._offset(*key), total.get())
+
+
+def transpose(rows: Sequence[tl.Value]) -> list[tl.Value]:
+    """A square of vectors, turned. Each round exchanges one bit of the row with one of the lane."""
+    rows, size, bit = list(rows), len(rows), 1
+    while bit < size:
+        low = [lane + (size - bit) * bool(lane & bit) for lane in range(size)]
+        high = [lane + bit for lane in low]
+        for row in (row for row in range(size) if not row & bit):
+            pair = rows[row], rows[row + bit]
+            rows[row], rows[row + bit] = tl.shuffle(pair, low), tl.shuffle(pair, high)
+        bit *= 2
+    return rows

@@ -1,0 +1,144 @@
+"""What the compiler and the runtime ask of a back end."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilegrad import _lang as tl
+from tilegrad._kernels.machine import Machine, round_up
+from tilegrad._kernels.matmul.epilogue import Plan
+from tilegrad._kernels.matmul.problem import Product
+
+
+class DeviceError(RuntimeError):
+    """A device is missing or cannot do what was asked. The message says what to do."""
+
+
+class Target(ABC):
+    """The half of a back end that generates code. It needs no hardware.
+
+    `pads_images`: its convolutions cannot test for the border, so images come padded, as float32.
+    `tensor_cores`: it has matrix instructions for bfloat16.
+    """
+
+    machine: Machine
+    pads_images = False
+    tensor_cores = False
+
+    @abstractmethod
+    def plan_product(self, product: Product) -> Plan: ...
+
+    @abstractmethod
+    def source(self, kernel: tl.Kernel) -> str: ...
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a buffer lies: so many bytes into the memory that is bound to a slot."""
+
+    slot: int
+    offset: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A launch. It may start once the earlier steps `after` are done."""
+
+    kernel: tl.Kernel
+    source: str
+    places: Mapping[tl.Buffer, Place]
+    after: tuple[int, ...]
+
+
+class Replay(ABC):
+    """A recorded sequence of launches, whose slots can be bound to other memory between runs."""
+
+    @abstractmethod
+    def bind(self, slot: int, memory: Any) -> None:
+        """Cheap if the slot holds this memory already."""
+
+    @abstractmethod
+    def run(self) -> None: ...
+
+    @abstractmethod
+    def profile(self) -> list[float]:
+        """Run once, and return each launch's seconds."""
+
+
+class Allocation:
+    """Device memory that returns to its device's pool when the last reference goes."""
+
+    __slots__ = ("__weakref__", "device", "memory", "nbytes")
+
+    def __init__(self, device: "Device", memory: Any, nbytes: int) -> None:
+        self.device, self.memory, self.nbytes = device, memory, nbytes
+
+    def __del__(self) -> None:
+        self.device.recycle(self.memory, self.nbytes)
+
+
+class Device(ABC):
+    """The half of a back end that runs code. Its work happens in the order it was asked for."""
+
+    POOL_BYTES = 256 << 20
+
+    def __init__(self, name: str, target: Target) -> None:
+        self.name, self.target = name, target
+        self._pool: defaultdict[int, list[Any]] = defaultdict(list)
+        self._pooled = 0
+
+    def allocate(self, nbytes: int) -> Allocation:
+        nbytes = round_up(max(nbytes, 1), 256)
+        if spare := self._pool.get(nbytes):
+            self._pooled -= nbytes
+            return Allocation(self, spare.pop(), nbytes)
+        if nbytes > self.target.machine.largest_allocation:
+            raise DeviceError(
+                f"a tensor of {nbytes:,} bytes is more than {self.name} can allocate at once "
+                f"({self.target.machine.largest_allocation:,}); use a smaller batch"
+            )
+        if self._pooled > self.POOL_BYTES // 2:
+            self._empty_pool()
+        return Allocation(self, self.reserve(nbytes), nbytes)
+
+    def recycle(self, memory: Any, nbytes: int) -> None:
+        if self._pooled + nbytes > self.POOL_BYTES:
+            self.release(memory)
+        else:
+            self._pool[nbytes].append(memory)
+            self._pooled += nbytes
+
+    def _empty_pool(self) -> None:
+        pool, self._pool, self._pooled = self._pool, defaultdict(list), 0
+        for spare in pool.values():
+            for memory in spare:
+                self.release(memory)
+
+    @abstractmethod
+    def reserve(self, nbytes: int) -> Any:
+        """New memory, aligned for any access."""
+
+    def release(self, memory: Any) -> None:  # noqa: B027
+        """Free memory, if dropping the last reference does not."""
+
+    @abstractmethod
+    def upload(self, memory: Any, data: np.ndarray[Any, Any]) -> None:
+        """Copy bytes in. The caller may change `data` as soon as this returns."""
+
+    @abstractmethod
+    def download(self, memory: Any, data: np.ndarray[Any, Any]) -> None:
+        """Wait for earlier work, and copy bytes out."""
+
+    @abstractmethod
+    def copy(self, target: Any, source: Any, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def record(self, steps: Sequence[Step]) -> Replay:
+        """Compile the steps' sources, or fetch them from the cache."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...

@@ -1,0 +1,1 @@
+"""From a graph to launches: rewrite, layout, fusion, lowering, schedule, memory."""

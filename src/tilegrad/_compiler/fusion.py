@@ -1,0 +1,202 @@
+"""Groups roots into kernels.
+
+A group makes one pass over a domain. It may begin with a contraction, whose epilogue the rest then
+is, and may end in reductions over one set of axes, followed by a tail that uses their results. A
+root joins a group if it reads the group's values only at the element in hand, and if nothing else
+that it needs has to wait for the group.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from tilegrad._compiler.request import Write
+from tilegrad._compiler.roots import has_own_kernel, is_long_reduction, reads_of
+from tilegrad._graph import ops
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import Node, ancestry
+from tilegrad._graph.ops import Shape
+from tilegrad._graph.shapes import squeezed
+from tilegrad._kernels.accumulators import Totals
+from tilegrad._kernels.matmul.epilogue import MOST_FIELDS
+from tilegrad._kernels.matmul.problem import column_axis
+
+MOST_BUFFERS = 24
+"""Keeps a kernel's arguments, and its registers, within bounds."""
+
+
+@dataclass(eq=False)
+class Group:
+    """`reads` maps each root that the group reads to the stage that alone reads it, in hand."""
+
+    number: int
+    shape: Shape
+    head: Node | None = None
+    body: list[Node] = field(default_factory=list)
+    reductions: list[Node] = field(default_factory=list)
+    reduced: Shape = ()
+    tail: list[Node] = field(default_factory=list)
+    writes: list[Write] = field(default_factory=list)
+    reads: dict[Node, str | None] = field(default_factory=dict)
+    ancestors: int = 0
+    urgent: bool = False
+
+    @property
+    def members(self) -> list[Node]:
+        return [*self.body, *self.reductions, *self.tail]
+
+    @property
+    def tail_shape(self) -> Shape:
+        return tuple(size for axis, size in enumerate(self.shape) if axis not in self.reduced)
+
+    def stage_of(self, node: Node) -> str:
+        return "tail" if node in self.reductions or node in self.tail else "body"
+
+
+def _without_units(shape: Shape, axes: Iterable[int]) -> Shape:
+    return tuple(len(squeezed(shape[:axis])) for axis in axes if shape[axis] != 1)
+
+
+def _reduced_axes(node: Node) -> Shape:
+    assert isinstance(node.op, ops.Reduce)
+    return _without_units(node.inputs[0].shape, node.op.axes)
+
+
+def _takes_reduction(group: Group, node: Node) -> bool:
+    if group.reductions and group.reduced != _reduced_axes(node):
+        return False
+    fields = Totals([*group.reductions, node]).fields
+    if len(fields) > MOST_FIELDS:
+        return False
+    if (head := group.head) is None:
+        return True
+    rows = _without_units(head.shape, (a for a in range(head.rank) if a != column_axis(head)))
+    batched = isinstance(head.op, ops.MatMul) and head.rank > 2
+    floats = all(dtype is DType.float32 for dtype, _ in fields)
+    return _reduced_axes(node) == rows and floats and not batched
+
+
+class Fuser:
+    def __init__(self, roots: set[Node]) -> None:
+        self.roots = roots
+        self.groups: list[Group] = []
+        self.home: dict[Node, Group] = {}
+        self.readers: defaultdict[Node, list[Group]] = defaultdict(list)
+
+    def run(self, nodes: Sequence[Node], writes: Sequence[Write]) -> list[Group]:
+        """The groups, in an order in which they can run."""
+        vetoes = ancestry(write.veto for write in writes if write.veto is not None)
+        for node in dict.fromkeys([*vetoes, *nodes]):
+            if node in self.roots and not isinstance(node.op, ops.Input):
+                self._place(node).urgent |= node in vetoes
+        for write in writes:
+            self._place_write(write)
+        return self._ordered()
+
+    def _place(self, node: Node) -> Group:
+        reads = reads_of(node, self.roots)
+        long = is_long_reduction(node)
+        shape = squeezed(node.inputs[0].shape if long else node.shape)
+        makers = {self.home[x] for x in reads if x in self.home}
+        siblings = {g for x in reads if 4 * x.size >= node.size for g in self.readers[x]} - makers
+        stage = None
+        for group in (
+            [] if has_own_kernel(node) else _latest_first(makers) + _latest_first(siblings)
+        ):
+            stage = self._stage_for(group, node, shape, reads)
+            patient = group in makers and not group.urgent
+            if stage and self._can_follow(group, makers, may_wait=patient):
+                break
+        else:
+            group, stage = self._new_group(shape), "body"
+            group.head = node if has_own_kernel(node) else None
+        if long:
+            group.reductions.append(node)
+            group.reduced = _reduced_axes(node)
+        else:
+            (group.tail if stage == "tail" else group.body).append(node)
+        self.home[node] = group
+        self._note_reads(group, reads, stage)
+        self._follow(group, makers)
+        return group
+
+    def _stage_for(
+        self, group: Group, node: Node, shape: Shape, reads: dict[Node, bool]
+    ) -> str | None:
+        own = [x for x in reads if self.home.get(x) is group]
+        stages = {group.stage_of(x) for x in own} or {"body"}
+        if len(stages) > 1 or not all(reads[x] for x in own):
+            return None
+        if len(group.reads.keys() | reads.keys()) + len(group.members) > MOST_BUFFERS:
+            return None
+        if group.head and (not own or isinstance(group.head.op, ops.ScatterAdd)):
+            return None
+        if stages == {"tail"}:
+            return "tail" if shape == group.tail_shape and not is_long_reduction(node) else None
+        if group.head and isinstance(node.op, ops.Reduce) and not is_long_reduction(node):
+            return None
+        fits = not is_long_reduction(node) or _takes_reduction(group, node)
+        return "body" if shape == group.shape and fits else None
+
+    def _place_write(self, write: Write) -> None:
+        """A write joins its value's group if all other readers of the old value can go first."""
+        group = self.home[write.value]
+        stage = group.stage_of(write.value)
+        earlier = set(self.readers[write.target])
+        vetoer = self.home.get(write.veto) if write.veto else None
+        in_place = group.reads.get(write.target, stage) == stage and vetoer is not group
+        scatters = group.head is not None and isinstance(group.head.op, ops.ScatterAdd)
+        earlier |= {vetoer} if vetoer else set()
+        if scatters or not in_place or not self._can_follow(group, earlier, may_wait=True):
+            earlier.add(group)
+            group = self._new_group(squeezed(write.value.shape))
+            self._note_reads(group, {write.value: True}, "body")
+        if write.veto:
+            self._note_reads(group, {write.veto: False}, stage)
+        group.writes.append(write)
+        self._follow(group, earlier)
+
+    def _new_group(self, shape: Shape) -> Group:
+        self.groups.append(Group(len(self.groups), shape))
+        return self.groups[-1]
+
+    def _note_reads(self, group: Group, reads: dict[Node, bool], stage: str | None) -> None:
+        for x, in_hand in reads.items():
+            if self.home.get(x) is not group:
+                if x not in group.reads:
+                    self.readers[x].append(group)
+                alone = in_hand and group.reads.get(x, stage) == stage
+                group.reads[x] = stage if alone else None
+
+    def _can_follow(self, group: Group, others: set[Group], *, may_wait: bool) -> bool:
+        """Whether `group` can run after `others`: at all, or without running later than it does."""
+        if may_wait:
+            return not any(other.ancestors >> group.number & 1 for other in others)
+        return all(group.ancestors >> other.number & 1 for other in others - {group})
+
+    def _follow(self, group: Group, others: set[Group]) -> None:
+        before = group.ancestors
+        for other in others - {group}:
+            group.ancestors |= other.ancestors | 1 << other.number
+        if group.ancestors != before:
+            for later in self.groups:
+                if later.ancestors >> group.number & 1:
+                    later.ancestors |= group.ancestors
+
+    def _ordered(self) -> list[Group]:
+        """The oldest group that can run goes next, which keeps close to the program's own order."""
+        waiting, done, result = list(range(len(self.groups))), 0, []
+        while waiting:
+            blocked = []
+            while self.groups[number := heapq.heappop(waiting)].ancestors & ~done:
+                blocked.append(number)
+            for each in blocked:
+                heapq.heappush(waiting, each)
+            result.append(self.groups[number])
+            done |= 1 << number
+        return result
+
+
+def _latest_first(groups: set[Group]) -> list[Group]:
+    return sorted(groups, key=lambda group: -group.number)

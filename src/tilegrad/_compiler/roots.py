@@ -1,0 +1,145 @@
+"""Chooses the roots: nodes that are computed once, rather than wherever they are read.
+
+Memory traffic decides. A value that several kernels read is recomputed by each of them, unless
+that would read clearly more bytes than the value has.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from tilegrad._graph import ops
+from tilegrad._graph.node import Node
+from tilegrad._graph.ops import Shape
+from tilegrad._graph.shapes import squeezed
+
+SHORT_SUM = 32
+"""A reduction of so few terms, or over a window's taps, is a loop within one thread."""
+
+_SHARED_COST, _MOST_COST = 72, 400
+_SLOW = {"exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos", "pow"}
+
+
+def is_long_reduction(node: Node) -> bool:
+    if not isinstance(node.op, ops.Reduce):
+        return False
+    (x,) = node.inputs
+    over_taps = x.rank == 5 and node.op.axes == (4,) and x.shape[4] <= 4 * SHORT_SUM
+    return x.size > SHORT_SUM * node.size and not over_taps
+
+
+def has_own_kernel(node: Node) -> bool:
+    return isinstance(node.op, ops.Contraction | ops.ScatterAdd)
+
+
+def base_of(node: Node) -> Node:
+    while isinstance(node.op, ops.View):
+        (node,) = node.inputs
+    return node
+
+
+def operand_bases(nodes: Iterable[Node]) -> set[Node]:
+    return {base_of(x) for n in nodes if isinstance(n.op, ops.Contraction) for x in n.inputs}
+
+
+def _is_free(node: Node) -> bool:
+    """Storing such a node could only cost more than storing its input."""
+    widens = node.op == ops.Elementwise("cast") and node.nbytes > node.inputs[0].nbytes
+    return widens or isinstance(node.op, ops.View | ops.Patches)
+
+
+def _visits(node: Node, x: Node) -> float:
+    """How often each element of the input `x` is computed, to give each of `node` once."""
+    if isinstance(node.op, ops.Expand | ops.Patches | ops.Take):
+        return node.size / x.size
+    return node.size if isinstance(node.op, ops.Random) else 1
+
+
+def _cost(node: Node, inputs: Sequence[float]) -> float:
+    """Roughly, the instructions for one element."""
+    match node.op:
+        case ops.Elementwise(name):
+            return sum(inputs) + (16 if name in _SLOW else 1)
+        case ops.Fold(window):
+            covering = (math.ceil(window.size[a] / window.stride[a]) for a in range(2))
+            return (inputs[0] + 2) * math.prod(covering)
+        case ops.Random():
+            return 60
+    return sum(inputs) + (not _is_free(node) and bool(inputs))
+
+
+def choose_roots(nodes: Sequence[Node], wanted: Iterable[Node]) -> set[Node]:
+    roots = set(wanted) | operand_bases(nodes)
+    roots |= {n for n in nodes if isinstance(n.op, ops.Input | ops.Reduce) or has_own_kernel(n)}
+    readers: Counter[Node] = Counter()
+    visits = dict.fromkeys(nodes, 1.0)
+    for node in reversed(nodes):
+        passes_on = _is_free(node) and node not in roots
+        for x in set(node.inputs):
+            readers[x] += readers[node] if passes_on else 1
+            visits[x] = max(visits[x], _visits(node, x) * (visits[node] if passes_on else 1))
+
+    costs: dict[Node, float] = {}
+    sources: dict[Node, frozenset[Node]] = {}
+    for node in nodes:
+        cost = _cost(node, [costs[x] for x in set(node.inputs)])
+        reads = frozenset().union(*(sources[x] for x in node.inputs))
+        if node not in roots and not _is_free(node) and cost:
+            itemsize = max(
+                [node.dtype.itemsize, *(x.dtype.itemsize for x in reads if x.size >= node.size)]
+            )
+            heavy = sum(x.nbytes for x in reads) > 1.5 * node.size * itemsize
+            repeated = visits[node] > 1 and (heavy or cost * visits[node] > 24)
+            shared = readers[node] > 1 and (heavy or cost > _SHARED_COST)
+            if (repeated and (reads or cost > 8)) or shared or cost > _MOST_COST:
+                roots.add(node)
+        costs[node], sources[node] = (0, frozenset([node])) if node in roots else (cost, reads)
+    return roots
+
+
+Labels = tuple[int | None, ...]
+"""For each axis of a node, the axis of the kernel's domain that it follows. None is a unit axis."""
+_ELSEWHERE = -1
+
+
+def _own_labels(shape: Shape) -> Labels:
+    numbers = iter(range(len(shape)))
+    return tuple(None if size == 1 else next(numbers) for size in shape)
+
+
+def _labels_behind(node: Node, labels: Labels, x: Node) -> Labels:
+    behind: Sequence[int | None] = [_ELSEWHERE] * x.rank
+    match node.op:
+        case ops.Elementwise() | ops.Arrange() | ops.Expand():
+            behind = labels
+        case ops.Reduce(_, axes):
+            behind = [_ELSEWHERE if axis in axes else each for axis, each in enumerate(labels)]
+        case ops.Permute(axes):
+            behind = [labels[axes.index(axis)] for axis in range(x.rank)]
+        case ops.Reshape() if squeezed(node.shape) == squeezed(x.shape):
+            remaining = (each for each in labels if each is not None)
+            behind = [None if size == 1 else next(remaining) for size in x.shape]
+    return tuple(None if size == 1 else each for each, size in zip(behind, x.shape, strict=True))
+
+
+def reads_of(root: Node, roots: set[Node]) -> dict[Node, bool]:
+    """The roots that `root` reads, and for each whether it is read only at the element in hand."""
+    if isinstance(root.op, ops.Contraction):
+        return {base_of(x): False for x in root.inputs}
+    domain = root.inputs[0].shape if is_long_reduction(root) else root.shape
+    whole = _own_labels(squeezed(domain))
+    if is_long_reduction(root):
+        waiting = [(root.inputs[0], _own_labels(domain))]
+    else:
+        waiting = [(x, _labels_behind(root, _own_labels(domain), x)) for x in root.inputs]
+    reads: dict[Node, bool] = {}
+    seen = set()
+    while waiting:
+        node, labels = visit = waiting.pop()
+        if node in roots:
+            in_hand = tuple(each for each in labels if each is not None) == whole
+            reads[node] = reads.get(node, True) and in_hand and not has_own_kernel(root)
+        elif visit not in seen:
+            seen.add(visit)
+            waiting += [(x, _labels_behind(node, labels, x)) for x in node.inputs]
+    return reads

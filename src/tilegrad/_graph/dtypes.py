@@ -1,0 +1,75 @@
+"""Element types, and how they combine."""
+
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+
+class DType(Enum):
+    """An element type. Members stand in order of promotion."""
+
+    bool = "bool"
+    uint8 = "uint8"
+    int32 = "int32"
+    int64 = "int64"
+    bfloat16 = "bfloat16"
+    float32 = "float32"
+
+    def __repr__(self) -> str:
+        return f"tilegrad.{self.value}"
+
+    __str__ = __repr__
+
+    @property
+    def itemsize(self) -> int:
+        return _ITEMSIZE[self.value]
+
+    @property
+    def is_floating_point(self) -> Any:
+        return self is DType.float32 or self is DType.bfloat16
+
+
+_ITEMSIZE = {"bool": 1, "uint8": 1, "int32": 4, "int64": 8, "bfloat16": 2, "float32": 4}
+_RANK = {dtype: rank for rank, dtype in enumerate(DType)}
+_WIDENED = {
+    "float64": DType.float32,
+    "float16": DType.float32,
+    "int8": DType.int32,
+    "int16": DType.int32,
+    "uint16": DType.int32,
+    "uint32": DType.int64,
+}
+
+
+def promote(*dtypes: DType) -> DType:
+    return max(dtypes, key=_RANK.__getitem__)
+
+
+def category(dtype: DType) -> int:
+    """0 for truth values, 1 for integers, 2 for floats."""
+    return 2 if dtype.is_floating_point else int(dtype is not DType.bool)
+
+
+def of_scalar(value: float) -> DType:
+    if isinstance(value, bool):
+        return DType.bool
+    return DType.int64 if isinstance(value, int) else DType.float32
+
+
+def to_numpy(dtype: DType) -> np.dtype[Any]:
+    if dtype is DType.bfloat16:
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(dtype.value)
+
+
+def from_numpy(dtype: np.dtype[Any]) -> DType:
+    """The type that holds NumPy data of `dtype`. float64 becomes float32."""
+    name = dtype.name
+    if name in _ITEMSIZE:
+        return DType(name)
+    if name in _WIDENED:
+        return _WIDENED[name]
+    raise TypeError(f"a tensor cannot hold {dtype} data; convert it to one of {list(_ITEMSIZE)}")

@@ -1,0 +1,99 @@
+"""Work that shares one pass over a domain: what to store, and what to add up, at each element."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilegrad import _lang as tl
+from tilegrad._graph.node import Node
+from tilegrad._graph.ops import Shape
+from tilegrad._kernels.accumulators import Totals
+from tilegrad._kernels.machine import Machine
+from tilegrad._kernels.pointwise import Evaluator
+from tilegrad._kernels.views import Coordinates, View, unsqueeze
+
+
+@dataclass(frozen=True)
+class Output:
+    """With a `veto`, the store happens only while that scalar is zero."""
+
+    node: Node
+    view: View
+    veto: Node | None = None
+
+
+@dataclass(frozen=True)
+class Element:
+    """One element's results, still in registers. A kernel reads several before it stores any."""
+
+    stores: Sequence[tuple[tl.Buffer, tl.Index, tl.Value, tl.Condition]]
+    terms: Sequence[tl.Value] = ()
+
+    def store(self) -> None:
+        for buffer, offset, value, allowed in self.stores:
+            tl.store(buffer, offset, value, allowed)
+
+
+@dataclass(frozen=True)
+class Fused:
+    """`shape` has no axes of size one. `order` lists its axes from outermost to innermost.
+
+    All `reductions` run over the axes `reduced`. The `tail` covers the other axes, and uses their
+    results.
+    """
+
+    name: str
+    shape: Shape
+    order: Shape
+    sources: Mapping[Node, View]
+    outputs: Sequence[Output]
+    reductions: Sequence[Node] = ()
+    reduced: Shape = ()
+    tail: "Fused | None" = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def inner(self) -> int:
+        return self.shape[self.order[-1]] if self.order else 1
+
+    @cached_property
+    def totals(self) -> Totals:
+        return Totals(self.reductions)
+
+    def most_lanes(self, machine: Machine) -> int:
+        """A CPU's register, or what a GPU thread moves in 16 bytes of the narrowest floats."""
+        if not machine.gpu:
+            return machine.lanes
+        views = [*self.sources.values(), *(each.view for each in self.outputs)]
+        return 8 if any(view.buffer.dtype.itemsize == 2 for view in views) else 4
+
+    def coordinates(self, *positions: tuple[tl.Index, Sequence[int]]) -> Coordinates:
+        """Coordinates from flat positions, each of which runs over some axes in memory order."""
+        found: dict[int, tl.Index] = {}
+        for position, axes in positions:
+            ordered = [axis for axis in self.order if axis in axes]
+            digits = tl.unravel(position, [self.shape[axis] for axis in ordered])
+            found.update(zip(ordered, digits, strict=True))
+        return tuple(found[axis] for axis in range(len(self.shape)))
+
+    def evaluate(
+        self, at: Coordinates, guard: tl.Condition = True, given: Mapping[Node, tl.Value] = {}
+    ) -> Element:
+        evaluator = Evaluator(self.sources, given)
+        stores = []
+        for output in self.outputs:
+            own = unsqueeze(at, output.node.shape)
+            allowed = True if output.veto is None else evaluator.at(output.veto, ()).equals(0)
+            value = evaluator.at(output.node, own, guard)
+            stores.append((output.view.buffer, output.view.locate(own), value, allowed))
+        terms = [evaluator.at(x, unsqueeze(at, x.shape), guard) for x in self.totals.terms]
+        return Element(stores, terms)
+
+    def evaluate_flat(
+        self, position: tl.Index, guard: tl.Condition = True, given: Mapping[Node, tl.Value] = {}
+    ) -> Element:
+        return self.evaluate(self.coordinates((position, self.order)), guard, given)

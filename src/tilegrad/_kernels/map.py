@@ -1,0 +1,56 @@
+"""Maps: each element of a domain is computed on its own, in the memory order of the outputs."""
+
+import math
+
+from tilegrad import _lang as tl
+from tilegrad._kernels.fused import Fused
+from tilegrad._kernels.machine import Machine, ceil_div, lanes_for
+
+CPU_TASK_ELEMENTS = 16384
+"""Enough to dwarf the cost of claiming a task, and few enough to share a small tensor out."""
+
+
+def map_kernel(fused: Fused, machine: Machine) -> tl.Kernel:
+    return _on_gpu(fused, machine) if machine.gpu else _on_cpu(fused, machine)
+
+
+def _on_gpu(fused: Fused, machine: Machine) -> tl.Kernel:
+    """A thread takes up to 16 bytes at a time. On large tensors it takes two, to overlap loads."""
+    threads = machine.threads
+    most = fused.most_lanes(machine)
+    while most > 1 and fused.size < most * machine.units * threads // 4:
+        most //= 2
+    lanes = lanes_for(fused.inner, fused.size, most)
+    vectors = fused.size // lanes
+    repeats = 2 if vectors >= 16 * machine.units * threads else 1
+    with tl.kernel(fused.name, ceil_div(vectors, threads * repeats), threads) as kernel:
+        first = tl.group_index() * (threads * repeats) + tl.thread_index()
+        pending = []
+        for repeat in range(repeats):
+            vector = first + repeat * threads
+            inside = vector < vectors
+            pending.append((inside, fused.evaluate_flat(vector * lanes + tl.lane(lanes), inside)))
+        for inside, element in pending:
+            with tl.when(inside):
+                element.store()
+    return kernel
+
+
+def _on_cpu(fused: Fused, machine: Machine) -> tl.Kernel:
+    """Rows of the innermost axis, so that the other coordinates are worked out once a row."""
+    lanes = math.gcd(fused.inner, machine.lanes)
+    row = fused.inner
+    if lanes < min(4, machine.lanes) or row > CPU_TASK_ELEMENTS:
+        lanes = row = machine.lanes
+    rows, rest = divmod(fused.size, row)
+    each = ceil_div(CPU_TASK_ELEMENTS, row)
+    with tl.kernel(fused.name, max(1, ceil_div(rows, each))) as kernel:
+        first = tl.group_index() * each
+        if rows:
+            with tl.loop("row", tl.least(first + each, rows), start=first) as number:
+                with tl.loop("vector", row // lanes) as vector:
+                    fused.evaluate_flat(number * row + vector * lanes + tl.lane(lanes)).store()
+        if rest:
+            with tl.when(first.equals(0)), tl.loop("rest", rest) as number:
+                fused.evaluate_flat(number + rows * row).store()
+    return kernel

@@ -1,0 +1,1 @@
+"""Matrix products: the problem, the epilogue, and the portable GPU main loop."""

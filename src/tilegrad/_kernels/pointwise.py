@@ -1,0 +1,231 @@
+"""Computes any element of a node from memory: the common core of every fused kernel.
+
+Views, padding and windows only move coordinates. Elementwise operations and short reductions are
+evaluated in registers. Coordinates may have lanes, and then so does the result. Under a false
+`guard` nothing is read, and the result is meaningless.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+
+from tilegrad import _lang as tl
+from tilegrad._graph import ops
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import Node
+from tilegrad._kernels import random
+from tilegrad._kernels.accumulators import State, Totals
+from tilegrad._kernels.views import Coordinates, View, behind_view, dense_strides
+from tilegrad._lang import maths
+
+_FUNCTIONS: dict[str, Callable[..., tl.Value]] = {
+    **{name: getattr(operator, name) for name in ("neg", "add", "sub", "mul", "lt", "le", "xor")},
+    **{name: getattr(maths, name) for name in ("exp", "expm1", "log", "log1p", "sqrt", "floor")},
+    **{name: getattr(maths, name) for name in ("tanh", "sigmoid", "erf", "sin", "cos")},
+    "div": operator.truediv,
+    "and": operator.and_,
+    "or": operator.or_,
+    "eq": tl.Value.equals,
+    "ne": tl.Value.differs,
+    "abs": maths.absolute,
+    "relu": lambda x: maths.maximum(x, 0),
+    "maximum": maths.maximum,
+    "minimum": maths.minimum,
+    "floordiv": maths.floor_divide,
+    "pow": maths.power,
+    "fma": tl.fma,
+    "where": tl.where,
+}
+_ON_TRUTH_VALUES = {"add": "or", "mul": "and"}
+_EXACT = {"neg", "abs", "relu", "maximum", "minimum", "where"}
+
+
+def narrowed(value: tl.Value, dtype: DType) -> tl.Value:
+    """`value` as memory of `dtype` would return it, so that fusion never changes a result."""
+    value = value.to(tl.REGISTER[dtype])
+    if dtype is DType.bfloat16:
+        return maths.round_to_bfloat16(value)
+    return value & 255 if dtype is DType.uint8 else value
+
+
+def _number(constant: ops.Constant, dtype: DType) -> tl.Value:
+    return tl.literal(constant.value, tl.REGISTER[dtype])
+
+
+def _replaced(at: Coordinates, axes: Sequence[int], new: Sequence[tl.Index]) -> Coordinates:
+    changes = dict(zip(axes, new, strict=True))
+    return tuple(changes.get(axis, index) for axis, index in enumerate(at))
+
+
+class Evaluator:
+    """`sources` are read from memory. `given` nodes are in registers, for the element at hand."""
+
+    def __init__(self, sources: Mapping[Node, View], given: Mapping[Node, tl.Value]) -> None:
+        self.sources, self.given = sources, given
+
+    def at(self, node: Node, at: Coordinates, guard: tl.Condition = True) -> tl.Value:
+        if node in self.given:
+            return self.given[node]
+        if guard is False:
+            return tl.literal(0, tl.REGISTER[node.dtype])
+        if 1 in node.shape:
+            at = tuple(tl.ZERO if size == 1 else i for i, size in zip(at, node.shape, strict=True))
+        if all(i.low >= 0 and i.high < size for i, size in zip(at, node.shape, strict=True)):
+            guard = True
+        return tl.remember((node, at, guard), lambda: self._compute(node, at, guard))
+
+    def _compute(self, node: Node, at: Coordinates, guard: tl.Condition) -> tl.Value:
+        if node in self.sources:
+            return self._read(node, at, guard)
+        match node.op:
+            case ops.Constant():
+                return _number(node.op, node.dtype)
+            case ops.Iota(axis):
+                return narrowed(at[axis].value(), node.dtype)
+            case ops.Elementwise(name):
+                return self._elementwise(node, name, at, guard)
+            case ops.Arrange():
+                return self.at(node.inputs[0], at, guard)
+            case ops.View():
+                return self.at(node.inputs[0], behind_view(node, at), guard)
+            case ops.Pad():
+                return self._pad(node, node.op, at, guard)
+            case ops.Concat(axis):
+                return self._concat(node, axis, at, guard)
+            case ops.Patches():
+                return self._patches(node, node.op, at, guard)
+            case ops.Fold(window):
+                return self._fold(node, window, at, guard)
+            case ops.Take():
+                return self._take(node, at, guard)
+            case ops.Reduce(_, axes):
+                return self._reduce(node, axes, at, guard)
+            case ops.Random(draw, normal):
+                key, counter = (self.at(node.inputs[0], (tl.Index(word),)) for word in range(2))
+                position = tl.dot(at, dense_strides(node.shape, range(node.rank)))
+                return random.sample(key, position.value(), counter + draw, normal=normal)
+        raise AssertionError(f"{node} has no value at a single element")
+
+    def _read(self, node: Node, at: Coordinates, guard: tl.Condition) -> tl.Value:
+        view = self.sources[node]
+        if view.copies == 1 and view.buffer.dtype is node.dtype:
+            return tl.load(view.buffer, view.locate(at), guard)
+
+        def part(copy: tl.Integer) -> tl.Value:
+            return tl.load(view.buffer, view.locate(at, copy), guard)
+
+        (total,) = tl.fold(view.copies, lambda: [part(0)], lambda s, n: [s[0] + part(n)], lanes=1)
+        return narrowed(total, node.dtype)
+
+    def _elementwise(self, node: Node, name: str, at: Coordinates, guard: tl.Condition) -> tl.Value:
+        operands = [self.at(each, at, guard) for each in node.inputs]
+        if name == "cast":
+            return narrowed(operands[0], node.dtype)
+        if node.inputs[0].dtype is DType.bool and name != "where":
+            name = _ON_TRUTH_VALUES.get(name, name)
+            operands = [each.to(tl.Type.I32) for each in operands]
+        result = _FUNCTIONS[name](*operands)
+        loose = any(isinstance(x.op, ops.Constant) and x.op.value != 0 for x in node.inputs)
+        exact = name in _EXACT and not loose and node.dtype.is_floating_point
+        return result if exact else narrowed(result, node.dtype)
+
+    def _pad(self, node: Node, op: ops.Pad, at: Coordinates, guard: tl.Condition) -> tl.Value:
+        (x,) = node.inputs
+        inner, tests = [], []
+        for index, start, step, size, outer in zip(
+            at, op.starts, op.steps, x.shape, node.shape, strict=True
+        ):
+            position, gap = divmod(index - start if step > 0 else start - index, abs(step))
+            inner.append(position)
+            if size != outer:
+                tests += [gap.equals(0), position.within(size)]
+        inside = tl.all_of(*tests)
+        value = self.at(x, tuple(inner), tl.all_of(guard, inside))
+        return tl.where(inside, value, _number(op.fill, node.dtype))
+
+    def _concat(self, node: Node, axis: int, at: Coordinates, guard: tl.Condition) -> tl.Value:
+        result, start = None, 0
+        for part in node.inputs:
+            position = at[axis] - start
+            inside = position.within(part.shape[axis])
+            value = self.at(part, _replaced(at, [axis], [position]), tl.all_of(guard, inside))
+            result = value if result is None else tl.where(inside, value, result)
+            start += part.shape[axis]
+        assert result is not None
+        return result
+
+    def _patches(
+        self, node: Node, op: ops.Patches, at: Coordinates, guard: tl.Condition
+    ) -> tl.Value:
+        (x,), window = node.inputs, op.window
+        tap = tl.unravel(at[4], window.size)
+        h, w = (
+            at[2 + axis] * window.stride[axis]
+            + tap[axis] * window.dilation[axis]
+            - window.padding[axis]
+            for axis in range(2)
+        )
+        inside = tl.all_of(h.within(x.shape[2]), w.within(x.shape[3]))
+        value = self.at(x, (at[0], at[1], h, w), tl.all_of(guard, inside))
+        return tl.where(inside, value, _number(op.fill, node.dtype))
+
+    def _fold(
+        self, node: Node, window: ops.Window, at: Coordinates, guard: tl.Condition
+    ) -> tl.Value:
+        """Each pixel gathers from the windows that cover it, so no two threads write one place."""
+        covers = [_Cover(window, axis, at[2 + axis]) for axis in range(2)]
+        counts = [cover.count for cover in covers]
+
+        def term(number: tl.Integer) -> tl.Value:
+            turns = tl.unravel(number, counts)
+            (p, r, row_hit), (q, s, column_hit) = map(_Cover.candidate, covers, turns)
+            hit = tl.all_of(row_hit, column_hit)
+            inner = at[0], at[1], p, q, r * window.size[1] + s
+            return tl.where(hit, self.at(node.inputs[0], inner, tl.all_of(guard, hit)), 0)
+
+        count, lanes = math.prod(counts), max(each.lanes for each in at)
+        (total,) = tl.fold(count, lambda: [term(0)], lambda s, n: [s[0] + term(n)], lanes=lanes)
+        return narrowed(total, node.dtype) if count > 1 else total
+
+    def _take(self, node: Node, at: Coordinates, guard: tl.Condition) -> tl.Value:
+        table, indices = node.inputs
+        rows = table.shape[0]
+        row = maths.clamp(self.at(indices, at[: indices.rank], guard), 0, rows - 1)
+        return self.at(table, (tl.symbol(row.to(tl.Type.INDEX), rows), *at[indices.rank :]), guard)
+
+    def _reduce(
+        self, node: Node, axes: ops.Shape, at: Coordinates, guard: tl.Condition
+    ) -> tl.Value:
+        (x,), totals = node.inputs, Totals([node])
+        shape = [x.shape[axis] for axis in axes]
+
+        def terms(position: tl.Index) -> list[tl.Value]:
+            return [self.at(x, _replaced(at, axes, tl.unravel(position, shape)), guard)]
+
+        def advance(state: State, position: tl.Index) -> State:
+            return totals.add(state, terms(position), position)
+
+        lanes = max(each.lanes for each in at)
+        state = tl.fold(
+            math.prod(shape), lambda: totals.start(terms(tl.ZERO), tl.ZERO), advance, lanes=lanes
+        )
+        return totals.results(state)[node]
+
+
+class _Cover:
+    """The windows that may cover one pixel, along one axis."""
+
+    def __init__(self, window: ops.Window, axis: int, pixel: tl.Index) -> None:
+        self.size, self.stride = window.size[axis], window.stride[axis]
+        self.dilation, self.positions = window.dilation[axis], window.positions[axis]
+        self.pixel = pixel + window.padding[axis]
+        self.count = self.size if self.dilation > 1 else -(-self.size // self.stride)
+
+    def candidate(self, turn: tl.Index) -> tuple[tl.Index, tl.Index, tl.Condition]:
+        """(the window's position, the tap that lies on the pixel, whether both exist)"""
+        if self.dilation > 1:
+            position, gap = divmod(self.pixel - turn * self.dilation, self.stride)
+            return position, turn, tl.all_of(gap.equals(0), position.within(self.positions))
+        last, first_tap = divmod(self.pixel, self.stride)
+        position, tap = last - turn, first_tap + turn * self.stride
+        return position, tap, tl.all_of(tap < self.size, position.within(self.positions))

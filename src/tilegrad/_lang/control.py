@@ -1,0 +1,157 @@
+"""Kernels, loops and branches, as `with` blocks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from tilegrad._lang import ir
+from tilegrad._lang.index import Index, Integer, as_index, symbol
+from tilegrad._lang.ir import Type
+from tilegrad._lang.values import (
+    Builder,
+    Condition,
+    Value,
+    Variable,
+    building,
+    emit,
+    literal,
+    where,
+)
+
+
+@contextmanager
+def kernel(name: str, groups: int, threads: int = 1, *, residents: int = 0) -> Iterator[ir.Kernel]:
+    """Build a kernel from the statements of the block."""
+    group, thread = Value(Type.INDEX, name="group"), Value(Type.INDEX, name="thread")
+    result = ir.Kernel(name, groups, threads, group, thread, residents)
+    token = building.set(Builder(result))
+    try:
+        yield result
+    finally:
+        building.reset(token)
+
+
+def group_index() -> Index:
+    current = building.get().kernel
+    assert isinstance(current.group, Value)
+    return symbol(current.group, current.groups)
+
+
+def thread_index() -> Index:
+    current = building.get().kernel
+    assert isinstance(current.thread, Value)
+    return symbol(current.thread, current.threads)
+
+
+@contextmanager
+def loop(
+    name: str, stop: Integer, *, start: Integer = 0, step: int = 1, unroll: int = 1
+) -> Iterator[Index]:
+    """Run the block for start, start + step, ... below `stop`. `start` is never negative."""
+    start, stop = as_index(start), as_index(stop)
+    if start.high < stop.low and start.low + step >= stop.high:
+        yield start
+        return
+    statement = ir.Loop(Value(Type.INDEX, name=name), start.value(), stop.value(), step, unroll, [])
+    assert isinstance(statement.counter, Value)
+    with building.get().inside(statement.body):
+        yield symbol(statement.counter, max(stop.high, 1))
+    if start.low < stop.high:
+        emit(statement)
+
+
+@contextmanager
+def when(condition: Condition) -> Iterator[None]:
+    """Run the block if a scalar condition holds."""
+    condition = literal(condition, Type.BOOL)
+    assert condition.lanes == 1
+    if condition.constant:
+        yield
+        return
+    statement = ir.Branch(condition, [])
+    with building.get().inside(statement.body):
+        yield
+    if condition.constant is None:
+        emit(statement)
+
+
+@contextmanager
+def otherwise() -> Iterator[None]:
+    """The other arm of the `when` just before, whose condition is not a constant."""
+    branch = building.get().block[-1]
+    assert isinstance(branch, ir.Branch)
+    with building.get().inside(branch.otherwise):
+        yield
+
+
+def barrier() -> None:
+    """Wait for the whole group, and see what it wrote to local memory."""
+    if building.get().kernel.threads > 1:
+        emit(ir.Barrier())
+
+
+def comment(text: str) -> None:
+    emit(ir.Comment(text))
+
+
+def least(index: Index, bound: int) -> Index:
+    """min(index, bound), for an index that is not negative."""
+    if index.high <= bound:
+        return index
+    return symbol(where(index < bound, index.value(), bound), bound + 1)
+
+
+def fold(
+    count: int,
+    first: Callable[[], Sequence[Value]],
+    advance: Callable[[Sequence[Value], Index], Sequence[Value]],
+    *,
+    lanes: int,
+    unrolled: int = 32,
+) -> Sequence[Value]:
+    """`first()`, advanced through 1, 2, ... count - 1: as straight code if short, else a loop."""
+    state = first()
+    if count <= unrolled:
+        for step in range(1, count):
+            state = advance(state, Index(step))
+        return state
+    variables = [Variable(each.spread(max(lanes, each.lanes)), "state") for each in state]
+    with loop("step", count, start=1, unroll=4) as turn:
+        state = advance([each.get() for each in variables], turn)
+        for variable, value in zip(variables, state, strict=True):
+            variable.set(value)
+    return [each.get() for each in variables]
+
+
+def bundle(kernels: Sequence[ir.Kernel]) -> ir.Kernel:
+    """One launch for independent kernels with equal thread counts: each gets a range of groups."""
+    if len(kernels) == 1:
+        return kernels[0]
+    names = list(dict.fromkeys(each.name for each in kernels))
+    name = f"{len(kernels)}_of_" + "_and_".join(names[:2]) + "_and_more" * (len(names) > 2)
+    with kernel(
+        f"bundle_{name}", sum(each.groups for each in kernels), kernels[0].threads
+    ) as whole:
+        _dispatch(kernels, 0)
+    for each in kernels:
+        whole.arguments.update(each.arguments)
+        whole.written |= each.written
+        whole.locals += each.locals
+        whole.operations += each.operations
+    return whole
+
+
+def _dispatch(kernels: Sequence[ir.Kernel], first_group: int) -> None:
+    whole = building.get().kernel
+    if len(kernels) == 1:
+        (part,) = kernels
+        comment(part.name)
+        emit(ir.Compute(part.group, "sub", (whole.group, literal(first_group, Type.INDEX))))
+        emit(ir.Compute(part.thread, "add", (whole.thread, literal(0, Type.INDEX))))
+        building.get().block.extend(part.body)
+        return
+    half = len(kernels) // 2
+    middle = first_group + sum(each.groups for each in kernels[:half])
+    with when(group_index() < middle):
+        _dispatch(kernels[:half], first_group)
+    with otherwise():
+        _dispatch(kernels[half:], middle)

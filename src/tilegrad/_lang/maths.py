@@ -1,0 +1,163 @@
+"""Elementary functions of float32 from plain arithmetic: the same on every device.
+
+Each reduces its argument to a short interval and sums a series there, to a few units in the last
+place. Results below 2^-126 may become zero.
+"""
+
+import math
+from collections.abc import Sequence
+
+from tilegrad._lang.ir import Type
+from tilegrad._lang.values import Operand, Value, compute, fma, literal, where
+
+_LN2_HEAD = 22713 / 32768  # So few bits that its products with exponents are exact.
+_LN2_TAIL = math.log(2) - _LN2_HEAD
+
+
+def absolute(x: Value) -> Value:
+    return compute("abs", x) if x.type is Type.F32 else where(x < 0, -x, x)
+
+
+def floor(x: Value) -> Value:
+    return compute("floor", x) if x.type is Type.F32 else x
+
+
+def sqrt(x: Value) -> Value:
+    return compute("sqrt", x)
+
+
+def is_nan(x: Value) -> Value:
+    return x.differs(x)
+
+
+def maximum(a: Value, b: Operand) -> Value:
+    """NaN wins, as in PyTorch."""
+    if a.type is Type.F32:
+        return compute("maximum", a, b)
+    return a | b if a.type is Type.BOOL else where(a > b, a, b)
+
+
+def minimum(a: Value, b: Operand) -> Value:
+    if a.type is Type.F32:
+        return -maximum(-a, -b)
+    return a & b if a.type is Type.BOOL else where(a < b, a, b)
+
+
+def clamp(x: Value, low: float, high: float) -> Value:
+    return where(x < low, low, where(x > high, high, x))
+
+
+def round_to_bfloat16(x: Value) -> Value:
+    return compute("bfloat16", x)
+
+
+def floor_divide(a: Value, b: Value) -> Value:
+    """Integers give 0 where the hardware would trap: for a divisor of zero."""
+    if a.type is Type.F32:
+        quotient = floor(a / b)
+        left = fma(-quotient, b, a)  # Rounding can lift a / b to the next whole number.
+        return where(left * b < 0, quotient - 1, quotient)
+    risky = b.equals(0) | b.equals(-1)
+    quotient = compute("div", a, where(risky, 1, b))
+    left = a - quotient * b
+    return where(risky, a * b, where(left.differs(0) & ((left ^ b) < 0), quotient - 1, quotient))
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    result = literal(coefficients[-1], Type.F32)
+    for coefficient in reversed(coefficients[:-1]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+def _expm1_near_zero(x: Value) -> Value:
+    return fma(x * x, _polynomial(x, [1 / math.factorial(n) for n in range(2, 8)]), x)
+
+
+def _power_of_two(exponent: Value) -> Value:
+    return ((exponent + 127) << 23).bits_as(Type.F32)
+
+
+def exp(x: Value) -> Value:
+    bounded = where(x > -104, where(x < 89, x, 89), -104)
+    twos = floor(fma(bounded, 1 / math.log(2), 0.5))
+    rest = fma(twos, -_LN2_TAIL, fma(twos, -_LN2_HEAD, bounded))
+    whole = twos.to(Type.I32)
+    half = whole >> 1  # Scaling in two steps reaches both infinity and zero.
+    result = (_expm1_near_zero(rest) + 1) * _power_of_two(half) * _power_of_two(whole - half)
+    return where(is_nan(x), x, result)
+
+
+def expm1(x: Value) -> Value:
+    return where(absolute(x) < 0.35, _expm1_near_zero(x), exp(x) - 1)
+
+
+def log(x: Value) -> Value:
+    """x = m * 2^e with m near 1, and log m = 2 atanh((m - 1) / (m + 1))."""
+    bits = x.bits_as(Type.I32)
+    exponent = (bits - 0x3F3504F3) >> 23  # The bits of sqrt(1/2).
+    mantissa = (bits - exponent * (1 << 23)).bits_as(Type.F32)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    series = ratio * _polynomial(ratio * ratio, [2 / n for n in range(1, 11, 2)])
+    twos = exponent.to(Type.F32)
+    result = fma(twos, _LN2_HEAD, fma(twos, _LN2_TAIL, series))
+    special = where(x.equals(0), -math.inf, where(x < 0, math.nan, x))
+    return where((x > 0) & (x < math.inf), result, special)
+
+
+def log1p(x: Value) -> Value:
+    rounded = x + 1
+    corrected = log(rounded) * (x / (rounded - 1))
+    return where(rounded.equals(1) | x.equals(math.inf), x, corrected)
+
+
+def sigmoid(x: Value) -> Value:
+    return 1 / (exp(-x) + 1)
+
+
+def tanh(x: Value) -> Value:
+    growth = expm1(clamp(x, -10, 10) * 2)
+    return growth / (growth + 2)
+
+
+def erf(x: Value) -> Value:
+    """Its series below 1, and beyond it formula 7.1.26 of Abramowitz and Stegun."""
+    terms = [
+        2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(11)
+    ]
+    size = absolute(x)
+    t = 1 / fma(size, 0.3275911, 1)
+    tail = _polynomial(t, [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
+    far = 1 - tail * exp(-(x * x))
+    return where(size < 1, x * _polynomial(x * x, terms), where(x < 0, -far, far))
+
+
+def _sine(x: Value, quarter_turns: int) -> Value:
+    """sin(x + quarter_turns * pi / 2). Beyond |x| = 2^22 floats are too coarse, and it is NaN."""
+    quarters = floor(fma(x, 2 / math.pi, 0.5))
+    rest, remaining = x, math.pi / 2
+    for bits in 23, 46:
+        part = round(remaining * 2**bits) / 2**bits
+        rest, remaining = fma(quarters, -part, rest), remaining - part
+    square = rest * rest
+    odd = rest * _polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in range(6)])
+    even = _polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in range(6)])
+    usable = absolute(x) <= 2**22
+    quadrant = where(usable, quarters, 0).to(Type.I32) + quarter_turns
+    result = where((quadrant & 1).equals(0), odd, even)
+    return where(usable, where((quadrant & 2).equals(0), result, -result), math.nan)
+
+
+def sin(x: Value) -> Value:
+    return _sine(x, 0)
+
+
+def cos(x: Value) -> Value:
+    return _sine(x, 1)
+
+
+def power(base: Value, exponent: Value) -> Value:
+    size = exp(exponent * log(absolute(base)))
+    odd = floor(exponent * 0.5).differs(exponent * 0.5)
+    of_negative = where(floor(exponent).equals(exponent), where(odd, -size, size), math.nan)
+    return where(exponent.equals(0) | base.equals(1), 1, where(base < 0, of_negative, size))

@@ -1,0 +1,1 @@
+"""The Tensor class and the functions that make tensors."""

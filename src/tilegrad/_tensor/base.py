@@ -1,0 +1,222 @@
+"""What a tensor is: a value or a cell, its gradient, and its way to and from the host."""
+
+import weakref
+from contextvars import ContextVar
+from typing import Any, Self
+
+from tilegrad._backends.interface import Device
+from tilegrad._graph import gradients, ops
+from tilegrad._graph.node import Node, cast, constant, detach, expand
+from tilegrad._runtime import effects
+from tilegrad._runtime.cell import Cell, Changes
+from tilegrad._runtime.context import Context
+from tilegrad._runtime.storage import Array, leaf
+from tilegrad._runtime.trace import Trace, active_trace, refuse_while_tracing
+
+grad_enabled: ContextVar[bool] = ContextVar("grad_enabled", default=True)
+
+
+class TensorBase:
+    """Holds a node, which has data unless it belongs to `_trace`, or else a cell.
+
+    `_is_variable` marks a leaf that wants its gradient. `_is_view` marks a value that PyTorch would
+    let one write through, to the tensor that it came from.
+    """
+
+    _value: Node | Cell
+    _trace: Trace | None = None
+    _is_variable = False
+    _is_view = False
+    _gradient: Cell | None = None
+    _gradient_handle: "weakref.ref[Any] | None" = None
+
+    @classmethod
+    def _holding(cls, value: Node | Cell, trace: Trace | None = None) -> Self:
+        tensor = object.__new__(cls)
+        tensor._value, tensor._trace = value, trace
+        return tensor
+
+    @classmethod
+    def _result(cls, node: Node, device: Device) -> Self:
+        """The tensor for an operation's result. Outside a trace, the operation runs here."""
+        if trace := active_trace.get():
+            return cls._holding(node, trace)
+        effects.compute([node], device)
+        if not node.tracked and node.inputs and not isinstance(node.op, ops.Detach):
+            node = leaf(node.data)  # Lets go of the history.
+        return cls._holding(node)
+
+    @classmethod
+    def _plain_class(cls) -> Any:
+        """The class of results: Tensor, even for a Parameter."""
+        return next(each for each in cls.__mro__ if each.__name__ == "Tensor")
+
+    def _read(self) -> Node:
+        """The node to compute with."""
+        trace, value = active_trace.get(), self._value
+        if self._trace is not None and self._trace is not trace:
+            raise RuntimeError(
+                "this tensor was made inside a compiled function and has no value outside; "
+                "return it from the function instead"
+            )
+        node = effects.read(value) if isinstance(value, Cell) else value
+        wants_gradient = self._is_variable
+        if trace and self._trace is None:
+            trace.guards[id(self), "read"] = lambda: (
+                self._value is value and self._is_variable == wants_gradient
+            )
+            if self._device.name != "cpu":
+                trace.pin(self._device)
+        if not grad_enabled.get():
+            return detach(node)
+        return Node(ops.Variable(self), (node,), node.shape, node.dtype) if wants_gradient else node
+
+    @property
+    def _device(self) -> Device:
+        if self._trace is not None:
+            return self._trace.device
+        value = self._value
+        device: Device = value.device if isinstance(value, Cell) else value.data.device
+        return device
+
+    def _download(self) -> Array:
+        refuse_while_tracing("a tensor's value is read", "Return the tensor, and read it outside.")
+        value = self._value if self._trace is None else self._read()
+        Context.of(self._device).raise_failed_check()
+        array: Array = (value.storage if isinstance(value, Cell) else value.data).download()
+        return array
+
+    def _cell(self) -> Cell:
+        """Make this tensor state, if it is not, and return its cell."""
+        if isinstance(self._value, Node):
+            if self._trace is not None:
+                raise RuntimeError("state must be made from values, not inside a compiled function")
+            self._value = Cell.of(self._value.data.download(), self._device)
+            Changes.note()
+        return self._value
+
+    def _assign(self, node: Node) -> Self:
+        """The in-place update behind `copy_`, `add_` and the like."""
+        if self._is_view:
+            raise RuntimeError(
+                "a view cannot be written to, since its base would not change; assign through "
+                "the base (x[i] = ...), or use the form without an underscore"
+            )
+        if self._is_variable and grad_enabled.get():
+            raise RuntimeError("to change a tensor that requires grad in place, use tg.no_grad()")
+        value, trace = self._value, active_trace.get()
+        node = expand(cast(node, value.dtype), value.shape)
+        if isinstance(value, Cell) or (trace and self._trace is None):
+            effects.write({self._cell(): node})
+        else:
+            self._value = self._result(node, self._device)._value
+            if not trace:
+                Changes.note()
+        return self
+
+    def _move(self, device: Device) -> None:
+        """Move state, and its gradient, in place."""
+        if device is not self._device:
+            refuse_while_tracing("a model is moved", "Move it before the first call.")
+            self._cell().move(device)
+            if self._gradient:
+                self._gradient.move(device)
+
+    @property
+    def requires_grad(self) -> bool:
+        if (trace := active_trace.get()) and self._trace is None:
+            wanted = self._is_variable
+            trace.guards[id(self), "wanted"] = lambda: self._is_variable == wanted
+        return self._is_variable or (isinstance(self._value, Node) and self._value.tracked)
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if isinstance(self._value, Node) and self._value.tracked:
+            if not wanted:
+                raise RuntimeError("only a leaf can stop requiring grad; use .detach()")
+        elif wanted and not self._value.dtype.is_floating_point:
+            raise TypeError(f"only floats can require grad, and this is {self._value.dtype}")
+        elif wanted != self._is_variable:
+            self._is_variable = bool(wanted)
+            Changes.note()
+
+    def _gradient_cell(self) -> Cell:
+        if self._gradient is None:
+            value = self._value
+            self._gradient = Cell(self._device, value.shape, value.dtype, present=False)
+        return self._gradient
+
+    def _read_gradient(self) -> Node | None:
+        cell = self._gradient_cell()
+        return effects.read(cell) if effects.is_present(cell) else None
+
+    @property
+    def grad(self) -> Any:
+        """The gradient, or None. It follows later backward passes until it is set to None."""
+        cell = self._gradient_cell()
+        if not effects.is_present(cell):
+            return None
+        handle = self._gradient_handle and self._gradient_handle()
+        if handle is None or handle._value is not cell:
+            handle = self._plain_class()._holding(cell)
+            self._gradient_handle = reference = weakref.ref(handle)
+            cell.on_clear = lambda: _freeze(reference())
+            Changes.note()
+        return handle
+
+    @grad.setter
+    def grad(self, gradient: "TensorBase | None") -> None:
+        cell = self._gradient_cell()
+        if gradient is None:
+            effects.clear(cell)
+        elif gradient._value.shape != cell.shape:
+            raise ValueError(
+                f"a gradient of shape {list(gradient._value.shape)} does not fit {list(cell.shape)}"
+            )
+        elif gradient._value is not cell:
+            effects.write({cell: gradient._read()})
+
+    def backward(
+        self, gradient: "TensorBase | None" = None, retain_graph: bool | None = None
+    ) -> None:
+        """Add this tensor's gradient to the `grad` of every leaf that it comes from."""
+        token = grad_enabled.set(True)
+        try:
+            output = self._read()
+        finally:
+            grad_enabled.reset(token)
+        totals: dict[Cell, Node] = {}
+        for variable, part in gradients.backward(output, _seed(output, gradient)).items():
+            assert isinstance(variable.op, ops.Variable)
+            owner = variable.op.owner
+            before = totals.get(owner._gradient_cell()) or owner._read_gradient()
+            totals[owner._gradient_cell()] = part if before is None else before + part
+        effects.write(totals)
+        if not retain_graph and not active_trace.get():
+            for node in gradients.history(output):
+                if node.data is not None and not isinstance(node.op, ops.Variable):
+                    node.op, node.inputs = ops.Released(), ()
+
+
+def _seed(output: Node, gradient: TensorBase | None) -> Node:
+    if not output.tracked:
+        raise RuntimeError(
+            "backward() needs a tensor that comes from one that requires grad. The results of a "
+            "compiled function do not: call backward() inside it"
+        )
+    if gradient is None:
+        if output.size != 1:
+            raise RuntimeError(
+                f"backward() on shape {list(output.shape)} needs a gradient; or call .sum() first"
+            )
+        return constant(1, output.shape, output.dtype)
+    if gradient._value.shape != output.shape:
+        raise ValueError(
+            f"a gradient of shape {list(gradient._value.shape)} does not fit {list(output.shape)}"
+        )
+    return cast(detach(gradient._read()), output.dtype)
+
+
+def _freeze(handle: TensorBase | None) -> None:
+    if handle is not None and isinstance(handle._value, Cell):
+        handle._value = handle._value.snapshot()

@@ -1,0 +1,7 @@
+"""Tensors."""
+
+from tilegrad._tensor.base import TensorBase
+
+
+class Tensor(TensorBase):
+    pass

@@ -1,0 +1,1 @@
+"""tg.compile: trace a function once, then replay it as one program."""

@@ -1,0 +1,113 @@
+"""One trace of a function, compiled: for one set of shapes, in one state of its surroundings."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilegrad._compiler.request import Write, make_request
+from tilegrad._graph.node import Node, apply
+from tilegrad._runtime import effects
+from tilegrad._runtime.cell import Cell, Changes
+from tilegrad._runtime.context import Context
+from tilegrad._runtime.executable import Executable
+from tilegrad._runtime.storage import Array, Storage, leaf
+from tilegrad._runtime.trace import Argument, Trace
+from tilegrad._trace.surroundings import Surroundings
+
+
+class Specialised:
+    def __init__(
+        self,
+        trace: Trace,
+        arguments: Sequence[Argument],
+        outputs: Sequence[Node],
+        surroundings: Surroundings,
+        rebuild: Callable[[list[Storage]], Any],
+    ) -> None:
+        self.device, self.rebuild = trace.device, rebuild
+        self.context = Context.of(self.device)
+        self.guards = [*trace.guards.values(), *surroundings.tracked]
+        self.hooks = [*surroundings.polled, *trace.hooks.values()]
+        self.presence, self.cleared, self.checks = trace.presence, trace.cleared, bool(trace.checks)
+
+        writes = self._writes(trace)
+        request, inputs = make_request(outputs, writes, lambda data: data.order)
+        inputs = [self.context.random if x is trace.random.data else x for x in inputs]
+        self.written = {x for x in inputs if any(w.target.data is x for w in writes)}
+        self.written |= {self.context.random} if trace.draws else set()
+        self.cells = {slot: x for slot, x in enumerate(inputs) if isinstance(x, Cell)}
+        self.constants = {n: self._here(x) for n, x in enumerate(inputs) if isinstance(x, Storage)}
+        self.arguments = [(n, inputs.index(x)) for n, x in enumerate(arguments) if x in inputs]
+        self.input_bytes = sum(leaf(x).nbytes for x in inputs)
+        self.executable = Executable(request, self.device)
+        self.scratch = self.context.scratch()
+        self.bound_at = -1
+
+    def _writes(self, trace: Trace) -> list[Write]:
+        flag = veto = leaf(self.context.flag)
+        for code in trace.checks:
+            veto = apply("maximum", veto, code)
+        writes = [Write(trace.leaves[cell], value, veto) for cell, value in trace.values.items()]
+        if trace.checks:
+            writes.append(Write(flag, veto, None))
+        if trace.draws:
+            writes.append(Write(trace.random, effects.advanced(trace.random, trace.draws), None))
+        return writes
+
+    def _here(self, value: Storage | Array) -> Storage:
+        """Host data and CPU tensors go to the program's device."""
+        if isinstance(value, np.ndarray):
+            return Storage.of(value, self.device)
+        if value.device is self.device:
+            return value
+        return Storage.of(value.download(), self.device, value.order)
+
+    def is_current(self) -> bool:
+        if self.bound_at != Changes.count and not all(guard() for guard in self.guards):
+            return False
+        return all(hook() for hook in self.hooks)
+
+    def run(self, values: Sequence[Storage | Array]) -> Any:
+        replay = self.executable.replay
+        stale = self.bound_at != Changes.count
+        if stale:
+            for cell in self.cleared:
+                cell.clear()
+            self._bind_state(lambda cell: cell.writable())
+            self.bound_at = Changes.count
+        held = self._bind_arguments(values)
+        outputs = self.executable.new_outputs()
+        replay.run()
+        del held
+        self.context.unchecked |= self.checks
+        if stale:
+            for cell, present in self.presence.items():
+                cell.set_present(present)
+        return self.rebuild(outputs)
+
+    def profile(self, values: Sequence[Storage | Array], repeats: int) -> list[float]:
+        """Each launch's median seconds. It runs on copies, so that no state changes."""
+        copies = {cell: cell.storage.copy() for cell in self.written}
+        self._bind_state(copies.__getitem__)
+        self.bound_at = -1
+        held = self._bind_arguments(values), self.executable.new_outputs()
+        runs = [self.executable.replay.profile() for _ in range(repeats + 1)]
+        del held
+        return [float(each) for each in np.median(runs[1:], axis=0)]
+
+    def _bind_state(self, writable: Callable[[Cell], Storage]) -> None:
+        replay = self.executable.replay
+        for slot, cell in self.cells.items():
+            storage = writable(cell) if cell in self.written else cell.storage
+            replay.bind(slot, storage.allocation.memory)
+        for slot, storage in self.constants.items():
+            replay.bind(slot, storage.allocation.memory)
+        self.executable.bind_arenas(self.scratch.fit(self.executable.program.arenas))
+
+    def _bind_arguments(self, values: Sequence[Storage | Array]) -> list[Storage]:
+        held = []
+        for number, slot in self.arguments:
+            held.append(storage := self._here(values[number]))
+            self.executable.replay.bind(slot, storage.allocation.memory)
+        return held
