@@ -1,0 +1,94 @@
+"""Adam (Kingma and Ba, 2015), and AdamW (Loshchilov and Hutter, 2019)."""
+
+import math
+from typing import final
+
+from tilegrad._graph.node import Node, apply
+from tilegrad.optim._groups import require_range
+from tilegrad.optim._optimizer import Numbers, Optimizer, Parameters, Settings, unless_zero
+from tilegrad.optim._state import Update
+
+
+class Adam(Optimizer):
+    """Steps by the gradient's running mean over the root of its running mean square."""
+
+    _switches = ("maximize", "amsgrad", "decoupled_weight_decay")
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+        **hints: bool | None,
+    ) -> None:
+        numbers = {"lr": lr, "eps": eps, "weight_decay": weight_decay}
+        require_range(**numbers)
+        require_range(1, beta1=betas[0], beta2=betas[1])
+        others = {
+            "betas": betas,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "decoupled_weight_decay": decoupled_weight_decay,
+        }
+        super().__init__(params, {**numbers, **others}, hints)
+
+    def _numbers(self, group: Settings) -> dict[str, float]:
+        (beta1, beta2), lr, decay = group["betas"], group["lr"], group["weight_decay"]
+        numbers = {
+            "lr": lr,
+            "eps": group["eps"],
+            "share1": 1 - beta1,
+            "share2": 1 - beta2,
+            "beta2": beta2,
+            "log_beta1": math.log(beta1) if beta1 else -math.inf,
+            "log_beta2": math.log(beta2) if beta2 else -math.inf,
+        }
+        if decay and group["decoupled_weight_decay"]:
+            return numbers | {"shrink": 1 - lr * decay}
+        return numbers | unless_zero(weight_decay=decay)
+
+    def _updated(
+        self, value: Node, gradient: Node, state: Update, numbers: Numbers, group: Settings
+    ) -> Node:
+        step = state.count_step()
+        mean = state.average("exp_avg", gradient, numbers["share1"])
+        square = state.square_average("exp_avg_sq", gradient, numbers["beta2"], numbers["share2"])
+        if group["amsgrad"]:
+            square = apply("maximum", state.read("max_exp_avg_sq"), square)
+            state.store("max_exp_avg_sq", square)
+        # 1 - beta ** step, which float32 would lose to cancellation if it were written so.
+        correction1 = -apply("expm1", step * numbers["log_beta1"])
+        correction2 = -apply("expm1", step * numbers["log_beta2"])
+        spread = apply("sqrt", square) * (1 / apply("sqrt", correction2)) + numbers["eps"]
+        if "shrink" in numbers:
+            value = value * numbers["shrink"]
+        return value - mean / spread * (numbers["lr"] / correction1)
+
+
+@final
+class AdamW(Adam):
+    """Adam whose weight decay shrinks the parameters directly, and stays out of the averages."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        **hints: bool | None,
+    ) -> None:
+        settings = lr, betas, eps, weight_decay, amsgrad
+        super().__init__(params, *settings, maximize=maximize, decoupled_weight_decay=True, **hints)
+
+    def _numbers(self, group: Settings) -> dict[str, float]:
+        return super()._numbers({**group, "decoupled_weight_decay": True})
