@@ -18,6 +18,14 @@ class DeviceError(RuntimeError):
     """A device is missing or cannot do what was asked. The message says what to do."""
 
 
+class TooLarge(DeviceError):
+    """The driver has built a kernel that it cannot run with so many threads to a group."""
+
+    def __init__(self, threads: int) -> None:
+        super().__init__(f"the driver cannot run one of the kernels in groups of {threads} threads")
+        self.threads = threads
+
+
 class Target(ABC):
     """The half of a back end that generates code. It needs no hardware.
 

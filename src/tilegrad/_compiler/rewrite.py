@@ -6,11 +6,12 @@ Contractions get operands of the right precision and layout, or become cheaper o
 from dataclasses import replace
 
 from tilegrad._backends.interface import Target
+from tilegrad._compiler.convolutions import depthwise, is_stem, space_to_depth
 from tilegrad._compiler.layout import CHANNELS_LAST, Layouts
 from tilegrad._compiler.request import Entry, Request, Write, unpack
 from tilegrad._graph import ops, shapes
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, ancestry, cast, constant, reshape, widen
+from tilegrad._graph.node import Node, ancestry, cast, constant, widen
 from tilegrad._graph.ops import Pair
 from tilegrad._kernels.matmul.problem import Phase, overhang, phase_window
 
@@ -65,6 +66,7 @@ class Rewriter:
 
     def _rounded(self, x: Node, precision: DType) -> Node:
         """`x` in `precision`. The cast goes below views, where all passes share it."""
+        x = self._settle(x)
         if isinstance(x.op, ops.View) and x.size >= x.inputs[0].size:
             source = self._rounded(x.inputs[0], precision)
             return self._settle(Node(x.op, (source,), x.shape, source.dtype))
@@ -91,7 +93,7 @@ class Rewriter:
         weights = node.shape if isinstance(op, ops.ConvWeightGrad) else node.inputs[1].shape
         window = op.window
         if op.groups > 1 and weights[:2] == (op.groups, 1):
-            return _depthwise(node, op)
+            return depthwise(node, op)
         pointwise = window.taps == 1 and window.padding == (0, 0) and window.stride != (1, 1)
         if isinstance(op, ops.ConvInputGrad) and pointwise:
             # Only every stride'th pixel has a gradient, and the zeros between need no product.
@@ -99,6 +101,8 @@ class Rewriter:
             dense = Node(dense_op, node.inputs, node.shape[:2] + window.positions, node.dtype)
             inner = self._convolution(dense, dense_op)
             return shapes.pad(inner, (0, 0, 0, 0), node.shape, steps=(1, 1, *window.stride))
+        if self.target.tensor_cores and op.precision is DType.bfloat16 and is_stem(node, op):
+            return space_to_depth(node, op, self._convolution)
         first, second = node.inputs
         if self.target.pads_images:
             first, op = self._with_borders(node, op)
@@ -143,17 +147,3 @@ def _gradient_overhang(window: ops.Window, image: ops.Shape) -> list[Pair]:
         before, after = zip((0, 0), *reaches, strict=True)
         result.append((max(before), max(after)))
     return result
-
-
-def _depthwise(node: Node, op: ops.ConvPass) -> Node:
-    """With one channel to a group there is no matrix, only a short sum over the taps."""
-    first, second = (widen(cast(each, op.precision)) for each in node.inputs)
-    if isinstance(op, ops.ConvWeightGrad):
-        terms = shapes.patches(first, op.window) * reshape(second, (*second.shape, 1))
-        return cast(reshape(shapes.reduce("sum", terms, (0, 2, 3)), node.shape), node.dtype)
-    taps = reshape(second, (1, op.groups, 1, 1, op.window.taps))
-    if isinstance(op, ops.ConvInputGrad):
-        terms = reshape(first, (*first.shape, 1)) * taps
-        return cast(shapes.fold(terms, op.window, node.shape[2:]), node.dtype)
-    terms = shapes.patches(first, op.window) * taps
-    return cast(reshape(shapes.reduce("sum", terms, [4]), node.shape), node.dtype)

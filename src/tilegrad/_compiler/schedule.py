@@ -50,14 +50,20 @@ def bundled(kernels: Sequence[tl.Kernel], machine: Machine) -> list[tl.Kernel]:
     awaited = set().union(*waits)
     first, middle, last = [], [], []
     for number, kernel in enumerate(kernels):
-        small = sum(each.nbytes for each in kernel.buffers) <= SMALL_BYTES
-        if not small or kernel.operations or kernel.residents or kernel.threads != machine.threads:
+        if not _can_share(kernel, machine):
             middle.append(kernel)
         elif number not in awaited:
             last.append(kernel)
         else:
             (middle if waits[number] else first).append(kernel)
     return [*_bundles(first, machine), *middle, *_bundles(last, machine)]
+
+
+def _can_share(kernel: tl.Kernel, machine: Machine) -> bool:
+    if kernel.residents or kernel.threads != machine.threads:
+        return False
+    small = sum(each.nbytes for each in kernel.buffers) <= SMALL_BYTES
+    return small and not (machine.emulated and kernel.locals)
 
 
 def _bundles(kernels: Sequence[tl.Kernel], machine: Machine) -> list[tl.Kernel]:

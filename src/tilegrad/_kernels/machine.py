@@ -6,12 +6,17 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
-    """`units` are cores or multiprocessors. `local_bytes` is a group's memory, or a core's L2."""
+    """`units` are cores or multiprocessors. `local_bytes` is a group's memory, or a core's L2.
+
+    An `emulated` GPU is a CPU behind an OpenCL driver. Those compile long kernels slowly, and PoCL
+    3.1 miscompiles barriers within branches.
+    """
 
     units: int
     local_bytes: int
     threads: int = 1
     gpu: bool = False
+    emulated: bool = False
     lanes: int = 4
     registers: int = 32
     most_arguments: int = 1 << 20

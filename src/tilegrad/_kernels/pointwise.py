@@ -44,7 +44,7 @@ def narrowed(value: tl.Value, dtype: DType) -> tl.Value:
     """`value` as memory of `dtype` would return it, so that fusion never changes a result."""
     value = value.to(tl.REGISTER[dtype])
     if dtype is DType.bfloat16:
-        return maths.round_to_bfloat16(value)
+        return tl.round_to_bfloat16(value)
     return value & 255 if dtype is DType.uint8 else value
 
 

@@ -47,10 +47,6 @@ def clamp(x: Value, low: float, high: float) -> Value:
     return where(x < low, low, where(x > high, high, x))
 
 
-def round_to_bfloat16(x: Value) -> Value:
-    return compute("bfloat16", x)
-
-
 def floor_divide(a: Value, b: Value) -> Value:
     """Integers give 0 where the hardware would trap: for a divisor of zero."""
     if a.type is Type.F32:

@@ -58,6 +58,8 @@ def load(buffer: Buffer, offset: Integer, guard: Condition = True) -> Value:
         return pack([load(buffer, offset.at_lane(n), _lane_of(guard, n)) for n in range(lanes)])
     use(buffer)
     result = Value(kind, offset.lanes)
+    if buffer.dtype is DType.bfloat16:
+        building.get().unrounded[result] = result
     emit(ir.Load(result, buffer, start.value(), start.alignment, None if guard is True else guard))
     return result
 
@@ -73,6 +75,8 @@ def store(buffer: Buffer, offset: Integer, value: Value, guard: Condition = True
         return
     assert value.type is REGISTER[buffer.dtype]
     use(buffer, written=True)
+    if buffer.dtype is DType.bfloat16:
+        value = building.get().unrounded.get(value, value)
     value, address = value.spread(offset.lanes), start.value()
     with when(guard):
         emit(ir.Store(value, buffer, address, start.alignment))

@@ -22,6 +22,7 @@ class Builder:
         self.kernel = kernel
         self.block = kernel.body
         self.local_end = 0
+        self.unrounded: dict[Value, Value] = {}
         self.known: dict[Hashable, Any] = {}
         self.literals: dict[Hashable, Value] = {}
 
@@ -183,6 +184,16 @@ def all_of(*conditions: Condition) -> Condition:
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
     """a * b + c. No other product and sum are ever fused, so results do not vary by kernel."""
     return compute("fma", a, b, c)
+
+
+def round_to_bfloat16(x: Value) -> Value:
+    """The nearest bfloat16, still as a float32. Nothing is rounded twice, not even by a store."""
+    unrounded = building.get().unrounded
+    if x in unrounded:
+        return x
+    result = compute("bfloat16", x)
+    unrounded[result] = x
+    return result
 
 
 def pack(scalars: Sequence[Value]) -> Value:

@@ -132,6 +132,7 @@ class Product:
     b: Matrix
     transposed: bool
     precision: DType
+    dtype: DType
     place: Callable[[tl.Index, tl.Index, tl.Index], Coordinates]
     may_split: bool = True
 
@@ -213,6 +214,7 @@ def _dense(node: Node, op: ops.MatMul, a: View, b: View) -> Product:
         ),
         transposed=transposed,
         precision=op.precision,
+        dtype=node.dtype,
         place=lambda group, row, column: (*tl.unravel(group, batch), row, column),
     )
 
@@ -254,6 +256,7 @@ def _forward(node: Node, op: ops.Conv, images: View, weights: View) -> Product:
         ),
         transposed=False,
         precision=op.precision,
+        dtype=node.dtype,
         place=place,
     )
 
@@ -278,6 +281,7 @@ def _weight_gradient(node: Node, op: ops.ConvWeightGrad, images: View, gradient:
         ),
         transposed=True,
         precision=op.precision,
+        dtype=node.dtype,
         place=place,
     )
 
@@ -343,6 +347,7 @@ def _input_gradient(
         ),
         transposed=False,
         precision=op.precision,
+        dtype=node.dtype,
         place=place,
         may_split=stride == (1, 1),
     )

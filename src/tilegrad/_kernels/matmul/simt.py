@@ -68,6 +68,7 @@ def plan(product: Product, machine: Machine) -> "SimtPlan":
         SimtPlan(product, tile, splits, machine)
         for tile in TILES
         if tile.threads <= machine.threads and tile.local_bytes <= machine.local_bytes
+        if not machine.emulated or tile.thread_m == RUN
         for splits in split_choices(product, 4 * tile.k, 4 * machine.units)
     ]
     return min(plans, key=SimtPlan.cycles)
@@ -107,7 +108,7 @@ class _Stream:
         for (position, k), value in zip(self._shares(), values, strict=True):
             tl.store(self.slices, (k + half * self.tile.k) * self.pitch + position, value)
 
-    def run(self, half: tl.Index, k: int, start: tl.Index) -> tl.Value:
+    def run(self, half: tl.Index, k: tl.Index, start: tl.Index) -> tl.Value:
         return tl.load(self.slices, (half * self.tile.k + k) * self.pitch + start + tl.lane(RUN))
 
 
@@ -221,7 +222,7 @@ class SimtPlan:
         with tl.loop("step", self.steps) as step:
             following = first + tl.least(step + 1, self.steps - 1)
             next_a, next_b = a.fetch(following), b.fetch(following)
-            for k in range(tile.k):
+            with tl.loop("k", tile.k, unroll=1 if self.machine.emulated else tile.k) as k:
                 rows = [a.run(step % 2, k, start) for start in row_runs]
                 columns = [b.run(step % 2, k, start) for start in column_runs]
                 for row, row_sums in enumerate(sums):

@@ -1,0 +1,116 @@
+"""CUDA devices. Each works in its primary context, on one stream."""
+
+import functools
+import os
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from tilegrad._backends.cuda.driver import SUCCESS, checked, cu
+from tilegrad._backends.cuda.graph import CudaReplay, Function
+from tilegrad._backends.cuda.target import CudaTarget, nvrtc_version
+from tilegrad._backends.interface import Device, DeviceError, Replay, Step
+
+
+def _attribute(handle: Any, name: str) -> int:
+    attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(checked(cu.cuDeviceGetAttribute(attribute, handle)))
+
+
+def _capability(handle: Any) -> int:
+    major, minor = (_attribute(handle, f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
+    return 10 * major + minor
+
+
+class CudaDevice(Device):
+    """TILEGRAD_CUDA=mma holds a Hopper card to the kernels of older ones."""
+
+    target: CudaTarget
+    POOL_BYTES = 1 << 30
+
+    def __init__(self, name: str, handle: Any) -> None:
+        if (capability := _capability(handle)) < 75:
+            raise DeviceError(f"CUDA 13 needs sm_75 or later, and this is sm_{capability}; use opencl")
+        target = CudaTarget(
+            capability,
+            _attribute(handle, "MULTIPROCESSOR_COUNT"),
+            _attribute(handle, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            warpgroups=os.environ.get("TILEGRAD_CUDA") != "mma",
+        )
+        super().__init__(name, target)
+        self.context = checked(cu.cuDevicePrimaryCtxRetain(handle))
+        checked(cu.cuCtxSetCurrent(self.context))
+        self.stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+        self._loaded: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
+
+    def enter(self) -> Any:
+        """Make this the calling thread's device, and return its stream."""
+        cu.cuCtxSetCurrent(self.context)
+        return self.stream
+
+    def reserve(self, nbytes: int) -> int:
+        self.enter()
+        return int(checked(cu.cuMemAlloc(nbytes)))
+
+    def release(self, memory: int) -> None:
+        cu.cuStreamSynchronize(self.enter())
+        cu.cuMemFree(memory)
+
+    def upload(self, memory: int, data: np.ndarray[Any, Any]) -> None:
+        """The driver has taken a copy of pageable memory by the time this call returns."""
+        checked(cu.cuMemcpyHtoDAsync(memory, data.ctypes.data, data.size, self.enter()))
+
+    def download(self, memory: int, data: np.ndarray[Any, Any]) -> None:
+        checked(cu.cuMemcpyDtoHAsync(data.ctypes.data, memory, data.size, self.enter()))
+        self.synchronize()
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        checked(cu.cuMemcpyDtoDAsync(target, source, nbytes, self.enter()))
+
+    def synchronize(self) -> None:
+        checked(cu.cuStreamSynchronize(self.enter()))
+
+    def record(self, steps: Sequence[Step]) -> Replay:
+        self.enter()
+        functions = {step.source: self._loaded.get(step.source) for step in steps}
+        missing = sorted((s for s in functions if functions[s] is None), key=len, reverse=True)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            for source, binary in zip(missing, pool.map(self.target.binary, missing), strict=True):
+                limit = self.target.machine.local_bytes
+                functions[source] = self._loaded[source] = Function(binary, limit)
+        loaded = [self._loaded[step.source] for step in steps]
+        return CudaReplay(steps, loaded, self.enter, early_start=self.target.early_start)
+
+
+@functools.cache
+def _handles() -> list[Any]:
+    try:
+        (status,) = cu.cuInit(0)
+    except (RuntimeError, OSError) as error:
+        raise DeviceError("no NVIDIA driver was found; install version 580 or later") from error
+    if status != SUCCESS:
+        raise DeviceError(f"no NVIDIA GPU can be used ({status.name}); see what nvidia-smi says")
+    if checked(cu.cuDriverGetVersion()) < 13000:
+        raise DeviceError("the NVIDIA driver is too old for CUDA 13; install version 580 or later")
+    nvrtc_version()
+    return [checked(cu.cuDeviceGet(number)) for number in range(checked(cu.cuDeviceGetCount()))]
+
+
+def has_gpu() -> bool:
+    return _capability(_handles()[0]) >= 75
+
+
+def describe() -> list[str]:
+    lines = []
+    for handle in _handles():
+        name = checked(cu.cuDeviceGetName(128, handle)).split(b"\0")[0].decode()
+        memory = checked(cu.cuDeviceTotalMem(handle)) / 2**30
+        lines.append(f"{name}, {memory:.1f} GiB, sm_{_capability(handle)}")
+    return lines
+
+
+def open_device(number: int) -> Device:
+    return CudaDevice(f"cuda:{number}" if number else "cuda", _handles()[number])

@@ -1,0 +1,55 @@
+"""The CUDA driver's calls, with their errors raised."""
+
+import ctypes
+from typing import Any
+
+from cuda.bindings import driver
+
+from tilegrad._backends.cuda.tensor_maps import BOX, Im2colMap, TiledMap
+from tilegrad._backends.interface import DeviceError
+
+cu: Any = driver
+SUCCESS = cu.CUresult.CUDA_SUCCESS
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value that a driver call returns, if any."""
+    if result[0] != SUCCESS:
+        if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise DeviceError("the GPU is out of memory; use a smaller batch, or bfloat16")
+        raise DeviceError(f"the CUDA driver reports {result[0].name}")
+    return result[1] if len(result) > 1 else None
+
+
+def encode(source: TiledMap | Im2colMap, address: int) -> bytes:
+    """The 128 bytes that describe an operand, at its buffer's `address`, to the copy engine."""
+    kind = cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
+    address += 2 * source.offset
+    manner = (
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+
+    def wide(*numbers: int) -> list[Any]:
+        return [cu.cuuint64_t(each) for each in numbers]
+
+    def narrow(*numbers: int) -> list[Any]:
+        return [cu.cuuint32_t(each) for each in numbers]
+
+    if isinstance(source, TiledMap):
+        layout = wide(source.inner, source.outer), wide(2 * source.pitch)
+        box = narrow(BOX, source.rows), narrow(1, 1)
+        encoded = checked(cu.cuTensorMapEncodeTiled(kind, 2, address, *layout, *box, *manner))
+    else:
+        images, channels, height, width = source.windows.shape
+        by_image, _, by_h, by_w = source.windows.strides
+        layout = wide(channels, width, height, images), wide(2 * by_w, 2 * by_h, 2 * by_image)
+        steps = narrow(1, *source.windows.window.stride[::-1], 1)
+        walk = *source.corners, BOX, source.rows, steps
+        encoded = checked(cu.cuTensorMapEncodeIm2col(kind, 4, address, *layout, *walk, *manner))
+    words = bytearray(ctypes.string_at(encoded.getPtr(), 128))
+    if source.buffer.nbytes < 128 << 10 and checked(cu.cuDriverGetVersion()) <= 13010:
+        words[10] &= ~0x20  # These drivers set a flag that is wrong for small tensors.
+    return bytes(words)

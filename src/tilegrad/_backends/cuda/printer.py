@@ -1,0 +1,111 @@
+"""The CUDA C++ dialect. It needs no headers."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tilegrad._lang import ir
+from tilegrad._lang.c_printer import ELEMENTS, CPrinter
+from tilegrad._lang.ir import Buffer, Register, Type
+
+_CONSTRAINTS = {Type.F32: "f", Type.I64: "l"}
+
+
+class CudaPrinter(CPrinter):
+    barrier = "__syncthreads();"
+    prelude = """\
+typedef unsigned char uchar;
+typedef unsigned short ushort;
+typedef unsigned int uint;
+typedef long long int64;
+struct alignas(64) TensorMap { uint words[32]; };
+#define as_float(x) __uint_as_float(x)
+#define as_int(x) __float_as_int(x)
+#define mul_hi __umulhi
+#define clz __clz
+#define popcount __popc
+#if __CUDA_ARCH__ >= 800
+__device__ inline float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+__device__ inline uint pack_bfloat16(float low, float high) {
+  uint both;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  return both;
+}
+#else
+__device__ inline float maximum(float a, float b) { return a < b || b != b ? b : a; }
+__device__ inline uint to_bfloat16(float x) {
+  const uint bits = as_int(x);
+  return x != x ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
+}
+__device__ inline uint pack_bfloat16(float low, float high) {
+  return to_bfloat16(low) | to_bfloat16(high) << 16;
+}
+#endif
+"""
+
+    def __init__(self, kernel: ir.Kernel, *, early_start: bool) -> None:
+        """With `early_start`, a kernel may be launched while those before it still run."""
+        super().__init__(kernel)
+        self.early_start = early_start
+        self.maps = {x: self.fresh("map") for x in kernel.arguments if not isinstance(x, Buffer)}
+
+    def opening(self) -> Iterator[str]:
+        kernel = self.kernel
+        parameters = [
+            f"{self.pointer(x, ELEMENTS[x.dtype])} __restrict__ {self.names[x]}"
+            if isinstance(x, Buffer)
+            else f"const __grid_constant__ TensorMap {self.maps[x]}"
+            for x in kernel.arguments
+        ]
+        bounds = f"{kernel.threads}, {kernel.residents}" if kernel.residents else kernel.threads
+        yield f'extern "C" __global__ void __launch_bounds__({bounds}) run('
+        yield "    " + ",\n    ".join(parameters) + ") {"
+        yield "  const int group = blockIdx.x, thread = threadIdx.x;"
+        if kernel.locals:
+            yield "  extern __shared__ __align__(1024) uchar scratch[];"
+            yield "  const uint scratch_address = __cvta_generic_to_shared(scratch);"
+        for buffer in kernel.locals:
+            pointer = self.pointer(buffer, ELEMENTS[buffer.dtype])
+            yield f"  {pointer} {self.names[buffer]} = ({pointer})(scratch + {buffer.local_at});"
+        if self.early_start:
+            yield '  asm volatile("griddepcontrol.wait;" ::: "memory");'
+            yield '  asm volatile("griddepcontrol.launch_dependents;");'
+
+    def pointer(self, buffer: Buffer, element: str) -> str:
+        constant = buffer.local_at is None and buffer not in self.kernel.written
+        return f"{'const ' * constant}{element}*"
+
+    def vector(self, kind: str, parts: Sequence[str]) -> str:
+        return f"make_{kind}({', '.join(parts)})"
+
+    def assembly(self, statement: ir.Assembly) -> None:
+        for result in statement.results:
+            self.declare(result)
+        outputs = [self._registers(each, "=") for each in statement.results]
+        outputs += [self._registers(each, "+") for each in statement.updates]
+        inputs = [self._input(each) for each in statement.inputs]
+        slots, count = [], 0
+        for operand in *outputs, *inputs:
+            numbers = ", ".join(f"%{count + lane}" for lane in range(len(operand)))
+            slots.append(numbers if len(operand) == 1 else f"{{{numbers}}}")
+            count += len(operand)
+        lists = [", ".join(x for operand in side for x in operand) for side in (outputs, inputs)]
+        lists += ['"memory"'] * statement.orders_memory
+        self.line(f'asm volatile("{statement.text.format(*slots)}" : {" : ".join(lists)});')
+
+    def _registers(self, register: Register, mode: str = "") -> list[str]:
+        constraint = mode + _CONSTRAINTS.get(register.type, "r")
+        cast = "(int)" * (register.type is Type.BOOL)
+        return [f'"{constraint}"({cast}{name})' for name in self.read(register)]
+
+    def _input(self, operand: Any) -> list[str]:
+        if isinstance(operand, Register):
+            return self._registers(operand)
+        if not isinstance(operand, tuple):
+            return [f'"l"(&{self.maps[operand]})']
+        buffer, offset = operand[0], self.scalar(operand[1])
+        if buffer.local_at is None:
+            return [f'"l"({self.names[buffer]} + {offset})']
+        return [f'"r"(scratch_address + {buffer.local_at} + {buffer.dtype.itemsize} * {offset})']

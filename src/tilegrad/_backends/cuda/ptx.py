@@ -1,0 +1,162 @@
+"""The PTX instructions that the tensor-core kernels use, each wrapped once."""
+
+from collections.abc import Sequence
+
+from tilegrad import _lang as tl
+from tilegrad._backends.cuda.tensor_maps import Im2colMap, TiledMap
+from tilegrad._graph.dtypes import DType
+
+Address = tuple[tl.Buffer, tl.Integer]
+
+# Since sm_80: asynchronous copies, and matrix products by one warp.
+
+
+def copy_16_bytes(target: Address, source: Address, present: tl.Condition) -> None:
+    """Start a copy from global to shared memory; of zeros, unless `present`."""
+    count = tl.literal(present, tl.Type.BOOL).to(tl.Type.I32) * 16
+    tl.assembly("cp.async.cg.shared.global [{0}], [{1}], 16, {2};", target, source, count)
+
+
+def commit_copies() -> None:
+    tl.assembly("cp.async.commit_group;")
+
+
+def wait_for_copies(unfinished: int) -> None:
+    tl.assembly(f"cp.async.wait_group {unfinished};")
+
+
+def load_matrices(row: Address, *, transposed: bool) -> tl.Value:
+    """Four 8x8 matrices. Lanes 8i to 8i + 7 name the rows of matrix i."""
+    fragments = tl.Value(tl.Type.U32, 4, "fragment")
+    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {{0}}, [{{1}}];"
+    tl.assembly(text, row, results=[fragments])
+    return fragments
+
+
+def multiply_16x8x16(sums: tl.Variable, a: tl.Value, b: tl.Value) -> None:
+    text = "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {0}, {1}, {2}, {0};"
+    tl.assembly(text, a, b, updates=[sums.register], orders_memory=False)
+
+
+def uniform(index: tl.Index) -> tl.Index:
+    """An index that is equal across the warp, in a form that lets the compiler know it."""
+    result = tl.Value(tl.Type.INDEX, name="uniform")
+    text = "shfl.sync.idx.b32 {0}, {1}, 0, 31, -1;"
+    tl.assembly(text, index, results=[result], orders_memory=False)
+    return tl.symbol(result, index.high + 1)
+
+
+def named_barrier(number: int, threads: int) -> None:
+    tl.assembly(f"bar.sync {number}, {threads};")
+
+
+# Since sm_90: barriers in memory, the tensor copy engine, and products by four warps.
+
+
+class Barriers:
+    """Barriers in shared memory. A phase ends after `arrivals`, and any bytes that are expected."""
+
+    def __init__(self, count: int, arrivals: int, name: str) -> None:
+        self.buffer = tl.local(DType.int64, count, name, align=8)
+        with tl.when(tl.thread_index() < count):
+            own = self.buffer, tl.thread_index()
+            tl.assembly(f"mbarrier.init.shared::cta.b64 [{{0}}], {arrivals};", own)
+
+    def arrive(self, number: tl.Integer = 0) -> None:
+        tl.assembly("mbarrier.arrive.shared::cta.b64 _, [{0}];", (self.buffer, number))
+
+    def arrive_expecting(self, number: tl.Integer, nbytes: int) -> None:
+        text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [{{0}}], {nbytes};"
+        tl.assembly(text, (self.buffer, number))
+
+    def wait(self, number: tl.Integer, parity: tl.Index) -> None:
+        """Wait for the phase of this parity to end. On a new barrier, phase 1 counts as ended."""
+        tl.assembly(
+            "{{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [{0}], {1};"
+            " @!done bra AGAIN; }}",
+            (self.buffer, number),
+            parity,
+        )
+
+
+def publish_barriers() -> None:
+    tl.assembly("fence.proxy.async.shared::cta;")
+    tl.barrier()
+
+
+_BULK = "cp.async.bulk.tensor.{}.shared::cluster.global{}.mbarrier::complete_tx::bytes"
+
+
+def copy_tile(target: Address, source: TiledMap, at: Sequence[tl.Index], done: Address) -> None:
+    """Start the copy of one box, at (inner, outer). What lies outside the matrix is zero."""
+    text = _BULK.format("2d", "") + " [{0}], [{1}, {{{2}, {3}}}], [{4}];"
+    tl.assembly(text, target, source, *at, done)
+
+
+def copy_windows(
+    target: Address,
+    source: Im2colMap,
+    first: Sequence[tl.Index],
+    tap: Sequence[tl.Index],
+    done: Address,
+) -> None:
+    """Start the copy of one tap, at (w, h), of the windows from (channel, w, h, image) onwards."""
+    text = "{{ .reg .b16 s, r; cvt.u16.u32 s, {7}; cvt.u16.u32 r, {8}; "
+    text += _BULK.format("4d", ".im2col")
+    text += " [{0}], [{1}, {{{2}, {3}, {4}, {5}}}], [{6}], {{s, r}}; }}"
+    tl.assembly(text, target, source, *first, done, *tap)
+
+
+def set_registers(count: int, *, grow: bool) -> None:
+    tl.assembly(f"setmaxnreg.{'inc' if grow else 'dec'}.sync.aligned.u32 {count};")
+
+
+def matrix_descriptor(start: Address, *, along_k: bool) -> tl.Value:
+    """Describes blocks of 64 by 64 with the 128-byte swizzle. Its low bits count 16 bytes."""
+    leading = 1 if along_k else 8192 // 16
+    descriptor = tl.Value(tl.Type.I64, name="descriptor")
+    tl.assembly(
+        "{{ .reg .b32 low; bfe.u32 low, {1}, 4, 14; or.b32 low, low, {2}; "
+        "mov.b64 {0}, {{low, {3}}}; }}",
+        start,
+        leading << 16,
+        1024 // 16 | 1 << 30,
+        results=[descriptor],
+        orders_memory=False,
+    )
+    return descriptor
+
+
+def begin_products() -> None:
+    tl.assembly("wgmma.fence.sync.aligned;")
+
+
+def multiply_64xNx16(
+    sums: tl.Variable, a: tl.Value, b: tl.Value, *, add: tl.Condition, along_k: tuple[bool, bool]
+) -> None:
+    """Start sums = a b, plus the old sums if `add`."""
+    shape = f"m64n{2 * sums.register.lanes}k16"
+    turns = ", ".join(str(int(not each)) for each in along_k)
+    text = "{{ .reg .pred add; setp.ne.b32 add, {3}, 0; "
+    text += f"wgmma.mma_async.sync.aligned.{shape}.f32.bf16.bf16 {{0}}, {{1}}, {{2}}, add, 1, 1, "
+    add = tl.literal(add, tl.Type.BOOL)
+    tl.assembly(text + turns + "; }}", a, b, add, updates=[sums.register])
+
+
+def commit_products() -> None:
+    tl.assembly("wgmma.commit_group.sync.aligned;")
+
+
+def wait_for_products(unfinished: int, results: Sequence[tl.Variable] = ()) -> None:
+    updates = [each.register for each in results]
+    tl.assembly(f"wgmma.wait_group.sync.aligned {unfinished};", updates=updates)
+
+
+def store_matrices(row: Address, sums: tl.Value) -> None:
+    """A warp's 16x16 sums, eight to a lane, as bfloat16. Lanes name rows as in `load_matrices`."""
+    pairs = [tl.Value(tl.Type.U32, name="pair") for _ in range(4)]
+    for number, pair in enumerate(pairs):
+        high, low = sums[2 * number + 1], sums[2 * number]
+        text = "cvt.rn.bf16x2.f32 {0}, {1}, {2};"
+        tl.assembly(text, high, low, results=[pair], orders_memory=False)
+    tl.assembly("stmatrix.sync.aligned.m8n8.x4.shared.b16 [{0}], {1};", row, tl.pack(pairs))

@@ -1,0 +1,54 @@
+"""The tensor-core kernels' way out: a finished tile passes through shared memory to the epilogue.
+
+Tensor cores leave a row's sums scattered over lanes in pairs. Read back from shared memory, each
+thread has 16 consecutive bytes, always of the same columns, whose totals it can keep in registers.
+"""
+
+import math
+
+from tilegrad import _lang as tl
+from tilegrad._kernels.accumulators import Partials, Running
+from tilegrad._kernels.matmul.epilogue import Epilogue, Site
+from tilegrad._kernels.reduce import Team, merge_across
+
+ROW_PADDING = 8
+"""Elements after each row in shared memory, which put eight rows on eight different banks."""
+
+
+class Sweep:
+    """A team's passes over staged tiles of `rows` by `columns`."""
+
+    def __init__(self, epilogue: Epilogue, team: Team, rows: int, columns: int) -> None:
+        self.epilogue, self.team, self.rows, self.columns = epilogue, team, rows, columns
+        widest = min(16 // epilogue.dtype.itemsize, rows * columns // team.size)
+        lanes = math.gcd(epilogue.product.n, widest)
+        self.down = team.size // (columns // lanes)
+        self.row, vector = divmod(team.member, columns // lanes)
+        self.column = vector * lanes + tl.lane(lanes)
+        self.running = Running(epilogue.totals, lanes)
+
+    def run(self, staged: tl.Buffer, corner: Site) -> None:
+        turns, column = self.rows // self.down, corner.column + self.column
+        together = min(turns, 4)
+        with tl.loop("turn", turns // together) as turn:
+            elements = []
+            for each in range(together):
+                row = (turn * together + each) * self.down + self.row
+                value = tl.load(staged, row * (self.columns + ROW_PADDING) + self.column)
+                elements.append((Site(corner.split, corner.group, corner.row + row, column), value))
+            self.epilogue.run(elements, self.running)
+
+    def save_totals(self, slot: tl.Index, corner: Site) -> None:
+        """The kernel must have finished with all its shared memory."""
+        epilogue = self.epilogue
+        if epilogue.totals.fields:
+            self.team.wait()
+            with tl.reusing_local_memory():
+                table = Partials(epilogue.totals, self.down, self.columns, local=True)
+            table.store(self.row, self.column, self.running.get())
+            merge_across(
+                table,
+                epilogue.totals,
+                self.team,
+                lambda column, state: epilogue.save(slot, corner.group, corner.column + column, state),
+            )

@@ -1,0 +1,75 @@
+"""Code generation for one kind of NVIDIA GPU. It needs NVRTC, but no GPU and no driver."""
+
+import re
+from typing import Any
+
+from cuda.bindings import nvrtc as bindings
+
+from tilegrad import _lang as tl
+from tilegrad._backends import cache
+from tilegrad._backends.cuda import mma, wgmma
+from tilegrad._backends.cuda.printer import CudaPrinter
+from tilegrad._backends.interface import DeviceError, Target
+from tilegrad._graph.dtypes import DType
+from tilegrad._kernels.machine import Machine
+from tilegrad._kernels.matmul import simt
+from tilegrad._kernels.matmul.epilogue import Plan
+from tilegrad._kernels.matmul.problem import Product
+
+nvrtc: Any = bindings
+
+
+class CudaTarget(Target):
+    """`capability` is as in sm_80. Without `warpgroups`, a Hopper card runs the kernels of sm_80."""
+
+    def __init__(
+        self, capability: int, units: int, shared_bytes: int, *, warpgroups: bool = True
+    ) -> None:
+        self.architecture = f"sm_{capability}{'a' * (capability == 90)}"
+        self.tensor_cores = capability >= 80
+        self.warpgroups = warpgroups and capability == 90
+        self.early_start = False
+        self.machine = Machine(
+            gpu=True, units=units, threads=256, local_bytes=shared_bytes, most_arguments=4096 // 8
+        )
+
+    def plan_product(self, product: Product) -> Plan:
+        if product.precision is not DType.bfloat16 or not self.tensor_cores:
+            return simt.plan(product, self.machine)
+        by_warps = mma.plan(product, self.machine)
+        by_warpgroups = wgmma.plan(product, self.machine) if self.warpgroups else None
+        if by_warpgroups and by_warpgroups.cycles() < by_warps.cycles():
+            return by_warpgroups
+        return by_warps
+
+    def source(self, kernel: tl.Kernel) -> str:
+        return CudaPrinter(kernel, early_start=self.early_start).source()
+
+    def binary(self, source: str) -> bytes:
+        key = source, self.architecture, str(nvrtc_version())
+        return cache.cached(lambda: self.compile(source)[0], *key)
+
+    def compile(self, source: str) -> tuple[bytes, str]:
+        """Machine code, and the assembler's report of registers and spills."""
+        options = f"--gpu-architecture={self.architecture}", "--fmad=false", "--ptxas-options=-v"
+        _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+        try:
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [*map(str.encode, options)])
+            log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
+            nvrtc.nvrtcGetProgramLog(program, log)
+            report = log.decode().strip("\0")
+            if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+                errors = "\n".join(re.findall(r".*(?:error|fatal).*", report)[:5]) or report
+                raise DeviceError(f"NVRTC cannot compile for {self.architecture}:\n{errors}")
+            binary = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
+            nvrtc.nvrtcGetCUBIN(program, binary)
+            return binary, report
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+
+def nvrtc_version() -> tuple[int, ...]:
+    try:
+        return tuple(nvrtc.nvrtcVersion()[1:])
+    except (RuntimeError, OSError) as error:
+        raise DeviceError("cuda needs NVRTC; run: pip install 'tilegrad[cuda]'") from error

@@ -1,0 +1,58 @@
+"""Descriptions of bfloat16 operands for Hopper's copy engine. Boxes are 64 elements wide."""
+
+from dataclasses import dataclass
+
+from tilegrad import _lang as tl
+from tilegrad._kernels.matmul.problem import Windows
+
+BOX = 64
+"""128 bytes: the width of the swizzle."""
+
+
+@dataclass(frozen=True)
+class TiledMap:
+    """A matrix of `outer` rows, `pitch` apart, each of `inner` elements. A box has `rows` rows."""
+
+    buffer: tl.Buffer
+    offset: int
+    inner: int
+    outer: int
+    pitch: int
+    rows: int
+
+    @property
+    def is_valid(self) -> bool:
+        return self.offset % 8 == 0 and self.pitch % 8 == 0 and self.pitch > 0
+
+
+@dataclass(frozen=True)
+class Im2colMap:
+    """Channels-last images. A box is one tap of `rows` consecutive windows."""
+
+    windows: Windows
+    rows: int
+
+    @property
+    def buffer(self) -> tl.Buffer:
+        return self.windows.buffer
+
+    @property
+    def offset(self) -> int:
+        return self.windows.offset
+
+    @property
+    def corners(self) -> tuple[list[int], list[int]]:
+        """The first window's place from the first pixel, and the last's from the last, as (w, h)."""
+        window, image = self.windows.window, self.windows.shape[2:]
+        last = [(window.positions[a] - 1) * window.stride[a] - window.padding[a] for a in (1, 0)]
+        return [-window.padding[1], -window.padding[0]], [last[0] - image[1] + 1, last[1] - image[0] + 1]
+
+    @property
+    def is_valid(self) -> bool:
+        windows, window = self.windows, self.windows.window
+        by_image, by_channel, by_h, by_w = windows.strides
+        aligned = all(each % 8 == 0 and each > 0 for each in (by_image, by_h, by_w))
+        near = all(-128 <= each < 128 for corner in self.corners for each in corner)
+        reach = max(window.size[axis] * window.dilation[axis] for axis in range(2))
+        contiguous = by_channel == 1 and windows.shape[1] % BOX == 0 and self.offset % 8 == 0
+        return aligned and near and contiguous and reach < 256 and max(window.stride) <= 8

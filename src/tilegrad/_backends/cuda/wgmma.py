@@ -1,0 +1,241 @@
+"""bfloat16 products on Hopper: the copy engine feeds `wgmma`, and the epilogue runs alongside.
+
+There is one persistent group on each multiprocessor. It keeps to one band of columns and walks
+down the rows, so that column totals stay in registers until the end. Its warpgroups have roles:
+
+    producer       one thread has the copy engine fill a ring of stages, each 64 steps of k deep
+    2 consumers    each multiplies half the tile's rows, then leaves them in shared memory
+    finisher       runs the epilogue from there, while the consumers multiply the next tile
+
+Float32 results, which are weight gradients and the pieces of split sums, have no epilogue to
+hide, so the consumers store those themselves.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tilegrad import _lang as tl
+from tilegrad._backends.cuda import ptx
+from tilegrad._backends.cuda.operands import Operand, operand_a, operand_b
+from tilegrad._backends.cuda.staging import ROW_PADDING, Sweep
+from tilegrad._backends.cuda.tensor_maps import BOX
+from tilegrad._graph.dtypes import DType
+from tilegrad._kernels.accumulators import Running
+from tilegrad._kernels.machine import Machine, ceil_div
+from tilegrad._kernels.matmul.epilogue import Epilogue, Site, split_choices
+from tilegrad._kernels.matmul.problem import Product
+from tilegrad._kernels.reduce import Team
+
+WARPGROUP, CONSUMERS = 128, 2
+TILES = (128, 256), (256, 128), (128, 128), (256, 64), (128, 64)
+
+
+def plan(product: Product, machine: Machine) -> "WgmmaPlan | None":
+    """None if the copy engine cannot fetch the operands."""
+    if product.groups > 1 or product.n % 8 or not product.k:
+        return None
+    plans = []
+    for m, n in TILES:
+        if (a := operand_a(product, m)) and (b := operand_b(product, n)):
+            choices = split_choices(product, 4 * BOX, machine.units)
+            plans += [WgmmaPlan(product, a, b, splits, machine) for splits in choices]
+    return min(plans, key=WgmmaPlan.cycles, default=None)
+
+
+class _Cursor:
+    """One role's place in the ring: a stage, and the parity of the lap."""
+
+    def __init__(self, stages: int) -> None:
+        self.stages = stages
+        self.turn = tl.Variable(tl.ZERO.value(), "turn")
+
+    def take(self) -> tuple[tl.Index, tl.Index]:
+        """The present (parity, stage). The cursor moves on."""
+        turn = tl.symbol(self.turn.get(), 2 * self.stages)
+        self.turn.set(tl.where(turn < 2 * self.stages - 1, (turn + 1).value(), 0))
+        return divmod(turn, self.stages)
+
+
+@dataclass(frozen=True)
+class WgmmaPlan:
+    product: Product
+    a: Operand
+    b: Operand
+    splits: int
+    machine: Machine
+
+    @property
+    def fuses(self) -> bool:
+        return self.splits == 1 and self.product.dtype is DType.bfloat16
+
+    @property
+    def row_tiles(self) -> int:
+        return ceil_div(self.product.m, self.a.extent)
+
+    @property
+    def bands(self) -> int:
+        return ceil_div(self.product.n, self.b.extent)
+
+    @property
+    def slots(self) -> int:
+        """The groups that share a band of columns."""
+        most = max(1, self.machine.units // (self.bands * self.splits))
+        return ceil_div(self.row_tiles, ceil_div(self.row_tiles, most))
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.product.k, BOX * self.splits)
+
+    def cycles(self) -> float:
+        """A step takes as long as its products, or as its bytes take to come from L2."""
+        m, n, product = self.a.extent, self.b.extent, self.product
+        step = max(m * n / 32 * (1.15 if n == 64 else 1), (m + n) * 2 * BOX / 52)
+        groups = self.splits * self.slots * self.bands
+        tiles = ceil_div(self.row_tiles, self.slots) * ceil_div(groups, self.machine.units)
+        cycles = 3000 + m * n / 5 + tiles * max(self.steps * step + 300 + m * n / 60, m * n / 5)
+        if self.fuses:
+            return cycles
+        extra_launch = 5000 * (product.dtype is DType.bfloat16)
+        return cycles + extra_launch + 0.5 * self.splits * product.m * product.n / self.machine.units
+
+    def kernels(self, epilogue: Epilogue) -> list[tl.Kernel]:
+        finishes = epilogue.dtype is DType.bfloat16
+        groups, threads = self.splits * self.slots * self.bands, WARPGROUP * (3 + finishes)
+        with tl.kernel(self.product.name, groups, threads, residents=1) as kernel:
+            group = _Group(self, epilogue, finishes=finishes)
+            role = ptx.uniform(tl.thread_index() // WARPGROUP)
+            with tl.when(role < CONSUMERS):
+                ptx.set_registers(168 if finishes else 232, grow=True)
+                group.consume(role)
+            with tl.otherwise():
+                with tl.when(role < CONSUMERS + 1):
+                    ptx.set_registers(32, grow=False)
+                    with tl.when((tl.thread_index() % WARPGROUP).equals(0)):
+                        group.produce()
+                if finishes:
+                    with tl.otherwise():
+                        ptx.set_registers(144, grow=True)
+                        group.finish()
+        kernel.operations = self.product.operations
+        return [kernel]
+
+
+class _Group:
+    """The shared memory of one group, and the code of each of its roles."""
+
+    def __init__(self, plan: WgmmaPlan, epilogue: Epilogue, *, finishes: bool) -> None:
+        self.plan, self.epilogue, self.finishes = plan, epilogue, finishes
+        self.m, self.n = plan.a.extent, plan.b.extent
+        self.split, self.slot, band = tl.unravel(tl.group_index(), (plan.splits, plan.slots, plan.bands))
+        self.left = band * self.n
+        self.steps = tl.least(ceil_div(plan.product.k, BOX) - self.split * plan.steps, plan.steps)
+
+        staged_size = self.m * (self.n + ROW_PADDING) * finishes
+        self.stage_size = (self.m + self.n) * BOX
+        self.stages = min(8, (plan.machine.local_bytes - 256 - 2 * staged_size) // (2 * self.stage_size))
+        self.ring = tl.local(DType.bfloat16, self.stages * self.stage_size, "ring", align=1024)
+        self.staged = tl.local(DType.bfloat16, staged_size, "staged")
+        self.full = ptx.Barriers(self.stages, 1, "full")
+        self.empty = ptx.Barriers(self.stages, 4 * CONSUMERS, "empty")
+        self.ready = ptx.Barriers(1, CONSUMERS * WARPGROUP, "ready")
+        self.drained = ptx.Barriers(1, WARPGROUP, "drained")
+        ptx.publish_barriers()
+
+    @contextmanager
+    def _tiles(self) -> Iterator[tuple[tl.Index, Site]]:
+        """Loop over the group's tiles, giving each one's number and corner."""
+        slots = self.plan.slots
+        with tl.loop("tile", (self.plan.row_tiles + slots - 1 - self.slot) // slots) as number:
+            top = (number * slots + self.slot) * self.m
+            if self.plan.product.m % self.m == 0:  # Says that no row needs a bounds check.
+                top = tl.symbol((top // self.m).value(), self.plan.row_tiles) * self.m
+            yield number, Site(self.split, tl.ZERO, top, self.left)
+
+    def produce(self) -> None:
+        tl.comment("Producer")
+        plan, cursor = self.plan, _Cursor(self.stages)
+        with self._tiles() as (_, corner), tl.loop("step", self.steps) as step:
+            parity, stage = cursor.take()
+            self.empty.wait(stage, 1 - parity)
+            self.full.arrive_expecting(stage, 2 * self.stage_size)
+            k, start = (self.split * plan.steps + step) * BOX, stage * self.stage_size
+            done = self.full.buffer, stage
+            plan.a.fetch((self.ring, start), corner.row, k, done)
+            plan.b.fetch((self.ring, start + self.m * BOX), corner.column, k, done)
+
+    def consume(self, role: tl.Index) -> None:
+        tl.comment("Consumer")
+        share, cursor = self.m // CONSUMERS, _Cursor(self.stages)
+        sums = {top: tl.zeros(self.n // 2, "sum") for top in range(0, share, 64)}
+        last_stage = tl.Variable(tl.ZERO.value(), "last_stage")
+
+        def release(wanted: tl.Condition) -> None:
+            with tl.when(tl.all_of(wanted, (tl.thread_index() % 32).equals(0))):
+                self.empty.arrive(tl.symbol(last_stage.get(), self.stages))
+
+        with self._tiles() as (number, corner):
+            with tl.loop("step", self.steps) as step:
+                parity, stage = cursor.take()
+                self.full.wait(stage, parity)
+                self._multiply(sums, stage, role * share, add=step >= 1)
+                ptx.wait_for_products(1)  # So the step before has finished with its stage.
+                release(step >= 1)
+                last_stage.set(stage.value())
+            ptx.wait_for_products(0, list(sums.values()))
+            release(True)
+            warp_top = role * share + tl.thread_index() % WARPGROUP // 32 * 16
+            if self.finishes:
+                self.drained.wait(0, 1 - number % 2)
+                self._stage(sums, warp_top)
+                self.ready.arrive()
+            else:
+                self._store(sums, corner, warp_top)
+
+    def _multiply(
+        self, sums: dict[int, tl.Variable], stage: tl.Index, first_row: tl.Index, *, add: tl.Condition
+    ) -> None:
+        a, b, start = self.plan.a, self.plan.b, stage * self.stage_size
+        left = ptx.matrix_descriptor((self.ring, start + first_row * BOX), along_k=a.along_k)
+        right = ptx.matrix_descriptor((self.ring, start + self.m * BOX), along_k=b.along_k)
+        ptx.begin_products()
+        for k in range(0, BOX, 16):
+            a_step, b_step = (k if each.along_k else k * BOX for each in (a, b))
+            for top, total in sums.items():
+                ptx.multiply_64xNx16(
+                    total,
+                    left + (top * BOX + a_step) // 8,
+                    right + b_step // 8,
+                    add=True if k else add,
+                    along_k=(a.along_k, b.along_k),
+                )
+        ptx.commit_products()
+
+    def _stage(self, sums: dict[int, tl.Variable], warp_top: tl.Index) -> None:
+        half, row = divmod(tl.thread_index() % 32, 16)
+        for top, total in sums.items():
+            first, values = (warp_top + top + row) * (self.n + ROW_PADDING) + half * 8, total.get()
+            for column in range(0, self.n, 16):
+                block = tl.shuffle([values], range(column // 2, column // 2 + 8))
+                ptx.store_matrices((self.staged, first + column), block)
+
+    def _store(self, sums: dict[int, tl.Variable], corner: Site, warp_top: tl.Index) -> None:
+        row, pair = divmod(tl.thread_index() % 32, 4)
+        for top, total in sums.items():
+            values, elements = total.get(), []
+            for first in range(0, self.n // 2, 2):
+                down, across = first % 4 * 4, first // 4 * 8
+                column = corner.column + across + pair * 2 + tl.lane(2)
+                site = Site(corner.split, tl.ZERO, corner.row + warp_top + top + down + row, column)
+                elements.append((site, tl.shuffle([values], [first, first + 1])))
+            self.epilogue.run(elements, Running(self.epilogue.totals, 2))
+
+    def finish(self) -> None:
+        tl.comment("Finisher")
+        team = Team(tl.thread_index() % WARPGROUP, WARPGROUP, lambda: ptx.named_barrier(1, WARPGROUP))
+        sweep = Sweep(self.epilogue, team, self.m, self.n)
+        with self._tiles() as (number, corner):
+            self.ready.wait(0, number % 2)
+            sweep.run(self.staged, corner)
+            self.drained.arrive()
+        sweep.save_totals(self.slot, Site(self.split, tl.ZERO, tl.ZERO, self.left))

@@ -1,0 +1,218 @@
+"""OpenCL devices, through PyOpenCL. GPUs are numbered first."""
+
+import functools
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import pyopencl
+
+from tilegrad import _lang as tl
+from tilegrad._backends import cache
+from tilegrad._backends.interface import Device, DeviceError, Replay, Step, Target, TooLarge
+from tilegrad._backends.opencl.printer import MOST_GROUPS, OpenClPrinter
+from tilegrad._kernels.machine import Machine, ceil_div, power_of_two_below
+from tilegrad._kernels.matmul import simt
+from tilegrad._kernels.matmul.epilogue import Plan
+from tilegrad._kernels.matmul.problem import Product
+
+cl: Any = pyopencl
+
+MOST_QUEUED = 2048
+"""Launches in flight. Display drivers reset a GPU whose queue grows too long."""
+
+
+class OpenClTarget(Target):
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+
+    def plan_product(self, product: Product) -> Plan:
+        return simt.plan(product, self.machine)
+
+    def source(self, kernel: tl.Kernel) -> str:
+        return OpenClPrinter(kernel).source()
+
+
+def machine_of(device: Any) -> Machine:
+    return Machine(
+        gpu=True,
+        emulated=not _is_gpu(device),
+        units=device.max_compute_units,
+        threads=power_of_two_below(
+            min(256, device.max_work_group_size, device.max_work_item_sizes[0])
+        ),
+        local_bytes=min(device.local_mem_size, 48 << 10),
+        most_arguments=1024 // 16,  # Every device takes 1,024 bytes: a pointer and an offset each.
+        largest_allocation=min(device.max_mem_alloc_size, (4 << 30) - 256),
+    )
+
+
+class OpenClReplay(Replay):
+    """Each launch has a kernel object of its own, which keeps its arguments between runs."""
+
+    def __init__(self, device: "OpenClDevice", steps: Sequence[Step], programs: list[Any]) -> None:
+        self.device, self.programs = device, programs
+        self.launches = []
+        self.users: defaultdict[int, list[tuple[Any, int]]] = defaultdict(list)
+        self.bound: dict[int, Any] = {}
+        for step, program in zip(steps, programs, strict=True):
+            kernel = cl.Kernel(program.built, "run")
+            device.check_fit(kernel, step.kernel)
+            for number, buffer in enumerate(step.kernel.buffers):
+                place = step.places[buffer]
+                self.users[place.slot].append((kernel, 2 * number))
+                kernel.set_arg(2 * number + 1, np.uint32(place.offset // 256))
+            rows, threads = ceil_div(step.kernel.groups, MOST_GROUPS), step.kernel.threads
+            size = ceil_div(step.kernel.groups, rows) * threads, rows
+            self.launches.append((kernel, size, (threads, 1)))
+
+    def bind(self, slot: int, memory: "_Memory") -> None:
+        if self.bound.get(slot) is not memory.identity:
+            self.bound[slot] = memory.identity
+            for kernel, position in self.users[slot]:
+                kernel.set_arg(position, memory.buffer)
+
+    def run(self) -> None:
+        queue, enqueue, event = self.device.queue, cl.enqueue_nd_range_kernel, None
+        for launch in self.launches:
+            event = enqueue(queue, *launch)
+        self.device.throttle(event, len(self.launches))
+
+    def profile(self) -> list[float]:
+        self.device.synchronize()
+        timed = cl.command_queue_properties.PROFILING_ENABLE
+        queue = cl.CommandQueue(self.device.context, properties=timed)
+        events = [cl.enqueue_nd_range_kernel(queue, *launch) for launch in self.launches]
+        queue.finish()
+        return [(event.profile.end - event.profile.start) * 1e-9 for event in events]
+
+
+class _Memory:
+    """A replay remembers `identity`, which unlike the buffer costs nothing to keep."""
+
+    def __init__(self, buffer: Any) -> None:
+        self.buffer, self.identity = buffer, object()
+
+
+class _Program:
+    def __init__(self, built: Any, key: tuple[str, ...], *, saved: bool) -> None:
+        self.built, self.key, self.saved = built, key, saved
+
+
+class OpenClDevice(Device):
+    def __init__(self, name: str, handle: Any) -> None:
+        super().__init__(name, OpenClTarget(machine_of(handle)))
+        self.handle = handle
+        self.context = cl.Context([handle])
+        self.queue = cl.CommandQueue(self.context)
+        self._programs: weakref.WeakValueDictionary[str, _Program] = weakref.WeakValueDictionary()
+        self._queued, self._milestone = 0, None
+        self._uploads: list[Any] = []
+
+    def reserve(self, nbytes: int) -> _Memory:
+        try:
+            return _Memory(cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes))
+        except cl.Error as error:
+            raise DeviceError(
+                f"{self.name} has no room for {nbytes:,} more bytes; use a smaller batch"
+            ) from error
+
+    def upload(self, memory: _Memory, data: np.ndarray[Any, Any]) -> None:
+        """Small data, such as a learning rate, is copied so that the host need not wait."""
+        if data.size > 4096 or len(self._uploads) > 256:
+            cl.enqueue_copy(self.queue, memory.buffer, data)
+            self._uploads.clear()
+        else:
+            event = cl.enqueue_copy(self.queue, memory.buffer, data.copy(), is_blocking=False)
+            self._uploads.append(event)
+
+    def download(self, memory: _Memory, data: np.ndarray[Any, Any]) -> None:
+        cl.enqueue_copy(self.queue, data, memory.buffer)
+
+    def copy(self, target: _Memory, source: _Memory, nbytes: int) -> None:
+        cl.enqueue_copy(self.queue, target.buffer, source.buffer, byte_count=nbytes)
+
+    def synchronize(self) -> None:
+        self.queue.finish()
+
+    def throttle(self, event: Any, launches: int) -> None:
+        self._queued += launches
+        if self._queued > MOST_QUEUED // 2:
+            if self._milestone is not None:
+                self._milestone.wait()
+            self._queued, self._milestone = 0, event
+
+    def record(self, steps: Sequence[Step]) -> Replay:
+        sources = list(dict.fromkeys(step.source for step in steps))
+        with warnings.catch_warnings(), ThreadPoolExecutor() as pool:
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+            programs = dict(zip(sources, pool.map(self._program, sources), strict=True))
+        replay = OpenClReplay(self, steps, [programs[step.source] for step in steps])
+        for program in programs.values():  # Some drivers have no binary until a kernel exists.
+            if not program.saved:
+                program.saved = True
+                cache.write(program.built.get_info(cl.program_info.BINARIES)[0], *program.key)
+        return replay
+
+    def _program(self, source: str) -> _Program:
+        program = self._programs.get(source)
+        if program is None:
+            program = self._programs[source] = self._build(source)
+        return program
+
+    def _build(self, source: str) -> _Program:
+        handle = self.handle
+        key = source, handle.name, handle.driver_version, handle.platform.version
+        if binary := cache.read(*key):
+            try:
+                built = cl.Program(self.context, [handle], [binary]).build()
+                return _Program(built, key, saved=True)
+            except cl.Error:
+                pass  # The driver has changed its mind about its own binary: build it again.
+        return _Program(cl.Program(self.context, source).build(cache_dir=False), key, saved=False)
+
+    def check_fit(self, built: Any, kernel: tl.Kernel) -> None:
+        """A driver may allow a kernel fewer threads than the device has, once it is built."""
+        info = cl.kernel_work_group_info
+        threads = built.get_work_group_info(info.WORK_GROUP_SIZE, self.handle)
+        local_bytes = built.get_work_group_info(info.LOCAL_MEM_SIZE, self.handle)
+        if threads < kernel.threads or local_bytes > self.handle.local_mem_size:
+            raise TooLarge(kernel.threads)
+
+
+@functools.cache
+def _handles() -> list[Any]:
+    try:
+        handles = [each for platform in cl.get_platforms() for each in platform.get_devices()]
+    except cl.Error:
+        handles = []
+    if not handles:
+        raise DeviceError(
+            "no OpenCL driver was found. Install your GPU maker's (on Linux: intel-opencl-icd, "
+            "mesa-opencl-icd or nvidia-opencl-icd); Mesa's Rusticl may also need RUSTICL_ENABLE "
+            "set to your driver's name, such as radeonsi"
+        )
+    return sorted(handles, key=lambda handle: not _is_gpu(handle))
+
+
+def _is_gpu(handle: Any) -> bool:
+    return bool(handle.type & cl.device_type.GPU)
+
+
+def has_gpu() -> bool:
+    return _is_gpu(_handles()[0])
+
+
+def describe() -> list[str]:
+    return [
+        f"{each.name.strip()}, {each.global_mem_size / 2**30:.1f} GiB, {each.platform.name}"
+        for each in _handles()
+    ]
+
+
+def open_device(number: int) -> Device:
+    return OpenClDevice(f"opencl:{number}" if number else "opencl", _handles()[number])

@@ -1,0 +1,52 @@
+"""The OpenCL C dialect."""
+
+from collections.abc import Iterator, Sequence
+
+from tilegrad._lang.c_printer import ELEMENTS, CPrinter
+from tilegrad._lang.ir import Buffer
+
+MOST_GROUPS = 65535
+"""Some drivers take no more along one dimension, so larger launches use two."""
+
+
+class OpenClPrinter(CPrinter):
+    """Each buffer comes as a memory object and an offset, in units of 256 bytes."""
+
+    barrier = "barrier(CLK_LOCAL_MEM_FENCE);"
+    prelude = """\
+#pragma OPENCL FP_CONTRACT OFF
+typedef long int64;
+float maximum(float a, float b) { return a < b || b != b ? b : a; }
+uint to_bfloat16(float x) {
+  return x != x ? 0x7fffu : (as_uint(x) + 0x7fffu + (as_uint(x) >> 16 & 1u)) >> 16;
+}
+uint pack_bfloat16(float low, float high) { return to_bfloat16(low) | to_bfloat16(high) << 16; }
+"""
+
+    def opening(self) -> Iterator[str]:
+        kernel = self.kernel
+        names = [self.names[buffer] for buffer in kernel.buffers]
+        parameters = [f"\n    __global uint4* {name}_memory, uint {name}_offset" for name in names]
+        yield f"__kernel __attribute__((reqd_work_group_size({kernel.threads}, 1, 1)))"
+        yield f"void run({','.join(parameters)}) {{"
+        if kernel.locals:
+            yield f"  __local uint4 scratch[{-(-kernel.local_bytes // 16)}];"
+        yield "  const int group = get_group_id(1) * get_num_groups(0) + get_group_id(0);"
+        yield "  const int thread = get_local_id(0);"
+        if kernel.groups > MOST_GROUPS:
+            yield f"  if (group >= {kernel.groups}) return;"
+        for buffer, name in self.names.items():
+            pointer = self.pointer(buffer, ELEMENTS[buffer.dtype])
+            if buffer.local_at is None:
+                start = f"{name}_memory + 16 * (size_t){name}_offset"
+                yield f"  {pointer} restrict {name} = ({pointer})({start});"
+            else:
+                yield f"  {pointer} {name} = ({pointer})(scratch + {buffer.local_at // 16});"
+
+    def pointer(self, buffer: Buffer, element: str) -> str:
+        if buffer.local_at is not None:
+            return f"__local {element}*"
+        return f"__global {'' if buffer in self.kernel.written else 'const '}{element}*"
+
+    def vector(self, kind: str, parts: Sequence[str]) -> str:
+        return f"({kind})({', '.join(parts)})"
