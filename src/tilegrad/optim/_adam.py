@@ -87,8 +87,8 @@ class AdamW(Adam):
         maximize: bool = False,
         **hints: bool | None,
     ) -> None:
-        settings = lr, betas, eps, weight_decay, amsgrad
-        super().__init__(params, *settings, maximize=maximize, decoupled_weight_decay=True, **hints)
+        others: Settings = {"maximize": maximize, "decoupled_weight_decay": True, **hints}
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **others)
 
     def _numbers(self, group: Settings) -> dict[str, float]:
         return super()._numbers({**group, "decoupled_weight_decay": True})

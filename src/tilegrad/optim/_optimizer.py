@@ -155,10 +155,8 @@ class Optimizer(Opaque, ABC):
                 f"the saved groups hold {theirs} parameters, and this optimizer's hold {ours}; "
                 "build it as the saved one was built"
             )
-        if missing := {x for each in saved for x in self.defaults.keys() - each.keys()} - {
-            *self._hints,
-            *self._switches,
-        }:
+        needed = self.defaults.keys() - {*self._hints, *self._switches}
+        if missing := {name for group in saved for name in needed - group.keys()}:
             raise ValueError(
                 f"the saved groups lack {sorted(missing)}: they are not {type(self).__name__}'s"
             )
@@ -169,7 +167,7 @@ class Optimizer(Opaque, ABC):
             if number in state_dict["state"]
         }
         for group, settings in zip(self.param_groups, saved, strict=True):
-            kept = {name: group[name] for name in ("params", "param_names") if name in group}
+            kept = {name: x for name, x in group.items() if name in ("params", "param_names")}
             group.clear()
             group.update({**self.defaults, **kept, **settings, "params": kept["params"]})
 

@@ -65,8 +65,7 @@ class LRScheduler(Opaque, ABC):
         vars(self).update(copy.deepcopy(dict(state_dict)))
 
     def _scaled(self, factor: float) -> list[float]:
-        """Scaling the present rates lets schedules be chained. A resumed one has been scaled."""
-        factor = 1 if self._step_count == 1 and self.last_epoch > 0 else factor
+        """Scaling the present rates lets schedules be chained."""
         return [group["lr"] * factor for group in self.optimizer.param_groups]
 
 
