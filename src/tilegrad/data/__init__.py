@@ -1,0 +1,6 @@
+"""Labelled images for `tilegrad.fit`."""
+
+from tilegrad.data._images import Images
+from tilegrad.data._sources import load
+
+__all__ = ["Images", "load"]

@@ -1,0 +1,98 @@
+"""Turns picture files into pixels of one shape, for training and prediction alike."""
+
+import contextlib
+import os
+import statistics
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from tilegrad._runtime.storage import Array
+from tilegrad.data._errors import InputError
+from tilegrad.data._images import ImageShape
+
+_SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm"}
+_SUFFIXES |= {".tif", ".tiff", ".webp"}
+_SUFFIXES |= {".heic", ".heif"}  # Pillow cannot read these: they are reported, not passed over.
+_SURVEYED, _CHUNK = 128, 64
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def find(folder: Path) -> list[Path]:
+    """The pictures at any depth, in a fixed order. Other files are passed over."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    found = []
+    for parent, folders, names in os.walk(folder, onerror=fail):
+        folders[:] = sorted(name for name in folders if not is_hidden(name))
+        paths = (Path(parent, name) for name in sorted(names) if not is_hidden(name))
+        found += [path for path in paths if path.suffix.lower() in _SUFFIXES]
+    return found
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as picture:
+            yield picture
+    except FileNotFoundError as error:
+        raise InputError(f"{path} does not exist; check the path") from error
+    except Image.DecompressionBombError as error:
+        raise InputError(f"{path} is too large to decode safely; shrink it. {error}") from error
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        cause = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise InputError(
+            f"cannot read {path} as a picture ({cause}); remove it, or save it as JPEG or PNG"
+        ) from error
+
+
+def common_shape(paths: Sequence[Path], side: int) -> ImageShape:
+    """The pictures' own shape if they agree on one within `side`, and otherwise a square."""
+    sizes, colour = [], False
+    for path in paths[:: -(-len(paths) // _SURVEYED)]:
+        with _opened(path) as picture:
+            colour |= Image.getmodebase(picture.mode) != "L" or picture.mode == "P"
+            small = max(picture.size) <= side
+            sizes.append(ImageOps.exif_transpose(picture).size if small else picture.size)
+    width, height = sizes[0]
+    if len(set(sizes)) > 1 or max(width, height) > side:
+        width = height = min(side, statistics.median_high(map(min, sizes)))
+    return 3 if colour else 1, height, width
+
+
+def decode(path: Path, shape: ImageShape) -> Array:
+    """Upright, laid over white, scaled to cover `shape` and cropped at the centre."""
+    channels, height, width = shape
+    with _opened(path) as picture:
+        picture.draft(None, (2 * max(height, width),) * 2)  # Large JPEGs decode at a lower scale.
+        ImageOps.exif_transpose(picture, in_place=True)
+        if picture.mode.startswith("I"):  # Pillow would clip 16 bits, not scale them.
+            picture = Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
+        if picture.has_transparency_data:
+            white = Image.new("RGBA", picture.size, "white")
+            picture = Image.alpha_composite(white, picture.convert("RGBA"))
+        picture = picture.convert("RGB" if channels == 3 else "L")
+        if picture.size != (width, height):
+            picture = ImageOps.fit(picture, (width, height), Image.Resampling.BILINEAR)
+        return np.asarray(picture).reshape(height, width, channels)
+
+
+def decode_all(paths: Sequence[Path], shape: ImageShape) -> Array:
+    """uint8 of shape [count, height, width, channels]."""
+    pixels = np.empty((len(paths), *shape[1:], shape[0]), np.uint8)
+
+    def decode_chunk(start: int) -> None:
+        for number, path in enumerate(paths[start : start + _CHUNK], start):
+            pixels[number] = decode(path, shape)
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+        list(threads.map(decode_chunk, range(0, len(paths), _CHUNK)))
+    return pixels

@@ -1,0 +1,42 @@
+"""How bytes become a model's input."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilegrad._graph import shapes
+from tilegrad._graph.node import Node, constant, where, widen
+from tilegrad.data._images import Images, ImageShape
+
+_SURVEYED_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """A model sees (pixel / 255 - mean) / std, with a mean and a deviation for each channel."""
+
+    shape: ImageShape
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    @staticmethod
+    def measure(images: Images) -> "Preprocessing":
+        """From evenly spaced images. A channel that never varies is only centred."""
+        sample = images.pixels[:: -(-images.pixels.size // _SURVEYED_BYTES)]
+        channels = [sample[..., channel] / 255 for channel in range(sample.shape[3])]
+        mean = tuple(round(float(np.mean(each)), 4) for each in channels)
+        std = tuple(round(float(np.std(each)), 4) or 1.0 for each in channels)
+        return Preprocessing(images.shape, mean, std)
+
+    def apply(self, pixels: Node) -> Node:
+        """From bytes, [count, height, width, channels], to float32 with channels second."""
+        scale = _by_channel([1 / (255 * std) for std in self.std])
+        offset = _by_channel([mean / std for mean, std in zip(self.mean, self.std, strict=True)])
+        return shapes.permute(widen(pixels) * scale - offset, (0, 3, 1, 2))
+
+
+def _by_channel(values: list[float]) -> Node:
+    channel, result = shapes.iota((len(values),), 0), constant(values[0])
+    for number, value in enumerate(values[1:], 1):
+        result = where(channel >= number, value, result)
+    return result
