@@ -1,0 +1,17 @@
+"""What an installed copy gets."""
+
+import zipfile
+from pathlib import Path
+
+from hatchling.build import build_wheel
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_wheel_has_every_file_of_the_package(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    with zipfile.ZipFile(tmp_path / build_wheel(str(tmp_path))) as wheel:
+        shipped = set(wheel.namelist())
+    files = [path for path in (ROOT / "src").rglob("*") if path.is_file() and path.suffix != ".pyc"]
+    assert {path.relative_to(ROOT / "src").as_posix() for path in files} <= shipped
+    assert {".ll", ".gz", ".typed"} <= {path.suffix for path in files}
