@@ -51,8 +51,9 @@ def floor_divide(a: Value, b: Value) -> Value:
     """Integers give 0 where the hardware would trap: for a divisor of zero."""
     if a.type is Type.F32:
         quotient = floor(a / b)
-        left = fma(-quotient, b, a)  # Rounding can lift a / b to the next whole number.
-        return where(left * b < 0, quotient - 1, quotient)
+        left = where(quotient.equals(0), a, fma(-quotient, b, a))
+        result = where(left * b < 0, quotient - 1, quotient)  # Rounding may have lifted a / b.
+        return where(absolute(a).equals(math.inf) & b.differs(0), math.nan, result)
     risky = b.equals(0) | b.equals(-1)
     quotient = compute("div", a, where(risky, 1, b))
     left = a - quotient * b
@@ -153,7 +154,8 @@ def cos(x: Value) -> Value:
 
 
 def power(base: Value, exponent: Value) -> Value:
-    size = exp(exponent * log(absolute(base)))
-    odd = floor(exponent * 0.5).differs(exponent * 0.5)
-    of_negative = where(floor(exponent).equals(exponent), where(odd, -size, size), math.nan)
-    return where(exponent.equals(0) | base.equals(1), 1, where(base < 0, of_negative, size))
+    trivial = exponent.equals(0) | absolute(base).equals(1)
+    size = where(trivial, 1, exp(exponent * log(absolute(base))))
+    whole = floor(exponent).equals(exponent)
+    flips = whole & floor(exponent * 0.5).differs(exponent * 0.5) & (base.bits_as(Type.I32) < 0)
+    return where(~whole & (base < 0) & (base > -math.inf), math.nan, where(flips, -size, size))
