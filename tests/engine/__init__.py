@@ -1,0 +1,1 @@
+"""Graphs, compiled and run on every device, against the float64 reference."""
