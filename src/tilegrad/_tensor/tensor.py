@@ -1,7 +1,219 @@
-"""Tensors."""
+"""Tensor: all families of methods together, and the conversions between types and devices."""
 
-from tilegrad._tensor.base import TensorBase
+import builtins
+import copy
+from typing import Any, Self
+
+import numpy as np
+
+from tilegrad._backends.interface import Device
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import Node, cast, detach, with_derivative
+from tilegrad._runtime import effects
+from tilegrad._runtime.cell import Cell
+from tilegrad._runtime.context import Context
+from tilegrad._runtime.storage import Array, Storage, leaf
+from tilegrad._runtime.trace import active_trace
+from tilegrad._tensor.arithmetic import Arithmetic
+from tilegrad._tensor.core import checked_dtype, integers, result
+from tilegrad._tensor.devices import named
+from tilegrad._tensor.grad_mode import no_grad
+from tilegrad._tensor.indexing import Indexing
+from tilegrad._tensor.reductions import Reductions
+from tilegrad._tensor.reshaping import Reshaping
 
 
-class Tensor(TensorBase):
-    pass
+def destination(
+    targets: tuple[object, ...], device: Any, dtype: Any
+) -> tuple[Device | None, DType | None]:
+    """What the arguments of `to` ask for: a device, a type, or both of another tensor."""
+    for target in targets:
+        if isinstance(target, Tensor):
+            device, dtype = target.device, target.dtype
+        elif isinstance(target, str):
+            device = target
+        elif target is not None:
+            dtype = target
+    return None if device is None else named(device), dtype and checked_dtype(dtype)
+
+
+def _carried(x: Node, source: Device, target: Device) -> Node:
+    """`x` on another device, outside a trace. Its gradient is carried back."""
+    effects.compute([x], source)
+    there = leaf(Storage.of(x.data.download(), target))
+    if not x.tracked:
+        return there
+    return with_derivative(there, [x], lambda g: [_carried(detach(g), target, source)])
+
+
+class Tensor(Arithmetic, Indexing, Reductions, Reshaping):
+    """An array on a device. Make one with `tg.tensor` or a factory such as `tg.zeros`."""
+
+    def __init__(self, *data: Any) -> None:
+        """Float32 zeros of the sizes given, or a float32 copy of data."""
+        sized = all(isinstance(each, builtins.int) for each in data)
+        array = np.zeros(integers(data) or 0) if sized else np.asarray(*data)
+        self._value = leaf(Storage.of(array.astype(np.float32), named("cpu")))
+        self._trace = active_trace.get()
+
+    def to(
+        self,
+        *targets: "str | DType | Tensor | None",
+        device: str | None = None,
+        dtype: DType | None = None,
+        non_blocking: builtins.bool = False,
+        copy: builtins.bool = False,
+    ) -> "Tensor":
+        """Copies keep their order on a device, so `non_blocking` makes no difference."""
+        target, dtype = destination(targets, device, dtype)
+        source = self._device
+        if target in (None, source) and dtype in (None, self.dtype) and not copy:
+            return self
+        node = cast(self._read(), dtype or self.dtype)
+        if target is None or target is source:
+            return result(node, self)
+        if trace := active_trace.get():
+            trace.pin(target)
+            return result(node, self)
+        Context.of(source).raise_failed_check()
+        return Tensor._result(_carried(node, source, target), target)
+
+    def cpu(self) -> "Tensor":
+        return self.to("cpu")
+
+    def cuda(self, device: builtins.int = 0, non_blocking: builtins.bool = False) -> "Tensor":
+        return self.to(f"cuda:{device}", non_blocking=non_blocking)
+
+    def float(self) -> "Tensor":
+        return self.to(DType.float32)
+
+    def bfloat16(self) -> "Tensor":
+        return self.to(DType.bfloat16)
+
+    def double(self) -> "Tensor":
+        raise TypeError("tensors cannot hold float64; use .float()")
+
+    def long(self) -> "Tensor":
+        return self.to(DType.int64)
+
+    def int(self) -> "Tensor":
+        return self.to(DType.int32)
+
+    def byte(self) -> "Tensor":
+        return self.to(DType.uint8)
+
+    def bool(self) -> "Tensor":
+        return self.to(DType.bool)
+
+    def type(self, dtype: DType) -> "Tensor":
+        return self.to(dtype=dtype)
+
+    def type_as(self, other: "Tensor") -> "Tensor":
+        return self.to(other)
+
+    def contiguous(self) -> Self:
+        """The compiler chooses every tensor's memory order, so there is nothing to do."""
+        return self
+
+    def clone(self) -> "Tensor":
+        return result(self._read(), self)
+
+    def detach(self) -> "Tensor":
+        with no_grad():
+            return self._view(self._read())
+
+    def requires_grad_(self, requires_grad: builtins.bool = True) -> Self:
+        self.requires_grad = requires_grad
+        return self
+
+    @property
+    def is_leaf(self) -> builtins.bool:
+        return self._is_variable or not self.requires_grad
+
+    @property
+    def data(self) -> "Tensor":
+        """The same values without a gradient. Through it, state can be changed in place."""
+        if isinstance(self._value, Cell) or (self._is_variable and self._trace is None):
+            return Tensor._holding(self._cell())
+        return self.detach()
+
+    @data.setter
+    def data(self, values: "Tensor") -> None:
+        if values.shape != self.shape or values.dtype is not self.dtype:
+            raise ValueError(
+                f"data of {list(self.shape)} {self.dtype} cannot become {list(values.shape)} "
+                f"{values.dtype}; make a new tensor or Parameter"
+            )
+        if values._value is not self._value:
+            with no_grad():
+                self._move(values._device)
+                self.copy_(values)
+
+    def numpy(self) -> Array:
+        """A copy on the host, from any device."""
+        return self._download()
+
+    def tolist(self) -> Any:
+        array = self._download()
+        return (array.astype(np.float32) if self.dtype is DType.bfloat16 else array).tolist()
+
+    def item(self) -> Any:
+        if self.numel() != 1:
+            raise ValueError(
+                f"a tensor of shape {list(self.shape)} is not one value; "
+                "reduce it first (.sum(), .any(), .all()), or use .tolist()"
+            )
+        value = self._download().item()
+        return builtins.float(value) if self.is_floating_point() else value
+
+    def __array__(self, dtype: Any = None, copy: builtins.bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("a tensor's values can only be read as a copy; leave out copy=False")
+        return np.asarray(self._download(), dtype)
+
+    def __bool__(self) -> builtins.bool:
+        return builtins.bool(self.item())
+
+    def __float__(self) -> builtins.float:
+        return builtins.float(self.item())
+
+    def __int__(self) -> builtins.int:
+        return builtins.int(self.item())
+
+    def __index__(self) -> builtins.int:
+        if self.is_floating_point() or self.numel() != 1:
+            raise TypeError(f"an index is one integer, not {list(self.shape)} {self.dtype}")
+        return builtins.int(self.item())
+
+    def __format__(self, specification: str) -> str:
+        if self.shape or (active_trace.get() and not specification):
+            return format(repr(self), specification)
+        return format(self.item(), specification)
+
+    def __repr__(self) -> str:
+        if self._trace is not None or active_trace.get():
+            return f"tensor(<traced>, shape={list(self.shape)}, dtype={self.dtype})"
+        array = self._download()
+        array = array.astype(np.float32) if self.dtype is DType.bfloat16 else array
+        parts = [np.array2string(array, precision=4, separator=", ", prefix="tensor(")]
+        if self.device != "cpu":
+            parts.append(f"device={self.device!r}")
+        if self.dtype not in (DType.float32, DType.int64, DType.bool):
+            parts.append(f"dtype={self.dtype}")
+        if self.requires_grad:
+            parts.append("requires_grad=True")
+        return f"tensor({', '.join(parts)})"
+
+    def __deepcopy__(self, memo: dict[builtins.int, Any]) -> Self:
+        if not self.is_leaf:
+            raise RuntimeError("only a leaf can be deep-copied; use .detach().clone()")
+        array, device = self._download(), self._device
+        state = isinstance(self._value, Cell)
+        twin = self._holding(Cell.of(array, device) if state else leaf(Storage.of(array, device)))
+        twin._is_variable = self._is_variable
+        if self._gradient is not None and builtins.type(self) is Tensor:
+            twin.grad = copy.deepcopy(self.grad, memo)
+        return twin
+
+    def __reduce__(self) -> Any:
+        raise TypeError("tensors are not pickled; write them with tg.save, or use .numpy()")

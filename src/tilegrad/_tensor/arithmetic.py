@@ -1,0 +1,283 @@
+"""Operators, and the functions of single elements."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from tilegrad._graph import layers
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import Node, Operand, apply, cast, constant, result_type, where, widen
+from tilegrad._runtime import effects
+from tilegrad._tensor.core import Core, Other, read, result
+
+if TYPE_CHECKING:
+    from tilegrad._tensor.tensor import Tensor
+
+MOST_FACTORS = 8
+"""Whole powers up to this one are products, which are faster and more exact than `pow`."""
+
+
+def inverted(x: Node) -> Node:
+    """Every bit flipped."""
+    return apply("xor", x, {DType.bool: True, DType.uint8: 255}.get(x.dtype, -1))
+
+
+def clamped(x: Node, low: Operand | None, high: Operand | None) -> Node:
+    """An element that lies on a bound keeps its gradient, and NaN stays NaN."""
+    if low is None and high is None:
+        raise ValueError("clamp needs a min, a max or both")
+    x = x if low is None else where(x < low, low, x)
+    return x if high is None else where(x > high, high, x)
+
+
+def power(base: Operand, exponent: Operand) -> Node:
+    dtype = result_type(base, exponent)
+    if isinstance(base, Node) and not isinstance(exponent, Node):
+        if exponent == 0.5:
+            return apply("sqrt", base)
+        if not dtype.is_floating_point and exponent >= 0:
+            return _product(cast(base, dtype), int(exponent))
+        if dtype.is_floating_point and abs(exponent) <= MOST_FACTORS and exponent % 1 == 0:
+            product = _product(widen(base), int(abs(exponent)))
+            return cast(1 / product if exponent < 0 else product, dtype)
+    if not dtype.is_floating_point:
+        raise TypeError("an integer's exponent must be a number from 0 up; convert with .float()")
+    return apply("pow", base, exponent)
+
+
+def _flat(value: int, x: Node) -> Node:
+    """A constant that still depends on `x`, whose gradient is then zero and not missing."""
+    return where(constant(True, (), DType.bool), value, x)
+
+
+def _product(x: Node, factors: int) -> Node:
+    if factors == 0:
+        return _flat(1, x)
+    if factors == 1:
+        return x
+    half = _product(x, factors // 2)
+    return half * half * x if factors % 2 else half * half
+
+
+def _remainder(a: Operand, b: Operand) -> Node:
+    return a - apply("floordiv", a, b) * b
+
+
+def _scaled(x: Operand, alpha: float) -> Operand:
+    return x if alpha == 1 else x * alpha
+
+
+class Arithmetic(Core):
+    def _unary(self, name: str) -> "Tensor":
+        return result(apply(name, self._read()), self)
+
+    def _binary(self, name: str, other: Other) -> "Tensor":
+        return result(apply(name, self._read(), self._operand(other)), self, other)
+
+    def _reflected(self, name: str, other: Other) -> "Tensor":
+        return result(apply(name, self._operand(other), self._read()), self, other)
+
+    def add(self, other: Other, *, alpha: float = 1) -> "Tensor":
+        return result(self._read() + _scaled(self._operand(other), alpha), self, other)
+
+    def sub(self, other: Other, *, alpha: float = 1) -> "Tensor":
+        return result(self._read() - _scaled(self._operand(other), alpha), self, other)
+
+    def mul(self, other: Other) -> "Tensor":
+        return self._binary("mul", other)
+
+    def div(self, other: Other) -> "Tensor":
+        return self._binary("div", other)
+
+    def pow(self, exponent: Other) -> "Tensor":
+        return result(power(self._read(), self._operand(exponent)), self, exponent)
+
+    def matmul(self, other: "Tensor") -> "Tensor":
+        return result(layers.matmul(self._read(), read(other), effects.precision()), self, other)
+
+    def mm(self, mat2: "Tensor") -> "Tensor":
+        return self._matmul_of_rank(2, mat2)
+
+    def bmm(self, mat2: "Tensor") -> "Tensor":
+        return self._matmul_of_rank(3, mat2)
+
+    def _matmul_of_rank(self, rank: int, other: "Tensor") -> "Tensor":
+        if self.ndim != rank or other.ndim != rank or self.shape[:-2] != other.shape[:-2]:
+            raise ValueError(
+                f"this product takes two tensors of {rank} dimensions and does not broadcast "
+                f"{list(self.shape)} and {list(other.shape)}; use matmul"
+            )
+        return self.matmul(other)
+
+    def neg(self) -> "Tensor":
+        return self._unary("neg")
+
+    def abs(self) -> "Tensor":
+        return self._unary("abs")
+
+    def exp(self) -> "Tensor":
+        return self._unary("exp")
+
+    def expm1(self) -> "Tensor":
+        return self._unary("expm1")
+
+    def log(self) -> "Tensor":
+        return self._unary("log")
+
+    def log1p(self) -> "Tensor":
+        return self._unary("log1p")
+
+    def sqrt(self) -> "Tensor":
+        return self._unary("sqrt")
+
+    def rsqrt(self) -> "Tensor":
+        return result(1 / apply("sqrt", self._read()), self)
+
+    def square(self) -> "Tensor":
+        return self.pow(2)
+
+    def sin(self) -> "Tensor":
+        return self._unary("sin")
+
+    def cos(self) -> "Tensor":
+        return self._unary("cos")
+
+    def erf(self) -> "Tensor":
+        return self._unary("erf")
+
+    def tanh(self) -> "Tensor":
+        return self._unary("tanh")
+
+    def sigmoid(self) -> "Tensor":
+        return self._unary("sigmoid")
+
+    def relu(self) -> "Tensor":
+        return self._unary("relu")
+
+    def floor(self) -> "Tensor":
+        x = self._read()
+        return result(apply("floor", x) if self.is_floating_point() else x, self)
+
+    def ceil(self) -> "Tensor":
+        x = self._read()
+        return result(-apply("floor", -x) if self.is_floating_point() else x, self)
+
+    def round(self) -> "Tensor":
+        """Halves go to the even neighbour."""
+        x = self._read()
+        if not self.is_floating_point():
+            return result(x, self)
+        below = apply("floor", widen(x))
+        rest, odd = widen(x) - below, apply("ne", apply("floor", below * 0.5) * 2, below)
+        rounded = where((rest > 0.5) | (apply("eq", rest, 0.5) & odd), below + 1, below)
+        return result(cast(rounded, x.dtype), self)
+
+    def sign(self) -> "Tensor":
+        x = self._read()
+        signs = where(x > 0, 1, where(x < 0, -1, _flat(0, widen(x))))
+        return result(cast(signs, x.dtype), self)
+
+    def clamp(self, min: "Other | None" = None, max: "Other | None" = None) -> "Tensor":
+        low, high = (None if each is None else self._operand(each) for each in (min, max))
+        return result(clamped(self._read(), low, high), self, min, max)
+
+    def maximum(self, other: "Tensor") -> "Tensor":
+        return self._binary("maximum", other)
+
+    def minimum(self, other: "Tensor") -> "Tensor":
+        return self._binary("minimum", other)
+
+    def masked_fill(self, mask: "Tensor", value: Other) -> "Tensor":
+        fill = self._operand(value)
+        if not isinstance(fill, Node):
+            fill = constant(fill, (), self.dtype)
+        return result(where(read(mask), cast(fill, self.dtype), self._read()), self, mask)
+
+    def isnan(self) -> "Tensor":
+        x = self._read()
+        return result(apply("ne", x, x), self)
+
+    def isinf(self) -> "Tensor":
+        return result(apply("eq", apply("abs", widen(self._read())), math.inf), self)
+
+    def isfinite(self) -> "Tensor":
+        return result(apply("abs", widen(self._read())) < math.inf, self)
+
+    def eq(self, other: Other) -> "Tensor":
+        return self._binary("eq", other)
+
+    def ne(self, other: Other) -> "Tensor":
+        return self._binary("ne", other)
+
+    def lt(self, other: Other) -> "Tensor":
+        return self._binary("lt", other)
+
+    def le(self, other: Other) -> "Tensor":
+        return self._binary("le", other)
+
+    def gt(self, other: Other) -> "Tensor":
+        return self._reflected("lt", other)
+
+    def ge(self, other: Other) -> "Tensor":
+        return self._reflected("le", other)
+
+    def __eq__(self, other: Any) -> Any:
+        return NotImplemented if other is None or isinstance(other, str) else self.eq(other)
+
+    def __ne__(self, other: Any) -> Any:
+        return NotImplemented if other is None or isinstance(other, str) else self.ne(other)
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __rsub__(self, other: Other) -> "Tensor":
+        return self._reflected("sub", other)
+
+    def __rtruediv__(self, other: Other) -> "Tensor":
+        return self._reflected("div", other)
+
+    def __floordiv__(self, other: Other) -> "Tensor":
+        return self._binary("floordiv", other)
+
+    def __rfloordiv__(self, other: Other) -> "Tensor":
+        return self._reflected("floordiv", other)
+
+    def __mod__(self, other: Other) -> "Tensor":
+        return result(_remainder(self._read(), self._operand(other)), self, other)
+
+    def __rmod__(self, other: Other) -> "Tensor":
+        return result(_remainder(self._operand(other), self._read()), self, other)
+
+    def __rpow__(self, base: Other) -> "Tensor":
+        return result(power(self._operand(base), self._read()), self, base)
+
+    def __and__(self, other: Other) -> "Tensor":
+        return self._binary("and", other)
+
+    def __or__(self, other: Other) -> "Tensor":
+        return self._binary("or", other)
+
+    def __xor__(self, other: Other) -> "Tensor":
+        return self._binary("xor", other)
+
+    def __invert__(self) -> "Tensor":
+        return result(inverted(self._read()), self)
+
+    def __pos__(self) -> "Tensor":
+        return self._view(self._read())
+
+    __add__ = __radd__ = add
+    __mul__ = __rmul__ = mul
+    __sub__ = sub
+    __truediv__ = div
+    __pow__ = pow
+    __matmul__ = matmul
+    __neg__ = neg
+    __abs__ = abs
+    __lt__ = lt
+    __le__ = le
+    __gt__ = gt
+    __ge__ = ge
+    __rand__ = __and__
+    __ror__ = __or__
+    __rxor__ = __xor__
+    __array_priority__ = 1000  # NumPy's operators then leave `array * tensor` to ours.

@@ -1,0 +1,136 @@
+"""A tensor's description, and the steps that every operation shares."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, overload
+
+import numpy as np
+
+from tilegrad._backends.interface import Device
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import Node, Operand
+from tilegrad._graph.ops import Shape
+from tilegrad._runtime.storage import Array, Storage, leaf
+from tilegrad._tensor.base import TensorBase
+
+if TYPE_CHECKING:
+    from tilegrad._tensor.tensor import Tensor
+
+Other: TypeAlias = "Tensor | Array | float"
+Dims: TypeAlias = int | Sequence[int] | None
+
+
+class Core(TensorBase):
+    """The root of the classes that each give Tensor one family of methods."""
+
+    @property
+    def shape(self) -> Shape:
+        return self._value.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._value.dtype
+
+    @property
+    def device(self) -> str:
+        return self._device.name
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def is_floating_point(self) -> bool:
+        return bool(self.dtype.is_floating_point)
+
+    @overload
+    def size(self, dim: None = None) -> Shape: ...
+    @overload
+    def size(self, dim: int) -> int: ...
+    def size(self, dim: int | None = None) -> Shape | int:
+        return self.shape if dim is None else self.shape[axis_of(dim, self.shape, scalar=False)]
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a scalar tensor has no length; read its value with .item()")
+        return self.shape[0]
+
+    def _view(self, node: Node) -> "Tensor":
+        """The result of an operation that in PyTorch shares this tensor's memory."""
+        view = result(node, self)
+        view._is_view = True
+        return view
+
+    def _operand(self, other: object) -> Operand:
+        """The other side of an operator. NumPy data goes to this tensor's device."""
+        if isinstance(other, np.generic):
+            other = other.item()
+        if isinstance(other, np.ndarray):
+            return leaf(Storage.of(other, self._device))
+        if isinstance(other, int | float):
+            return other
+        return read(other)
+
+
+def read(tensor: object) -> Node:
+    if not isinstance(tensor, TensorBase):
+        raise TypeError(
+            f"expected a tensor, not {type(tensor).__name__}; make one with tg.tensor(data)"
+        )
+    return tensor._read()
+
+
+def device_of(first: TensorBase, *others: object) -> Device:
+    """Where an operation runs: scalars on the CPU may join tensors that are elsewhere."""
+    device = first._device
+    for other in others:
+        if device.name == "cpu" and isinstance(other, TensorBase):
+            device = other._device
+    return device
+
+
+def result(node: Node, first: TensorBase, *others: object) -> "Tensor":
+    """The tensor for `node`, which was built from `first` and the tensors among `others`."""
+    tensor: Tensor = first._plain_class()._result(node, device_of(first, *others))
+    return tensor
+
+
+def axis_of(dim: int, shape: Shape, *, scalar: bool = True) -> int:
+    """`dim` counted from the front. With `scalar`, shape () counts as having one axis."""
+    rank = max(len(shape), scalar)
+    if not -rank <= (dim := operator.index(dim)) < rank:
+        advice = f"use {-rank} to {rank - 1}" if rank else "it has no dimensions"
+        raise IndexError(f"dimension {dim} is out of range for shape {list(shape)}; {advice}")
+    return dim % rank
+
+
+def axes_of(dims: Dims, shape: Shape) -> list[int]:
+    """The axes that a reduction names. None, like an empty list, names them all."""
+    listed = dims if isinstance(dims, Sequence) else [] if dims is None else [dims]
+    axes = [axis_of(dim, shape) for dim in listed]
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"dimensions {list(listed)} of shape {list(shape)} name one axis twice")
+    return axes if axes and shape else list(range(len(shape)))
+
+
+def integers(given: Sequence[Any]) -> Shape:
+    """Sizes or axes, given either one by one or as a single sequence."""
+    if len(given) == 1 and isinstance(given[0], Sequence):
+        given = given[0]
+    return tuple(map(operator.index, given))
+
+
+def checked_dtype(dtype: object) -> DType:
+    if not isinstance(dtype, DType):
+        known = ", ".join(f"tg.{each.value}" for each in DType)
+        raise TypeError(f"tensors cannot hold {dtype}; use one of {known}")
+    return dtype

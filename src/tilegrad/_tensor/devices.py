@@ -1,0 +1,71 @@
+"""Finding devices, waiting for them, and seeding them."""
+
+import contextlib
+import operator
+from typing import ClassVar
+
+import numpy as np
+
+from tilegrad._backends import registry
+from tilegrad._backends.interface import Device, DeviceError
+from tilegrad._runtime.context import Context
+from tilegrad._runtime.trace import active_trace, refuse_while_tracing
+
+
+def named(device: str) -> Device:
+    if not isinstance(device, str):
+        raise TypeError(f"a device is a string such as 'cpu', 'cuda' or 'auto', not {device!r}")
+    return registry.device(device)
+
+
+def home(device: str | None) -> Device:
+    """Where a new tensor goes. In a trace, one meant for the CPU follows the rest of the program."""
+    chosen = named("cpu" if device is None else device)
+    if (trace := active_trace.get()) and chosen.name != "cpu":
+        trace.pin(chosen)
+    return chosen
+
+
+def devices() -> list[str]:
+    """The names of the devices that this machine can use."""
+    names: list[str] = []
+    for kind in reversed(registry.KINDS):
+        with contextlib.suppress(DeviceError):
+            names += registry.describe(kind)
+    return names
+
+
+def synchronize(device: str | None = None) -> None:
+    """Wait for one device, or all in use, and raise if a label or index was out of range."""
+    refuse_while_tracing("a device is waited for", "Synchronize after the call.")
+    for context in Context.opened() if device is None else [Context.of(named(device))]:
+        context.device.synchronize()
+        context.raise_failed_check()
+
+
+def set_num_threads(threads: int) -> None:
+    """Set how many threads the `cpu` device uses. Results do not depend on it."""
+    if operator.index(threads) < 1:
+        raise ValueError(f"the number of threads must be at least 1, not {threads}")
+    vars(named("cpu"))["pool"].threads = threads
+
+
+class HostRandom:
+    """Draws initial weights and permutations, which are made once and need no kernel."""
+
+    _generator: ClassVar["np.random.Generator | None"] = None
+
+    @classmethod
+    def generator(cls) -> "np.random.Generator":
+        refuse_while_tracing("random numbers are drawn on the host", "Use tg.rand or tg.randn.")
+        if cls._generator is None:
+            cls._generator = np.random.default_rng()
+        return cls._generator
+
+
+def manual_seed(seed: int) -> None:
+    """Seed initial weights, dropout and every other random draw, on all devices."""
+    refuse_while_tracing("the seed is set", "Set it before the call.")
+    seed = operator.index(seed) % 2**64
+    HostRandom._generator = np.random.default_rng(seed)
+    Context.seed(seed)

@@ -1,0 +1,138 @@
+"""Saving and loading, as safetensors files.
+
+A tensor is stored under its path of keys, joined by dots, so a model's state has the names that
+other libraries expect. The metadata holds the format's version and, as JSON, the structure around
+the tensors: scalars are themselves, and all else is an object of one item, {kind: contents}.
+"""
+
+import json
+import math
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilegrad._graph import dtypes
+from tilegrad._graph.dtypes import DType
+from tilegrad._runtime.storage import Array
+from tilegrad._tensor.factories import tensor
+from tilegrad._tensor.tensor import Tensor
+
+VERSION = 1
+_VERSION_KEY, _STRUCTURE_KEY = "tilegrad.version", "tilegrad.structure"
+
+
+def _packed(thing: Any, path: tuple[str, ...], arrays: dict[str, Array]) -> Any:
+    """The structure of `thing`. Its tensors are added to `arrays`."""
+    if isinstance(thing, np.generic):
+        thing = thing.item()
+    if isinstance(thing, float) and not math.isfinite(thing):
+        return {"float": repr(thing)}
+    if thing is None or isinstance(thing, int | float | str):
+        return thing
+    if isinstance(thing, Tensor | np.ndarray):
+        name = ".".join(path) or "tensor"
+        while name in arrays or name == "__metadata__":
+            name += "'"
+        arrays[name] = np.asarray(thing, order="C")
+        return {"tensor" if isinstance(thing, Tensor) else "array": name}
+    if isinstance(thing, Mapping):
+        return {
+            "dict": [
+                [_packed(key, path, arrays), _packed(item, (*path, str(key)), arrays)]
+                for key, item in thing.items()
+            ]
+        }
+    if isinstance(thing, list | tuple):
+        items = [_packed(item, (*path, str(place)), arrays) for place, item in enumerate(thing)]
+        return {"list" if isinstance(thing, list) else "tuple": items}
+    raise TypeError(
+        f"cannot save the {type(thing).__name__} at {'.'.join(path) or 'the top'}: files hold "
+        "tensors, numbers, strings, lists and dicts. For a model or optimizer, save .state_dict()"
+    )
+
+
+def _unpacked(structure: Any, arrays: Mapping[str, Array], device: str | None) -> Any:
+    def unpack(part: Any) -> Any:
+        match part:
+            case {"tensor": name}:
+                return tensor(arrays[name], device=device)
+            case {"array": name}:
+                return arrays[name]
+            case {"float": text}:
+                return float(text)
+            case {"dict": items}:
+                return {unpack(key): unpack(item) for key, item in items}
+            case {"list": items}:
+                return [unpack(item) for item in items]
+            case {"tuple": items}:
+                return tuple(unpack(item) for item in items)
+            case dict() | list():
+                raise KeyError(part)
+        return part
+
+    return unpack(structure)
+
+
+def save(obj: Any, f: str | os.PathLike[str]) -> None:
+    """Write tensors, arrays and scalars in any nesting of dicts, lists and tuples.
+
+    The file appears whole or not at all.
+    """
+    import safetensors.numpy
+
+    arrays: dict[str, Array] = {}
+    structure = json.dumps(_packed(obj, (), arrays))
+    contents = safetensors.numpy.save(
+        arrays, {_VERSION_KEY: str(VERSION), _STRUCTURE_KEY: structure}
+    )
+    path = Path(f).resolve()
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {f}: create the folder {path.parent} first")
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(contents)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load(
+    f: str | os.PathLike[str], map_location: str | None = None, *, weights_only: bool = True
+) -> Any:
+    """Read what `save` wrote, or any safetensors file as a dict of tensors.
+
+    Tensors go to `map_location`, or else to the CPU. Loading never runs code from a file, so
+    either value of `weights_only` is honoured.
+    """
+    import safetensors
+
+    dtypes.to_numpy(DType.bfloat16)  # Teaches NumPy the type's name.
+    if not Path(f).is_file():
+        raise FileNotFoundError(f"there is no file {f}; give the path of a safetensors file")
+    try:
+        with safetensors.safe_open(f, "numpy") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            arrays = {name: file.get_tensor(name) for name in names}
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"{f} is damaged or not a safetensors file ({error}). If torch.save wrote it, "
+            "write it again with safetensors.torch.save_file"
+        ) from error
+    if _VERSION_KEY not in metadata:
+        return {name: tensor(array, device=map_location) for name, array in arrays.items()}
+    if metadata[_VERSION_KEY] != str(VERSION):
+        raise ValueError(
+            f"{f} has format version {metadata[_VERSION_KEY]}, and this tilegrad reads "
+            f"{VERSION}; run: pip install --upgrade tilegrad"
+        )
+    try:
+        return _unpacked(json.loads(metadata[_STRUCTURE_KEY]), arrays, map_location)
+    except (KeyError, json.JSONDecodeError) as error:
+        raise ValueError(f"{f} is damaged: its metadata does not match its tensors") from error

@@ -1,0 +1,104 @@
+"""Layers, losses and the Module that holds them, with PyTorch's names."""
+
+from tilegrad.nn import functional, init, utils
+from tilegrad.nn._activations import (
+    ELU,
+    GELU,
+    Hardsigmoid,
+    Hardswish,
+    LeakyReLU,
+    LogSoftmax,
+    Mish,
+    ReLU,
+    ReLU6,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Softplus,
+    Tanh,
+)
+from tilegrad.nn._containers import ModuleDict, ModuleList, Sequential
+from tilegrad.nn._convolution import Conv1d, Conv2d, ConvTranspose2d
+from tilegrad.nn._dropout import Dropout, Dropout2d
+from tilegrad.nn._linear import Embedding, Linear
+from tilegrad.nn._losses import (
+    BCELoss,
+    BCEWithLogitsLoss,
+    CrossEntropyLoss,
+    L1Loss,
+    MSELoss,
+    NLLLoss,
+    SmoothL1Loss,
+)
+from tilegrad.nn._module import Module
+from tilegrad.nn._normalisation import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm
+from tilegrad.nn._padding import ZeroPad2d
+from tilegrad.nn._parameter import Parameter
+from tilegrad.nn._pooling import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveMaxPool1d,
+    AdaptiveMaxPool2d,
+    AvgPool1d,
+    AvgPool2d,
+    MaxPool1d,
+    MaxPool2d,
+)
+from tilegrad.nn._resizing import Upsample
+from tilegrad.nn._shaping import Flatten, Identity, Unflatten
+
+__all__ = [
+    "ELU",
+    "GELU",
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AdaptiveMaxPool1d",
+    "AdaptiveMaxPool2d",
+    "AvgPool1d",
+    "AvgPool2d",
+    "BCELoss",
+    "BCEWithLogitsLoss",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "Conv1d",
+    "Conv2d",
+    "ConvTranspose2d",
+    "CrossEntropyLoss",
+    "Dropout",
+    "Dropout2d",
+    "Embedding",
+    "Flatten",
+    "GroupNorm",
+    "Hardsigmoid",
+    "Hardswish",
+    "Identity",
+    "L1Loss",
+    "LayerNorm",
+    "LeakyReLU",
+    "Linear",
+    "LogSoftmax",
+    "MSELoss",
+    "MaxPool1d",
+    "MaxPool2d",
+    "Mish",
+    "Module",
+    "ModuleDict",
+    "ModuleList",
+    "NLLLoss",
+    "Parameter",
+    "ReLU",
+    "ReLU6",
+    "Sequential",
+    "SiLU",
+    "Sigmoid",
+    "SmoothL1Loss",
+    "Softmax",
+    "Softplus",
+    "Tanh",
+    "Unflatten",
+    "Upsample",
+    "ZeroPad2d",
+    "functional",
+    "init",
+    "utils",
+]

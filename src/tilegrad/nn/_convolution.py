@@ -1,0 +1,286 @@
+"""Convolutions, their transposes, and the windows that they see (im2col and col2im)."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from tilegrad._graph import layers, ops, shapes
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import Node, reshape
+from tilegrad._graph.ops import Pair
+from tilegrad._runtime import effects
+from tilegrad._tensor.core import read, result
+from tilegrad._tensor.tensor import Tensor
+from tilegrad.nn import init
+from tilegrad.nn._images import Images, Size, per_axis
+from tilegrad.nn._module import Layer
+from tilegrad.nn._padding import BORDER_MODES, pad
+from tilegrad.nn._parameter import Parameter
+
+
+def _margins(
+    padding: Size | str, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
+) -> tuple[Sequence[int], Sequence[int]]:
+    """The padding before and after each axis."""
+    if not isinstance(padding, str) or padding == "valid":
+        widths = per_axis(0 if isinstance(padding, str) else padding, len(kernel), "padding")
+        return widths, widths
+    if padding != "same" or set(stride) != {1}:
+        raise ValueError(
+            f"padding is integers, 'valid' or, with stride 1, 'same'; "
+            f"not {padding!r} with stride {tuple(stride)}"
+        )
+    spans = [step * (size - 1) for size, step in zip(kernel, dilation, strict=True)]
+    return [span // 2 for span in spans], [span - span // 2 for span in spans]
+
+
+def _filters(images: Images, weight: Tensor, groups: int, *, transposed: bool) -> Node:
+    """The weight with four axes, once it is known to fit the input."""
+    w, channels = read(weight), images.node.shape[1]
+    if w.rank != images.dimensions + 2 or groups < 1 or w.shape[0] % groups:
+        raise ValueError(
+            f"the weight {list(w.shape)} needs {images.dimensions + 2} dimensions, "
+            f"and a first size that groups={groups} divides"
+        )
+    wanted = w.shape[0] if transposed else w.shape[1] * groups
+    if channels != wanted:
+        raise ValueError(
+            f"a convolution with weight {list(w.shape)} and groups={groups} takes {wanted} "
+            f"channels, but the input {list(images.input.shape)} has {channels}. Channels come "
+            "right after the batch: permute the input, or change in_channels"
+        )
+    return reshape(w, (*w.shape[:2], *images.pair(w.shape[2:], "the kernel")))
+
+
+def _biased(y: Node, bias: Tensor | None) -> Node:
+    if bias is None:
+        return y
+    if bias.shape != y.shape[1:2]:
+        raise ValueError(f"{y.shape[1]} output channels cannot take a bias of {list(bias.shape)}")
+    return layers.add_bias(y, layers.per_channel(read(bias), 4))
+
+
+def _convolve(
+    images: Images,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Size,
+    padding: Size | str,
+    dilation: Size,
+    groups: int,
+) -> Tensor:
+    w = _filters(images, weight, groups, transposed=False)
+    settings = (
+        per_axis(each, images.dimensions, "stride or dilation") for each in (stride, dilation)
+    )
+    margins = _margins(padding, weight.shape[2:], *settings)
+    before, after = (images.pair(each, "padding", neutral=0) for each in margins)
+    stride, dilation = images.pair(stride, "stride"), images.pair(dilation, "dilation")
+    window = layers.slide(images.size, (w.shape[2], w.shape[3]), stride, before, after, dilation)
+    y = layers.conv(images.node, w, window, groups, effects.precision())
+    return images.restored(_biased(y, bias), weight)
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Size = 1,
+    padding: Size | str = 0,
+    dilation: Size = 1,
+    groups: int = 1,
+) -> Tensor:
+    """[n, in, length] with a weight [out, in / groups, width]."""
+    return _convolve(Images(input, 1, "conv1d"), weight, bias, stride, padding, dilation, groups)
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Size = 1,
+    padding: Size | str = 0,
+    dilation: Size = 1,
+    groups: int = 1,
+) -> Tensor:
+    """[n, in, height, width] with a weight [out, in / groups, rows, columns]."""
+    return _convolve(Images(input, 2, "conv2d"), weight, bias, stride, padding, dilation, groups)
+
+
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Size = 1,
+    padding: Size = 0,
+    output_padding: Size = 0,
+    groups: int = 1,
+    dilation: Size = 1,
+) -> Tensor:
+    """[n, in, height, width] with a weight [in, out / groups, rows, columns]."""
+    images = Images(input, 2, "conv_transpose2d")
+    w = _filters(images, weight, groups, transposed=True)
+    kernel = w.shape[2], w.shape[3]
+    stride, dilation = images.pair(stride, "stride"), images.pair(dilation, "dilation")
+    padding, extra = images.pair(padding, "padding"), images.pair(output_padding, "output_padding")
+    if not all(0 <= extra[axis] < max(stride[axis], dilation[axis]) for axis in range(2)):
+        raise ValueError(f"output_padding {extra} must be below stride {stride} or the dilation")
+    height, width = (
+        (images.size[a] - 1) * stride[a]
+        + dilation[a] * (kernel[a] - 1)
+        + 1
+        + extra[a]
+        - 2 * padding[a]
+        for a in range(2)
+    )
+    if min(height, width, *stride, *dilation) < 1 or min(padding) < 0:
+        raise ValueError(
+            f"with stride {stride}, dilation {dilation} and padding {padding}, the input "
+            f"{list(input.shape)} gives a {height}x{width} output; all must be positive"
+        )
+    window = ops.Window(kernel, stride, padding, dilation, images.size)
+    y = layers.conv_transpose(images.node, w, window, (height, width), groups, effects.precision())
+    return images.restored(_biased(y, bias), weight)
+
+
+def _pair(value: Size, name: str) -> Pair:
+    first, second = per_axis(value, 2, name)
+    return first, second
+
+
+def _window(
+    image: Pair, kernel_size: Size, dilation: Size, padding: Size, stride: Size
+) -> ops.Window:
+    size, margin = _pair(kernel_size, "kernel_size"), _pair(padding, "padding")
+    return layers.slide(
+        image, size, _pair(stride, "stride"), margin, margin, _pair(dilation, "dilation")
+    )
+
+
+def unfold(
+    input: Tensor, kernel_size: Size, dilation: Size = 1, padding: Size = 0, stride: Size = 1
+) -> Tensor:
+    """im2col: [n, c, height, width] to [n, c * taps, windows]."""
+    images = Images(input, 2, "unfold")
+    seen = shapes.patches(images.node, _window(images.size, kernel_size, dilation, padding, stride))
+    _, channels, rows, columns, taps = seen.shape
+    shape = (*images.batch, channels * taps, rows * columns)
+    return result(reshape(shapes.permute(seen, (0, 1, 4, 2, 3)), shape), input)
+
+
+def fold(
+    input: Tensor,
+    output_size: Size,
+    kernel_size: Size,
+    dilation: Size = 1,
+    padding: Size = 0,
+    stride: Size = 1,
+) -> Tensor:
+    """col2im: [n, c * taps, windows] to [n, c, height, width], adding where windows overlap."""
+    x, image = read(input), _pair(output_size, "output_size")
+    window = _window(image, kernel_size, dilation, padding, stride)
+    (rows, columns), taps = window.positions, window.taps
+    if x.rank not in (2, 3) or x.shape[-2] % taps or x.shape[-1] != rows * columns:
+        raise ValueError(
+            f"folding to {image[0]}x{image[1]} with this kernel takes shape "
+            f"[batch, channels * {taps}, {rows * columns}], not {list(x.shape)}"
+        )
+    batch, channels = x.shape[:-2], x.shape[-2] // taps
+    seen = reshape(x, (*(batch or (1,)), channels, taps, rows, columns))
+    y = shapes.fold(shapes.permute(seen, (0, 1, 3, 4, 2)), window, image)
+    return result(reshape(y, (*batch, channels, *image)), input)
+
+
+class _Convolution(Layer):
+    _dimensions: ClassVar[int]
+    _transposed: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size | str = 0,
+        dilation: Size = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: str | None = None,
+        dtype: DType | None = None,
+    ) -> None:
+        super().__init__()
+        if groups < 1 or in_channels % groups or out_channels % groups:
+            raise ValueError(
+                f"groups={groups} must divide both in_channels={in_channels} "
+                f"and out_channels={out_channels}"
+            )
+        modes = ("zeros",) if self._transposed else ("zeros", *BORDER_MODES)
+        if padding_mode not in modes:
+            raise ValueError(f"padding_mode must be one of {modes}, not {padding_mode!r}")
+        count = self._dimensions
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.kernel_size = per_axis(kernel_size, count, "kernel_size")
+        self.stride = per_axis(stride, count, "stride")
+        self.padding = padding if isinstance(padding, str) else per_axis(padding, count, "padding")
+        self.dilation = per_axis(dilation, count, "dilation")
+        self.groups, self.padding_mode = groups, padding_mode
+        _margins(self.padding, self.kernel_size, self.stride, self.dilation)
+        first, second = (out_channels, in_channels)[:: -1 if self._transposed else 1]
+        shape = (first, second // groups, *self.kernel_size)
+        self.weight = Parameter._filled(0, shape, device, dtype)
+        self.register_parameter(
+            "bias", Parameter._filled(0, (out_channels,), device, dtype) if bias else None
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        init._reset_weighted(self.weight, self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        padding: Size | str = self.padding
+        if self.padding_mode != "zeros":
+            before, after = _margins(padding, self.kernel_size, self.stride, self.dilation)
+            widths = [n for pair in zip(before[::-1], after[::-1], strict=True) for n in pair]
+            input, padding = pad(input, widths, self.padding_mode), 0
+        images = Images(input, self._dimensions, type(self).__name__)
+        return _convolve(
+            images, self.weight, self.bias, self.stride, padding, self.dilation, self.groups
+        )
+
+
+class Conv1d(_Convolution):
+    _dimensions = 1
+
+
+class Conv2d(_Convolution):
+    _dimensions = 2
+
+
+class ConvTranspose2d(_Convolution):
+    _dimensions, _transposed = 2, True
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size = 0,
+        output_padding: Size = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Size = 1,
+        padding_mode: str = "zeros",
+        device: str | None = None,
+        dtype: DType | None = None,
+    ) -> None:
+        window = kernel_size, stride, per_axis(padding, 2, "padding"), dilation
+        super().__init__(
+            in_channels, out_channels, *window, groups, bias, padding_mode, device, dtype
+        )
+        self.output_padding = per_axis(output_padding, 2, "output_padding")
+
+    def forward(self, input: Tensor) -> Tensor:
+        assert not isinstance(self.padding, str)
+        settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        return conv_transpose2d(input, self.weight, self.bias, *settings)

@@ -1,0 +1,135 @@
+"""Dense layers and embeddings."""
+
+import math
+from typing import Self
+
+from tilegrad._graph import layers, shapes
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import apply, cast, detach, reshape, where, with_derivative
+from tilegrad._runtime import effects
+from tilegrad._tensor.core import read, result
+from tilegrad._tensor.tensor import Tensor
+from tilegrad.nn import init
+from tilegrad.nn._module import Layer
+from tilegrad.nn._parameter import Parameter
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """[..., in] times the transpose of [out, in], plus [out]."""
+    x, w = read(input), read(weight)
+    if w.rank != 2 or x.shape[-1:] != w.shape[1:]:
+        raise ValueError(
+            f"a linear layer with weight {list(w.shape)} ([out_features, in_features]) cannot take "
+            f"an input of shape {list(x.shape)}: its last size must be in_features. "
+            "Flatten the input, or change in_features"
+        )
+    rows = reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+    y = layers.matmul(rows, shapes.transposed(w), effects.precision())
+    if bias is not None:
+        if bias.shape not in ((), (1,), w.shape[:1]):
+            raise ValueError(
+                f"weight {list(w.shape)} needs a bias [{w.shape[0]}], not {bias.shape}"
+            )
+        y = layers.add_bias(y, read(bias))
+    return result(reshape(y, (*x.shape[:-1], w.shape[0])), weight, input)
+
+
+def _padding_row(padding_idx: int | None, rows: int) -> int | None:
+    if padding_idx is not None and not -rows <= padding_idx < rows:
+        raise ValueError(f"padding_idx {padding_idx} is not one of the table's {rows} rows")
+    return None if padding_idx is None else padding_idx % rows
+
+
+def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
+    """The rows of `weight` that `input` names. The row `padding_idx` gets no gradient."""
+    tokens, table = read(input), read(weight)
+    if table.rank != 2:
+        raise ValueError(f"an embedding table is [tokens, features], not {list(table.shape)}")
+    rows = table.shape[0]
+    y = shapes.take(table, tokens)
+    effects.check(
+        (tokens < 0) | (tokens >= rows),
+        f"a token is outside the embedding table's range, 0 to {rows - 1}; "
+        "raise num_embeddings, or map unknown tokens into that range",
+        weight._device,
+    )
+    if (row := _padding_row(padding_idx, rows)) is not None:
+        padded = reshape(apply("eq", tokens, row), (*tokens.shape, 1))
+        y = with_derivative(detach(y), [y], lambda g: [where(padded, 0, g)])
+    return result(y, weight, input)
+
+
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """Without `num_classes` the largest label is read, which a compiled function cannot do."""
+    labels = read(tensor)
+    if labels.dtype.is_floating_point:
+        raise TypeError(f"one_hot needs integers, not {labels.dtype}; convert with .long()")
+    classes = tensor.max().item() + 1 if num_classes == -1 else num_classes
+    effects.check(
+        (labels < 0) | (labels >= classes),
+        f"a label is outside one_hot's range, 0 to {classes - 1}; raise num_classes",
+        tensor._device,
+    )
+    places = shapes.iota((*labels.shape, classes), labels.rank)
+    hot = apply("eq", places, reshape(labels, (*labels.shape, 1)))
+    return result(cast(hot, DType.int64), tensor)
+
+
+class Linear(Layer):
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: str | None = None,
+        dtype: DType | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        self.weight = Parameter._filled(0, (out_features, in_features), device, dtype)
+        self.register_parameter(
+            "bias", Parameter._filled(0, (out_features,), device, dtype) if bias else None
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        init._reset_weighted(self.weight, self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+class Embedding(Layer):
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        device: str | None = None,
+        dtype: DType | None = None,
+    ) -> None:
+        super().__init__()
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.padding_idx = _padding_row(padding_idx, num_embeddings)
+        self.weight = Parameter._filled(0, (num_embeddings, embedding_dim), device, dtype)
+        self.reset_parameters()
+
+    @classmethod
+    def from_pretrained(
+        cls, embeddings: Tensor, freeze: bool = True, padding_idx: int | None = None
+    ) -> Self:
+        rows, features = embeddings.shape
+        layer = cls(rows, features, padding_idx)
+        layer.weight = Parameter(embeddings, requires_grad=not freeze)
+        return layer
+
+    def reset_parameters(self) -> None:
+        init.normal_(self.weight)
+        if self.padding_idx is not None:
+            table = self.weight.numpy()
+            table[self.padding_idx] = 0
+            self.weight._load(table)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return embedding(input, self.weight, self.padding_idx)

@@ -1,0 +1,117 @@
+"""Resizing images and sequences, one axis at a time."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilegrad._backends.interface import Device
+from tilegrad._graph import shapes
+from tilegrad._graph.node import Node, cast, expand, reshape, widen
+from tilegrad._runtime.storage import Array, Storage, leaf
+from tilegrad._tensor.core import read, result
+from tilegrad._tensor.tensor import Tensor
+from tilegrad.nn._images import Size, per_axis
+from tilegrad.nn._module import Layer
+
+Factor = float | Sequence[float]
+_LINEAR_MODES = {"linear": 1, "bilinear": 2, "trilinear": 3}
+
+
+def _picked(x: Node, axis: int, places: Array, device: Device) -> Node:
+    order = [axis, *(each for each in range(x.rank) if each != axis)]
+    rows = leaf(Storage.of(np.minimum(places, x.shape[axis] - 1).astype(np.int32), device))
+    return shapes.permute(shapes.take(shapes.permute(x, order), rows), shapes.inverse(order))
+
+
+def _nearest(x: Node, axis: int, size: int, step: float, offset: float, device: Device) -> Node:
+    # In float32, since PyTorch's rounding decides between two neighbours.
+    places = np.floor((np.arange(size, dtype=np.float32) + offset) * np.float32(step))
+    head, (length, *tail) = x.shape[:axis], x.shape[axis:]
+    copies = size // length
+    if not np.array_equal(places, np.arange(length).repeat(copies)):
+        return _picked(x, axis, places, device)
+    repeated = expand(reshape(x, (*head, length, 1, *tail)), (*head, length, copies, *tail))
+    return reshape(repeated, (*head, size, *tail))
+
+
+def _linear(x: Node, axis: int, size: int, step: float, corners: bool, device: Device) -> Node:
+    if corners:
+        places = np.linspace(0, x.shape[axis] - 1, size)
+    else:
+        places = np.maximum((np.arange(size) + 0.5) * step - 0.5, 0)
+    below = np.floor(places)
+    shares = leaf(Storage.of((places - below).reshape(-1, *[1] * (x.rank - 1 - axis)), device))
+    first, second = (_picked(x, axis, below + ahead, device) for ahead in range(2))
+    return first * (1 - shares) + second * shares
+
+
+def interpolate(
+    input: Tensor,
+    size: Size | None = None,
+    scale_factor: Factor | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+) -> Tensor:
+    """Resize the dimensions after [batch, channels], to `size` or by `scale_factor`."""
+    x = read(input)
+    lengths, linear = x.shape[2:], mode in _LINEAR_MODES
+    if not linear and (mode not in ("nearest", "nearest-exact") or align_corners is not None):
+        raise ValueError(
+            f"mode is one of {list(_LINEAR_MODES)} or, without align_corners, "
+            f"'nearest' or 'nearest-exact'; not {mode!r}"
+        )
+    if not lengths or len(lengths) != _LINEAR_MODES.get(mode, len(lengths)):
+        raise ValueError(
+            f"mode {mode!r} resizes [batch, channels] and {_LINEAR_MODES.get(mode, 'some')} "
+            f"more dimensions, not shape {list(x.shape)}"
+        )
+    if linear and not x.dtype.is_floating_point:
+        raise TypeError(f"{mode} resizing needs floats, not {x.dtype}; convert with .float()")
+    sizes, steps = _plan(lengths, size, scale_factor, bool(recompute_scale_factor))
+    y = widen(x) if linear else x
+    for axis, (count, step) in reversed(list(enumerate(zip(sizes, steps, strict=True), 2))):
+        if linear:
+            y = _linear(y, axis, count, step, bool(align_corners), input._device)
+        else:
+            y = _nearest(y, axis, count, step, 0.5 * (mode == "nearest-exact"), input._device)
+    return result(cast(y, x.dtype), input)
+
+
+def _plan(
+    lengths: Sequence[int], size: Size | None, factor: Factor | None, recompute: bool
+) -> tuple[Sequence[int], list[float]]:
+    """The new sizes, and the distance between new pixels, measured in old ones."""
+    if size is not None and factor is None:
+        sizes, factors = per_axis(size, len(lengths), "size"), None
+    elif size is None and factor is not None:
+        factors = list(factor) if isinstance(factor, Sequence) else [factor] * len(lengths)
+        if len(factors) != len(lengths):
+            raise ValueError(f"scale_factor must be one number or {len(lengths)}, not {factor}")
+        sizes = tuple(math.floor(n * each) for n, each in zip(lengths, factors, strict=True))
+    else:
+        raise ValueError("give either size or scale_factor")
+    if min(*sizes, *lengths) < 1:
+        raise ValueError(f"cannot resize {list(lengths)} to {list(sizes)}: sizes must be positive")
+    if factors is None or recompute:
+        return sizes, [old / new for old, new in zip(lengths, sizes, strict=True)]
+    return sizes, [1 / each for each in factors]
+
+
+class Upsample(Layer):
+    def __init__(
+        self,
+        size: Size | None = None,
+        scale_factor: Factor | None = None,
+        mode: str = "nearest",
+        align_corners: bool | None = None,
+        recompute_scale_factor: bool | None = None,
+    ) -> None:
+        super().__init__()
+        self.size, self.scale_factor, self.mode = size, scale_factor, mode
+        self.align_corners, self.recompute_scale_factor = align_corners, recompute_scale_factor
+
+    def forward(self, input: Tensor) -> Tensor:
+        options = self.mode, self.align_corners, self.recompute_scale_factor
+        return interpolate(input, self.size, self.scale_factor, *options)
