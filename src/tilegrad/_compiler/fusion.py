@@ -47,6 +47,10 @@ class Group:
         return [*self.body, *self.reductions, *self.tail]
 
     @property
+    def has_epilogue(self) -> bool:
+        return self.head is not None and isinstance(self.head.op, ops.Contraction)
+
+    @property
     def tail_shape(self) -> Shape:
         return tuple(size for axis, size in enumerate(self.shape) if axis not in self.reduced)
 
@@ -130,7 +134,7 @@ class Fuser:
             return None
         if len(group.reads.keys() | reads.keys()) + len(group.members) > MOST_BUFFERS:
             return None
-        if group.head and (not own or isinstance(group.head.op, ops.ScatterAdd)):
+        if group.head and not (own and group.has_epilogue):
             return None
         if stages == {"tail"}:
             return "tail" if shape == group.tail_shape and not is_long_reduction(node) else None
@@ -146,9 +150,9 @@ class Fuser:
         earlier = set(self.readers[write.target])
         vetoer = self.home.get(write.veto) if write.veto else None
         in_place = group.reads.get(write.target, stage) == stage and vetoer is not group
-        scatters = group.head is not None and isinstance(group.head.op, ops.ScatterAdd)
+        closed = group.head is not None and not group.has_epilogue
         earlier |= {vetoer} if vetoer else set()
-        if scatters or not in_place or not self._can_follow(group, earlier, may_wait=True):
+        if closed or not in_place or not self._can_follow(group, earlier, may_wait=True):
             earlier.add(group)
             group = self._new_group(squeezed(write.value.shape))
             self._note_reads(group, {write.value: True}, "body")

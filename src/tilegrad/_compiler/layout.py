@@ -10,6 +10,7 @@ from tilegrad._graph import ops
 from tilegrad._graph.node import Node
 from tilegrad._graph.ops import Shape
 from tilegrad._graph.shapes import squeezed
+from tilegrad._kernels.tiles import TileTransform
 from tilegrad._kernels.views import dense_strides, regrouped
 
 CHANNELS_LAST = (0, 2, 3, 1)
@@ -87,7 +88,7 @@ class Layouts:
                 return order, _WEAK if order == plain else _FIRM
             case ops.Arrange(order):
                 return order, _FIRM
-            case ops.Conv() | ops.ConvInputGrad():
+            case ops.Conv() | ops.ConvInputGrad() | TileTransform():
                 return CHANNELS_LAST, _FIRM
             case ops.ConvWeightGrad():
                 return cell_order(4), _FIRM

@@ -23,6 +23,7 @@ from tilegrad._kernels.matmul.epilogue import FusedEpilogue, PartialSums
 from tilegrad._kernels.matmul.problem import products
 from tilegrad._kernels.pointwise import Evaluator, narrowed
 from tilegrad._kernels.scatter import Scatter
+from tilegrad._kernels.tiles import TileTransform, transform_kernel
 from tilegrad._kernels.views import View, unsqueeze
 
 MANY_SPLITS = 24
@@ -60,8 +61,10 @@ class Lowering:
         fused, head = self._fused(group), group.head
         if head is None:
             return self._sweep(fused)
+        evaluator = Evaluator(fused.sources, {})
+        if isinstance(head.op, TileTransform):
+            return [transform_kernel(head, evaluator, self.views[head], self.machine)]
         if isinstance(head.op, ops.ScatterAdd):
-            evaluator = Evaluator(fused.sources, {})
             return [Scatter(head, evaluator, self.views[head].buffer, self.machine).kernel()]
         return self._contraction(head, fused)
 

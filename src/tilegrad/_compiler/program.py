@@ -38,7 +38,7 @@ class Program:
 
 
 def compile_request(request: Request, target: Target) -> Program:
-    rewriter = Rewriter(target)
+    rewriter = Rewriter(target, winograd=request.winograd)
     outputs, writes = rewriter.run(request)
     layouts, results = rewriter.layouts, list(dict.fromkeys(outputs))
     wanted = [each for each in results if each.size]

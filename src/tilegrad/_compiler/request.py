@@ -31,6 +31,7 @@ class Request(NamedTuple):
     entries: tuple[Entry, ...]
     outputs: tuple[int, ...]
     writes: tuple[tuple[int, int, int | None], ...]
+    winograd: bool = False
 
 
 def _needs(node: Node) -> Sequence[Node]:

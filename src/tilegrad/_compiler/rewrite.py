@@ -9,6 +9,8 @@ from tilegrad._backends.interface import Target
 from tilegrad._compiler.convolutions import depthwise, is_stem, space_to_depth
 from tilegrad._compiler.layout import CHANNELS_LAST, Layouts
 from tilegrad._compiler.request import Entry, Request, Write, unpack
+from tilegrad._compiler.unpooling import sum_over_winners
+from tilegrad._compiler.winograd import choose_tile, winograd
 from tilegrad._graph import ops, shapes
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, ancestry, cast, constant, widen
@@ -17,8 +19,8 @@ from tilegrad._kernels.matmul.problem import Phase, overhang, phase_window
 
 
 class Rewriter:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, *, winograd: bool) -> None:
+        self.target, self.winograd = target, winograd
         self.layouts = Layouts()
         self._unique: dict[tuple[object, ...], Node] = {}
         self._settled: dict[Node, Node] = {}
@@ -59,6 +61,8 @@ class Rewriter:
         if not node.size or any(not each.size for each in inputs):
             fill = node.op.fill.value if isinstance(node.op, ops.Pad | ops.Patches) else 0
             return constant(fill, node.shape, node.dtype)
+        if isinstance(node.op, ops.Reduce):
+            return sum_over_winners(node)
         if isinstance(node.op, ops.MatMul):
             operands = [self._matrix(each, node.op.precision) for each in inputs]
             return Node(node.op, operands, node.shape, node.dtype)
@@ -101,6 +105,8 @@ class Rewriter:
             dense = Node(dense_op, node.inputs, node.shape[:2] + window.positions, node.dtype)
             inner = self._convolution(dense, dense_op)
             return shapes.pad(inner, (0, 0, 0, 0), node.shape, steps=(1, 1, *window.stride))
+        if self.winograd and (side := choose_tile(node, op, self.target.machine)):
+            return winograd(node, op, side, self._convolution)
         if self.target.tensor_cores and op.precision is DType.bfloat16 and is_stem(node, op):
             return space_to_depth(node, op, self._convolution)
         first, second = node.inputs

@@ -12,6 +12,7 @@ from tilegrad._graph import ops
 from tilegrad._graph.node import Node
 from tilegrad._graph.ops import Shape
 from tilegrad._graph.shapes import squeezed
+from tilegrad._kernels.tiles import Tile, TileTransform
 
 SHORT_SUM = 32
 """A reduction of so few terms, or over a window's taps, is a loop within one thread."""
@@ -29,7 +30,7 @@ def is_long_reduction(node: Node) -> bool:
 
 
 def has_own_kernel(node: Node) -> bool:
-    return isinstance(node.op, ops.Contraction | ops.ScatterAdd)
+    return isinstance(node.op, ops.Contraction | ops.ScatterAdd | TileTransform)
 
 
 def base_of(node: Node) -> Node:
@@ -52,6 +53,8 @@ def _visits(node: Node, x: Node) -> float:
     """How often each element of the input `x` is computed, to give each of `node` once."""
     if isinstance(node.op, ops.Expand | ops.Patches | ops.Take):
         return node.size / x.size
+    if isinstance(node.op, Tile):
+        return node.op.window.taps * math.prod(node.shape[2:]) / math.prod(x.shape[2:])
     return node.size if isinstance(node.op, ops.Random) else 1
 
 

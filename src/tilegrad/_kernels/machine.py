@@ -8,6 +8,7 @@ from dataclasses import dataclass
 class Machine:
     """`units` are cores or multiprocessors. `local_bytes` is a group's memory, or a core's L2.
 
+    `balance` is how many float32 operations take as long as moving a byte of memory.
     An `emulated` GPU is a CPU behind an OpenCL driver. Those compile long kernels slowly, and PoCL
     3.1 miscompiles barriers within branches.
     """
@@ -17,6 +18,7 @@ class Machine:
     threads: int = 1
     gpu: bool = False
     emulated: bool = False
+    balance: float = 16
     lanes: int = 4
     registers: int = 32
     most_arguments: int = 1 << 20

@@ -41,6 +41,7 @@ class Context:
         self.flag = Cell(device, (), DType.int32)
         self.random = Cell(device, (2,), DType.int32)
         self.unchecked = False
+        self.last_writer: object = None
         self._scratch: weakref.ref[Scratch] | None = None
         self._restart_random()
 

@@ -33,8 +33,8 @@ class Trace:
     as the modules that were called, must keep their attributes.
     """
 
-    def __init__(self, precision: DType) -> None:
-        self.precision = precision
+    def __init__(self, precision: DType, *, winograd: bool) -> None:
+        self.precision, self.winograd = precision, winograd
         self.pinned: Device | None = None
         self.leaves: dict[Cell, Node] = {}
         self.values: dict[Cell, Node] = {}

@@ -80,9 +80,9 @@ def _mapped(thing: Any, change: Callable[[Any], Any]) -> Any:
 
 
 class Compiled(Opaque):
-    def __init__(self, function: Callable[..., Any], precision: DType | None) -> None:
+    def __init__(self, function: Callable[..., Any], precision: DType | None, winograd: bool) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._precision = function, precision
+        self._function, self._precision, self._winograd = function, precision, winograd
         self._traces: OrderedDict[Hashable, list[Specialised]] = OrderedDict()
         self._count = 0
 
@@ -140,7 +140,7 @@ class Compiled(Opaque):
                 "shapes, or Python numbers that it uses, keep changing. Pass such numbers as tensors",
                 stacklevel=4,
             )
-        trace = Trace(self._precision or DType.float32)
+        trace = Trace(self._precision or DType.float32, winograd=self._winograd)
         arguments: list[Argument] = []
         others: list[object] = [self._function]
 
@@ -222,21 +222,22 @@ class _Bound(Opaque):
 
 
 @overload
-def compile(function: Callable[..., Any], *, precision: str | DType | None = None) -> Compiled: ...
+def compile(function: Callable[..., Any], *, precision: str | DType | None = None, winograd: bool = True) -> Compiled: ...
 @overload
 def compile(
-    *, precision: str | DType | None = None
+    *, precision: str | DType | None = None, winograd: bool = True
 ) -> Callable[[Callable[..., Any]], Compiled]: ...
 def compile(
-    function: Callable[..., Any] | None = None, *, precision: str | DType | None = None
+    function: Callable[..., Any] | None = None, *, precision: str | DType | None = None, winograd: bool = True
 ) -> Any:
     """Make a function, such as a whole training step, run as one planned program.
 
     With `precision="bfloat16"`, matrix products and convolutions take and give bfloat16, while
-    weights, sums, statistics and losses stay float32.
+    weights, sums, statistics and losses stay float32. Large float32 3x3 and 5x5 convolutions use
+    Winograd's algorithm, which is good to about five digits; `winograd=False` keeps them direct.
     """
     chosen = getattr(precision, "value", precision)
     if chosen not in (None, "float32", "bfloat16"):
         raise ValueError(f"precision must be 'float32' or 'bfloat16', not {precision!r}")
-    wrap = functools.partial(Compiled, precision=DType(chosen) if chosen else None)
+    wrap = functools.partial(Compiled, precision=DType(chosen) if chosen else None, winograd=winograd)
     return wrap if function is None else wrap(function)

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from tilegrad._compiler.request import Write, make_request
-from tilegrad._graph.node import Node, apply
+from tilegrad._compiler.shadows import with_shadows
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import Node, apply, cast
 from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell, Changes
 from tilegrad._runtime.context import Context
@@ -40,6 +42,13 @@ class Specialised:
         self.constants = {n: self._here(x) for n, x in enumerate(inputs) if isinstance(x, Storage)}
         self.arguments = [(n, inputs.index(x)) for n, x in enumerate(arguments) if x in inputs]
         self.input_bytes = sum(leaf(x).nbytes for x in inputs)
+        request, originals = with_shadows(request._replace(winograd=trace.winograd))
+        self.shadows = {self.cells[slot]: n for n, slot in enumerate(originals, len(inputs))}
+        for cell in self.shadows:
+            cell.has_shadow = True
+            self.input_bytes += leaf(cell).nbytes // 2
+        self.identity = object()
+        self._rounded: list[Storage] = []
         self.executable = Executable(request, self.device)
         self.scratch = self.context.scratch()
         self.bound_at = -1
@@ -76,6 +85,9 @@ class Specialised:
                 cell.clear()
             self._bind_state(lambda cell: cell.writable())
             self.bound_at = Changes.count
+        if self.written and (stale or self.context.last_writer is not self.identity):
+            self._round_weights()
+            self.context.last_writer = self.identity
         held = self._bind_arguments(values)
         outputs = self.executable.new_outputs()
         replay.run()
@@ -90,6 +102,7 @@ class Specialised:
         """Each launch's median seconds. It runs on copies, so that no state changes."""
         copies = {cell: cell.storage.copy() for cell in self.written}
         self._bind_state(copies.__getitem__)
+        self._round_weights()
         self.bound_at = -1
         held = self._bind_arguments(values), self.executable.new_outputs()
         runs = [self.executable.replay.profile() for _ in range(repeats + 1)]
@@ -104,6 +117,15 @@ class Specialised:
         for slot, storage in self.constants.items():
             replay.bind(slot, storage.allocation.memory)
         self.executable.bind_arenas(self.scratch.fit(self.executable.program.arenas))
+
+    def _round_weights(self) -> None:
+        """Make the shadows afresh, since something else may have changed the weights."""
+        rounded = [cast(leaf(cell.storage), DType.bfloat16) for cell in self.shadows]
+        self._rounded = []
+        effects.compute(rounded, self.device)
+        for slot, node in zip(self.shadows.values(), rounded, strict=True):
+            self._rounded.append(node.data)
+            self.executable.replay.bind(slot, node.data.allocation.memory)
 
     def _bind_arguments(self, values: Sequence[Storage | Array]) -> list[Storage]:
         held = []

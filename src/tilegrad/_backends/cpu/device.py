@@ -28,6 +28,7 @@ class CpuTarget(Target):
         self.machine = Machine(
             units=cores,
             local_bytes=(1024 if instructions.lanes == 16 else 512) << 10,
+            balance=min(24, max(2, cores) * instructions.lanes / 2),
             lanes=instructions.lanes,
             registers=instructions.registers,
         )

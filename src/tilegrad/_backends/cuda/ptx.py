@@ -127,6 +127,13 @@ def matrix_descriptor(start: Address, *, along_k: bool) -> tl.Value:
     return descriptor
 
 
+def unset_sums(count: int) -> tl.Variable:
+    """Registers with no value yet. If they were zeroed, ptxas would serialise the products."""
+    anything = tl.Value(tl.Type.F32, count, "unset")
+    tl.assembly("", results=[anything], orders_memory=False)
+    return tl.Variable(anything, "sum")
+
+
 def begin_products() -> None:
     tl.assembly("wgmma.fence.sync.aligned;")
 

@@ -11,6 +11,7 @@ Float32 results, which are weight gradients and the pieces of split sums, have n
 hide, so the consumers store those themselves.
 """
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,6 +30,9 @@ from tilegrad._kernels.reduce import Team
 
 WARPGROUP, CONSUMERS = 128, 2
 TILES = (128, 256), (256, 128), (128, 128), (256, 64), (128, 64)
+
+Sums = dict[tuple[int, int], tl.Variable]
+"""A consumer's accumulators, by the row and column at which each block of 64 rows begins."""
 
 
 def plan(product: Product, machine: Machine) -> "WgmmaPlan | None":
@@ -167,7 +171,10 @@ class _Group:
     def consume(self, role: tl.Index) -> None:
         tl.comment("Consumer")
         share, cursor = self.m // CONSUMERS, _Cursor(self.stages)
-        sums = {top: tl.zeros(self.n // 2, "sum") for top in range(0, share, 64)}
+        # Among 512 threads, ptxas takes no instruction with more than 128 columns.
+        width = min(self.n, 128) if self.finishes else self.n
+        blocks = itertools.product(range(0, share, 64), range(0, self.n, width))
+        sums = {corner: ptx.unset_sums(width // 2) for corner in blocks}
         last_stage = tl.Variable(tl.ZERO.value(), "last_stage")
 
         def release(wanted: tl.Condition) -> None:
@@ -193,39 +200,39 @@ class _Group:
                 self._store(sums, corner, warp_top)
 
     def _multiply(
-        self, sums: dict[int, tl.Variable], stage: tl.Index, first_row: tl.Index, *, add: tl.Condition
+        self, sums: Sums, stage: tl.Index, first_row: tl.Index, *, add: tl.Condition
     ) -> None:
         a, b, start = self.plan.a, self.plan.b, stage * self.stage_size
-        left = ptx.matrix_descriptor((self.ring, start + first_row * BOX), along_k=a.along_k)
-        right = ptx.matrix_descriptor((self.ring, start + self.m * BOX), along_k=b.along_k)
+        rows = ptx.matrix_descriptor((self.ring, start + first_row * BOX), along_k=a.along_k)
+        columns = ptx.matrix_descriptor((self.ring, start + self.m * BOX), along_k=b.along_k)
         ptx.begin_products()
         for k in range(0, BOX, 16):
             a_step, b_step = (k if each.along_k else k * BOX for each in (a, b))
-            for top, total in sums.items():
+            for (top, left), total in sums.items():
                 ptx.multiply_64xNx16(
                     total,
-                    left + (top * BOX + a_step) // 8,
-                    right + b_step // 8,
+                    rows + (top * BOX + a_step) // 8,
+                    columns + (left * BOX + b_step) // 8,
                     add=True if k else add,
                     along_k=(a.along_k, b.along_k),
                 )
         ptx.commit_products()
 
-    def _stage(self, sums: dict[int, tl.Variable], warp_top: tl.Index) -> None:
+    def _stage(self, sums: Sums, warp_top: tl.Index) -> None:
         half, row = divmod(tl.thread_index() % 32, 16)
-        for top, total in sums.items():
+        for (top, left), total in sums.items():
             first, values = (warp_top + top + row) * (self.n + ROW_PADDING) + half * 8, total.get()
-            for column in range(0, self.n, 16):
+            for column in range(0, 2 * values.lanes, 16):
                 block = tl.shuffle([values], range(column // 2, column // 2 + 8))
-                ptx.store_matrices((self.staged, first + column), block)
+                ptx.store_matrices((self.staged, first + left + column), block)
 
-    def _store(self, sums: dict[int, tl.Variable], corner: Site, warp_top: tl.Index) -> None:
+    def _store(self, sums: Sums, corner: Site, warp_top: tl.Index) -> None:
         row, pair = divmod(tl.thread_index() % 32, 4)
-        for top, total in sums.items():
+        for (top, left), total in sums.items():
             values, elements = total.get(), []
-            for first in range(0, self.n // 2, 2):
+            for first in range(0, values.lanes, 2):
                 down, across = first % 4 * 4, first // 4 * 8
-                column = corner.column + across + pair * 2 + tl.lane(2)
+                column = corner.column + left + across + pair * 2 + tl.lane(2)
                 site = Site(corner.split, tl.ZERO, corner.row + warp_top + top + down + row, column)
                 elements.append((site, tl.shuffle([values], [first, first + 1])))
             self.epilogue.run(elements, Running(self.epilogue.totals, 2))

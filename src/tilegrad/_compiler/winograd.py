@@ -1,0 +1,113 @@
+"""Winograd's convolution: fewer products, for more passes over memory.
+
+A tile of m outputs under r taps is a product of polynomials, so it follows from its values at
+m + r - 1 points. With matrices that evaluate and interpolate at those points, along both axes:
+
+    forward           y  = A' [(B' x) . (G w)]
+    weight gradient   dw = G' [(B' x) . (A dy)]
+    input gradient    the forward pass over dy, with the weights flipped
+
+The sum over channels at each point is a 1x1 convolution with a group for every point, so it runs
+on the ordinary kernels. A 4x4 tile under 3x3 taps takes 36 products instead of 144.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from tilegrad._graph import ops, shapes
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import Node
+from tilegrad._graph.ops import Pair
+from tilegrad._kernels.machine import Machine, ceil_div
+from tilegrad._kernels.tiles import Matrix, Tile, Untile
+
+# Beside these and their negatives, the points are zero and infinity. Points near 1 that are about
+# each other's reciprocals keep the matrices well conditioned.
+_POINTS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
+_TILES = {3: (2, 4), 5: (2, 4)}
+
+
+@functools.cache
+def matrices(outputs: int, taps: int) -> tuple[Matrix, Matrix, Matrix]:
+    """(B', G, A): what takes the inputs, the taps and the outputs to the points."""
+    count = outputs + taps - 1
+    points = [0.0, *(sign * each for each in _POINTS[count] for sign in (1, -1))]
+
+    def evaluation(terms: int) -> np.ndarray[tuple[int, ...], np.dtype[np.float64]]:
+        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+
+    inputs = np.linalg.inv(evaluation(count)).T
+    scale = np.array([row[np.abs(row) > 1e-9][-1] for row in inputs])[:, None]
+    found = inputs / scale, evaluation(taps) * scale, evaluation(outputs)
+    first, second, third = (tuple(map(tuple, each.round(12).tolist())) for each in found)
+    return first, second, third
+
+
+def choose_tile(node: Node, op: ops.ConvPass, machine: Machine) -> int | None:
+    """The side of the fastest output tile, if that clearly beats direct convolution."""
+    window = op.window
+    plain = op.groups == 1 and window.stride == window.dilation == (1, 1)
+    taps = window.size[0]
+    if not plain or op.precision is not DType.float32 or window.size[1] != taps:
+        return None
+    outputs, inputs = (node if isinstance(op, ops.ConvWeightGrad) else node.inputs[1]).shape[:2]
+    height, width = node.shape[2:] if isinstance(op, ops.ConvInputGrad) else window.positions
+    images = node.inputs[0].shape[0]
+
+    def cost(side: int) -> float:
+        """In operations."""
+        points, tiles = (side + taps - 1) ** 2, images * ceil_div(height, side) * ceil_div(width, side)
+        transformed = points * (tiles * (inputs + outputs) + inputs * outputs)
+        moved = 4 * (2 * transformed + images * height * width * (inputs + outputs))
+        if points * tiles * max(inputs, outputs) * 4 > min(machine.largest_allocation, 2 << 30):
+            return np.inf
+        launches = 4e8 if machine.gpu else 4e7
+        return 2.3 * points * tiles * inputs * outputs + moved * machine.balance + launches
+
+    best = min(_TILES.get(taps, ()), key=cost, default=None)
+    direct = 2 * images * height * width * inputs * outputs * window.taps
+    return best if best and cost(best) < 0.9 * direct else None
+
+
+def winograd(
+    node: Node, op: ops.ConvPass, side: int, lower: Callable[[Node, ops.ConvPass], Node]
+) -> Node:
+    (first, second), taps = node.inputs, op.window.size[0]
+    of_inputs, of_taps, of_outputs = matrices(side, taps)
+    backward, points = isinstance(op, ops.ConvInputGrad), len(of_inputs) ** 2
+    (top, left), image = op.window.padding, node.shape[2:] if backward else op.window.positions
+    padding = (taps - 1 - top, taps - 1 - left) if backward else (top, left)
+    tiles = ceil_div(image[0], side), ceil_div(image[1], side)
+
+    def transform(x: Node, matrix: Matrix, padding: Pair, positions: Pair) -> Node:
+        size = len(matrix[0])
+        window = ops.Window((size, size), (side, side), padding, (1, 1), positions)
+        shape = x.shape[0], points * x.shape[1], *positions
+        return Node(Tile(matrix, window, type(op).__name__), (x,), shape, DType.float32)
+
+    def at_points(a: Node, b: Node, shape: ops.Shape) -> Node:
+        pointwise = replace(op, window=ops.Window((1, 1), (1, 1), (0, 0), (1, 1), tiles), groups=points)
+        return lower(Node(pointwise, (a, b), shape, DType.float32), pointwise)
+
+    def restore(x: Node, matrix: Matrix, shape: ops.Shape) -> Node:
+        return Node(Untile(tuple(zip(*matrix, strict=True))), (x,), shape, node.dtype)
+
+    images = transform(first, of_inputs, padding, tiles)
+    if isinstance(op, ops.ConvWeightGrad):
+        outputs, inputs = node.shape[:2]
+        gradient = transform(second, of_outputs, (0, 0), tiles)
+        sums = _by_input(at_points(images, gradient, (points * outputs, inputs, 1, 1)))
+        return _by_input(restore(sums, of_taps, (inputs, outputs, taps, taps)))
+    if backward:
+        second = shapes.strided(second, (0, 0, taps - 1, taps - 1), (1, 1, -1, -1), second.shape)
+    weights = _by_input(transform(_by_input(second), of_taps, (0, 0), (1, 1)))
+    sums = at_points(images, weights, (node.shape[0], points * node.shape[1], *tiles))
+    return restore(sums, of_outputs, node.shape)
+
+
+def _by_input(weights: Node) -> Node:
+    """Weights as images, one for each input channel; or the other way round."""
+    return shapes.permute(weights, (1, 0, 2, 3))
