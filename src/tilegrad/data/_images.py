@@ -103,5 +103,5 @@ def hold_out(images: Images, seed: int) -> tuple[Images, Images]:
     def part(chosen: Array, origin: str) -> Images:
         return Images(images.pixels[chosen], images.labels[chosen], images.classes, origin)
 
-    share = f"{HELD_OUT_PERCENT}% of each class, held out with seed {seed}"
-    return part(~held, images.origin), part(held, f"{share} as there is no validation data")
+    share = f"{images.origin}: {HELD_OUT_PERCENT}% of each class, held out with seed {seed}"
+    return part(~held, images.origin), part(held, share)

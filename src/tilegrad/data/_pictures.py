@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from tilegrad._runtime.storage import Array
 from tilegrad.data._errors import InputError
@@ -48,7 +48,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     except Image.DecompressionBombError as error:
         raise InputError(f"{path} is too large to decode safely; shrink it. {error}") from error
     except (OSError, ValueError, SyntaxError, EOFError) as error:
-        cause = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
+        cause = "unknown format" if isinstance(error, UnidentifiedImageError) else error
         raise InputError(
             f"cannot read {path} as a picture ({cause}); remove it, or save it as JPEG or PNG"
         ) from error

@@ -1,0 +1,46 @@
+"""The `tilegrad` command."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+import typer
+
+from tilegrad._backends.interface import DeviceError
+from tilegrad._cli import _inspect, _train, _use
+from tilegrad._cli._output import note
+from tilegrad.data._errors import InputError
+
+app = typer.Typer(
+    help="Train neural networks on any CPU, OpenCL GPU or CUDA GPU.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("devices")(_inspect.devices)
+app.command("train")(_train.train)
+app.command("eval")(_use.evaluate)
+app.command("predict")(_use.predict)
+app.command("summary")(_inspect.summary)
+
+
+def _fail(message: object) -> NoReturn:
+    note(f"Error: {message}", style="red")
+    sys.exit(2)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command and exit. A user's mistake gets one message and exit status 2."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}", style="yellow")
+        try:
+            app(arguments, prog_name="tilegrad")
+        except (InputError, DeviceError) as error:
+            _fail(error)
+        except OSError as error:
+            _fail(f"{error}; check the path, its permissions and the free space")
+        except MemoryError:
+            _fail("out of memory; use a smaller --batch-size, a smaller model or less data")

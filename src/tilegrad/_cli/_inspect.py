@@ -1,0 +1,67 @@
+"""`tilegrad devices` and `tilegrad summary`: the commands that only describe."""
+
+from dataclasses import asdict
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from tilegrad._backends import registry
+from tilegrad._backends.interface import DeviceError
+from tilegrad._cli import _options as options
+from tilegrad._cli._output import messages, say, say_json, say_table
+from tilegrad.data import load
+from tilegrad.data._images import spelled
+from tilegrad.models import _catalogue as catalogue
+from tilegrad.training._placement import Placement
+from tilegrad.training._summary import summarise
+
+
+def devices(json: options.Json = False) -> None:
+    """List the devices, and say why a kind is missing."""
+    found: list[dict[str, Any]] = []
+    for kind in registry.KINDS:
+        try:
+            described, available = registry.describe(kind), True
+        except DeviceError as error:
+            described, available = {kind: str(error)}, False
+        for name, text in described.items():
+            found.append({"name": name, "available": available, "description": text})
+    best = registry.device("auto").name
+    if json:
+        say_json([{**each, "auto": each["name"] == best} for each in found])
+        return
+    states = {True: "ready", False: "missing"}
+    rows = ((each["name"], states[each["available"]], each["description"]) for each in found)
+    say_table(["Device", "State", "Details"], [], rows)
+    say(f"\nauto chooses {best}")
+
+
+def summary(
+    model: Annotated[str, Argument(help=f"{options.MODEL_NAMES}.")],
+    data: Annotated[
+        str | None, Option(metavar="PATH", help=f"Data to size the model to. {options.DATA_KINDS}")
+    ] = None,
+    device: options.Device = "auto",
+    precision: options.Precision = None,
+    batch_size: options.BatchSize = None,
+    json: options.Json = False,
+) -> None:
+    """List a model's layers, and the memory that a training step needs."""
+    entry, placement = catalogue.entry(model), Placement.choose(device, precision)
+    shape, classes, size = entry.shape, entry.classes, batch_size or entry.recipe.batch_size
+    with messages.status("Planning"):
+        if data is not None:
+            images, _ = load(data, side=entry.side)
+            shape, classes = images.shape, len(images.classes)
+            size = entry.recipe.adapted(len(images), batch_size=batch_size).batch_size
+        found = summarise(catalogue.build(model, shape, classes), shape, size, placement)
+    if json:
+        say_json(asdict(found))
+        return
+    rows = ((x.name, x.type, spelled(x.output_shape), f"{x.parameters:,}") for x in found.layers)
+    say_table(["Layer", "Type"], ["Output", "Parameters"], rows)
+    say(
+        f"\n{found.parameters:,} parameters, for images of {spelled(shape)} in {classes} classes\n"
+        f"A training step on {size} images needs {found.peak_bytes / 1e6:,.1f} MB "
+        f"on {placement.device.name} in {placement.precision}"
+    )

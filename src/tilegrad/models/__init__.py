@@ -1,0 +1,5 @@
+"""Built-in image classifiers. `tilegrad.fit` knows a good recipe for each."""
+
+from tilegrad.models._catalogue import build
+
+__all__ = ["build"]

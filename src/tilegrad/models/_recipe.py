@@ -1,0 +1,54 @@
+"""How a model is trained."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from tilegrad.data._errors import InputError
+
+_LEAST_BATCH, _LEAST_STEPS_TO_AN_EPOCH = 16, 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """`lr` is the peak of a one-cycle schedule."""
+
+    optimizer: Literal["adamw", "nesterov"] = "adamw"
+    epochs: int = 5
+    batch_size: int = 128
+    lr: float = 3e-3
+    weight_decay: float = 0.01
+    label_smoothing: float = 0.0
+    augment: bool = False
+
+    def __post_init__(self) -> None:
+        for name, count in ("the number of epochs", self.epochs), ("a batch", self.batch_size):
+            if count < 1:
+                raise InputError(f"{name} must be at least 1, not {count}")
+        if not 0 < self.lr < math.inf:
+            raise InputError(f"the learning rate must be a positive number, not {self.lr}")
+
+    def adapted(
+        self,
+        samples: int,
+        *,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        lr: float | None = None,
+        augment: bool | None = None,
+    ) -> "Recipe":
+        """With the user's choices. Few samples get smaller batches, and SGD's rate follows suit."""
+        if batch_size is None:
+            batch_size = max(_LEAST_BATCH, samples // _LEAST_STEPS_TO_AN_EPOCH)
+            batch_size = min(batch_size, self.batch_size)
+        batch_size = min(batch_size, samples)
+        if lr is None:
+            scale = min(1, batch_size / self.batch_size) if self.optimizer == "nesterov" else 1
+            lr = self.lr * scale
+        return replace(
+            self,
+            epochs=self.epochs if epochs is None else epochs,
+            batch_size=batch_size,
+            lr=lr,
+            augment=self.augment if augment is None else augment,
+        )

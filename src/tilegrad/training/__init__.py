@@ -1,0 +1,5 @@
+"""Training a classifier from start to end."""
+
+from tilegrad.training._fit import Result, fit
+
+__all__ = ["Result", "fit"]

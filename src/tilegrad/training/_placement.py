@@ -1,0 +1,45 @@
+"""Where a model runs, and in which precision."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tilegrad._backends import registry
+from tilegrad._backends.interface import Device
+from tilegrad._trace.compiled import Compiled, compile
+from tilegrad.data._errors import InputError
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: Device
+    precision: str
+
+    @staticmethod
+    def choose(device: str, precision: str | None) -> "Placement":
+        """Left open, the precision is bfloat16 where that is faster."""
+        if precision not in (None, "float32", "bfloat16"):
+            raise InputError(f"no precision is called {precision!r}; use float32 or bfloat16")
+        opened = registry.device(device)
+        best = "bfloat16" if opened.target.tensor_cores else "float32"
+        return Placement(opened, precision or best)
+
+    def compile(self, function: Callable[..., Any]) -> Compiled:
+        return compile(function, precision=self.precision)
+
+
+@contextlib.contextmanager
+def batches_of(size: int) -> Iterator[None]:
+    """While a step is traced, a ValueError means that the model does not suit these batches."""
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(f"the model cannot run on batches of {size}: {error}") from error
+
+
+def compile_ahead(step: Compiled, sizes: Iterable[int]) -> None:
+    """Build the program for each batch size now, so that epochs are timed without it."""
+    for size in dict.fromkeys(sizes):
+        with batches_of(size):
+            _ = step._specialised((size,), {}, []).executable.replay
