@@ -101,7 +101,7 @@ def _reduce_gradient(node: Node, op: ops.Reduce, g: Node) -> Node:
         return where(winners, widen(g) / shapes.reduce("sum", widen(winners), op.axes), 0)
     if op.kind == "variance":
         return (x - shapes.reduce("mean", x, op.axes)) * (g * (2 / count))
-    return expand(g / count if op.kind == "mean" else g, x.shape)
+    return expand(g, x.shape)
 
 
 def _matmul_gradient(node: Node, op: ops.MatMul, position: int, g: Node) -> Node:

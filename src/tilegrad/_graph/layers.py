@@ -136,8 +136,11 @@ def sum_pool(x: Node, window: ops.Window) -> Node:
 
 def moments(x: Node, axes: Sequence[int]) -> tuple[Node, Node]:
     """The mean and the biased variance, without gradients."""
-    values = widen(detach(x))
-    return shapes.reduce("mean", values, axes), shapes.reduce("variance", values, axes)
+    variance = shapes.reduce("variance", widen(detach(x)), axes)
+    if not isinstance(variance.op, ops.Reduce):
+        return shapes.reduce("mean", detach(x), axes), variance
+    by_product = ops.Reduce("mean", variance.op.axes)  # It comes from the variance's own sums.
+    return Node(by_product, variance.inputs, variance.shape, variance.dtype), variance
 
 
 def normalise(

@@ -110,6 +110,8 @@ def reduce(kind: str, x: Node, axes: Iterable[int]) -> Node:
     if x.size == 0:
         return constant(0 if kind == "sum" or 0 in shape else math.nan, shape, dtype)
     source = x if kind in ("max", "argmax") else cast(x, dtype)
+    if kind == "mean":
+        return reduce("sum", source, axes) / (x.size // math.prod(shape))
     return Node(ops.Reduce(kind, axes), (source,), shape, dtype)
 
 
