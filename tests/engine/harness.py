@@ -100,12 +100,13 @@ def _on_device(graph, device):
     return [made[each] for each in graph.outputs]
 
 
-def run(graph, device):
+def run(graph, device, *, winograd=False):
     """The outputs, from one program. `device` is a device or its name."""
     device = registry.device(device) if isinstance(device, str) else device
     with dirty_memory(device):
         request, inputs = make_request(_on_device(graph, device), [], lambda data: data.order)
-        return [each.download() for each in Executable(request, device).run_once(inputs)]
+        executable = Executable(request._replace(winograd=winograd), device)
+        return [each.download() for each in executable.run_once(inputs)]
 
 
 def run_unfused(graph, name):

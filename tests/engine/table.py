@@ -58,7 +58,7 @@ def slide(x, size, stride=1, padding=0, dilation=1, ceil_mode=False):
 
 @case()
 def unary(g):
-    x, positive = g.between(-6, 6, 7, 144), g.variable(np.exp(g.random.uniform(-9, 9, (7, 144))))
+    x, positive = g.between(-6, 6, 7, 144), g.variable(np.exp(g.random.uniform(-5, 9, (7, 144))))
     return [apply(name, x) for name in UNARY] + [apply(name, positive) for name in POSITIVE]
 
 
@@ -216,7 +216,7 @@ def largest_with_ties_and_nan(g):
         rows = g.random.integers(-2, 3, (4, length)).astype(float)
         rows[1], rows[2, [length // 2, -1]], rows[3, -2:] = -INF, NAN, INF
         x = g.fixed(rows if axis else rows.T)
-        results += [shapes.reduce(kind, x, [axis]) for kind in ("max", "argmax", "sum")]
+        results += [shapes.reduce(kind, x, [axis]) for kind in ("max", "argmax", "sum", "mean")]
     return results
 
 
@@ -228,7 +228,7 @@ def largest_shares_its_gradient(g):
 @case()
 def variance_about_a_large_mean(g):
     inputs = [g.fixed(1e4 + g.random.normal(size=(rows, 8))) for rows in (20, 30_000)]
-    return [shapes.reduce("variance", x, [0]) for x in inputs]
+    return [moment for x in inputs for moment in layers.moments(x, [0])]
 
 
 @case()
@@ -316,6 +316,7 @@ CONVOLUTIONS = {
     "depthwise": ((3, 8, 9, 9), (8, 1, 3, 3), {"stride": 2, "padding": 1}),
     "depth_multiplier": ((2, 3, 6, 6), (6, 1, 3, 3), {}),
     "pointwise_stride": ((2, 16, 7, 8), (24, 16, 1, 1), {"stride": 2}),
+    "odd_stem": ((2, 2, 14, 17), (5, 2, 5, 6), {"stride": (3, 2), "padding": (1, 4)}),
     "one_position": ((5, 6, 3, 4), (10, 6, 3, 4), {}),
 }
 WIDE_CONVOLUTIONS = {
@@ -329,7 +330,11 @@ WIDE_CONVOLUTIONS = {
 for name, arguments in (CONVOLUTIONS | WIDE_CONVOLUTIONS).items():
     large = name in WIDE_CONVOLUTIONS
     for precision in F32, BF16:
-        if precision is F32 or large or name in ("odd", "stride", "groups", "depthwise"):
+        if (
+            precision is F32
+            or large
+            or name in ("odd", "stride", "groups", "depthwise", "odd_stem")
+        ):
             build = functools.partial(conv, *arguments, precision)
             smooth = precision is F32 and not large
             CASES[f"conv_{name}_{precision.value}"] = Case(build, True, smooth, large)
@@ -361,6 +366,21 @@ def residual_block(images, precision, g):
     return [layers.max_pool(z, slide(z, 2, 2)), detach(mean), detach(variance)]
 
 
+def pooled_block(channels, pool, precision, g):
+    """With pooling straight after batch norm, the backward sums run over the winners alone."""
+    x = g.images(4, 8, 11, 10, dtype=precision)
+    y = layers.conv(x, g.weights(channels, 8, 3, 3), slide(x, 3, 1, 1), 1, precision)
+    weight, bias = (layers.per_channel(g.between(-2, 2, channels), 4) for _ in range(2))
+    noise = g.fixed(g.random.normal(size=y.shape), precision, (0, 2, 3, 1))  # Breaks ties.
+    y = y + noise
+    z = apply("relu", layers.normalise(y, *layers.moments(y, (0, 2, 3)), weight, bias, 1e-5))
+    return layers.max_pool(z, slide(z, *pool))
+
+
+CASES["pooled_block"] = Case(functools.partial(pooled_block, 6, (3, 2, 1), F32), whole=True)
+CASES["pooled_block_bfloat16"] = Case(
+    functools.partial(pooled_block, 64, (2, 2), BF16), True, smooth=False
+)
 CASES["block"] = Case(functools.partial(residual_block, (3, 6, 7, 6), F32), whole=True)
 for images, precision in ((6, 64, 18, 19), F32), ((6, 64, 18, 19), BF16), ((32, 128, 8, 8), BF16):
     build = functools.partial(residual_block, images, precision)

@@ -3,10 +3,12 @@
 import functools
 import math
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+import tilegrad as tg
 from engine import harness, table
 from engine.table import BF16, F32, slide
 from tilegrad._graph import layers, shapes
@@ -23,8 +25,8 @@ SOME_OR_MANY = pytest.mark.parametrize(
 )
 
 
-def check_drawn(builders, device, examples, *, whole):
-    @settings(
+def for_each_drawn(strategy, device, examples, check):
+    repeatable = settings(
         max_examples=examples.get(device, examples["other"]),
         derandomize=True,
         deadline=None,
@@ -32,11 +34,20 @@ def check_drawn(builders, device, examples, *, whole):
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    @given(builders)
+
+    @repeatable
+    @given(strategy)
+    def run(drawn):
+        check(drawn)
+
+    run()
+
+
+def check_drawn(builders, device, examples, *, whole):
     def check(build):
         harness.check(harness.Graph(build, whole=whole), device, sharp=False)
 
-    check()
+    for_each_drawn(builders, device, examples, check)
 
 
 def pairs(low, high):
@@ -46,7 +57,11 @@ def pairs(low, high):
 @st.composite
 def windows(draw, *, pooling=False):
     """An image's size, a window's size, and the rest of its geometry."""
-    size, stride, dilation = draw(pairs(1, 4)), draw(pairs(1, 3)), draw(pairs(1, 3))
+    size, stride, dilation = (
+        draw(pairs(1, 5)),
+        draw(pairs(1, 3)),
+        draw(st.just((1, 1)) | pairs(1, 3)),
+    )
     padding = tuple(draw(st.integers(0, each // 2 if pooling else 4)) for each in size)
     least = [
         max(1, d * (k - 1) + 1 - 2 * p) for k, d, p in zip(size, dilation, padding, strict=True)
@@ -177,3 +192,42 @@ def test_pooling_of_any_geometry_is_exact(device, examples):
 @SOME_OR_MANY
 def test_small_graphs_match_the_reference(device, examples):
     check_drawn(GRAPHS, device, examples, whole=False)
+
+
+def _small(x):
+    return x * (abs(x) < 40)
+
+
+# Each means the same to NumPy and to tilegrad, and keeps a square matrix's shape.
+UPDATES = {
+    "copy": lambda a, b: a,
+    "add": lambda a, b: a + b,
+    "turn": lambda a, b: a.T - b,
+    "product": lambda a, b: _small(a @ b),
+    "row sums": lambda a, b: _small(b - a.sum(1)[:, None]),
+    "column sums": lambda a, b: _small(b + a.sum(0)),
+    "corner": lambda a, b: b + a[0, 0],
+    "first row": lambda a, b: b * 0 + a[0],
+}
+
+
+@SOME_OR_MANY
+def test_cells_are_overwritten_only_after_their_last_reader(device, examples):
+    def check(drawn):
+        size, program = drawn
+        arrays = list(np.random.default_rng(0).integers(-2, 3, (3, size, size)).astype(np.float32))
+        cells = [tg.nn.Parameter(tg.tensor(each, device=device), False) for each in arrays]
+
+        def run(state, store):
+            for name, target, a, b in program:
+                store(state[target], UPDATES[name](state[a], state[b]))
+            return state[0] + 0
+
+        step = tg.compile(run)
+        for _ in range(2):
+            got, expected = step(cells, tg.Tensor.copy_), run(arrays, np.copyto)
+            np.testing.assert_array_equal([x.numpy() for x in (got, *cells)], [expected, *arrays])
+
+    update = st.tuples(st.sampled_from(list(UPDATES)), *[st.integers(0, 2)] * 3)
+    programs = st.tuples(st.sampled_from([70, 4]), st.lists(update, min_size=2, max_size=6))
+    for_each_drawn(programs, device, examples, check)

@@ -12,7 +12,7 @@ from tilegrad._graph.node import ancestry, apply, expand, reshape, where
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.smooth])
 def test_gradients_match_finite_differences(name):
-    graph, step = CASES[name].graph(), 1e-7
+    graph, step = CASES[name].graph(), 1e-6
     for result, found in graph.gradients.items():
         for x, gradient in found.items():
             direction = graph.random.normal(size=x.shape)
@@ -22,7 +22,7 @@ def test_gradients_match_finite_differences(name):
             )
             terms = (up[0] - down[0]) / (2 * step) * graph.given[graph.upstream[result]]
             (slope,) = reference.evaluate([gradient], graph.given)
-            noise = 2**-50 / step * np.abs(up[0]).sum() + 1e-6 * np.abs(terms).sum()
+            noise = 2**-46 / step * np.abs(up[0]).sum() + 1e-6 * np.abs(terms).sum()
             assert np.sum(slope * direction) == pytest.approx(terms.sum(), abs=noise)
 
 

@@ -1,9 +1,14 @@
 """Every case of the table, on every device."""
 
+import functools
+
+import numpy as np
 import pytest
 
-from engine import harness
+from engine import harness, table
 from engine.table import CASES
+from tilegrad._compiler import rewrite
+from tilegrad._graph import reference, shapes
 
 # PoCL compiles slowly, so most of OpenCL's share waits for the slow tests.
 QUICK_ON_OPENCL = {"unary", "take", "reduce_rows", "matmul_odd", "conv_stride_float32", "block"}
@@ -36,3 +41,31 @@ def test_fusion_changes_no_bits(name, count, device):
 def test_all_devices_draw_the_same_uniform_numbers(device):
     graph = CASES["random_numbers"].graph()
     assert harness.run(graph, device)[0].tobytes() == harness.run(graph, "cpu")[0].tobytes()
+
+
+@pytest.mark.slow_on("opencl")
+@pytest.mark.parametrize(
+    ("taps", "side", "padding"), [(3, 2, (0, 3)), (3, 4, 1), (5, 2, 2), (5, 4, (1, 0))]
+)
+def test_winograd_is_good_to_five_digits(taps, side, padding, device, monkeypatch):
+    def choose(node, op, machine):
+        return side if op.window.size == (taps, taps) else None
+
+    monkeypatch.setattr(rewrite, "choose_tile", choose)
+    sizes = (3, 16, 11, 14), (12, 16, taps, taps)
+    graph = harness.Graph(functools.partial(table.conv, *sizes, {"padding": padding}, table.F32))
+    fast, direct = (harness.run(graph, device, winograd=each) for each in (True, False))
+    for got, other, value in zip(
+        fast, direct, reference.evaluate(graph.outputs, graph.given), strict=True
+    ):
+        np.testing.assert_allclose(got, value, rtol=0, atol=2e-5 * np.abs(value).max())
+        assert not np.array_equal(got, other)
+
+
+@pytest.mark.xfail(strict=True, reason="moments are summed about the first term")
+def test_variance_does_not_depend_on_where_an_outlier_stands(device):
+    values = np.random.default_rng(0).normal(0, 0.01, 100_000).astype(np.float32)
+    values[0] = 100
+    graph = harness.Graph(lambda g: shapes.reduce("variance", g.fixed(values), [0]))
+    expected = pytest.approx(values.var(dtype=float), rel=values.size**0.5 * 2**-22)
+    assert harness.run(graph, device)[0].item() == expected

@@ -1,0 +1,267 @@
+"""Optimizers and schedules follow PyTorch's, step for step."""
+
+import numpy as np
+import pytest
+
+import tilegrad as tg
+from tilegrad import nn, optim
+
+STEPS, SHAPES = 20, [(5,), (4, 3, 2, 2), ()]
+# A step rounds some ten times, and both libraries are in float32.
+TOLERANCE = {"rtol": STEPS * 10 * 2**-24, "atol": STEPS * 10 * 2**-24}
+
+OPTIMIZERS = [
+    ("SGD", {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1, "nesterov": True}),
+    ("AdamW", {"lr": 0.1, "weight_decay": 0.1}),
+    ("SGD", {}),
+    ("SGD", {"lr": 0.1, "momentum": 0.8, "dampening": 0.3, "maximize": True}),
+    ("Adam", {}),
+    ("Adam", {"lr": 0.1, "betas": (0.0, 0.9), "eps": 0.1, "weight_decay": 0.1, "amsgrad": True}),
+    ("AdamW", {}),
+    ("Adagrad", {}),
+    ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 0.5}),
+    ("Adadelta", {}),
+    ("Adadelta", {"rho": 0.5, "eps": 0.01, "weight_decay": 0.1}),
+    ("RMSprop", {}),
+    ("RMSprop", {"alpha": 0.9, "momentum": 0.5, "centered": True, "weight_decay": 0.1}),
+]
+SCHEDULES = [
+    ("StepLR", {"step_size": 3, "gamma": 0.5}),
+    ("MultiStepLR", {"milestones": [0, 4, 4, 11]}),
+    ("CosineAnnealingLR", {"T_max": 7, "eta_min": 0.001}),
+    ("LambdaLR", {"lr_lambda": [lambda step: 0.9**step, lambda step: 1 / (1 + step)]}),
+    ("OneCycleLR", {"max_lr": [0.5, 0.1], "total_steps": STEPS}),
+    ("OneCycleLR", {"max_lr": 1, "epochs": 4, "steps_per_epoch": 5, "three_phase": True}),
+    ("OneCycleLR", {"max_lr": 1, "total_steps": 25, "anneal_strategy": "linear", "pct_start": 0.5}),
+    ("OneCycleLR", {"max_lr": 1, "total_steps": STEPS, "cycle_momentum": False}),
+]
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+class Descent:
+    """Three parameters in two groups, whose gradients are the same numbers in either library."""
+
+    def __init__(self, library, name, settings, device="cpu", compiled=False):
+        self.library, self.device, self.traces = library, device, []
+        self.parameters = [library.nn.Parameter(each) for each in self.draw(0)]
+        groups = [{"params": self.parameters[:2]}, {"params": self.parameters[2:], "lr": 0.03}]
+        self.optimizer = getattr(library.optim, name)(groups, **settings)
+        self.step = tg.compile(self.step) if compiled else self.step
+
+    def draw(self, seed):
+        random = np.random.default_rng(seed)
+        arrays = [np.asarray(random.normal(size=shape), np.float32) for shape in SHAPES]
+        return [self.library.tensor(each, device=self.device) for each in arrays]
+
+    def step(self, slopes):
+        self.traces.append(None)
+        self.optimizer.zero_grad()
+        sum((x * slope).sum() for x, slope in zip(self.parameters, slopes, strict=True)).backward()
+        self.optimizer.step()
+
+    def run(self, seeds):
+        for seed in seeds:
+            self.step(self.draw(seed + 1))
+
+    def state(self):
+        return {"parameters": self.parameters, **self.optimizer.state_dict()}
+
+
+def assert_same(ours, theirs, **tolerance):
+    if isinstance(theirs, dict):
+        assert ours.keys() == theirs.keys()
+        ours, theirs = [ours[key] for key in theirs], list(theirs.values())
+    if isinstance(theirs, list | tuple):
+        for pair in zip(ours, theirs, strict=True):
+            assert_same(*pair, **tolerance)
+    elif hasattr(theirs, "detach"):
+        np.testing.assert_allclose(
+            ours.detach().numpy(), theirs.detach().numpy(), **tolerance, strict=True
+        )
+    elif isinstance(theirs, float):
+        assert ours == pytest.approx(theirs, rel=1e-12, abs=1e-15)
+    else:
+        assert ours == theirs
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        pytest.param(*each, marks=[pytest.mark.slow_on("opencl", "cuda")] * (number > 1))
+        for number, each in enumerate(OPTIMIZERS)
+    ],
+)
+def test_a_compiled_optimizer_follows_pytorch(torch, name, settings, device):
+    ours, theirs = Descent(tg, name, settings, device, True), Descent(torch, name, settings)
+    for descent in ours, theirs:
+        descent.run(range(STEPS // 2))
+        descent.optimizer.param_groups[0]["lr"] /= 2
+        descent.run(range(STEPS // 2, STEPS))
+    assert_same(ours.state(), theirs.state(), **TOLERANCE)
+    assert len(ours.traces) == 1 + ("dampening" in settings)
+
+
+@pytest.mark.parametrize(("name", "settings"), OPTIMIZERS)
+def test_an_eager_optimizer_resumes_from_pytorchs_state(torch, name, settings):
+    ours, theirs = Descent(tg, name, settings), Descent(torch, name, settings)
+    theirs.run(range(3))
+    saved = theirs.optimizer.state_dict()
+    state = {n: {key: x.numpy() for key, x in each.items()} for n, each in saved["state"].items()}
+    ours.optimizer.load_state_dict({**saved, "state": state})
+    with tg.no_grad():
+        for parameter, source in zip(ours.parameters, theirs.parameters, strict=True):
+            parameter.copy_(tg.tensor(source.detach().numpy()))
+    for descent in ours, theirs:
+        descent.run(range(3, STEPS))
+    assert_same(ours.state(), theirs.state(), **TOLERANCE)
+
+
+@pytest.mark.parametrize(("name", "settings"), SCHEDULES)
+@pytest.mark.parametrize("optimizer", OPTIMIZERS[:2], ids=["SGD", "AdamW"])
+def test_a_schedule_follows_pytorch_without_retracing(torch, optimizer, name, settings):
+    ours, theirs = Descent(tg, *optimizer, compiled=True), Descent(torch, *optimizer)
+    schedules = [
+        getattr(x.library.optim.lr_scheduler, name)(x.optimizer, **settings) for x in (ours, theirs)
+    ]
+    for step in range(STEPS):
+        for descent, schedule in zip((ours, theirs), schedules, strict=True):
+            descent.run([step])
+            schedule.step()
+        assert_same(*(each.get_last_lr() for each in schedules))
+    assert_same(ours.state(), theirs.state(), **TOLERANCE)
+    assert len(ours.traces) == 1
+
+
+@pytest.mark.parametrize(("name", "settings"), SCHEDULES[:5])
+def test_a_run_resumed_from_a_file_repeats_exactly(name, settings, tmp_path):
+    first, second = (Descent(tg, *OPTIMIZERS[1], compiled=True) for _ in range(2))
+    schedules = [
+        getattr(optim.lr_scheduler, name)(x.optimizer, **settings) for x in (first, second)
+    ]
+
+    def run(descent, schedule, seeds):
+        for seed in seeds:
+            descent.run([seed])
+            schedule.step()
+
+    run(first, schedules[0], range(3))
+    saved = {"descent": first.state(), "schedule": schedules[0].state_dict()}
+    tg.save(saved, tmp_path / "state.safetensors")
+    run(first, schedules[0], range(3, 12))
+
+    run(second, schedules[1], [99])
+    saved = tg.load(tmp_path / "state.safetensors")
+    second.optimizer.load_state_dict(saved["descent"])
+    schedules[1].load_state_dict(saved["schedule"])
+    with tg.no_grad():
+        for parameter, value in zip(second.parameters, saved["descent"]["parameters"], strict=True):
+            parameter.copy_(value)
+    run(second, schedules[1], range(3, 12))
+    assert_same(second.state(), first.state(), rtol=0)
+
+
+def test_a_compiled_step_notices_changes_of_structure(torch):
+    ours, theirs = (
+        Descent(tg, "SGD", {"lr": 0.1}, compiled=True),
+        Descent(torch, "SGD", {"lr": 0.1}),
+    )
+    changes = [{"momentum": 0.9}, {"weight_decay": 0.1}, {"nesterov": True}, {"dampening": 0.5}]
+    changes += [{"momentum": 0, "lr": 0.2}, {"maximize": True}]
+    for descent in ours, theirs:
+        groups = descent.optimizer.param_groups
+        for seed, change in enumerate(changes):
+            descent.run([seed, seed + 10])
+            groups[0].update(change)
+        moved = groups[0]["params"].pop()
+        descent.run([20])
+        descent.optimizer.add_param_group({"params": moved, "lr": 0.5})
+        descent.run([21, 22])
+    assert_same(ours.state(), theirs.state(), **TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "Adagrad", "Adadelta", "RMSprop"])
+def test_a_frozen_parameter_is_skipped_and_gets_no_state(name):
+    descent = Descent(tg, name, {"weight_decay": 0.1}, compiled=True)
+    frozen = descent.parameters[1].requires_grad_(False)
+    before = frozen.numpy()
+    descent.run(range(2))
+    np.testing.assert_array_equal(frozen.numpy(), before)
+    assert 1 not in descent.optimizer.state_dict()["state"]
+    assert not descent.optimizer.state[frozen]
+
+
+def test_planning_a_step_leaves_no_state():
+    descent = Descent(tg, "Adam", {}, compiled=True)
+    descent.step.plan(descent.draw(1))
+    assert descent.optimizer.state_dict()["state"] == {}
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, tg.compile], ids=["eager", "compiled"])
+def test_zeroed_gradients_still_carry_momentum_and_closures_run(wrap):
+    weight = nn.Parameter(tg.ones(2))
+    optimizer = optim.SGD([weight], lr=1, momentum=0.5)
+    assert wrap(lambda: optimizer.step(lambda: weight.sum().backward() or 7))() == 7
+    wrap(lambda: (optimizer.zero_grad(set_to_none=False), optimizer.step()))()
+    assert weight.grad.tolist() == [0, 0]
+    assert weight.tolist() == [-0.5, -0.5]
+    assert optimizer.state[weight]["momentum_buffer"].tolist() == [0.5, 0.5]
+
+
+def test_state_follows_a_model_to_another_device(device):
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    optimizer = optim.SGD(model.parameters(), lr=1, momentum=0.5)
+
+    @tg.compile
+    def step():
+        optimizer.zero_grad()
+        model.weight.sum().backward()
+        optimizer.step()
+
+    for place in "cpu", device, "cpu":
+        model.to(place)
+        step()
+    assert model.weight.item() == -(1 + 1.5 + 1.75)
+
+
+def _load_other_shapes(weight):
+    other = optim.Adam([nn.Parameter(tg.ones(3))])
+    state = {
+        "state": {0: {"exp_avg": np.ones(3)}},
+        "param_groups": other.state_dict()["param_groups"],
+    }
+    optim.Adam([weight]).load_state_dict(state)
+
+
+def _step_past_the_cycle(weight):
+    schedule = optim.lr_scheduler.OneCycleLR(optim.SGD([weight]), 1, total_steps=5)
+    for _ in range(6):
+        schedule.step()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda w: optim.SGD([]), "no parameters"),
+        (lambda w: optim.SGD(w), "list of tensors"),
+        (lambda w: optim.SGD([w, w]), "twice"),
+        (lambda w: optim.SGD([w * 2]), "only a leaf"),
+        (lambda w: optim.SGD([w], lr=-1), "lr must be at least 0"),
+        (lambda w: optim.SGD([w], lr=tg.tensor(0.1)), "Python number"),
+        (lambda w: optim.SGD([w], nesterov=True), "needs a momentum"),
+        (lambda w: optim.SGD([w], amsgrad=True), "no argument 'amsgrad'"),
+        (lambda w: optim.Adam([w], betas=(0.9, 1)), "less than 1"),
+        (lambda w: optim.Adam([w], differentiable=True), "no gradient"),
+        (lambda w: optim.Adam([w]).load_state_dict(optim.SGD([w]).state_dict()), "not Adam's"),
+        (lambda w: optim.lr_scheduler.OneCycleLR(optim.Adagrad([w]), 1, 9), "cycle_momentum=False"),
+        (_load_other_shapes, r"shape \[3\], not \[2\]"),
+        (_step_past_the_cycle, "raise total_steps"),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises((TypeError, ValueError, NotImplementedError), match=message):
+        mistake(nn.Parameter(tg.ones(2)))

@@ -1,0 +1,85 @@
+"""The disk cache, fork and idle threads. Each test starts processes of its own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PRODUCT = """
+import sys
+import tilegrad as tg
+
+x = tg.ones(256, 256, device=sys.argv[1])
+product = tg.compile(lambda x: (x @ x).sum())
+assert product(x).item() == 256**3
+"""
+FORK = """
+import os
+
+if not (child := os.fork()):
+    os._exit(0 if (product(x).item(), (x + x).sum().item()) == (256**3, 2 * 256**2) else 1)
+assert os.waitpid(child, 0)[1] == 0
+assert product(x).item() == 256**3
+"""
+IDLE = """
+import threading, time
+from pathlib import Path
+
+def state(thread):
+    status = Path(f"/proc/self/task/{thread.native_id}/stat").read_text()
+    return status.rpartition(")")[2].split()[0]
+
+tg.set_num_threads(3)
+for _ in range(2):
+    assert product(x).item() == 256**3
+    helpers = [each for each in threading.enumerate() if each is not threading.main_thread()]
+    assert len(helpers) == 2
+    while any(each.wanted.is_set() or state(each) != "S" for each in helpers):
+        time.sleep(0.01)
+"""
+
+
+def run(script, device="cpu", **environment):
+    """The script's standard error. It must succeed, and must not hang."""
+    command = [sys.executable, "-c", script, device]
+    done = subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+def entries(cache):
+    return {path: (path.stat().st_ino, path.read_bytes()) for path in (cache / "kernels").iterdir()}
+
+
+@pytest.mark.slow_on("opencl", "cuda")
+def test_a_warm_cache_is_only_read_and_a_damaged_one_is_mended(tmp_path, device):
+    run(PRODUCT, device, TILEGRAD_CACHE=str(tmp_path))
+    cold = entries(tmp_path)
+    assert cold
+    assert run(PRODUCT, device, TILEGRAD_CACHE=str(tmp_path)) == ""
+    assert entries(tmp_path) == cold
+
+    damages = [lambda x: x[: len(x) // 2], lambda x: b"", lambda x: x[:-1] + bytes([x[-1] ^ 1])]
+    for number, (path, (_, content)) in enumerate(cold.items()):
+        path.write_bytes(damages[number % 3](content))
+    assert "damaged" in run(PRODUCT, device, TILEGRAD_CACHE=str(tmp_path))
+    assert run(PRODUCT, device, TILEGRAD_CACHE=str(tmp_path)) == ""
+
+
+def test_a_cache_that_cannot_be_written_only_warns(tmp_path):
+    (tmp_path / "file").touch()
+    assert "set TILEGRAD_CACHE" in run(PRODUCT, TILEGRAD_CACHE=str(tmp_path / "file"))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
+def test_a_forked_child_and_its_parent_both_keep_computing():
+    assert "Traceback" not in run(PRODUCT + "tg.set_num_threads(3)\nproduct(x)\n" + FORK)
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="thread states come from /proc")
+def test_idle_threads_go_to_sleep_and_wake_again():
+    assert run(PRODUCT + IDLE) == ""
