@@ -57,7 +57,7 @@ class Trainer:
             optimizer.zero_grad()
             logits = model(inputs)
             loss = F.cross_entropy(logits, labels, label_smoothing=recipe.label_smoothing)
-            loss.backward()
+            (loss * (size / recipe.batch_size)).backward()  # A short batch is noisier.
             optimizer.step()
             optimizer.zero_grad()  # Gradients that do not outlive the step need no memory.
             meter.add(loss, logits, labels)
