@@ -5,7 +5,16 @@ from collections.abc import Iterable, Sequence
 
 from tilegrad._graph import dtypes, ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, cast, constant, expand, number, reshape
+from tilegrad._graph.node import (
+    Node,
+    cast,
+    constant,
+    detach,
+    expand,
+    number,
+    reshape,
+    with_derivative,
+)
 
 
 def squeezed(shape: Iterable[int]) -> ops.Shape:
@@ -108,7 +117,9 @@ def reduce(kind: str, x: Node, axes: Iterable[int]) -> Node:
     if not axes:
         return constant(0, shape, dtype) if kind in ("argmax", "variance") else cast(x, dtype)
     if x.size == 0:
-        return constant(0 if kind == "sum" or 0 in shape else math.nan, shape, dtype)
+        value = constant(0 if kind == "sum" or 0 in shape else math.nan, shape, dtype)
+        keeps_history = x.tracked and kind != "argmax"
+        return with_derivative(value, [x], lambda _: [detach(x)]) if keeps_history else value
     source = x if kind in ("max", "argmax") else cast(x, dtype)
     if kind == "mean":
         return reduce("sum", source, axes) / (x.size // math.prod(shape))
