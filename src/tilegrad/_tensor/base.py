@@ -144,6 +144,8 @@ class TensorBase:
         if self._gradient is None:
             value = self._value
             self._gradient = Cell(self._device, value.shape, value.dtype, present=False)
+            if self._trace is not None:  # Each call makes this tensor anew, without a gradient.
+                self._trace.presence[self._gradient] = False
         return self._gradient
 
     def _read_gradient(self) -> Node | None:
