@@ -2,6 +2,7 @@
 
 import math
 import operator
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
@@ -11,6 +12,7 @@ from tilegrad._backends.interface import Device
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, Operand
 from tilegrad._graph.ops import Shape
+from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.storage import Array, Storage, leaf
 from tilegrad._tensor.base import TensorBase
 
@@ -23,6 +25,8 @@ Dims: TypeAlias = int | Sequence[int] | None
 
 class Core(TensorBase):
     """The root of the classes that each give Tensor one family of methods."""
+
+    _bases: tuple[weakref.ref[Any], ...] = ()
 
     @property
     def shape(self) -> Shape:
@@ -67,8 +71,14 @@ class Core(TensorBase):
     def _view(self, node: Node) -> "Tensor":
         """The result of an operation that in PyTorch shares this tensor's memory."""
         view = result(node, self)
-        view._is_view = True
+        owner = self._value if isinstance(self._value, Cell) else self
+        view._bases = (*(each for each in self._bases if each() is not None), weakref.ref(owner))
         return view
+
+    @property
+    def _is_view(self) -> bool:  # type: ignore[override]
+        """A view whose bases are all gone may be written to: none of them could miss the write."""
+        return any(each() is not None for each in self._bases)
 
     def _operand(self, other: object) -> Operand:
         """The other side of an operator. NumPy data goes to this tensor's device."""

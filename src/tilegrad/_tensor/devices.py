@@ -19,7 +19,7 @@ def named(device: str) -> Device:
 
 
 def home(device: str | None) -> Device:
-    """Where a new tensor goes. In a trace, one meant for the CPU follows the rest of the program."""
+    """Where a new tensor goes. In a trace, one meant for the CPU follows the program."""
     chosen = named("cpu" if device is None else device)
     if (trace := active_trace.get()) and chosen.name != "cpu":
         trace.pin(chosen)

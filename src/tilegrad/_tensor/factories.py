@@ -18,8 +18,8 @@ from tilegrad._tensor.devices import HostRandom, home
 from tilegrad._tensor.tensor import Tensor
 
 Sizes = int | Sequence[int]
-RANDOM_BITS = 23
-"""So many leading bits of a uniform float32 draw are random."""
+RANDOM_BITS = 24
+"""A uniform draw is a whole number of so many bits, scaled to below one."""
 
 
 class Options(TypedDict, total=False):
@@ -60,7 +60,8 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
         return copied.requires_grad_(options.get("requires_grad", False))
     array = np.asarray(data)
     dtype = _dtype(options, dtypes.from_numpy(array.dtype))
-    array = array.astype(dtypes.to_numpy(dtype), copy=False)
+    if array.dtype != dtypes.to_numpy(dtype):
+        array = np.asarray(data, dtypes.to_numpy(dtype))  # Python integers that overflow raise.
     return _made(leaf(Storage.of(array, home(options.get("device")))), options)
 
 
@@ -144,8 +145,10 @@ def randint(
     **options: Unpack[Options],
 ) -> Tensor:
     """randint(high, size) or randint(low, high, size): uniform from `low` to `high` - 1."""
-    if isinstance(high, Sequence) or high is None:
-        low, high, size = 0, low, size if high is None else high
+    if isinstance(high, Sequence):
+        high, size = None, high
+    if high is None:
+        low, high = 0, low
     if size is None or not 0 < high - low <= 2**32:
         raise ValueError(f"randint needs a size, and 1 to 2**32 values from {low} to {high}")
     device, bits = home(options.get("device")), constant(0, (), DType.int64)

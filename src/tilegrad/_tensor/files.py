@@ -8,7 +8,6 @@ the tensors: scalars are themselves, and all else is an object of one item, {kin
 import json
 import math
 import os
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -92,7 +91,7 @@ def save(obj: Any, f: str | os.PathLike[str]) -> None:
     path = Path(f).resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {f}: create the folder {path.parent} first")
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    partial = path.with_name(f".{os.urandom(8).hex()}.partial")
     try:
         with partial.open("wb") as file:
             file.write(contents)
@@ -134,5 +133,5 @@ def load(
         )
     try:
         return _unpacked(json.loads(metadata[_STRUCTURE_KEY]), arrays, map_location)
-    except (KeyError, json.JSONDecodeError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{f} is damaged: its metadata does not match its tensors") from error

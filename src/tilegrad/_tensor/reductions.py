@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tilegrad._graph import layers, shapes
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, apply, cast, detach, reshape, where, widen, with_derivative
+from tilegrad._runtime import effects
 from tilegrad._tensor.arithmetic import inverted, power
 from tilegrad._tensor.core import Core, Dims, axes_of, axis_of, checked_dtype, result
 
@@ -30,6 +31,11 @@ def _floats(x: Node, what: str) -> Node:
     if not x.dtype.is_floating_point:
         raise TypeError(f"{what} needs floats, not {x.dtype}; convert with .float()")
     return x
+
+
+def _statistic_type(dtype: DType) -> DType:
+    """Under mixed precision, sums and statistics stay float32."""
+    return DType.float32 if dtype is effects.precision() else dtype
 
 
 def _root(x: Node, degree: float) -> Node:
@@ -82,14 +88,15 @@ class Reductions(Core):
         self, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
     ) -> "Tensor":
         x, axes = self._read_as(dtype), axes_of(dim, self.shape)
-        dtype = dtype or (x.dtype if x.dtype.is_floating_point else DType.int64)
+        dtype = dtype or (_statistic_type(x.dtype) if self.is_floating_point() else DType.int64)
         return self._reduced(shapes.reduce("sum", x, axes), axes, keepdim, dtype)
 
     def mean(
         self, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
     ) -> "Tensor":
         x, axes = _floats(self._read_as(dtype), "a mean"), axes_of(dim, self.shape)
-        return self._reduced(shapes.reduce("mean", x, axes), axes, keepdim, x.dtype)
+        dtype = dtype or _statistic_type(x.dtype)
+        return self._reduced(shapes.reduce("mean", x, axes), axes, keepdim, dtype)
 
     def var(
         self,
@@ -102,7 +109,7 @@ class Reductions(Core):
         dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
         axes = axes_of(dim, self.shape)
         variance = _variance(self._read(), axes, unbiased, correction)
-        return self._reduced(variance, axes, keepdim, self.dtype)
+        return self._reduced(variance, axes, keepdim, _statistic_type(self.dtype))
 
     def std(
         self,
@@ -115,21 +122,21 @@ class Reductions(Core):
         dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
         axes = axes_of(dim, self.shape)
         variance = _variance(self._read(), axes, unbiased, correction)
-        return self._reduced(_root(variance, 2), axes, keepdim, self.dtype)
+        return self._reduced(_root(variance, 2), axes, keepdim, _statistic_type(self.dtype))
 
     def norm(self, p: float | str = "fro", dim: Dims = None, keepdim: bool = False) -> "Tensor":
         if isinstance(p, str) and p != "fro":
             raise ValueError(f"the norm {p!r} is not supported; give a number or 'fro'")
         axes = axes_of(dim, self.shape)
         norm = vector_norm(_floats(self._read(), "a norm"), 2 if isinstance(p, str) else p, axes)
-        return self._reduced(norm, axes, keepdim, self.dtype)
+        return self._reduced(norm, axes, keepdim, _statistic_type(self.dtype))
 
     def logsumexp(self, dim: Dims, keepdim: bool = False) -> "Tensor":
         x, axes = widen(self._read()), axes_of(dim, self.shape)
         top = shapes.reduce("max", detach(x), axes)
         top = where(apply("abs", top) < math.inf, top, 0)
         total = apply("log", shapes.reduce("sum", apply("exp", x - top), axes)) + top
-        dtype = self.dtype if self.is_floating_point() else DType.float32
+        dtype = _statistic_type(self.dtype) if self.is_floating_point() else DType.float32
         return self._reduced(total, axes, keepdim, dtype)
 
     def amax(self, dim: Dims = (), keepdim: bool = False) -> "Tensor":
@@ -199,4 +206,4 @@ class Reductions(Core):
     def _along(self, layer: Callable[[Node, int], Node], dim: int, dtype: DType | None) -> "Tensor":
         x = _floats(self._read_as(dtype), "softmax")
         y = layer(reshape(x, x.shape or (1,)), axis_of(dim, x.shape))
-        return result(reshape(cast(y, x.dtype), x.shape), self)
+        return result(reshape(cast(y, dtype or _statistic_type(x.dtype)), x.shape), self)

@@ -69,11 +69,12 @@ class Tensor(Arithmetic, Indexing, Reductions, Reshaping):
         source = self._device
         if target in (None, source) and dtype in (None, self.dtype) and not copy:
             return self
-        node = cast(self._read(), dtype or self.dtype)
-        if target is None or target is source:
-            return result(node, self)
-        if trace := active_trace.get():
+        trace = active_trace.get()
+        # Until a trace has a device, its arguments claim to be on the CPU, which decides nothing.
+        if trace and target and (trace.pinned or target.name != "cpu"):
             trace.pin(target)
+        node = cast(self._read(), dtype or self.dtype)
+        if trace or target is None or target is source:
             return result(node, self)
         Context.of(source).raise_failed_check()
         return Tensor._result(_carried(node, source, target), target)

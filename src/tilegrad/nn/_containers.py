@@ -11,7 +11,7 @@ from tilegrad.nn._module import Module
 class _Ordered(Module):
     """What Sequential and ModuleList share: the behaviour of a list."""
 
-    def _name(self, index: int) -> str:
+    def _name_at(self, index: int) -> str:
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"index {index} is out of range for {len(self)} modules")
         return list(self._modules)[index]
@@ -22,15 +22,15 @@ class _Ordered(Module):
         self.extend(modules)
 
     def __len__(self) -> int:
-        self._watch()
+        self._join_trace()
         return len(self._modules)
 
     def __iter__(self) -> Iterator[Any]:
-        self._watch()
+        self._join_trace()
         return iter(self._modules.values())
 
     def __setitem__(self, index: int, module: Module) -> None:
-        self.add_module(self._name(index), module)
+        self.add_module(self._name_at(index), module)
 
     def __delitem__(self, index: int | slice) -> None:
         modules = list(self)
@@ -72,9 +72,9 @@ class Sequential(_Ordered):
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            self._watch()
+            self._join_trace()
             return Sequential(dict(list(self._modules.items())[index]))
-        return self._modules[self._name(index)]
+        return self._modules[self._name_at(index)]
 
     def forward(self, input: Any) -> Any:
         for module in self:
@@ -90,7 +90,7 @@ class ModuleList(_Ordered):
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return ModuleList(list(self)[index])
-        return self._modules[self._name(index)]
+        return self._modules[self._name_at(index)]
 
 
 class ModuleDict(Module):
@@ -100,12 +100,12 @@ class ModuleDict(Module):
         super().__init__()
         self.update(modules or {})
 
-    def _held(self) -> dict[str, Any]:
-        self._watch()
+    def _traced_modules(self) -> dict[str, Any]:
+        self._join_trace()
         return self._modules
 
     def __getitem__(self, key: str) -> Any:
-        return self._held()[key]
+        return self._traced_modules()[key]
 
     def __setitem__(self, key: str, module: Module) -> None:
         self.add_module(key, module)
@@ -115,19 +115,19 @@ class ModuleDict(Module):
         Changes.note()
 
     def __len__(self) -> int:
-        return len(self._held())
+        return len(self._traced_modules())
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._held())
+        return iter(self._traced_modules())
 
     def keys(self) -> KeysView[str]:
-        return self._held().keys()
+        return self._traced_modules().keys()
 
     def values(self) -> ValuesView[Any]:
-        return self._held().values()
+        return self._traced_modules().values()
 
     def items(self) -> ItemsView[str, Any]:
-        return self._held().items()
+        return self._traced_modules().items()
 
     def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
         for key, module in dict(modules).items():

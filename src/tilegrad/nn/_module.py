@@ -1,13 +1,16 @@
 """Module: a tree of layers, with their parameters and buffers."""
 
 import textwrap
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from tilegrad._graph.dtypes import DType
-from tilegrad._runtime.cell import Changes
+from tilegrad._graph.node import Node
+from tilegrad._runtime import effects
+from tilegrad._runtime.cell import Cell, Changes
 from tilegrad._runtime.storage import Array
 from tilegrad._runtime.trace import active_trace, refuse_while_tracing
 from tilegrad._tensor.tensor import Tensor, destination
@@ -15,6 +18,7 @@ from tilegrad._trace.surroundings import Tracked
 from tilegrad.nn._parameter import Parameter, check_state_dtype
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
+_loans: weakref.WeakKeyDictionary[Cell, list[weakref.ref[Tensor]]] = weakref.WeakKeyDictionary()
 
 
 class IncompatibleKeys(NamedTuple):
@@ -26,6 +30,26 @@ def _joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
+def _lent(buffer: Tensor | None) -> Tensor | None:
+    """In a trace, a handle that follows a buffer only until the attribute is assigned."""
+    trace = active_trace.get()
+    if trace is None or buffer is None or buffer._is_variable:
+        return buffer
+    cell = buffer._cell()
+    trace.pin(cell.device)
+    handle = Tensor._holding(cell, trace)
+    _loans.setdefault(cell, []).append(weakref.ref(handle))
+    return handle
+
+
+def _rebind(cell: Cell, value: Node) -> None:
+    """Assignment in a trace must write the cell, but names for the old tensor keep its value."""
+    for loan in _loans.pop(cell, ()):
+        if (handle := loan()) is not None:
+            handle._value = effects.read(cell)
+    effects.write({cell: value})
+
+
 class Module(Tracked):
     """Subclass it, assign parameters and modules as attributes, and define `forward`."""
 
@@ -33,10 +57,10 @@ class Module(Tracked):
     _parameters: dict[str, Parameter | None]
     _buffers: dict[str, Tensor | None]
     _modules: dict[str, "Module | None"]
-    _transient: set[str]
+    _unsaved_buffers: set[str]
 
     def __init__(self) -> None:
-        vars(self).update({name: {} for name in _REGISTRIES}, training=True, _transient=set())
+        vars(self).update({name: {} for name in _REGISTRIES}, training=True, _unsaved_buffers=set())
 
     def _undefined_forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} cannot be called: define its forward()")
@@ -44,10 +68,10 @@ class Module(Tracked):
     forward: Callable[..., Any] = _undefined_forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._watch()
+        self._join_trace()
         return self.forward(*args, **kwargs)
 
-    def _watch(self) -> None:
+    def _join_trace(self) -> None:
         """Make the active trace depend on this module's attributes."""
         if trace := active_trace.get():
             trace.watched[id(self)] = self
@@ -55,16 +79,17 @@ class Module(Tracked):
     def __getattr__(self, name: str) -> Any:
         for registry in _REGISTRIES:
             if name in vars(self).get(registry, ()):
-                self._watch()
-                return vars(self)[registry][name]
+                self._join_trace()
+                member = vars(self)[registry][name]
+                return _lent(member) if registry == "_buffers" else member
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
         own = vars(self)
         if isinstance(value, Parameter) or name in own.get("_parameters", ()):
-            self._register("_parameters", name, value, Parameter)
+            self._register_member("_parameters", name, value, Parameter)
         elif isinstance(value, Module) or name in own.get("_modules", ()):
-            self._register("_modules", name, value, Module)
+            self._register_member("_modules", name, value, Module)
         elif name in own.get("_buffers", ()):
             self._set_buffer(name, value)
         else:
@@ -76,10 +101,10 @@ class Module(Tracked):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         for names in vars(self), self._parameters, self._buffers, self._modules:
             names.pop(name, None)
-        self._transient.discard(name)
+        self._unsaved_buffers.discard(name)
         Changes.note()
 
-    def _register(self, registry: str, name: str, value: object, kind: type) -> None:
+    def _register_member(self, registry: str, name: str, value: object, kind: type) -> None:
         own = vars(self)
         if registry not in own:
             raise AttributeError(f"call super().__init__() before assigning {name!r}")
@@ -94,31 +119,30 @@ class Module(Tracked):
 
     def _set_buffer(self, name: str, value: Tensor | None) -> None:
         old = self._buffers[name]
-        if value is old:
+        if value is not None and old is not None and value._value is old._value:
             return
         if active_trace.get() is None:
-            self.register_buffer(name, value, name not in self._transient)
+            self.register_buffer(name, value, name not in self._unsaved_buffers)
         elif old is None or value is None or (old.shape, old.dtype) != (value.shape, value.dtype):
             refuse_while_tracing(f"the buffer {name!r} changes shape or type", "Keep them fixed.")
         else:
-            old.copy_(value)
+            _rebind(old._cell(), value._read())
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
-        self._register("_parameters", name, param, Parameter)
+        self._register_member("_parameters", name, param, Parameter)
 
     def add_module(self, name: str, module: "Module | None") -> None:
-        self._register("_modules", name, module, Module)
+        self._register_member("_modules", name, module, Module)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """State that is not learned. It moves with the module and, if `persistent`, is saved."""
-        self._register("_buffers", name, tensor, Tensor)
-        if tensor is not None:
-            tensor._cell()
-            tensor._is_view = False
-        (self._transient.discard if persistent else self._transient.add)(name)
+        if isinstance(tensor, Tensor) and not isinstance(tensor._value, Cell):
+            tensor = Tensor._holding(Cell.of(tensor._download(), tensor._device))
+        self._register_member("_buffers", name, tensor, Tensor)
+        (self._unsaved_buffers.discard if persistent else self._unsaved_buffers.add)(name)
 
     def named_children(self) -> Iterator[tuple[str, "Module"]]:
-        self._watch()
+        self._join_trace()
         seen = set()
         for name, child in self._modules.items():
             if child is not None and id(child) not in seen:
@@ -136,7 +160,7 @@ class Module(Tracked):
             path, module = waiting.pop()
             if not (remove_duplicate and id(module) in seen):
                 seen.add(id(module))
-                module._watch()
+                module._join_trace()
                 yield path, module
                 children = reversed(module._modules.items())
                 waiting += [(_joined(path, name), m) for name, m in children if m is not None]
@@ -144,7 +168,7 @@ class Module(Tracked):
     def modules(self) -> Iterator["Module"]:
         return (module for _, module in self.named_modules())
 
-    def _members(
+    def _named_members(
         self, registry: str, prefix: str, recurse: bool, remove_duplicate: bool
     ) -> Iterator[tuple[str, Any]]:
         seen = set()
@@ -159,7 +183,7 @@ class Module(Tracked):
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
-        return self._members("_parameters", prefix, recurse, remove_duplicate)
+        return self._named_members("_parameters", prefix, recurse, remove_duplicate)
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
         return (parameter for _, parameter in self.named_parameters(recurse=recurse))
@@ -167,7 +191,7 @@ class Module(Tracked):
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
-        return self._members("_buffers", prefix, recurse, remove_duplicate)
+        return self._named_members("_buffers", prefix, recurse, remove_duplicate)
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
@@ -224,22 +248,22 @@ class Module(Tracked):
     def cuda(self, device: int = 0) -> Self:
         return self.to(f"cuda:{device}")
 
-    def _state(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    def _named_state(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
         for path, module in self.named_modules(remove_duplicate=False):
             for name, state in *module._parameters.items(), *module._buffers.items():
-                if state is not None and name not in module._transient:
+                if state is not None and name not in module._unsaved_buffers:
                     yield prefix + _joined(path, name), state
 
     def state_dict(self, *, prefix: str = "") -> dict[str, Tensor]:
         """A snapshot of parameters and persistent buffers: later training does not change it."""
-        return {name: state.detach() for name, state in self._state(prefix)}
+        return {name: state.detach() for name, state in self._named_state(prefix)}
 
     def load_state_dict(
         self, state_dict: Mapping[str, Tensor | Array], strict: bool = True
     ) -> IncompatibleKeys:
         """Copy tensors or NumPy arrays into the module. After an error, nothing has changed."""
         refuse_while_tracing("weights are loaded", "Load them before the call.")
-        own = dict(self._state())
+        own = dict(self._named_state())
         arrays = {name: np.asarray(state_dict[name]) for name in own if name in state_dict}
         # Files from before batch norm counted its batches lack that key, and PyTorch allows it.
         missing = [n for n in own if n not in arrays and not n.endswith("num_batches_tracked")]

@@ -64,7 +64,7 @@ def _batch_norm(
             f"{list(x.shape)} has {count}; use a larger batch, drop the last one, or call .eval()"
         )
     mean, variance = layers.moments(x, [0, *range(2, x.rank)])
-    y = result(layers.normalise(x, mean, variance, weight, bias, eps), input, *affine)
+    output = result(layers.normalise(x, mean, variance, weight, bias, eps), input, *affine)
     latest = (old_mean, mean), (old_variance, variance * (count / (count - 1)))
     effects.write(
         {
@@ -73,7 +73,7 @@ def _batch_norm(
             if statistic is not None
         }
     )
-    return y
+    return output
 
 
 def batch_norm(

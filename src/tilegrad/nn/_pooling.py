@@ -124,7 +124,7 @@ def _output_size(images: Images, output_size: OutputSize) -> ops.Pair:
     if isinstance(output_size, Sequence):
         own = images.size[-images.dimensions :]
         output_size = [own[a % len(own)] if n is None else n for a, n in enumerate(output_size)]
-    size = images.pair(output_size, "output_size")  # type: ignore[arg-type]
+    size = images.pair(output_size, "output_size")
     if min(*size, *images.size) < 1:
         raise ValueError(f"cannot pool {list(images.input.shape)} to {output_size}: one is empty")
     return size

@@ -4,7 +4,6 @@ The numbers are drawn on the host, so a seed gives the same model on every devic
 """
 
 import math
-import statistics
 
 import numpy as np
 
@@ -82,6 +81,8 @@ def trunc_normal_(
     tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0
 ) -> Tensor:
     """Normal, but within [a, b]: values that fall outside are drawn again, from inside."""
+    import statistics
+
     generator, normal = HostRandom.generator(), statistics.NormalDist(mean, std)
     values = generator.normal(mean, std, tensor.shape)
     outside = (values < a) | (values > b)
