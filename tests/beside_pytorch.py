@@ -1,0 +1,97 @@
+"""Runs one Python expression on tilegrad and on PyTorch in float64, and compares all it gives.
+
+An expression's free names are `T` (the library), `F`, `nn`, and the entries of a dict of arrays.
+"""
+
+import numpy as np
+import pytest
+
+import tilegrad as tg
+
+torch = pytest.importorskip("torch")
+
+TOLERANCE = 2e-5
+"""About 170 float32 roundings, of the largest value in a tensor."""
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def whole(low, high, *shape, seed=0):
+    return np.random.default_rng([seed, *shape]).integers(low, high, shape)
+
+
+def evaluate(expression, library, **values):
+    names = {"T": library, "nn": library.nn, "F": library.nn.functional, "np": np}
+    return eval(expression, {**names, "inf": np.inf, **values})
+
+
+def to_torch(array):
+    floats = array.dtype == np.float32
+    return torch.tensor(array, dtype=torch.float64 if floats else None, requires_grad=floats)
+
+
+def to_tilegrad(array, device):
+    return tg.tensor(array, device=device, requires_grad=array.dtype == np.float32)
+
+
+def assert_matches(actual, expected, what):
+    expected = expected.detach()
+    kind = str(expected.dtype).replace("torch", "tilegrad").replace("float64", "float32")
+    assert (actual.shape, str(actual.dtype)) == (tuple(expected.shape), kind), what
+    if expected.is_floating_point():
+        expected = expected.double().numpy()
+        scale = np.abs(expected[np.isfinite(expected)]).max(initial=0.1)
+        actual = actual.numpy().astype(np.float64)
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=TOLERANCE * scale, err_msg=what)
+    else:
+        np.testing.assert_array_equal(actual.numpy(), expected.numpy(), err_msg=what)
+
+
+def backward_from(outputs, make):
+    """Send a random gradient into every output that takes one."""
+    terms = [
+        (output * make(normal(*output.shape, seed=100 + number))).sum()
+        for number, output in enumerate(outputs)
+        if output.requires_grad
+    ]
+    if terms:
+        sum(terms).backward()
+
+
+def assert_same_gradients(ours, theirs):
+    for name, expected in theirs.items():
+        assert (ours[name].grad is None) == (expected.grad is None), f"gradient of {name}"
+        if expected.grad is not None:
+            assert_matches(ours[name].grad, expected.grad, f"gradient of {name}")
+
+
+def compare(expression, arrays, device, wrap=tg.compile, **functions):
+    expression = f"[{expression}]"
+    used = {
+        name: arrays[name] for name in compile(expression, "", "eval").co_names if name in arrays
+    }
+    theirs = {name: to_torch(array) for name, array in used.items()}
+    expected = evaluate(expression, torch, **theirs, **functions)
+    backward_from(expected, torch.tensor)
+
+    def run(tensors):
+        outputs = evaluate(expression, tg, **tensors, **functions)
+        backward_from(outputs, lambda array: tg.tensor(array, device=device))
+        return outputs
+
+    ours = {name: to_tilegrad(array, device) for name, array in used.items()}
+    for number, pair in enumerate(zip(wrap(run)(ours), expected, strict=True)):
+        assert_matches(*pair, f"output {number}")
+    assert_same_gradients(ours, theirs)
+
+
+def eagerly(function):
+    return function
+
+
+def table(text):
+    """A test's cases, one expression to a line."""
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    return pytest.mark.parametrize("expression", lines)
