@@ -102,6 +102,12 @@ def test_labels_are_positions_among_named_classes(tmp_path):
         load_held_out(tmp_path, (1, 3, 5), ["a", "b"])
 
 
+def test_fashion_mnist_matches_a_models_classes_by_name():
+    plain = load_held_out(None, (1, 28, 28), _fashion.CLASSES)
+    backwards = load_held_out(None, (1, 28, 28), _fashion.CLASSES[::-1])
+    np.testing.assert_array_equal(backwards.labels, 9 - plain.labels)
+
+
 def test_the_sample_is_the_beginning_of_debians_copy():
     if not _fashion.INSTALLED.is_dir():
         pytest.skip("needs Debian's dataset-fashion-mnist")

@@ -82,10 +82,11 @@ def _parse(file: BinaryIO, path: Path, ranks: Sequence[int]) -> Array:
     return np.frombuffer(content, np.uint8).reshape(sizes)
 
 
-def read(path: Path, classes: Sequence[str] | None = None) -> Images:
-    """A file of images with the labels beside it.
+def read(path: Path, classes: Sequence[str] | None, names: Sequence[str] | None) -> Images:
+    """A file of images with the labels beside it, matched to the `classes` of a model, if any.
 
-    A label's name is its number. Only if `classes` has other names is it a position among them.
+    A label is called by its number, or by its place in `names`. If only the model has names, a
+    label is a place among those.
     """
     labels_path = _labels_beside(path)
     pixels, labels = read_array(path, (3, 4)), read_array(labels_path, (1,))
@@ -100,8 +101,10 @@ def read(path: Path, classes: Sequence[str] | None = None) -> Images:
             "with 1 or 3 channels last"
         )
     numbers, places = np.unique(labels, return_inverse=True)
-    names = [str(number) for number in numbers]
-    classes = names if classes is None else classes
+    numerals = [str(number) for number in numbers]
+    classes = classes or names or numerals
     if all(name.isdecimal() for name in classes):
-        labels = positions(names, classes, labels_path)[places]
+        labels = positions(numerals, classes, labels_path)[places]
+    elif names:
+        labels = positions(names, classes, labels_path)[labels]
     return Images(pixels.reshape(*pixels.shape[:3], -1), labels, classes, str(path))

@@ -28,7 +28,7 @@ class _Parts:
     def read(self, part: Path, shape: ImageShape | int, classes: Sequence[str] | None) -> Images:
         if part.is_dir():
             return _folders.read(part, shape, classes)
-        images = _idx.read(part, classes or self.classes)
+        images = _idx.read(part, classes, self.classes)
         if not isinstance(shape, int) and images.shape != shape:
             raise InputError(
                 f"the images in {part} are {spelled(images.shape)}, and the model is trained on "
