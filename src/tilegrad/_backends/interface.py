@@ -33,12 +33,23 @@ class Target(ABC):
     `tensor_cores`: it has matrix instructions for bfloat16.
     """
 
-    machine: Machine
     pads_images = False
     tensor_cores = False
 
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.tuned: dict[str, str] = {}
+
     @abstractmethod
-    def plan_product(self, product: Product) -> Plan: ...
+    def plans(self, product: Product) -> Sequence[Plan]:
+        """Every way in which this target can compute `product`."""
+
+    def plan_product(self, product: Product) -> Plan:
+        """The plan whose label `tuned` holds for the product's key, or else the likely fastest."""
+        plans = self.plans(product)
+        if label := self.tuned.get(product.key):
+            plans = [plan for plan in plans if plan.label == label] or plans
+        return min(plans, key=lambda plan: plan.cycles())
 
     @abstractmethod
     def source(self, kernel: tl.Kernel) -> str: ...

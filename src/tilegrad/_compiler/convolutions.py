@@ -21,7 +21,7 @@ def depthwise(node: Node, op: ops.ConvPass) -> Node:
         terms = reshape(first, (*first.shape, 1)) * taps
         return cast(shapes.fold(terms, op.window, node.shape[2:]), node.dtype)
     terms = shapes.patches(first, op.window) * taps
-    return cast(reshape(shapes.reduce("sum", terms, [4]), node.shape), node.dtype)
+    return reshape(cast(shapes.reduce("sum", terms, [4]), node.dtype), node.shape)
 
 
 def is_stem(node: Node, op: ops.ConvPass) -> bool:

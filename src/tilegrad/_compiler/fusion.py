@@ -21,6 +21,7 @@ from tilegrad._graph.shapes import squeezed
 from tilegrad._kernels.accumulators import Totals
 from tilegrad._kernels.matmul.epilogue import MOST_FIELDS
 from tilegrad._kernels.matmul.problem import column_axis
+from tilegrad._kernels.scatter import SumRows
 
 MOST_BUFFERS = 24
 """Keeps a kernel's arguments, and its registers, within bounds."""
@@ -105,9 +106,7 @@ class Fuser:
         makers = {self.home[x] for x in reads if x in self.home}
         siblings = {g for x in reads if 4 * x.size >= node.size for g in self.readers[x]} - makers
         stage = None
-        for group in (
-            [] if has_own_kernel(node) else _latest_first(makers) + _latest_first(siblings)
-        ):
+        for group in [] if has_own_kernel(node) else _in_order(makers)[::-1] + _in_order(siblings):
             stage = self._stage_for(group, node, shape, reads)
             patient = group in makers and not group.urgent
             if stage and self._can_follow(group, makers, may_wait=patient):
@@ -138,24 +137,26 @@ class Fuser:
             return None
         if stages == {"tail"}:
             return "tail" if shape == group.tail_shape and not is_long_reduction(node) else None
-        if group.head and isinstance(node.op, ops.Reduce) and not is_long_reduction(node):
+        if group.head and isinstance(node.op, ops.Reduce | SumRows) and not is_long_reduction(node):
             return None
         fits = not is_long_reduction(node) or _takes_reduction(group, node)
         return "body" if shape == group.shape and fits else None
 
     def _place_write(self, write: Write) -> None:
-        """A write joins its value's group if all other readers of the old value can go first."""
-        group = self.home[write.value]
-        stage = group.stage_of(write.value)
-        earlier = set(self.readers[write.target])
+        """A write joins a group that has its value, if the old value's readers can all go first."""
+        home = self.home[write.value]
         vetoer = self.home.get(write.veto) if write.veto else None
-        in_place = group.reads.get(write.target, stage) == stage and vetoer is not group
-        closed = group.head is not None and not group.has_epilogue
-        earlier |= {vetoer} if vetoer else set()
-        if closed or not in_place or not self._can_follow(group, earlier, may_wait=True):
-            earlier.add(group)
-            group = self._new_group(squeezed(write.value.shape))
-            self._note_reads(group, {write.value: True}, "body")
+        earlier = {home, *self.readers[write.target], *filter(None, [vetoer])}
+        holders = [g for g in self.readers[write.value] if g.reads[write.value] == "body"]
+        for group in home, *holders:
+            stage = group.stage_of(write.value)
+            in_place = group.reads.get(write.target, stage) == stage and vetoer is not group
+            takes_stores = group.head is None or group.has_epilogue
+            if in_place and takes_stores and self._can_follow(group, earlier, may_wait=True):
+                break
+        else:
+            group, stage = self._new_group(squeezed(write.value.shape)), "body"
+            self._note_reads(group, {write.value: True}, stage)
         if write.veto:
             self._note_reads(group, {write.veto: False}, stage)
         group.writes.append(write)
@@ -202,5 +203,5 @@ class Fuser:
         return result
 
 
-def _latest_first(groups: set[Group]) -> list[Group]:
-    return sorted(groups, key=lambda group: -group.number)
+def _in_order(groups: set[Group]) -> list[Group]:
+    return sorted(groups, key=lambda group: group.number)

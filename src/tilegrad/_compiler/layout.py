@@ -10,6 +10,7 @@ from tilegrad._graph import ops
 from tilegrad._graph.node import Node
 from tilegrad._graph.ops import Shape
 from tilegrad._graph.shapes import squeezed
+from tilegrad._kernels.scatter import SortByRow, SumRows
 from tilegrad._kernels.tiles import TileTransform
 from tilegrad._kernels.views import dense_strides, regrouped
 
@@ -92,11 +93,13 @@ class Layouts:
                 return CHANNELS_LAST, _FIRM
             case ops.ConvWeightGrad():
                 return cell_order(4), _FIRM
+            case ops.After():
+                return self._known[node.inputs[0]]
             case ops.Patches():
                 return (0, 2, 3, 4, 1), _FIRM
             case ops.Fold():
                 return CHANNELS_LAST, _FIRM
-            case ops.MatMul() | ops.ScatterAdd() | ops.Take():
+            case ops.MatMul() | SortByRow() | SumRows() | ops.Take():
                 return plain, _WEAK
             case ops.Expand() | ops.Constant() | ops.Iota() | ops.Random():
                 return plain, _ANY

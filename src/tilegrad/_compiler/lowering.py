@@ -22,7 +22,7 @@ from tilegrad._kernels.map import map_kernel
 from tilegrad._kernels.matmul.epilogue import FusedEpilogue, PartialSums
 from tilegrad._kernels.matmul.problem import products
 from tilegrad._kernels.pointwise import Evaluator, narrowed
-from tilegrad._kernels.scatter import Scatter
+from tilegrad._kernels.scatter import Sort, SortByRow
 from tilegrad._kernels.tiles import TileTransform, transform_kernel
 from tilegrad._kernels.views import View, unsqueeze
 
@@ -64,8 +64,10 @@ class Lowering:
         evaluator = Evaluator(fused.sources, {})
         if isinstance(head.op, TileTransform):
             return [transform_kernel(head, evaluator, self.views[head], self.machine)]
-        if isinstance(head.op, ops.ScatterAdd):
-            return [Scatter(head, evaluator, self.views[head].buffer, self.machine).kernel()]
+        if isinstance(head.op, SortByRow):
+            (indices,), out = head.inputs, self.views[head].buffer
+            sort = Sort(head.op.rows, lambda i, guard: evaluator.at(indices, (i,), guard), out)
+            return [sort.kernel(self.machine)]
         return self._contraction(head, fused)
 
     def _sweep(self, fused: Fused) -> list[tl.Kernel]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from tilegrad._backends.interface import Target
 from tilegrad._compiler.convolutions import depthwise, is_stem, space_to_depth
 from tilegrad._compiler.layout import CHANNELS_LAST, Layouts
+from tilegrad._compiler.recompute import again, is_recomputable
 from tilegrad._compiler.request import Entry, Request, Write, unpack
 from tilegrad._compiler.unpooling import sum_over_winners
 from tilegrad._compiler.winograd import choose_tile, winograd
@@ -16,6 +17,7 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, ancestry, cast, constant, widen
 from tilegrad._graph.ops import Pair
 from tilegrad._kernels.matmul.problem import Phase, overhang, phase_window
+from tilegrad._kernels.scatter import SortByRow, SumRows
 
 
 class Rewriter:
@@ -25,6 +27,8 @@ class Rewriter:
         self._unique: dict[tuple[object, ...], Node] = {}
         self._settled: dict[Node, Node] = {}
         self._padded: dict[Node, Node] = {}
+        self._normalised: set[Node] = set()
+        self._input_gradients: dict[Node, Node] = {}
 
     def run(self, request: Request) -> tuple[list[Node], list[Write]]:
         made: dict[int, Node] = {}
@@ -62,7 +66,13 @@ class Rewriter:
             fill = node.op.fill.value if isinstance(node.op, ops.Pad | ops.Patches) else 0
             return constant(fill, node.shape, node.dtype)
         if isinstance(node.op, ops.Reduce):
+            if node.op.kind == "variance":
+                self._normalised.add(inputs[0])
             return sum_over_winners(node)
+        if isinstance(node.op, ops.ScatterAdd):
+            (values, indices), rows = inputs, node.shape[0]
+            table = Node(SortByRow(rows), (indices,), (rows + 1 + 2 * indices.size,), DType.int32)
+            return Node(SumRows(), (values, table), node.shape, node.dtype)
         if isinstance(node.op, ops.MatMul):
             operands = [self._matrix(each, node.op.precision) for each in inputs]
             return Node(node.op, operands, node.shape, node.dtype)
@@ -112,11 +122,17 @@ class Rewriter:
         first, second = node.inputs
         if self.target.pads_images:
             first, op = self._with_borders(node, op)
+        first = self._images(first, op.precision)
         if isinstance(op, ops.ConvWeightGrad):
             second = self._padded.get(second) or self._images(second, op.precision)
+            if self.target.machine.gpu and is_recomputable(first, self._normalised):
+                first = again(first, after=self._input_gradients.get(second, second))
         else:
             second = self._weights(second, op.precision)
-        return Node(op, (self._images(first, op.precision), second), node.shape, node.dtype)
+        result = self._settle(Node(op, (first, second), node.shape, node.dtype))
+        if isinstance(op, ops.ConvInputGrad):
+            self._input_gradients[first] = result
+        return result
 
     def _with_borders(self, node: Node, op: ops.ConvPass) -> tuple[Node, ops.ConvPass]:
         """The windowed operand with zeros around it, and the pass that needs no more of them."""

@@ -12,6 +12,7 @@ from tilegrad._graph import ops
 from tilegrad._graph.node import Node
 from tilegrad._graph.ops import Shape
 from tilegrad._graph.shapes import squeezed
+from tilegrad._kernels.scatter import SortByRow, SumRows
 from tilegrad._kernels.tiles import Tile, TileTransform
 
 SHORT_SUM = 32
@@ -30,7 +31,7 @@ def is_long_reduction(node: Node) -> bool:
 
 
 def has_own_kernel(node: Node) -> bool:
-    return isinstance(node.op, ops.Contraction | ops.ScatterAdd | TileTransform)
+    return isinstance(node.op, ops.Contraction | SortByRow | TileTransform)
 
 
 def base_of(node: Node) -> Node:
@@ -72,8 +73,10 @@ def _cost(node: Node, inputs: Sequence[float]) -> float:
 
 
 def choose_roots(nodes: Sequence[Node], wanted: Iterable[Node]) -> set[Node]:
-    roots = set(wanted) | operand_bases(nodes)
-    roots |= {n for n in nodes if isinstance(n.op, ops.Input | ops.Reduce) or has_own_kernel(n)}
+    needed = roots = set(wanted) | operand_bases(nodes)
+    roots = roots | {
+        n for n in nodes if isinstance(n.op, ops.Input | ops.Reduce | SumRows) or has_own_kernel(n)
+    }
     readers: Counter[Node] = Counter()
     visits = dict.fromkeys(nodes, 1.0)
     for node in reversed(nodes):
@@ -81,6 +84,12 @@ def choose_roots(nodes: Sequence[Node], wanted: Iterable[Node]) -> set[Node]:
         for x in set(node.inputs):
             readers[x] += readers[node] if passes_on else 1
             visits[x] = max(visits[x], _visits(node, x) * (visits[node] if passes_on else 1))
+
+    for node in nodes:  # A short sum that is only ever rounded is stored that way.
+        if node.op == ops.Elementwise("cast") and node.nbytes < (x := node.inputs[0]).nbytes:
+            short = isinstance(x.op, ops.Reduce) and not is_long_reduction(x)
+            if short and readers[x] == 1 and x not in needed:
+                roots = roots - {x} | {node}
 
     costs: dict[Node, float] = {}
     sources: dict[Node, frozenset[Node]] = {}
@@ -114,6 +123,8 @@ def _labels_behind(node: Node, labels: Labels, x: Node) -> Labels:
     behind: Sequence[int | None] = [_ELSEWHERE] * x.rank
     match node.op:
         case ops.Elementwise() | ops.Arrange() | ops.Expand():
+            behind = labels
+        case ops.After() if x.shape == node.shape:
             behind = labels
         case ops.Reduce(_, axes):
             behind = [_ELSEWHERE if axis in axes else each for axis, each in enumerate(labels)]

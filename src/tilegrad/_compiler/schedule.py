@@ -43,33 +43,59 @@ def direct_only(waits: Sequence[Iterable[int]]) -> list[tuple[int, ...]]:
 
 
 def bundled(kernels: Sequence[tl.Kernel], machine: Machine) -> list[tl.Kernel]:
-    """Small kernels share a first launch if they wait for nothing, and a last if nothing waits."""
+    """The same work in fewer launches."""
     if not machine.gpu:
         return list(kernels)
+    runs = (_riding_along if machine.in_order else _first_and_last)(kernels, machine)
+    return [launch for run in runs for launch in _bundles(run, machine)]
+
+
+def _can_share(kernel: tl.Kernel, machine: Machine) -> bool:
+    small = sum(each.nbytes for each in kernel.buffers) <= SMALL_BYTES
+    return small and kernel.threads == machine.threads and not (machine.emulated and kernel.locals)
+
+
+def _first_and_last(kernels: Sequence[tl.Kernel], machine: Machine) -> list[list[tl.Kernel]]:
+    """Small kernels share a first launch if they wait for nothing, and a last if nothing waits.
+
+    Bundles in between would tie branches together that can run side by side.
+    """
     waits = hazards(kernels)
     awaited = set().union(*waits)
     first, middle, last = [], [], []
     for number, kernel in enumerate(kernels):
-        if not _can_share(kernel, machine):
-            middle.append(kernel)
+        if kernel.operations or not _can_share(kernel, machine):
+            middle.append([kernel])
         elif number not in awaited:
             last.append(kernel)
+        elif waits[number]:
+            middle.append([kernel])
         else:
-            (middle if waits[number] else first).append(kernel)
-    return [*_bundles(first, machine), *middle, *_bundles(last, machine)]
+            first.append(kernel)
+    return [first, *middle, last]
 
 
-def _can_share(kernel: tl.Kernel, machine: Machine) -> bool:
-    if kernel.residents or kernel.threads != machine.threads:
-        return False
-    small = sum(each.nbytes for each in kernel.buffers) <= SMALL_BYTES
-    return small and not (machine.emulated and kernel.locals)
+def _riding_along(kernels: Sequence[tl.Kernel], machine: Machine) -> list[list[tl.Kernel]]:
+    """A small kernel takes along every later one that is ready. Last steps wait for company."""
+    waits = hazards(kernels)
+    awaited = set().union(*waits)
+    small = {number for number, kernel in enumerate(kernels) if _can_share(kernel, machine)}
+    order = sorted(range(len(kernels)), key=lambda number: number in small - awaited)
+    done: set[int] = set()
+    runs = []
+    for number in order:
+        if number not in done:
+            ready = [each for each in sorted(small - done) if waits[each] <= done]
+            run = ready if number in small else [number]
+            done.update(run)
+            runs.append([kernels[each] for each in run])
+    return runs
 
 
 def _bundles(kernels: Sequence[tl.Kernel], machine: Machine) -> list[tl.Kernel]:
     runs: list[list[tl.Kernel]] = []
     buffers: set[tl.Buffer] = set()
-    for kernel in kernels:
+    for kernel in sorted(kernels, key=lambda each: -each.operations):
         buffers.update(kernel.buffers)
         if not runs or len(buffers) > machine.most_arguments:
             runs.append([])

@@ -59,12 +59,17 @@ def choose_tile(node: Node, op: ops.ConvPass, machine: Machine) -> int | None:
 
     def cost(side: int) -> float:
         """In operations."""
-        points, tiles = (side + taps - 1) ** 2, images * ceil_div(height, side) * ceil_div(width, side)
+        points, tiles = (
+            (side + taps - 1) ** 2,
+            images * ceil_div(height, side) * ceil_div(width, side),
+        )
         transformed = points * (tiles * (inputs + outputs) + inputs * outputs)
-        moved = 4 * (2 * transformed + images * height * width * (inputs + outputs))
+        moved = 4 * (1.3 * transformed + images * height * width * (inputs + outputs))
         if points * tiles * max(inputs, outputs) * 4 > min(machine.largest_allocation, 2 << 30):
             return np.inf
-        launches = 4e8 if machine.gpu else 4e7
+        launches = (
+            4 * machine.launch_cycles * machine.units * machine.multipliers if machine.gpu else 4e7
+        )
         return 2.3 * points * tiles * inputs * outputs + moved * machine.balance + launches
 
     best = min(_TILES.get(taps, ()), key=cost, default=None)
@@ -89,7 +94,9 @@ def winograd(
         return Node(Tile(matrix, window, type(op).__name__), (x,), shape, DType.float32)
 
     def at_points(a: Node, b: Node, shape: ops.Shape) -> Node:
-        pointwise = replace(op, window=ops.Window((1, 1), (1, 1), (0, 0), (1, 1), tiles), groups=points)
+        pointwise = replace(
+            op, window=ops.Window((1, 1), (1, 1), (0, 0), (1, 1), tiles), groups=points
+        )
         return lower(Node(pointwise, (a, b), shape, DType.float32), pointwise)
 
     def restore(x: Node, matrix: Matrix, shape: ops.Shape) -> Node:

@@ -85,6 +85,11 @@ class Arrange(Op):
 
 
 @dataclass(frozen=True)
+class After(Op):
+    """The first input, but not to be computed before the second."""
+
+
+@dataclass(frozen=True)
 class View(Op):
     """Every element of the result is an element of the input."""
 

@@ -9,7 +9,7 @@ from tilegrad import _lang as tl
 from tilegrad._graph.node import Node
 from tilegrad._graph.ops import Shape
 from tilegrad._kernels.accumulators import Totals
-from tilegrad._kernels.machine import Machine
+from tilegrad._kernels.machine import Machine, power_of_two_below
 from tilegrad._kernels.pointwise import Evaluator
 from tilegrad._kernels.views import Coordinates, View, unsqueeze
 
@@ -65,11 +65,12 @@ class Fused:
         return Totals(self.reductions)
 
     def most_lanes(self, machine: Machine) -> int:
-        """A CPU's register, or what a GPU thread moves in 16 bytes of the narrowest floats."""
+        """A CPU's register. On a GPU, 16 bytes of the narrowest floats, if threads are left."""
         if not machine.gpu:
             return machine.lanes
         views = [*self.sources.values(), *(each.view for each in self.outputs)]
-        return 8 if any(view.buffer.dtype.itemsize == 2 for view in views) else 4
+        most = 8 if any(view.buffer.dtype.itemsize == 2 for view in views) else 4
+        return min(most, power_of_two_below(4 * self.size // (machine.units * machine.threads)))
 
     def coordinates(self, *positions: tuple[tl.Index, Sequence[int]]) -> Coordinates:
         """Coordinates from flat positions, each of which runs over some axes in memory order."""

@@ -6,23 +6,36 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
-    """`units` are cores or multiprocessors. `local_bytes` is a group's memory, or a core's L2.
+    """A CPU, or a GPU.
 
-    `balance` is how many float32 operations take as long as moving a byte of memory.
-    An `emulated` GPU is a CPU behind an OpenCL driver. Those compile long kernels slowly, and PoCL
-    3.1 miscompiles barriers within branches.
+    units               cores or multiprocessors
+    local_bytes         the memory that a group shares, or a core's L2 cache
+    threads             the most in a group
+    lanes, registers    the float32 vector registers of a core, or the scalar ones of a GPU's thread
+    multipliers         float32 multiply-adds a cycle on one unit of a GPU
+    balance             how many float32 operations take as long as moving a byte of memory
+    in_order            launches never overlap, and the host pays for each one
+    emulated            a CPU behind an OpenCL driver. Those compile long kernels slowly, and
+                        PoCL 3.1 miscompiles barriers within branches
     """
 
     units: int
     local_bytes: int
-    threads: int = 1
     gpu: bool = False
-    emulated: bool = False
-    balance: float = 16
+    threads: int = 1
     lanes: int = 4
-    registers: int = 32
+    registers: int = 128
+    multipliers: int = 128
+    balance: float = 16
+    fast_local_memory: bool = True
+    in_order: bool = False
+    emulated: bool = False
     most_arguments: int = 1 << 20
     largest_allocation: int = 1 << 62
+
+    @property
+    def launch_cycles(self) -> int:
+        return 12000 if self.in_order else 4000
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -17,10 +17,7 @@ def map_kernel(fused: Fused, machine: Machine) -> tl.Kernel:
 def _on_gpu(fused: Fused, machine: Machine) -> tl.Kernel:
     """A thread takes up to 16 bytes at a time. On large tensors it takes two, to overlap loads."""
     threads = machine.threads
-    most = fused.most_lanes(machine)
-    while most > 1 and fused.size < most * machine.units * threads // 4:
-        most //= 2
-    lanes = lanes_for(fused.inner, fused.size, most)
+    lanes = lanes_for(fused.inner, fused.size, fused.most_lanes(machine))
     vectors = fused.size // lanes
     repeats = 2 if vectors >= 16 * machine.units * threads else 1
     with tl.kernel(fused.name, ceil_div(vectors, threads * repeats), threads) as kernel:

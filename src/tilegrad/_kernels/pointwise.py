@@ -13,7 +13,7 @@ from tilegrad import _lang as tl
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node
-from tilegrad._kernels import random
+from tilegrad._kernels import random, scatter
 from tilegrad._kernels.accumulators import State, Totals
 from tilegrad._kernels.views import Coordinates, View, behind_view, dense_strides
 from tilegrad._lang import maths
@@ -84,7 +84,7 @@ class Evaluator:
                 return narrowed(at[axis].value(), node.dtype)
             case ops.Elementwise(name):
                 return self._elementwise(node, name, at, guard)
-            case ops.Arrange():
+            case ops.Arrange() | ops.After():
                 return self.at(node.inputs[0], at, guard)
             case ops.View():
                 return self.at(node.inputs[0], behind_view(node, at), guard)
@@ -98,6 +98,8 @@ class Evaluator:
                 return self._fold(node, window, at, guard)
             case ops.Take():
                 return self._take(node, at, guard)
+            case scatter.SumRows():
+                return self._sum_rows(node, at, guard)
             case ops.Reduce(_, axes):
                 return self._reduce(node, axes, at, guard)
             case ops.Random(draw, normal):
@@ -192,6 +194,21 @@ class Evaluator:
         rows = table.shape[0]
         row = maths.clamp(self.at(indices, at[: indices.rank], guard), 0, rows - 1)
         return self.at(table, (tl.symbol(row.to(tl.Type.INDEX), rows), *at[indices.rank :]), guard)
+
+    def _sum_rows(self, node: Node, at: Coordinates, guard: tl.Condition) -> tl.Value:
+        (values, table), (row, column) = node.inputs, at
+        lanes = max(row.lanes, 1 if isinstance(guard, bool) else guard.lanes)
+        if lanes > 1:  # Each lane has a list of its own to walk.
+            places = [(row.at_lane(each), column.at_lane(each)) for each in range(lanes)]
+            guards = [guard if isinstance(guard, bool) else guard[each] for each in range(lanes)]
+            return tl.pack([self.at(node, *each) for each in zip(places, guards, strict=True)])
+        return scatter.sum_row(
+            row,
+            (node.shape[0], values.shape[0]),
+            lambda place: tl.where(guard, self.at(table, (place,), guard), 0),
+            lambda position: self.at(values, (position, column)),
+            column.lanes,
+        )
 
     def _reduce(
         self, node: Node, axes: ops.Shape, at: Coordinates, guard: tl.Condition

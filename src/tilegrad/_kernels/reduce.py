@@ -199,11 +199,11 @@ class _GpuSkeleton:
             # Read whole cache lines if there is work for every unit, and else at least sectors.
             busy = self.columns * self.steps >= 32 * machine.units * threads
             across = min(32 if busy else max(2, 8 // r.lanes), power_of_two_above(self.columns))
-            self.down = min(max(1, threads // across), power_of_two_above(ceil_div(self.steps, 4)))
+            self.down = min(max(1, threads // across), power_of_two_above(ceil_div(self.steps, 2)))
         self.across = threads // self.down
         self.blocks = ceil_div(self.columns, self.across)
         turns = ceil_div(self.steps, self.down)
-        pieces = min(ceil_div(4 * machine.units, self.blocks), turns // 8) if turns > 24 else 1
+        pieces = min(ceil_div(4 * machine.units, self.blocks), turns // 3) if turns > 24 else 1
         self.unroll = min(4 if r.lanes < 8 else 2, power_of_two_above(turns))
         self.turns = ceil_div(turns, pieces * self.unroll)
         self.pieces = ceil_div(turns, self.turns * self.unroll)

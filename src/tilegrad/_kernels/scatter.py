@@ -1,102 +1,146 @@
 """out[row] = the sum of values[i] over all i with indices[i] = row: an embedding's gradient.
 
-Each group owns a band of rows and searches all the indices for them. So every element has one
-writer, who adds in a fixed order, and there are no atomics.
+First the positions i are sorted by row. That needs only the indices, so it runs beside the forward
+pass. Then each row gathers its own terms, in a fixed order and without atomics, inside whichever
+kernel reads the gradient.
 """
 
-import math
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from tilegrad import _lang as tl
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node
-from tilegrad._kernels.machine import Machine, ceil_div, power_of_two_above
-from tilegrad._kernels.pointwise import Evaluator
+from tilegrad._kernels.machine import Machine, ceil_div
 from tilegrad._lang import maths
 
 
-class Scatter:
-    def __init__(self, node: Node, evaluator: Evaluator, out: tl.Buffer, machine: Machine) -> None:
-        self.values, self.indices = node.inputs
-        self.rows, self.width = node.shape
-        self.evaluator, self.out, self.machine = evaluator, out, machine
-        self.lanes = math.gcd(self.width, machine.lanes)
-        self.vectors = self.width // self.lanes
-        self.band = ceil_div(self.rows, machine.units * (2 if machine.gpu else 4))
+@dataclass(frozen=True)
+class SortByRow(ops.Op):
+    """indices [count] to int32 [rows + 1 + 2 * count].
 
-    def kernel(self) -> tl.Kernel:
-        with tl.kernel(
-            "scatter_add", ceil_div(self.rows, self.band), self.machine.threads
-        ) as kernel:
-            first = tl.group_index() * self.band
-            (self._on_gpu if self.machine.gpu else self._on_cpu)(first)
+    These are: where each row's positions start, and the last row's end; the sorted positions; and
+    room for the kernel to work in.
+    """
+
+    rows: int
+
+
+@dataclass(frozen=True)
+class SumRows(ops.Op):
+    """(values [count, width], the result of SortByRow) to [rows, width]."""
+
+
+def sum_row(
+    row: tl.Index,
+    shape: tuple[int, int],
+    entry: Callable[[tl.Index], tl.Value],
+    term: Callable[[tl.Index], tl.Value],
+    lanes: int,
+) -> tl.Value:
+    """`shape` is (rows, count). `entry` reads the sorted table, and `term` a row of the values."""
+    rows, count = shape
+    start, stop = (_index(entry(row + each), count + 1) for each in range(2))
+    total = tl.zeros(lanes, "total")
+    with tl.loop("term", stop, start=start, unroll=2) as place:
+        total.set(total.get() + term(_index(entry(place + rows + 1), count)))
+    return total.get()
+
+
+def _index(value: tl.Value, count: int) -> tl.Index:
+    return tl.symbol(value.to(tl.Type.INDEX), count)
+
+
+def _zero() -> tl.Value:
+    return tl.literal(0, tl.Type.I32)
+
+
+class Sort:
+    """`index(i, guard)` reads indices[i]."""
+
+    def __init__(
+        self, rows: int, index: Callable[[tl.Index, tl.Condition], tl.Value], out: tl.Buffer
+    ) -> None:
+        self.rows, self.index, self.out = rows, index, out
+        self.count = (out.size - rows - 1) // 2
+
+    def kernel(self, machine: Machine) -> tl.Kernel:
+        groups = ceil_div(self.rows + 1, machine.threads) if machine.gpu else 1
+        with tl.kernel("sort_by_row", groups, machine.threads) as kernel:
+            if machine.gpu:
+                self._on_gpu(machine.threads)
+            else:
+                self._on_cpu()
         return kernel
 
-    def _row(self, token: tl.Index, guard: tl.Condition = True) -> tl.Index:
-        row = maths.clamp(self.evaluator.at(self.indices, (token,), guard), 0, self.rows - 1)
-        return tl.symbol(row.to(tl.Type.INDEX), self.rows)
+    def _row(self, position: tl.Index, guard: tl.Condition = True) -> tl.Index:
+        return _index(maths.clamp(self.index(position, guard), 0, self.rows - 1), self.rows)
 
-    def _column(self, vector: tl.Index) -> tl.Index:
-        return vector * self.lanes + tl.lane(self.lanes)
+    def _put(self, area: int, place: tl.Value, position: tl.Index) -> None:
+        offset = _index(place, self.count) + self.rows + 1 + area * self.count
+        tl.store(self.out, offset, position.value().to(tl.Type.I32))
 
-    def _clear(self, row: tl.Index, vector: tl.Index) -> None:
-        tl.store(self.out, row * self.width + self._column(vector), tl.literal(0, tl.Type.F32))
+    def _on_cpu(self) -> None:
+        """A counting sort. Each row's entry is first its end, and steps back as the row fills."""
+        out = self.out
+        with tl.loop("row", self.rows + 1) as row:
+            tl.store(out, row, _zero())
+        with tl.loop("position", self.count) as position:
+            tl.store(out, self._row(position), tl.load(out, self._row(position)) + 1)
+        with tl.loop("row", self.rows) as row:
+            tl.store(out, row + 1, tl.load(out, row + 1) + tl.load(out, row))
+        with tl.loop("turn", self.count) as turn:
+            position = self.count - 1 - turn
+            place = tl.load(out, self._row(position)) - 1
+            tl.store(out, self._row(position), place)
+            self._put(0, place, position)
 
-    def _add(self, token: tl.Index, row: tl.Index, vector: tl.Index) -> None:
-        column = self._column(vector)
-        total = tl.load(self.out, row * self.width + column)
-        total += self.evaluator.at(self.values, (token, column))
-        tl.store(self.out, row * self.width + column, total)
+    def _on_gpu(self, threads: int) -> None:
+        """A group owns a row for each thread. It collects their positions, then deals them out."""
+        thread, first = tl.thread_index(), tl.group_index() * threads
+        counts = tl.local(DType.int32, 2 * threads, "counts")
+        turns = ceil_div(self.count, threads)
 
-    def _on_cpu(self, first: tl.Index) -> None:
-        with tl.loop("row", tl.least(first + self.band, self.rows), start=first) as row:
-            with tl.loop("vector", self.vectors) as vector:
-                self._clear(row, vector)
-        with tl.loop("token", self.indices.size) as token:
-            row = self._row(token)
-            with (
-                tl.when((row - first).within(self.band)),
-                tl.loop("vector", self.vectors) as vector,
-            ):
-                self._add(token, row, vector)
+        tl.comment("Count the positions of earlier groups, and of this one")
+        earlier, own = tl.Variable(_zero(), "earlier"), tl.Variable(_zero(), "own")
+        with tl.loop("turn", turns, unroll=8) as turn:
+            exists = turn * threads + thread < self.count
+            row = self._row(turn * threads + thread, exists) - first
+            earlier.set(earlier.get() + _count(exists, row < 0))
+            own.set(own.get() + _count(exists, row.within(threads)))
+        tl.store(counts, thread * 2 + tl.lane(2), tl.pack([earlier.get(), own.get()]))
+        tl.barrier()
+        base, size, ahead = (tl.Variable(_zero(), name) for name in ("base", "size", "ahead"))
+        with tl.loop("other", threads, unroll=8) as other:
+            theirs = tl.load(counts, other * 2 + tl.lane(2))
+            base.set(base.get() + theirs[0])
+            size.set(size.get() + theirs[1])
+            ahead.set(ahead.get() + _count(other < thread) * theirs[1])
 
-    def _on_gpu(self, first: tl.Index) -> None:
-        """The group forms crews, each as wide as a row, that share out the band's rows.
+        tl.comment("Collect")
+        place = tl.Variable(base.get() + ahead.get(), "place")
+        with tl.loop("turn", turns, unroll=8) as turn:
+            position = turn * threads + thread
+            exists = position < self.count
+            with tl.when(tl.all_of(exists, (self._row(position, exists) - first).within(threads))):
+                self._put(1, place.get(), position)
+                place.set(place.get() + 1)
+        tl.barrier()
 
-        In a round, every thread looks at 32 tokens and marks, in one word for each crew, those
-        that are the crew's. Then each crew walks its marks.
-        """
-        threads, thread, tokens = self.machine.threads, tl.thread_index(), self.indices.size
-        crew_size = min(threads, max(32, power_of_two_above(self.vectors)))
-        crew, member = divmod(thread, crew_size)
-        crews = threads // crew_size
-        marks = tl.local(DType.int32, crews * threads, "marks")
+        tl.comment("Deal")
+        collected = _index(base.get(), self.count + 1) + self.rows + 1 + self.count
+        total = _index(size.get(), self.count + 1)
+        place.set(base.get())
+        with tl.loop("each", total, unroll=8) as each:
+            position = _index(tl.load(self.out, collected + each), self.count)
+            place.set(place.get() + _count(self._row(position) < first + thread))
+        tl.store(self.out, first + thread, place.get(), first + thread < self.rows + 1)
+        with tl.loop("each", total, unroll=8) as each:
+            position = _index(tl.load(self.out, collected + each), self.count)
+            with tl.when((self._row(position) - first - thread).equals(0)):
+                self._put(0, place.get(), position)
+                place.set(place.get() + 1)
 
-        with tl.loop("row", self.band, start=crew, step=crews) as own:
-            with tl.when(first + own < self.rows):
-                with tl.loop("vector", self.vectors, start=member, step=crew_size) as vector:
-                    self._clear(first + own, vector)
-        with tl.loop("round", ceil_div(tokens, 32 * threads)) as round_:
-            for each in range(crews):
-                tl.store(marks, thread + each * threads, tl.literal(0, tl.Type.I32))
-            with tl.loop("batch", min(4, ceil_div(tokens, 8 * threads))) as batch:
-                bits = [batch * 8 + bit for bit in range(8)]
-                seen = [(round_ * 32 + bit) * threads + thread for bit in bits]
-                found = [self._row(token, token < tokens) - first for token in seen]
-                for bit, token, own in zip(bits, seen, found, strict=True):
-                    with tl.when(tl.all_of(token < tokens, own.within(self.band))):
-                        word = own % crews * threads + thread
-                        mark = tl.literal(1, tl.Type.U32) << bit.value().to(tl.Type.U32)
-                        tl.store(marks, word, tl.load(marks, word) | mark.to(tl.Type.I32))
-            tl.barrier()
-            with tl.loop("looker", threads, unroll=2) as looker:
-                word_marks = tl.load(marks, crew * threads + looker).to(tl.Type.U32)
-                left = tl.Variable(word_marks, "left")
-                count = tl.compute("count_ones", word_marks).to(tl.Type.INDEX)
-                with tl.loop("mark", tl.symbol(count, 33)):
-                    top = 31 - tl.compute("leading_zeros", left.get())
-                    left.set(left.get() ^ (tl.literal(1, tl.Type.U32) << top))
-                    token = (round_ * 32 + tl.symbol(top.to(tl.Type.INDEX), 32)) * threads + looker
-                    row = self._row(token)
-                    with tl.loop("vector", self.vectors, start=member, step=crew_size) as vector:
-                        self._add(token, row, vector)
-            tl.barrier()
+
+def _count(*conditions: tl.Condition) -> tl.Value:
+    return tl.literal(tl.all_of(*conditions), tl.Type.BOOL).to(tl.Type.I32)

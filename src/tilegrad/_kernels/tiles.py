@@ -41,7 +41,9 @@ class Untile(TileTransform):
 
 
 def _combine(weights: Sequence[float], values: Sequence[tl.Value]) -> tl.Value:
-    terms = sorted((pair for pair in zip(weights, values, strict=True) if pair[0]), key=lambda t: t[0] != 1)
+    terms = sorted(
+        (pair for pair in zip(weights, values, strict=True) if pair[0]), key=lambda t: t[0] != 1
+    )
     (weight, value), *others = terms
     total = value if weight == 1 else value * weight
     for weight, value in others:
@@ -60,7 +62,10 @@ def transform_kernel(node: Node, evaluator: Evaluator, out: View, machine: Machi
     points = tiled.shape[1] // channels
     lanes = math.gcd(channels, (2 if points <= 36 else 1) if machine.gpu else 16)
     grid = images, *tiled.shape[2:], channels // lanes
-    count, name = math.prod(grid), f"{'tile' if tiling else 'untile'}_{'x'.join(map(str, plain.shape))}"
+    count, name = (
+        math.prod(grid),
+        f"{'tile' if tiling else 'untile'}_{'x'.join(map(str, plain.shape))}",
+    )
     share = min(128, machine.threads) if machine.gpu else 32
 
     def tile(number: tl.Index) -> _OneTile:
@@ -117,7 +122,10 @@ class _OneTile:
             point = i * self.size + j
             return self.evaluator.at(x, (image, point * self.node.shape[1] + channel, p, q))
         window = self.op.window
-        h, w = p * window.stride[0] + i - window.padding[0], q * window.stride[1] + j - window.padding[1]
+        h, w = (
+            p * window.stride[0] + i - window.padding[0],
+            q * window.stride[1] + j - window.padding[1],
+        )
         inside = tl.all_of(h.within(x.shape[2]), w.within(x.shape[3]))
         value = self.evaluator.at(x, (image, channel, h, w), inside)
         return tl.where(inside, value, 0)
@@ -126,7 +134,11 @@ class _OneTile:
         node, out, (image, channel, p, q) = self.node, self.out, self.at
         if isinstance(self.op, Tile):
             point = j + i * self.side
-            tl.store(out.buffer, out.locate((image, point * node.inputs[0].shape[1] + channel, p, q)), value)
+            tl.store(
+                out.buffer,
+                out.locate((image, point * node.inputs[0].shape[1] + channel, p, q)),
+                value,
+            )
         else:
             h, w = p * self.side + i, q * self.side + j
             inside = tl.all_of(h < node.shape[2], w < node.shape[3])

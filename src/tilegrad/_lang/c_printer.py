@@ -32,8 +32,6 @@ _TEMPLATES = {
     "fma": "fma({0}, {1}, {2})",
     "maximum": "maximum({0}, {1})",
     "multiply_high": "mul_hi({0}, {1})",
-    "count_ones": "popcount({0})",
-    "leading_zeros": "clz({0})",
     "bfloat16": "as_float(pack_bfloat16(0.0f, {0}))",
 }
 _TYPES = {

@@ -84,7 +84,7 @@ def otherwise() -> Iterator[None]:
 
 
 def barrier() -> None:
-    """Wait for the whole group, and see what it wrote to local memory."""
+    """Wait for the whole group, and see what it wrote."""
     if building.get().kernel.threads > 1:
         emit(ir.Barrier())
 

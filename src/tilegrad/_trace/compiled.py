@@ -80,7 +80,9 @@ def _mapped(thing: Any, change: Callable[[Any], Any]) -> Any:
 
 
 class Compiled(Opaque):
-    def __init__(self, function: Callable[..., Any], precision: DType | None, winograd: bool) -> None:
+    def __init__(
+        self, function: Callable[..., Any], precision: DType | None, winograd: bool
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._precision, self._winograd = function, precision, winograd
         self._traces: OrderedDict[Hashable, list[Specialised]] = OrderedDict()
@@ -117,7 +119,7 @@ class Compiled(Opaque):
     ) -> Specialised:
         key = (
             _signature(args, values),
-            kwargs and _signature(kwargs, values) or (),
+            (kwargs and _signature(kwargs, values)) or (),
             grad_enabled.get(),
         )
         variants = self._traces.get(key)
@@ -201,7 +203,7 @@ def _plan(specialised: Specialised, seconds: list[float] | None) -> Plan:
             step.source,
             step.kernel.operations,
             sum(each.nbytes for each in step.kernel.buffers),
-            seconds and seconds[number] or None,
+            (seconds and seconds[number]) or None,
         )
         for number, step in enumerate(program.steps)
     )
@@ -222,13 +224,18 @@ class _Bound(Opaque):
 
 
 @overload
-def compile(function: Callable[..., Any], *, precision: str | DType | None = None, winograd: bool = True) -> Compiled: ...
+def compile(
+    function: Callable[..., Any], *, precision: str | DType | None = None, winograd: bool = True
+) -> Compiled: ...
 @overload
 def compile(
     *, precision: str | DType | None = None, winograd: bool = True
 ) -> Callable[[Callable[..., Any]], Compiled]: ...
 def compile(
-    function: Callable[..., Any] | None = None, *, precision: str | DType | None = None, winograd: bool = True
+    function: Callable[..., Any] | None = None,
+    *,
+    precision: str | DType | None = None,
+    winograd: bool = True,
 ) -> Any:
     """Make a function, such as a whole training step, run as one planned program.
 
@@ -239,5 +246,7 @@ def compile(
     chosen = getattr(precision, "value", precision)
     if chosen not in (None, "float32", "bfloat16"):
         raise ValueError(f"precision must be 'float32' or 'bfloat16', not {precision!r}")
-    wrap = functools.partial(Compiled, precision=DType(chosen) if chosen else None, winograd=winograd)
+    wrap = functools.partial(
+        Compiled, precision=DType(chosen) if chosen else None, winograd=winograd
+    )
     return wrap if function is None else wrap(function)

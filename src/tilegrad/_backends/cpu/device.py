@@ -25,16 +25,17 @@ class CpuTarget(Target):
     pads_images = True
 
     def __init__(self, instructions: jit.InstructionSet, cores: int) -> None:
-        self.machine = Machine(
+        machine = Machine(
             units=cores,
             local_bytes=(1024 if instructions.lanes == 16 else 512) << 10,
             balance=min(24, max(2, cores) * instructions.lanes / 2),
             lanes=instructions.lanes,
             registers=instructions.registers,
         )
+        super().__init__(machine)
 
-    def plan_product(self, product: Product) -> Plan:
-        return matmul.plan(product, self.machine)
+    def plans(self, product: Product) -> Sequence[Plan]:
+        return matmul.plans(product, self.machine)
 
     def source(self, kernel: tl.Kernel) -> str:
         return LlvmPrinter(kernel).source()

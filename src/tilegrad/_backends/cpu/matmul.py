@@ -46,7 +46,7 @@ class Chunking:
         return Chunking(run, size // run)
 
 
-def plan(product: Product, machine: Machine) -> "CpuPlan":
+def plans(product: Product, machine: Machine) -> list["CpuPlan"]:
     tile = RegisterTile.choose(product.m, product.n, machine)
     depth = (product.a.rows if product.transposed else product.a.columns).merged()
     chunking = Chunking.choose(depth, max(128, PANEL_BYTES // (4 * tile.columns)), tile.lanes)
@@ -56,8 +56,7 @@ def plan(product: Product, machine: Machine) -> "CpuPlan":
         split_choices(product, chunking.size, 8 * machine.units),
         (False, True),
     )
-    plans = (CpuPlan(product, machine, tile, chunking, *candidate) for candidate in candidates)
-    return min(plans, key=CpuPlan.cycles)
+    return [CpuPlan(product, machine, tile, chunking, *candidate) for candidate in candidates]
 
 
 def _block_sizes(extent: int, unit: int) -> list[int]:
@@ -80,6 +79,10 @@ class CpuPlan:
     columns: int
     splits: int
     packs_first: bool
+
+    @property
+    def label(self) -> str:
+        return f"{self.rows}x{self.columns} in {self.splits}" + ", packed first" * self.packs_first
 
     @property
     def slots(self) -> int:

@@ -33,7 +33,9 @@ class CudaDevice(Device):
 
     def __init__(self, name: str, handle: Any) -> None:
         if (capability := _capability(handle)) < 75:
-            raise DeviceError(f"CUDA 13 needs sm_75 or later, and this is sm_{capability}; use opencl")
+            raise DeviceError(
+                f"CUDA 13 needs sm_75 or later, and this is sm_{capability}; use opencl"
+            )
         target = CudaTarget(
             capability,
             _attribute(handle, "MULTIPROCESSOR_COUNT"),
@@ -82,7 +84,7 @@ class CudaDevice(Device):
                 limit = self.target.machine.local_bytes
                 functions[source] = self._loaded[source] = Function(binary, limit)
         loaded = [self._loaded[step.source] for step in steps]
-        return CudaReplay(steps, loaded, self.enter, early_start=self.target.early_start)
+        return CudaReplay(steps, loaded, self.enter)
 
 
 @functools.cache

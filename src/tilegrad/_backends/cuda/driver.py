@@ -44,8 +44,7 @@ def encode(source: TiledMap | Im2colMap, address: int) -> bytes:
         encoded = checked(cu.cuTensorMapEncodeTiled(kind, 2, address, *layout, *box, *manner))
     else:
         images, channels, height, width = source.windows.shape
-        by_image, _, by_h, by_w = source.windows.strides
-        layout = wide(channels, width, height, images), wide(2 * by_w, 2 * by_h, 2 * by_image)
+        layout = wide(channels, width, height, images), wide(*(2 * each for each in source.pitches))
         steps = narrow(1, *source.windows.window.stride[::-1], 1)
         walk = *source.corners, BOX, source.rows, steps
         encoded = checked(cu.cuTensorMapEncodeIm2col(kind, 4, address, *layout, *walk, *manner))

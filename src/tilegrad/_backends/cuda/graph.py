@@ -50,7 +50,9 @@ class _Launch:
     def start(self, stream: Any) -> None:
         kernel = self.step.kernel
         shape = kernel.groups, 1, 1, kernel.threads, 1, 1, kernel.local_bytes
-        checked(cu.cuLaunchKernel(self.function.handle, *shape, stream, self.pointers.ctypes.data, 0))
+        checked(
+            cu.cuLaunchKernel(self.function.handle, *shape, stream, self.pointers.ctypes.data, 0)
+        )
 
 
 class CudaReplay(Replay):
@@ -61,11 +63,9 @@ class CudaReplay(Replay):
         steps: Sequence[Step],
         functions: Sequence[Function],
         enter: Callable[[], Any],
-        *,
-        early_start: bool,
     ) -> None:
         self.launches = [_Launch(*pair) for pair in zip(steps, functions, strict=True)]
-        self.enter, self.early_start = enter, early_start
+        self.enter = enter
         self.users: defaultdict[int, list[tuple[_Launch, int, int]]] = defaultdict(list)
         for launch in self.launches:
             for number, each in enumerate(launch.arguments):
@@ -99,15 +99,11 @@ class CudaReplay(Replay):
     def _instantiate(self) -> None:
         graph = checked(cu.cuGraphCreate(0))
         weakref.finalize(self, cu.cuGraphDestroy, graph).atexit = False
-        edge = cu.CUgraphEdgeData()
-        if self.early_start:
-            edge.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.value
-            edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
         for launch in self.launches:
-            launch.node = checked(cu.cuGraphAddKernelNode(graph, None, 0, launch.parameters))
-            for earlier in launch.step.after:
-                ends = [self.launches[earlier].node], [launch.node]
-                checked(cu.cuGraphAddDependencies(graph, *ends, [edge], 1))
+            earlier = [self.launches[each].node for each in launch.step.after]
+            launch.node = checked(
+                cu.cuGraphAddKernelNode(graph, earlier or None, len(earlier), launch.parameters)
+            )
         self.graph = checked(cu.cuGraphInstantiate(graph, 0))
         weakref.finalize(self, cu.cuGraphExecDestroy, self.graph).atexit = False
         self.changed.clear()
@@ -116,7 +112,9 @@ class CudaReplay(Replay):
         """The launches go one by one, each between two events. That adds about 2 us to each."""
         stream = self.enter()
         events = [checked(cu.cuEventCreate(0)) for _ in range(len(self.launches) + 1)]
-        checked(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        checked(
+            cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        )
         external = cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL.value
         checked(cu.cuEventRecordWithFlags(events[0], stream, external))
         for launch, event in zip(self.launches, events[1:], strict=True):
@@ -126,7 +124,9 @@ class CudaReplay(Replay):
         runnable = checked(cu.cuGraphInstantiate(graph, 0))
         checked(cu.cuGraphLaunch(runnable, stream))
         checked(cu.cuStreamSynchronize(stream))
-        seconds = [checked(cu.cuEventElapsedTime(*pair)) / 1e3 for pair in itertools.pairwise(events)]
+        seconds = [
+            checked(cu.cuEventElapsedTime(*pair)) / 1e3 for pair in itertools.pairwise(events)
+        ]
         cu.cuGraphExecDestroy(runnable)
         cu.cuGraphDestroy(graph)
         for event in events:

@@ -14,8 +14,8 @@ from tilegrad import _lang as tl
 from tilegrad._backends.cuda import ptx
 from tilegrad._backends.cuda.staging import ROW_PADDING, Sweep
 from tilegrad._graph.dtypes import DType
-from tilegrad._kernels.machine import Machine, ceil_div
-from tilegrad._kernels.matmul.epilogue import Epilogue, Site, split_choices
+from tilegrad._kernels.machine import Machine
+from tilegrad._kernels.matmul.epilogue import Epilogue, Site, TiledPlan, split_choices
 from tilegrad._kernels.matmul.problem import Product
 from tilegrad._kernels.reduce import Team
 
@@ -43,9 +43,11 @@ class Tile:
 
 
 TILES = (
+    Tile(256, 128, 64, 64, 64, 3),
+    Tile(128, 128, 64, 64, 64, 3),
     Tile(128, 128, 32, 64, 64, 4),
-    Tile(128, 128, 64, 64, 32, 3),
     Tile(256, 64, 32, 64, 64, 4),
+    Tile(128, 64, 64, 64, 32, 3),
     Tile(128, 64, 32, 64, 32, 4),
     Tile(128, 32, 32, 32, 32, 4),
     Tile(64, 64, 64, 32, 32, 4),
@@ -56,21 +58,27 @@ TILES = (
 )
 
 
-def plan(product: Product, machine: Machine) -> "MmaPlan":
-    plans = [
+def plans(product: Product, machine: Machine) -> list["MmaPlan"]:
+    return [
         MmaPlan(product, tile, splits, machine)
         for tile in TILES
         if tile.stages * tile.stage_bytes <= machine.local_bytes
         for splits in split_choices(product, 2 * tile.k, 4 * machine.units)
     ]
-    return min(plans, key=MmaPlan.cycles)
 
 
 class _Stream:
     """One operand's slices, of `extent` positions by k, on their way to the warps."""
 
     def __init__(
-        self, source: tl.Buffer, locate: Locate, *, tile: Tile, extent: int, along_k: bool, stages: int
+        self,
+        source: tl.Buffer,
+        locate: Locate,
+        *,
+        tile: Tile,
+        extent: int,
+        along_k: bool,
+        stages: int,
     ) -> None:
         self.source, self.locate, self.tile, self.along_k = source, locate, tile, along_k
         self.lines, self.length = (extent, tile.k) if along_k else (tile.k, extent)
@@ -108,34 +116,15 @@ class _Stream:
         """A 16x16 block as four 8x8, which step first along k (for B) or the other way (for A)."""
         high, low, row = tl.unravel(tl.thread_index() % 32, (2, 2, 8))
         across, deep = (high, low) if k_first else (low, high)
-        across, deep = (across * 8 + row, deep * 8) if self.along_k else (across * 8, deep * 8 + row)
+        across, deep = (
+            (across * 8 + row, deep * 8) if self.along_k else (across * 8, deep * 8 + row)
+        )
         address = self.ring, self._place(stage, position + across, deep + k)
         return ptx.load_matrices(address, transposed=not self.along_k)
 
 
 @dataclass(frozen=True)
-class MmaPlan:
-    product: Product
-    tile: Tile
-    splits: int
-    machine: Machine
-
-    @property
-    def slots(self) -> int:
-        return ceil_div(self.product.m, self.tile.m)
-
-    @property
-    def fuses(self) -> bool:
-        return self.splits == 1
-
-    @property
-    def grid(self) -> tuple[int, ...]:
-        return self.splits, self.product.groups, self.slots, ceil_div(self.product.n, self.tile.n)
-
-    @property
-    def steps(self) -> int:
-        return ceil_div(self.product.k, self.tile.k * self.splits)
-
+class MmaPlan(TiledPlan[Tile]):
     @property
     def stages(self) -> int:
         return max(1, min(self.tile.stages, self.steps + 1 if self.steps > 1 else 1))
@@ -153,21 +142,18 @@ class MmaPlan:
         shared = volume * (1 / tile.warp_m + 1 / tile.warp_n) / 64
         gathers = product.a.shape[1] % 8 != 0
         copies = tile.k * (tile.m * (6 if gathers else 1) + tile.n) / 18
-        step = max(volume / 1200, shared + copies / 4, copies)
-        alone = max(1.3 * step + 60, (900 if gathers else 700 / (tile.stages - 1)))
-        full, rest = divmod(ceil_div(math.prod(self.grid), self.machine.units), self.residents)
-        waves = [self.residents] * full + [rest] * (rest > 0)
-        ending = tile.m * tile.n / 10
-        cycles = sum(self.steps * max(n * step, alone) + n * ending + 1500 for n in waves)
-        partials = product.groups * product.m * product.n * self.splits
-        extra_launch = 4000 * (product.dtype is DType.bfloat16)
-        return cycles + (self.splits > 1) * (extra_launch + 0.7 * partials / self.machine.units)
+        step = max(volume / 1000, shared + copies / 3, copies) + 120 * (not product.transposed)
+        alone = max(1.5 * step + 100, (900 if gathers else 700 / (tile.stages - 1)))
+        ending = tile.m * tile.n / 4
+        return self.split_cycles() + sum(
+            waves * (self.steps * max(groups * step, alone) + groups * ending + 2500)
+            for waves, groups in self.waves(self.residents)
+        )
 
     def kernels(self, epilogue: Epilogue) -> list[tl.Kernel]:
         tile, groups = self.tile, math.prod(self.grid)
         with tl.kernel(self.product.name, groups, tile.threads, residents=self.residents) as kernel:
-            split, group, slot, tile_column = tl.unravel(tl.group_index(), self.grid)
-            corner = Site(split, group, slot * tile.m, tile_column * tile.n)
+            slot, corner = self.place_group()
             warp, lane = divmod(tl.thread_index(), 32)
             warp_row, warp_column = divmod(warp, tile.n // tile.warp_n)
             top, left = warp_row * tile.warp_m, warp_column * tile.warp_n
@@ -209,7 +195,9 @@ class MmaPlan:
         )
         return a, b
 
-    def _multiply(self, corner: Site, top: tl.Index, left: tl.Index) -> dict[tuple[int, int], tl.Variable]:
+    def _multiply(
+        self, corner: Site, top: tl.Index, left: tl.Index
+    ) -> dict[tuple[int, int], tl.Variable]:
         tile, stages = self.tile, self.stages
         rows, columns = range(0, tile.warp_m, 16), range(0, tile.warp_n, 8)
         sums = {(row, column): tl.zeros(4, "sum") for row in rows for column in columns}
@@ -227,11 +215,6 @@ class MmaPlan:
         with tl.loop("step", self.steps) as step:
             ptx.wait_for_copies(ahead - 1)
             tl.barrier()
-            tl.comment("Refill the stage that the last step used")
-            with tl.when(step + ahead < self.steps):
-                for stream in a, b:
-                    stream.stash(stream.fetch((step + ahead) % stages, first + step + ahead))
-            ptx.commit_copies()
             for k in range(0, tile.k, 16):
                 lefts = [a.fragment(step % stages, top + row, k, k_first=False) for row in rows]
                 for column in columns[::2]:
@@ -240,5 +223,11 @@ class MmaPlan:
                         right = tl.shuffle([both], [2 * half, 2 * half + 1])
                         for row, fragment in zip(rows, lefts, strict=True):
                             ptx.multiply_16x8x16(sums[row, column + 8 * half], fragment, right)
+                if k == 0:
+                    tl.comment("With the tensor cores busy, refill the stage of the last step")
+                    with tl.when(step + ahead < self.steps):
+                        for each in a, b:
+                            each.stash(each.fetch((step + ahead) % stages, first + step + ahead))
+                    ptx.commit_copies()
         tl.barrier()
         return sums

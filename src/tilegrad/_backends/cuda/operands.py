@@ -48,7 +48,9 @@ def _from_windows(windows: Windows, rows: int) -> CopyBox | None:
     unpadded = overhang(window, windows.shape[2:]) == [(0, 0), (0, 0)]
     if unpadded and len(lines.shape) == 1 and run.strides == (1,):
         pitch = lines.strides[0]
-        return _from_matrix(TiledMap(windows.buffer, windows.corner, run.size, lines.size, pitch, rows))
+        return _from_matrix(
+            TiledMap(windows.buffer, windows.corner, run.size, lines.size, pitch, rows)
+        )
     if unpadded and windows.shape[1] % BOX and run.shape[-1] % BOX == 0 and run.strides[-1] == 1:
         windows = _row_as_channels(windows)
         window = windows.window
@@ -84,7 +86,9 @@ def operand_b(product: Product, extent: int) -> Operand | None:
     (pitch,) = b.columns.strides
     copy = None
     if pitch == 1 and len(depth.shape) == 1:
-        copy = _from_matrix(TiledMap(b.buffer, b.offset, product.n, product.k, depth.strides[0], BOX))
+        copy = _from_matrix(
+            TiledMap(b.buffer, b.offset, product.n, product.k, depth.strides[0], BOX)
+        )
     elif depth.strides == (1,):
         copy = _from_matrix(TiledMap(b.buffer, b.offset, product.k, product.n, pitch, extent))
     elif product.b_along_k:

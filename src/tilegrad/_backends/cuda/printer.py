@@ -21,8 +21,6 @@ struct alignas(64) TensorMap { uint words[32]; };
 #define as_float(x) __uint_as_float(x)
 #define as_int(x) __float_as_int(x)
 #define mul_hi __umulhi
-#define clz __clz
-#define popcount __popc
 #if __CUDA_ARCH__ >= 800
 __device__ inline float maximum(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -45,10 +43,8 @@ __device__ inline uint pack_bfloat16(float low, float high) {
 #endif
 """
 
-    def __init__(self, kernel: ir.Kernel, *, early_start: bool) -> None:
-        """With `early_start`, a kernel may be launched while those before it still run."""
+    def __init__(self, kernel: ir.Kernel) -> None:
         super().__init__(kernel)
-        self.early_start = early_start
         self.maps = {x: self.fresh("map") for x in kernel.arguments if not isinstance(x, Buffer)}
 
     def opening(self) -> Iterator[str]:
@@ -69,9 +65,6 @@ __device__ inline uint pack_bfloat16(float low, float high) {
         for buffer in kernel.locals:
             pointer = self.pointer(buffer, ELEMENTS[buffer.dtype])
             yield f"  {pointer} {self.names[buffer]} = ({pointer})(scratch + {buffer.local_at});"
-        if self.early_start:
-            yield '  asm volatile("griddepcontrol.wait;" ::: "memory");'
-            yield '  asm volatile("griddepcontrol.launch_dependents;");'
 
     def pointer(self, buffer: Buffer, element: str) -> str:
         constant = buffer.local_at is None and buffer not in self.kernel.written

@@ -28,14 +28,14 @@ class Sweep:
         self.running = Running(epilogue.totals, lanes)
 
     def run(self, staged: tl.Buffer, corner: Site) -> None:
-        turns, column = self.rows // self.down, corner.column + self.column
+        turns = self.rows // self.down
         together = min(turns, 4)
         with tl.loop("turn", turns // together) as turn:
             elements = []
             for each in range(together):
                 row = (turn * together + each) * self.down + self.row
                 value = tl.load(staged, row * (self.columns + ROW_PADDING) + self.column)
-                elements.append((Site(corner.split, corner.group, corner.row + row, column), value))
+                elements.append((corner.moved(row, self.column), value))
             self.epilogue.run(elements, self.running)
 
     def save_totals(self, slot: tl.Index, corner: Site) -> None:
@@ -46,9 +46,4 @@ class Sweep:
             with tl.reusing_local_memory():
                 table = Partials(epilogue.totals, self.down, self.columns, local=True)
             table.store(self.row, self.column, self.running.get())
-            merge_across(
-                table,
-                epilogue.totals,
-                self.team,
-                lambda column, state: epilogue.save(slot, corner.group, corner.column + column, state),
-            )
+            merge_across(table, epilogue.totals, self.team, epilogue.saver(slot, corner))

@@ -1,6 +1,7 @@
 """Code generation for one kind of NVIDIA GPU. It needs NVRTC, but no GPU and no driver."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from cuda.bindings import nvrtc as bindings
@@ -28,22 +29,20 @@ class CudaTarget(Target):
         self.architecture = f"sm_{capability}{'a' * (capability == 90)}"
         self.tensor_cores = capability >= 80
         self.warpgroups = warpgroups and capability == 90
-        self.early_start = False
-        self.machine = Machine(
-            gpu=True, units=units, threads=256, local_bytes=shared_bytes, most_arguments=4096 // 8
+        super().__init__(
+            Machine(
+                gpu=True, units=units, threads=256, local_bytes=shared_bytes, most_arguments=512
+            )
         )
 
-    def plan_product(self, product: Product) -> Plan:
+    def plans(self, product: Product) -> Sequence[Plan]:
         if product.precision is not DType.bfloat16 or not self.tensor_cores:
-            return simt.plan(product, self.machine)
-        by_warps = mma.plan(product, self.machine)
-        by_warpgroups = wgmma.plan(product, self.machine) if self.warpgroups else None
-        if by_warpgroups and by_warpgroups.cycles() < by_warps.cycles():
-            return by_warpgroups
-        return by_warps
+            return simt.plans(product, self.machine)
+        by_warpgroups = wgmma.plans(product, self.machine) if self.warpgroups else []
+        return [*by_warpgroups, *mma.plans(product, self.machine)]
 
     def source(self, kernel: tl.Kernel) -> str:
-        return CudaPrinter(kernel, early_start=self.early_start).source()
+        return CudaPrinter(kernel).source()
 
     def binary(self, source: str) -> bytes:
         key = source, self.architecture, str(nvrtc_version())
@@ -54,7 +53,9 @@ class CudaTarget(Target):
         options = f"--gpu-architecture={self.architecture}", "--fmad=false", "--ptxas-options=-v"
         _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
         try:
-            (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [*map(str.encode, options)])
+            (status,) = nvrtc.nvrtcCompileProgram(
+                program, len(options), [*map(str.encode, options)]
+            )
             log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
             nvrtc.nvrtcGetProgramLog(program, log)
             report = log.decode().strip("\0")

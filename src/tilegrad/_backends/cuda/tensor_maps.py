@@ -41,18 +41,32 @@ class Im2colMap:
         return self.windows.offset
 
     @property
+    def pitches(self) -> list[int]:
+        """From one pixel, row and image to the next. An axis of size one gets a packed stride."""
+        shape, strides = self.windows.shape, self.windows.strides
+        result, packed = [], shape[1]
+        for axis in 3, 2, 0:
+            result.append(strides[axis] if shape[axis] > 1 else packed)
+            packed = result[-1] * shape[axis]
+        return result
+
+    @property
     def corners(self) -> tuple[list[int], list[int]]:
         """The first window's place from the first pixel, and the last's from the last, as (w, h)."""
         window, image = self.windows.window, self.windows.shape[2:]
         last = [(window.positions[a] - 1) * window.stride[a] - window.padding[a] for a in (1, 0)]
-        return [-window.padding[1], -window.padding[0]], [last[0] - image[1] + 1, last[1] - image[0] + 1]
+        return [-window.padding[1], -window.padding[0]], [
+            last[0] - image[1] + 1,
+            last[1] - image[0] + 1,
+        ]
 
     @property
     def is_valid(self) -> bool:
         windows, window = self.windows, self.windows.window
-        by_image, by_channel, by_h, by_w = windows.strides
-        aligned = all(each % 8 == 0 and each > 0 for each in (by_image, by_h, by_w))
+        aligned = all(each % 8 == 0 and each > 0 for each in self.pitches)
         near = all(-128 <= each < 128 for corner in self.corners for each in corner)
         reach = max(window.size[axis] * window.dilation[axis] for axis in range(2))
-        contiguous = by_channel == 1 and windows.shape[1] % BOX == 0 and self.offset % 8 == 0
+        contiguous = (
+            windows.strides[1] == 1 and windows.shape[1] % BOX == 0 and self.offset % 8 == 0
+        )
         return aligned and near and contiguous and reach < 256 and max(window.stride) <= 8

@@ -7,8 +7,7 @@ down the rows, so that column totals stay in registers until the end. Its warpgr
     2 consumers    each multiplies half the tile's rows, then leaves them in shared memory
     finisher       runs the epilogue from there, while the consumers multiply the next tile
 
-Float32 results, which are weight gradients and the pieces of split sums, have no epilogue to
-hide, so the consumers store those themselves.
+The pieces of a split sum have no epilogue to hide, so the consumers store those themselves.
 """
 
 import itertools
@@ -30,21 +29,19 @@ from tilegrad._kernels.reduce import Team
 
 WARPGROUP, CONSUMERS = 128, 2
 TILES = (128, 256), (256, 128), (128, 128), (256, 64), (128, 64)
+STAGED_BYTES = 64 << 10
 
 Sums = dict[tuple[int, int], tl.Variable]
 """A consumer's accumulators, by the row and column at which each block of 64 rows begins."""
 
 
-def plan(product: Product, machine: Machine) -> "WgmmaPlan | None":
-    """None if the copy engine cannot fetch the operands."""
+def plans(product: Product, machine: Machine) -> list["WgmmaPlan"]:
+    """There are none if the copy engine cannot fetch the operands."""
     if product.groups > 1 or product.n % 8 or not product.k:
-        return None
-    plans = []
-    for m, n in TILES:
-        if (a := operand_a(product, m)) and (b := operand_b(product, n)):
-            choices = split_choices(product, 4 * BOX, machine.units)
-            plans += [WgmmaPlan(product, a, b, splits, machine) for splits in choices]
-    return min(plans, key=WgmmaPlan.cycles, default=None)
+        return []
+    operands = [(operand_a(product, m), operand_b(product, n)) for m, n in TILES]
+    choices = split_choices(product, 4 * BOX, machine.units)
+    return [WgmmaPlan(product, a, b, n, machine) for a, b in operands if a and b for n in choices]
 
 
 class _Cursor:
@@ -70,8 +67,15 @@ class WgmmaPlan:
     machine: Machine
 
     @property
+    def label(self) -> str:
+        return f"WgmmaPlan {self.a.extent}x{self.b.extent} in {self.splits}"
+
+    @property
     def fuses(self) -> bool:
-        return self.splits == 1 and self.product.dtype is DType.bfloat16
+        return (
+            self.splits == 1
+            and self.a.extent * self.b.extent * self.product.dtype.itemsize <= STAGED_BYTES
+        )
 
     @property
     def row_tiles(self) -> int:
@@ -94,17 +98,23 @@ class WgmmaPlan:
     def cycles(self) -> float:
         """A step takes as long as its products, or as its bytes take to come from L2."""
         m, n, product = self.a.extent, self.b.extent, self.product
-        step = max(m * n / 32 * (1.15 if n == 64 else 1), (m + n) * 2 * BOX / 52)
+        step = max(m * n / 32 * (1.15 if n == 64 else 1), (m + n) * 2 * BOX / 60)
         groups = self.splits * self.slots * self.bands
         tiles = ceil_div(self.row_tiles, self.slots) * ceil_div(groups, self.machine.units)
-        cycles = 3000 + m * n / 5 + tiles * max(self.steps * step + 300 + m * n / 60, m * n / 5)
+        cycles = (
+            3000
+            + m * n / (3 if self.fuses else 8)
+            + tiles * max(self.steps * step + 300 + m * n / 60, m * n / 5)
+        )
         if self.fuses:
             return cycles
-        extra_launch = 5000 * (product.dtype is DType.bfloat16)
-        return cycles + extra_launch + 0.5 * self.splits * product.m * product.n / self.machine.units
+        extra_launch = self.machine.launch_cycles
+        return (
+            cycles + extra_launch + 0.5 * self.splits * product.m * product.n / self.machine.units
+        )
 
     def kernels(self, epilogue: Epilogue) -> list[tl.Kernel]:
-        finishes = epilogue.dtype is DType.bfloat16
+        finishes = self.fuses and epilogue.dtype is self.product.dtype
         groups, threads = self.splits * self.slots * self.bands, WARPGROUP * (3 + finishes)
         with tl.kernel(self.product.name, groups, threads, residents=1) as kernel:
             group = _Group(self, epilogue, finishes=finishes)
@@ -131,15 +141,21 @@ class _Group:
     def __init__(self, plan: WgmmaPlan, epilogue: Epilogue, *, finishes: bool) -> None:
         self.plan, self.epilogue, self.finishes = plan, epilogue, finishes
         self.m, self.n = plan.a.extent, plan.b.extent
-        self.split, self.slot, band = tl.unravel(tl.group_index(), (plan.splits, plan.slots, plan.bands))
+        self.split, self.slot, band = tl.unravel(
+            tl.group_index(), (plan.splits, plan.slots, plan.bands)
+        )
         self.left = band * self.n
         self.steps = tl.least(ceil_div(plan.product.k, BOX) - self.split * plan.steps, plan.steps)
 
         staged_size = self.m * (self.n + ROW_PADDING) * finishes
         self.stage_size = (self.m + self.n) * BOX
-        self.stages = min(8, (plan.machine.local_bytes - 256 - 2 * staged_size) // (2 * self.stage_size))
+        self.stages = min(
+            8,
+            (plan.machine.local_bytes - 256 - epilogue.dtype.itemsize * staged_size)
+            // (2 * self.stage_size),
+        )
         self.ring = tl.local(DType.bfloat16, self.stages * self.stage_size, "ring", align=1024)
-        self.staged = tl.local(DType.bfloat16, staged_size, "staged")
+        self.staged = tl.local(epilogue.dtype, staged_size, "staged")
         self.full = ptx.Barriers(self.stages, 1, "full")
         self.empty = ptx.Barriers(self.stages, 4 * CONSUMERS, "empty")
         self.ready = ptx.Barriers(1, CONSUMERS * WARPGROUP, "ready")
@@ -219,30 +235,41 @@ class _Group:
         ptx.commit_products()
 
     def _stage(self, sums: Sums, warp_top: tl.Index) -> None:
+        pitch = self.n + ROW_PADDING
+        if self.staged.dtype is DType.float32:
+            for row, column, pair in _pairs(sums, warp_top):
+                tl.store(self.staged, row * pitch + column, pair)
+            return
         half, row = divmod(tl.thread_index() % 32, 16)
         for (top, left), total in sums.items():
-            first, values = (warp_top + top + row) * (self.n + ROW_PADDING) + half * 8, total.get()
+            first, values = (warp_top + top + row) * pitch + left + half * 8, total.get()
             for column in range(0, 2 * values.lanes, 16):
                 block = tl.shuffle([values], range(column // 2, column // 2 + 8))
-                ptx.store_matrices((self.staged, first + left + column), block)
+                ptx.store_matrices((self.staged, first + column), block)
 
     def _store(self, sums: Sums, corner: Site, warp_top: tl.Index) -> None:
-        row, pair = divmod(tl.thread_index() % 32, 4)
-        for (top, left), total in sums.items():
-            values, elements = total.get(), []
-            for first in range(0, values.lanes, 2):
-                down, across = first % 4 * 4, first // 4 * 8
-                column = corner.column + left + across + pair * 2 + tl.lane(2)
-                site = Site(corner.split, tl.ZERO, corner.row + warp_top + top + down + row, column)
-                elements.append((site, tl.shuffle([values], [first, first + 1])))
-            self.epilogue.run(elements, Running(self.epilogue.totals, 2))
+        elements = [(corner.moved(m, n), pair) for m, n, pair in _pairs(sums, warp_top)]
+        self.epilogue.run(elements, Running(self.epilogue.totals, 2))
 
     def finish(self) -> None:
         tl.comment("Finisher")
-        team = Team(tl.thread_index() % WARPGROUP, WARPGROUP, lambda: ptx.named_barrier(1, WARPGROUP))
+        team = Team(
+            tl.thread_index() % WARPGROUP, WARPGROUP, lambda: ptx.named_barrier(1, WARPGROUP)
+        )
         sweep = Sweep(self.epilogue, team, self.m, self.n)
         with self._tiles() as (number, corner):
             self.ready.wait(0, number % 2)
             sweep.run(self.staged, corner)
             self.drained.arrive()
         sweep.save_totals(self.slot, Site(self.split, tl.ZERO, tl.ZERO, self.left))
+
+
+def _pairs(sums: Sums, warp_top: tl.Index) -> Iterator[tuple[tl.Index, tl.Index, tl.Value]]:
+    """(row, columns, sums) for each pair of neighbours that this thread holds."""
+    row, pair = divmod(tl.thread_index() % 32, 4)
+    for (top, left), total in sums.items():
+        values = total.get()
+        for first in range(0, values.lanes, 2):
+            down, across = top + first % 4 * 4, left + first // 4 * 8
+            columns = pair * 2 + across + tl.lane(2)
+            yield warp_top + down + row, columns, tl.shuffle([values], [first, first + 1])

@@ -14,9 +14,10 @@ import pyopencl
 from tilegrad import _lang as tl
 from tilegrad._backends import cache
 from tilegrad._backends.interface import Device, DeviceError, Replay, Step, Target, TooLarge
+from tilegrad._backends.opencl.hardware import is_gpu, machine_of
 from tilegrad._backends.opencl.printer import MOST_GROUPS, OpenClPrinter
-from tilegrad._kernels.machine import Machine, ceil_div, power_of_two_below
-from tilegrad._kernels.matmul import simt
+from tilegrad._kernels.machine import ceil_div
+from tilegrad._kernels.matmul import direct, simt
 from tilegrad._kernels.matmul.epilogue import Plan
 from tilegrad._kernels.matmul.problem import Product
 
@@ -27,28 +28,11 @@ MOST_QUEUED = 2048
 
 
 class OpenClTarget(Target):
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
-
-    def plan_product(self, product: Product) -> Plan:
-        return simt.plan(product, self.machine)
+    def plans(self, product: Product) -> Sequence[Plan]:
+        return (simt if self.machine.fast_local_memory else direct).plans(product, self.machine)
 
     def source(self, kernel: tl.Kernel) -> str:
         return OpenClPrinter(kernel).source()
-
-
-def machine_of(device: Any) -> Machine:
-    return Machine(
-        gpu=True,
-        emulated=not _is_gpu(device),
-        units=device.max_compute_units,
-        threads=power_of_two_below(
-            min(256, device.max_work_group_size, device.max_work_item_sizes[0])
-        ),
-        local_bytes=min(device.local_mem_size, 48 << 10),
-        most_arguments=1024 // 16,  # Every device takes 1,024 bytes: a pointer and an offset each.
-        largest_allocation=min(device.max_mem_alloc_size, (4 << 30) - 256),
-    )
 
 
 class OpenClReplay(Replay):
@@ -196,15 +180,11 @@ def _handles() -> list[Any]:
             "mesa-opencl-icd or nvidia-opencl-icd); Mesa's Rusticl may also need RUSTICL_ENABLE "
             "set to your driver's name, such as radeonsi"
         )
-    return sorted(handles, key=lambda handle: not _is_gpu(handle))
-
-
-def _is_gpu(handle: Any) -> bool:
-    return bool(handle.type & cl.device_type.GPU)
+    return sorted(handles, key=lambda handle: not is_gpu(handle))
 
 
 def has_gpu() -> bool:
-    return _is_gpu(_handles()[0])
+    return is_gpu(_handles()[0])
 
 
 def describe() -> list[str]:

@@ -12,7 +12,7 @@ MOST_GROUPS = 65535
 class OpenClPrinter(CPrinter):
     """Each buffer comes as a memory object and an offset, in units of 256 bytes."""
 
-    barrier = "barrier(CLK_LOCAL_MEM_FENCE);"
+    barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
     prelude = """\
 #pragma OPENCL FP_CONTRACT OFF
 typedef long int64;

@@ -1,15 +1,17 @@
 """What becomes of a product's elements while they are in registers, and a main loop's contract."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
 from tilegrad import _lang as tl
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node
 from tilegrad._kernels.accumulators import Partials, Running, State, Totals
 from tilegrad._kernels.fused import Element, Fused
+from tilegrad._kernels.machine import Machine, ceil_div
 from tilegrad._kernels.matmul.problem import Product
 from tilegrad._kernels.pointwise import narrowed
 from tilegrad._kernels.views import View, squeeze
@@ -26,6 +28,9 @@ class Site:
     group: tl.Index
     row: tl.Index
     column: tl.Index
+
+    def moved(self, rows: tl.Integer, columns: tl.Integer) -> "Site":
+        return Site(self.split, self.group, self.row + rows, self.column + columns)
 
 
 class Epilogue(ABC):
@@ -44,6 +49,10 @@ class Epilogue(ABC):
 
     @abstractmethod
     def save(self, slot: tl.Index, group: tl.Index, column: tl.Index, state: State) -> None: ...
+
+    def saver(self, slot: tl.Index, corner: Site) -> Callable[[tl.Index, State], None]:
+        """What saves the state of a column, counted from `corner`."""
+        return lambda column, state: self.save(slot, corner.group, corner.column + column, state)
 
     def run(self, elements: Sequence[tuple[Site, tl.Value]], running: Running) -> None:
         """Finish elements of one column that may lie outside C. All loads precede all stores."""
@@ -94,6 +103,10 @@ class Plan(Protocol):
     """A back end's choice of main loop and tiles for one product."""
 
     @property
+    def label(self) -> str:
+        """Tells it from the other plans for the same product."""
+
+    @property
     def splits(self) -> int:
         """Into how many pieces the sum over k is cut."""
 
@@ -105,12 +118,74 @@ class Plan(Protocol):
     def fuses(self) -> bool:
         """Whether the main loop takes any epilogue, or only `PartialSums`."""
 
+    def cycles(self) -> float:
+        """An estimate of its time, good enough to rank it."""
+
     def kernels(self, epilogue: Epilogue) -> list[tl.Kernel]: ...
+
+
+class Extents(Protocol):
+    @property
+    def m(self) -> int: ...
+    @property
+    def n(self) -> int: ...
+    @property
+    def k(self) -> int: ...
+
+
+T = TypeVar("T", bound=Extents)
+
+
+@dataclass(frozen=True)
+class TiledPlan(Generic[T]):
+    """What GPU plans share if they have a group for each tile of C and each piece of k."""
+
+    product: Product
+    tile: T
+    splits: int
+    machine: Machine
+
+    @property
+    def label(self) -> str:
+        return f"{type(self).__name__} {self.tile} in {self.splits}"
+
+    @property
+    def slots(self) -> int:
+        return self.grid[2]
+
+    @property
+    def fuses(self) -> bool:
+        return self.splits == 1
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        product, tile = self.product, self.tile
+        return self.splits, product.groups, ceil_div(product.m, tile.m), ceil_div(product.n, tile.n)
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.product.k, self.tile.k * self.splits)
+
+    def place_group(self) -> tuple[tl.Index, Site]:
+        """The running group's slot, and its tile's corner."""
+        split, group, row, column = tl.unravel(tl.group_index(), self.grid)
+        return row, Site(split, group, row * self.tile.m, column * self.tile.n)
+
+    def waves(self, residents: int) -> list[tuple[int, int]]:
+        """(how many waves, groups in each) on the busiest unit, if `residents` fit at once."""
+        full, rest = divmod(ceil_div(math.prod(self.grid), self.machine.units), residents)
+        return [(full, residents), (rest > 0, rest)]
+
+    def split_cycles(self) -> float:
+        """The cost of adding the pieces up."""
+        pieces = self.splits * self.product.groups * self.product.m * self.product.n
+        return (self.splits > 1) * (self.machine.launch_cycles + 0.7 * pieces / self.machine.units)
 
 
 def split_choices(product: Product, step: int, most: int) -> list[int]:
     """Split counts worth trying: up to `most`, and none that leaves a piece empty."""
-    steps = -(-product.k // step)
+    steps = ceil_div(product.k, step)
     if not product.may_split or steps < 2:
         return [1]
-    return sorted({-(-steps // -(-steps // count)) for count in range(1, min(steps, most) + 1)})
+    most = min(most, steps, (1 << 26) // (product.groups * product.m * product.n) + 1)
+    return sorted({ceil_div(steps, ceil_div(steps, count)) for count in range(1, most + 1)})

@@ -157,6 +157,13 @@ class Product:
         return 2 * self.groups * self.m * self.n * self.k
 
     @property
+    def key(self) -> str:
+        """Equal for products that the same plan suits."""
+        a, b = self.a, self.b
+        form = a.shape, a.strides, a.window, b.rows, b.columns, self.transposed, self.may_split
+        return f"{self.name} {self.precision.value} {self.dtype.value} {self.groups} {form}"
+
+    @property
     def b_along_k(self) -> bool:
         """Whether B is contiguous along k rather than n."""
         return self.b.columns.strides != (1,) and self.b.rows.merged().strides[-1] == 1

@@ -4,6 +4,9 @@ A group computes one tile of C. It walks k in slices, which it keeps in local me
 [k][n]. There are two of each: while the threads multiply one, the next is on its way from global
 memory, so a step needs one barrier. A thread holds a small block of C in registers, made of
 runs of four that lie half a tile apart; neighbours then read neighbouring 16 bytes.
+
+A small product has too few tiles to fill a GPU. Its groups have several layers of threads, which
+each take part of every slice, and add up at the end.
 """
 
 import itertools
@@ -14,12 +17,14 @@ from dataclasses import dataclass
 from tilegrad import _lang as tl
 from tilegrad._graph.dtypes import DType
 from tilegrad._kernels.accumulators import Partials, Running
-from tilegrad._kernels.machine import Machine, ceil_div
-from tilegrad._kernels.matmul.epilogue import MOST_FIELDS, Epilogue, Site, split_choices
+from tilegrad._kernels.machine import Machine
+from tilegrad._kernels.matmul.epilogue import MOST_FIELDS, Epilogue, Site, TiledPlan, split_choices
 from tilegrad._kernels.matmul.problem import Product
 from tilegrad._kernels.reduce import Team, merge_across
 
 RUN = 4
+Sums = list[list[tl.Variable]]
+"""A thread's block of C: for each of its rows, a vector for each run of columns."""
 
 
 @dataclass(frozen=True)
@@ -31,16 +36,22 @@ class Tile:
     k: int
     thread_m: int
     thread_n: int
+    layers: int = 1
 
     @property
-    def threads(self) -> int:
+    def layer_threads(self) -> int:
         return self.m * self.n // (self.thread_m * self.thread_n)
 
     @property
+    def threads(self) -> int:
+        return self.layer_threads * self.layers
+
+    @property
     def local_bytes(self) -> int:
-        """The slices, or the table of column totals that later takes their place."""
+        """The slices, or what later takes their place."""
         slices = 2 * self.k * (self.m + self.n + 2 * RUN)
-        return 4 * max(slices, MOST_FIELDS * (self.m // self.thread_m * self.n + 16))
+        totals = MOST_FIELDS * (self.m // self.thread_m * self.n + 16)
+        return 4 * max(slices, totals + (self.layers - 1) * self.m * self.n)
 
     @property
     def residents(self) -> int:
@@ -52,51 +63,51 @@ TILES = (
     Tile(128, 128, 8, 8, 8),
     Tile(128, 64, 8, 8, 8),
     Tile(64, 128, 8, 8, 8),
+    Tile(128, 64, 16, 8, 4),
     Tile(128, 32, 16, 8, 4),
     Tile(64, 64, 16, 8, 4),
     Tile(64, 64, 16, 4, 4),
     Tile(64, 32, 16, 4, 4),
     Tile(32, 64, 16, 4, 4),
     Tile(32, 32, 16, 4, 4),
+    Tile(64, 32, 32, 4, 4, layers=2),
+    Tile(32, 32, 64, 4, 4, layers=4),
+    Tile(16, 32, 64, 4, 4, layers=8),
+    Tile(16, 16, 128, 4, 4, layers=16),
     Tile(16, 16, 8, 4, 4),
     Tile(4, 4, 4, 4, 4),
 )
 
 
-def plan(product: Product, machine: Machine) -> "SimtPlan":
-    plans = [
+def plans(product: Product, machine: Machine) -> list["SimtPlan"]:
+    return [
         SimtPlan(product, tile, splits, machine)
         for tile in TILES
         if tile.threads <= machine.threads and tile.local_bytes <= machine.local_bytes
-        if not machine.emulated or tile.thread_m == RUN
+        if tile.thread_m * tile.thread_n <= machine.registers // 2
         for splits in split_choices(product, 4 * tile.k, 4 * machine.units)
     ]
-    return min(plans, key=SimtPlan.cycles)
 
 
 class _Stream:
     """One operand's way from global memory, through registers, to its two local slices."""
 
     def __init__(
-        self,
-        name: str,
-        tile: Tile,
-        extent: int,
-        along_k: bool,
-        read: Callable[[tl.Index, tl.Index], tl.Value],
+        self, tile: Tile, extent: int, along_k: bool, read: Callable[[tl.Index, tl.Index], tl.Value]
     ) -> None:
         self.tile, self.extent, self.along_k, self.read = tile, extent, along_k, read
         self.pitch = extent + RUN  # Staggers the rows over the banks.
-        self.slices = tl.local(DType.float32, 2 * tile.k * self.pitch, name)
+        self.slices = tl.local(DType.float32, 2 * tile.k * self.pitch, "slices")
 
     def _shares(self) -> Iterator[tuple[tl.Index, tl.Index]]:
         """(position, k) within a slice of each vector that this thread carries."""
         count, threads = self.extent * self.tile.k, self.tile.threads
-        lanes = min(RUN, count // threads)
+        lanes, sector = min(RUN, count // threads), min(8, self.tile.k)
         for first in range(0, count, threads * lanes):
             element = tl.thread_index() * lanes + tl.lane(lanes) + first
-            if self.along_k:
-                yield divmod(element, self.tile.k)
+            if self.along_k:  # Eight at a time along k: whole sectors in, and no bank conflicts.
+                outer, position, inner = tl.unravel(element, (0, self.extent, sector))
+                yield position, outer * sector + inner
             else:
                 k, position = divmod(element, self.extent)
                 yield position, k
@@ -112,100 +123,68 @@ class _Stream:
         return tl.load(self.slices, (half * self.tile.k + k) * self.pitch + start + tl.lane(RUN))
 
 
+class _Thread:
+    """A thread's place in its group. Each 32 form a patch of 4 by 8, which reads few words."""
+
+    def __init__(self, tile: Tile) -> None:
+        self.layer, self.number = divmod(tl.thread_index(), tile.layer_threads)
+        self.down, across = divmod(self.number, tile.n // tile.thread_n)
+        if (patches := tile.n // tile.thread_n // 8) > 1:
+            band, patch, row, column = tl.unravel(self.number, (0, patches, 4, 8))
+            self.down, across = band * 4 + row, patch * 8 + column
+        self.row_runs = self._runs(self.down, tile.m, tile.thread_m // RUN)
+        self.column_runs = self._runs(across, tile.n, tile.thread_n // RUN)
+
+    @staticmethod
+    def _runs(place: tl.Index, extent: int, count: int) -> list[tl.Index]:
+        return [place * RUN + run * (extent // count) for run in range(count)]
+
+
 @dataclass(frozen=True)
-class SimtPlan:
-    product: Product
-    tile: Tile
-    splits: int
-    machine: Machine
-
-    @property
-    def slots(self) -> int:
-        return ceil_div(self.product.m, self.tile.m)
-
-    @property
-    def fuses(self) -> bool:
-        return self.splits == 1
-
-    @property
-    def grid(self) -> tuple[int, ...]:
-        return self.splits, self.product.groups, self.slots, ceil_div(self.product.n, self.tile.n)
-
-    @property
-    def steps(self) -> int:
-        return ceil_div(self.product.k, self.tile.k * self.splits)
-
+class SimtPlan(TiledPlan[Tile]):
     def cycles(self) -> float:
         """A rough time: arithmetic and the traffic that feeds it, or else memory's latency."""
-        tile, product = self.tile, self.product
+        tile, machine = self.tile, self.machine
         feeding = 3 * (1 / tile.thread_m + 1 / tile.thread_n) + 16 * (1 / tile.m + 1 / tile.n)
-        step = tile.m * tile.n * tile.k / 128 * (0.5 + feeding) * max(1, 32 / tile.threads)
-        alone = step * max(1, 128 / tile.threads) + 350
-        full, rest = divmod(ceil_div(math.prod(self.grid), self.machine.units), tile.residents)
-        waves = [tile.residents] * full + [rest] * (rest > 0)
-        ending = 1500 + tile.m * tile.n / 4
-        cycles = sum(self.steps * max(count * step, alone) + ending for count in waves)
-        partials = product.groups * product.m * product.n * self.splits
-        return cycles + (self.splits > 1) * (3000 + partials / self.machine.units)
+        step = tile.m * tile.n * tile.k / machine.multipliers * (0.4 + feeding)
+        step *= max(1, 32 / tile.threads)
+        alone = step * max(1, machine.multipliers / tile.threads) + 450
+        ending = 2000 + tile.m * tile.n / 4 + 40 * tile.layers
+        if machine.in_order and tile.threads == machine.threads:
+            ending -= 1500  # It can share a launch.
+        return self.split_cycles() + sum(
+            waves * (self.steps * max(groups * step, alone) + ending)
+            for waves, groups in self.waves(tile.residents)
+        )
 
     def kernels(self, epilogue: Epilogue) -> list[tl.Kernel]:
-        product, tile = self.product, self.tile
+        tile, groups = self.tile, math.prod(self.grid)
         residents = min(tile.residents, 512 // tile.threads)
-        with tl.kernel(
-            product.name, math.prod(self.grid), tile.threads, residents=residents
-        ) as kernel:
-            split, group, slot, tile_column = tl.unravel(tl.group_index(), self.grid)
-            top, left = slot * tile.m, tile_column * tile.n
-            down, across = self._place_thread()
-            row_runs = _runs(down, tile.m, tile.thread_m)
-            column_runs = _runs(across, tile.n, tile.thread_n)
-            sums = self._multiply(Site(split, group, top, left), row_runs, column_runs)
-
+        with tl.kernel(self.product.name, groups, tile.threads, residents=residents) as kernel:
+            (slot, corner), thread = self.place_group(), _Thread(tile)
+            sums = [
+                [tl.zeros(RUN, "sum") for _ in thread.column_runs] for _ in range(tile.thread_m)
+            ]
+            if self.product.k:
+                self._multiply(sums, corner, thread)
             tl.comment("Epilogue")
-            rows = [top + run + row for run in row_runs for row in range(RUN)]
             with tl.reusing_local_memory():
+                self._add_layers(sums, thread)
                 table = Partials(epilogue.totals, tile.m // tile.thread_m, tile.n, local=True)
-            lanes = math.gcd(RUN, product.n)
-            for (number, run), first in itertools.product(
-                enumerate(column_runs), range(0, RUN, lanes)
-            ):
-                column, chosen = run + first + tl.lane(lanes), range(first, first + lanes)
-                running = Running(epilogue.totals, lanes)
-                for band in range(0, len(rows), RUN):
-                    elements = [
-                        (
-                            Site(split, group, row, left + column),
-                            tl.shuffle([own[number].get()], chosen),
-                        )
-                        for row, own in zip(rows[band : band + RUN], sums[band:], strict=False)
-                    ]
-                    epilogue.run(elements, running)
-                table.store(down, column, running.get())
+            with tl.when(thread.layer.equals(0)):
+                rows = [run + row for run in thread.row_runs for row in range(RUN)]
+                for column, running in finish_block(
+                    epilogue, corner, rows, thread.column_runs, sums
+                ):
+                    table.store(thread.down, column, running.get())
             if epilogue.totals.fields:
-                merge_across(
-                    table,
-                    epilogue.totals,
-                    Team(tl.thread_index(), tile.threads),
-                    lambda column, state: epilogue.save(slot, group, left + column, state),
-                )
-        kernel.operations = product.operations
+                team = Team(tl.thread_index(), tile.threads)
+                merge_across(table, epilogue.totals, team, epilogue.saver(slot, corner))
+        kernel.operations = self.product.operations
         return [kernel]
 
-    def _place_thread(self) -> tuple[tl.Index, tl.Index]:
-        """Each 32 threads form a patch of 4 by 8, which reads few distinct words."""
-        across = self.tile.n // self.tile.thread_n
-        if across <= 8:
-            return divmod(tl.thread_index(), across)
-        band, patch, row, column = tl.unravel(tl.thread_index(), (0, across // 8, 4, 8))
-        return band * 4 + row, patch * 8 + column
-
-    def _multiply(
-        self, corner: Site, row_runs: list[tl.Index], column_runs: list[tl.Index]
-    ) -> list[list[tl.Variable]]:
+    def _multiply(self, sums: Sums, corner: Site, thread: _Thread) -> None:
         product, tile = self.product, self.tile
-        sums = [[tl.zeros(RUN, "sum") for _ in column_runs] for _ in range(tile.thread_m)]
-        if not product.k:
-            return sums
 
         def read_a(m: tl.Index, k: tl.Index) -> tl.Value:
             return tl.load(product.a.buffer, *product.locate_a(corner.group, corner.row + m, k))
@@ -213,27 +192,58 @@ class SimtPlan:
         def read_b(n: tl.Index, k: tl.Index) -> tl.Value:
             return tl.load(product.b.buffer, *product.locate_b(corner.group, corner.column + n, k))
 
-        a = _Stream("a", tile, tile.m, not product.transposed, read_a)
-        b = _Stream("b", tile, tile.n, product.b_along_k, read_b)
-        first = corner.split * self.steps
+        a = _Stream(tile, tile.m, not product.transposed, read_a)
+        b = _Stream(tile, tile.n, product.b_along_k, read_b)
+        first, depth = corner.split * self.steps, tile.k // tile.layers
         a.stash(0, a.fetch(first))
         b.stash(0, b.fetch(first))
         tl.barrier()
         with tl.loop("step", self.steps) as step:
             following = first + tl.least(step + 1, self.steps - 1)
             next_a, next_b = a.fetch(following), b.fetch(following)
-            with tl.loop("k", tile.k, unroll=1 if self.machine.emulated else tile.k) as k:
-                rows = [a.run(step % 2, k, start) for start in row_runs]
-                columns = [b.run(step % 2, k, start) for start in column_runs]
+            with tl.loop("k", depth, unroll=1 if self.machine.emulated else depth) as own:
+                k = own * tile.layers + thread.layer
+                rows = [a.run(step % 2, k, start) for start in thread.row_runs]
+                columns = [b.run(step % 2, k, start) for start in thread.column_runs]
                 for row, row_sums in enumerate(sums):
                     for total, column in zip(row_sums, columns, strict=True):
                         total.set(tl.fma(rows[row // RUN][row % RUN], column, total.get()))
             a.stash(1 - step % 2, next_a)
             b.stash(1 - step % 2, next_b)
             tl.barrier()
-        return sums
+
+    def _add_layers(self, sums: Sums, thread: _Thread) -> None:
+        """Leave the whole sums with the first layer."""
+        tile, totals = self.tile, [total for row in sums for total in row]
+        if tile.layers == 1:
+            return
+        others = tl.local(DType.float32, (tile.layers - 1) * tile.m * tile.n, "layers")
+
+        def place(layer: tl.Index, number: int) -> tl.Index:
+            vector = (layer * len(totals) + number) * tile.layer_threads + thread.number
+            return vector * RUN + tl.lane(RUN)
+
+        with tl.when(thread.layer >= 1):
+            for number, total in enumerate(totals):
+                tl.store(others, place(thread.layer - 1, number), total.get())
+        tl.barrier()
+        with tl.when(thread.layer.equals(0)), tl.loop("layer", tile.layers - 1, unroll=0) as layer:
+            for number, total in enumerate(totals):
+                total.set(total.get() + tl.load(others, place(layer, number)))
 
 
-def _runs(place: tl.Index, extent: int, share: int) -> list[tl.Index]:
-    count = share // RUN
-    return [place * RUN + run * (extent // count) for run in range(count)]
+def finish_block(
+    epilogue: Epilogue, corner: Site, rows: list[tl.Index], column_runs: list[tl.Index], sums: Sums
+) -> Iterator[tuple[tl.Index, Running]]:
+    """Run the epilogue on a thread's block, and give the totals of each vector of its columns."""
+    lanes = math.gcd(RUN, epilogue.product.n)
+    for (number, run), first in itertools.product(enumerate(column_runs), range(0, RUN, lanes)):
+        column, chosen = run + first + tl.lane(lanes), range(first, first + lanes)
+        running = Running(epilogue.totals, lanes)
+        elements = [
+            (corner.moved(row, column), tl.shuffle([own[number].get()], chosen))
+            for row, own in zip(rows, sums, strict=True)
+        ]
+        for start in range(0, len(rows), RUN):
+            epilogue.run(elements[start : start + RUN], running)
+        yield column, running
