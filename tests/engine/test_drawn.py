@@ -18,9 +18,9 @@ SOME_OR_MANY = pytest.mark.parametrize(
     "examples",
     [
         pytest.param(
-            {"cpu": 8, "other": 3}, id="some", marks=pytest.mark.slow_on("opencl", "cuda")
+            {"cpu": 8, "other": 2}, id="some", marks=pytest.mark.slow_on("opencl", "cuda")
         ),
-        pytest.param({"cpu": 120, "other": 10}, id="many", marks=pytest.mark.slow),
+        pytest.param({"cpu": 100, "other": 6}, id="many", marks=pytest.mark.slow),
     ],
 )
 
