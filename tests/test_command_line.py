@@ -146,6 +146,7 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(tilegrad, arguments, word
     [
         ("run.json", lambda x: x[:40], ["run.json"]),
         ("run.json", lambda x: b"[]", ["run.json"]),
+        ("run.json", lambda x: x.replace(b"lenet", b"other"), ["run.json", "'other'"]),
         ("run.json", lambda x: x.replace(b'"format": 1', b'"format": 2'), ["format 2", "upgrade"]),
         ("run.json", lambda x: x.replace(b'"std"', b'"other"'), ["has no 'std'"]),
         ("run.json", lambda x: x.replace(b'"blue",', b""), ["model.safetensors", "9.weight"]),

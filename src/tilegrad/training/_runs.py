@@ -104,9 +104,9 @@ def load(folder: Path) -> Run:
             )
     path, advice = folder / DESCRIPTION, "restore it, or train again"
     try:
-        run = _described(json.loads(path.read_bytes()), path)
-    except InputError:
-        raise
+        run = _described(json.loads(path.read_bytes()))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
     except (ValueError, TypeError, KeyError, OverflowError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{path} is damaged ({cause}); {advice}") from error
@@ -117,10 +117,10 @@ def load(folder: Path) -> Run:
     return run
 
 
-def _described(description: Mapping[str, Any], path: Path) -> Run:
+def _described(description: Mapping[str, Any]) -> Run:
     if description["format"] != FORMAT:
         raise InputError(
-            f"{path} has format {description['format']!r}, and this tilegrad reads format "
+            f"the run has format {description['format']!r}, and this tilegrad reads format "
             f"{FORMAT}; upgrade tilegrad"
         )
     name, classes, given = (description[key] for key in ("model", "classes", "preprocessing"))
