@@ -76,12 +76,14 @@ def test_reductions(expression, device):
 
 @table("""
     x.reshape(-1, 7), x.view((5, 3, 7)), x.flatten(), x.flatten(1), scalar.flatten(), x.view_as(y)
-    x.unflatten(1, (1, -1)), column.squeeze(), column.squeeze(0), x.unsqueeze(-1), x.unsqueeze(1)
+    x.unflatten(1, (1, -1)), column.squeeze(), column.squeeze(0), column.squeeze(())
+    x.unsqueeze(-1), x.unsqueeze(1)
     x.permute(2, 0, 1), x.transpose(0, -1).reshape(7, -1), matrix.T, matrix.t(), row.t()
     column.expand(2, -1, 3), row.expand_as(x), column.repeat(2, 2, 3), x.flip(0, 2), x.flip([])
     x.tril(), x.triu(2), mask.tril(-1), x.narrow(2, -3, 2)
     *x.split(3, 2), *x.split([1, 4], 1), *x.chunk(2), *row.chunk(6), *x.unbind(1), *column
-    T.cat([x, y]), T.cat((x, y[:, :2]), -2), T.cat([positive, n, empty.detach()]), T.stack([x, y], 2)
+    T.cat([x, y]), T.cat((x, y[:, :2]), -2), T.cat([positive, n, empty.detach()])
+    T.stack([x, y], 2)
     T.stack([scalar, row.sum()]), T.cat([T.tensor([]).to(row), positive])
     x[1], x[-1, 2], x[0, 1, -1], x[:, 1:4], x[..., ::3], x[None, :, None, 2]
     x[:, 9:], x[-2:, :-1]

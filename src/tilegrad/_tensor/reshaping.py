@@ -50,7 +50,7 @@ class Reshaping(Core):
         return self.reshape(*shape[:axis], *_completed(sizes, [shape[axis]]), *shape[axis + 1 :])
 
     def squeeze(self, dim: Dims = None) -> "Tensor":
-        axes = axes_of(dim, self.shape)
+        axes = [] if dim in ((), []) else axes_of(dim, self.shape)
         return self.reshape([n for axis, n in enumerate(self.shape) if n != 1 or axis not in axes])
 
     def unsqueeze(self, dim: int) -> "Tensor":

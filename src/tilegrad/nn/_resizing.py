@@ -72,6 +72,11 @@ def interpolate(
     sizes, steps = _plan(lengths, size, scale_factor, bool(recompute_scale_factor))
     y = widen(x) if linear else x
     for axis, (count, step) in reversed(list(enumerate(zip(sizes, steps, strict=True), 2))):
+        # PyTorch sets the factor aside where a size stays or, for "nearest", doubles.
+        if count == x.shape[axis] and mode != "nearest-exact":
+            continue
+        if mode == "nearest" and count == 2 * x.shape[axis]:
+            step = 0.5
         if linear:
             y = _linear(y, axis, count, step, bool(align_corners), input._device)
         else:
