@@ -1,5 +1,6 @@
 """A compiled function never runs a program that its surroundings have outdated."""
 
+import functools
 import inspect
 import types
 import warnings
@@ -146,17 +147,56 @@ def _scaled_by_a_global(x):
     return x * SCALE
 
 
-@pytest.mark.parametrize(
-    "function",
-    [_scaled_by_a_global, lambda x: _scaled_by_a_global(x), tg.no_grad()(_scaled_by_a_global)],
-    ids=["own", "called", "decorated"],
-)
+class WithHelper(nn.Module):
+    def forward(self, x):
+        return self.helper(x)
+
+    def helper(self, x):
+        return x * SCALE
+
+
+class WithProperty:
+    @property
+    def factor(self):
+        return SCALE
+
+    def __call__(self, x):
+        return x * self.factor
+
+
+READERS_OF_A_GLOBAL = {
+    "own": _scaled_by_a_global,
+    "called": lambda x: _scaled_by_a_global(x),
+    "decorated": tg.no_grad()(_scaled_by_a_global),
+    "partial": functools.partial(_scaled_by_a_global),
+    "method": WithHelper(),
+    "property": WithProperty(),
+}
+
+
+@pytest.mark.parametrize("function", READERS_OF_A_GLOBAL.values(), ids=READERS_OF_A_GLOBAL)
 def test_scalars_in_globals_count(function, monkeypatch):
     inner = tg.compile(function)
     for run in inner, tg.compile(lambda x: inner(x)):
         for scale in 2, 5:
             monkeypatch.setitem(globals(), "SCALE", scale)
             assert run(ONE).item() == scale
+
+
+def test_scalars_in_python_modules_classes_and_private_attributes_count():
+    class Settings:
+        shared = 1
+
+    config, settings = types.ModuleType("config"), Settings()
+    config.factor = settings._own = 1
+    run = tg.compile(lambda x: x * config.factor * settings.shared * settings._own)
+    assert run(ONE).item() == 1
+    config.factor = 2
+    assert run(ONE).item() == 2
+    Settings.shared = 3
+    assert run(ONE).item() == 6
+    settings._own = 5
+    assert run(ONE).item() == 30
 
 
 def test_repeated_retracing_warns():

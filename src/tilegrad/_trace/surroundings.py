@@ -1,10 +1,13 @@
 """Notices when the Python values that a trace baked in have changed.
 
 Those are the scalars in the function's closure and globals, in the functions and plain objects
-found there, and in the modules that it used. Anything else counts by identity.
+found there, and in the modules that it used. Methods, and the attributes of the user's classes and
+Python modules, count if that code mentions their names. Anything else counts by identity.
 """
 
 import enum
+import functools
+import sys
 import sysconfig
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -46,7 +49,28 @@ class Identity:
 def _is_users(function: object) -> bool:
     if not isinstance(function, types.FunctionType):
         return False
-    return not any(map(Path(function.__code__.co_filename).is_relative_to, _LIBRARIES))
+    return not _in_library(function.__code__.co_filename)
+
+
+@functools.cache
+def _in_library(file: str) -> bool:
+    return any(map(Path(file).is_relative_to, _LIBRARIES))
+
+
+def _namespaces(thing: object) -> list[Any]:
+    """Those of the user's Python modules, classes and objects that hold `thing`'s attributes."""
+
+    def is_users(module: object) -> bool:
+        if getattr(module, "__name__", None) in sys.builtin_module_names:
+            return False
+        return not _in_library(getattr(module, "__file__", None) or "")
+
+    if isinstance(thing, types.ModuleType):
+        return [thing] if is_users(thing) else []
+    kind = thing if isinstance(thing, type) else type(thing)
+    found = [each for each in kind.__mro__ if is_users(sys.modules.get(each.__module__))]
+    plain = found and hasattr(thing, "__dict__") and not isinstance(thing, type | Tracked | Opaque)
+    return [*found, thing] if plain else found
 
 
 def _parts(thing: Any) -> Iterable[tuple[Any, Any]] | None:
@@ -91,8 +115,10 @@ class Surroundings:
         self.polled: list[Callable[[], bool]] = []
         self.tracked: list[Callable[[], bool]] = []
         self._seen: dict[int, object] = {}
+        self._mentioned = {"__call__", "forward"}
         for thing in things:
             self._explore(thing, _DEPTH)
+        self._explore_attributes()
 
     def watch(self, get: Callable[[], object]) -> None:
         """Poll whatever `get` returns."""
@@ -111,9 +137,13 @@ class Surroundings:
         if isinstance(thing, types.MethodType):
             self.watch(lambda: thing.__self__)
             self._explore(thing.__func__, depth)
+        elif isinstance(thing, functools.partial):
+            self._explore(thing.func, depth)
+            self.watch(lambda: (*thing.args, *thing.keywords.values()))
         elif isinstance(thing, Tracked):
             self._explore_tracked(thing)
         elif _is_users(thing):
+            self._mentioned.update(_names(thing.__code__))
             for cell in thing.__closure__ or ():
                 self.watch(lambda cell=cell: _contents(cell))  # type: ignore[misc]
             for name in dict.fromkeys(_names(thing.__code__)):
@@ -124,10 +154,30 @@ class Surroundings:
             for _, each in _parts(thing) or ():
                 self._explore(each, depth - 1)
 
+    def _explore_attributes(self) -> None:
+        """Each method found may mention more names, so this goes on until it finds nothing new."""
+        done: set[tuple[int, str]] = set()
+        while new := {
+            (id(owner), name): owner
+            for thing in self._seen.values()
+            for owner in _namespaces(thing)
+            for name in self._mentioned & vars(owner).keys()
+            if (id(owner), name) not in done
+        }:
+            done.update(new)
+            for (_, name), owner in new.items():
+                value = vars(owner)[name]
+                shared = isinstance(owner, type | types.ModuleType)
+                if isinstance(value, property):
+                    self._explore(value.fget, _DEPTH)
+                elif shared and isinstance(value, types.FunctionType | staticmethod | classmethod):
+                    self._explore(getattr(value, "__func__", value), _DEPTH)
+                elif shared or (name.startswith("_") and isinstance(value, _SCALARS)):
+                    self.watch(functools.partial(vars(owner).get, name))
+
     def _explore_tracked(self, thing: Tracked) -> None:
         before = fingerprint(vars(thing))
         self.tracked.append(lambda: fingerprint(vars(thing)) == before)
-        self._explore(getattr(type(thing), "forward", None), _DEPTH)
         for name, each in vars(thing).items():
             if name.startswith("_") or isinstance(each, tuple) or _parts(each) is None:
                 self._explore(each, _DEPTH)
