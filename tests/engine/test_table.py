@@ -1,14 +1,17 @@
 """Every case of the table, on every device."""
 
 import functools
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from engine import harness, table
 from engine.table import CASES
-from tilegrad._compiler import rewrite
-from tilegrad._graph import reference, shapes
+from tilegrad._backends import registry
+from tilegrad._compiler import recompute, rewrite
+from tilegrad._graph import layers, reference, shapes
+from tilegrad._graph.node import apply
 
 # PoCL compiles slowly, so most of OpenCL's share waits for the slow tests.
 QUICK_ON_OPENCL = {"unary", "take", "reduce_rows", "matmul_odd", "conv_stride_float32", "block"}
@@ -60,6 +63,21 @@ def test_winograd_is_good_to_five_digits(taps, side, padding, device, monkeypatc
     ):
         np.testing.assert_allclose(got, value, rtol=0, atol=2e-5 * np.abs(value).max())
         assert not np.array_equal(got, other)
+
+
+@pytest.mark.slow_on("opencl")
+@pytest.mark.parametrize("precision", [table.F32, table.BF16], ids=lambda each: each.value)
+def test_activations_made_again_for_the_backward_pass_are_the_same(precision, device, monkeypatch):
+    def two_layers(g):
+        y = table.conv((4, 8, 9, 10), (64, 8, 3, 3), {}, precision, g)
+        weight, bias = (layers.per_channel(g.between(0.5, 1.5, 64), 4) for _ in range(2))
+        x = apply("relu", layers.normalise(y, *layers.moments(y, (0, 2, 3)), weight, bias, 1e-5))
+        return layers.conv(x, g.weights(16, 64, 3, 3), table.slide(x, 3, 1, 1), 1, precision)
+
+    monkeypatch.setattr(recompute, "WORTH_BYTES", 0)
+    monkeypatch.setattr(rewrite, "again", again := mock.Mock(wraps=recompute.again))
+    harness.check(harness.Graph(two_layers, whole=True), device)
+    assert again.called == registry.device(device).target.machine.gpu
 
 
 @pytest.mark.xfail(strict=True, reason="moments are summed about the first term")
