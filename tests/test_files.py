@@ -92,10 +92,10 @@ def test_a_truncated_file_is_named(kept, path):
 @pytest.mark.parametrize(
     ("metadata", "message"),
     [
-        ({"tilegrad.version": "2"}, "format version 2.*upgrade"),
-        ({"tilegrad.version": "1"}, "damaged"),
-        ({"tilegrad.version": "1", "tilegrad.structure": '{"tensor": "lost"}'}, "damaged"),
-        ({"tilegrad.version": "1", "tilegrad.structure": '{"dict": [1]}'}, "damaged"),
+        ({"tilegrad": "2"}, "format version 2.*upgrade"),
+        ({"tilegrad": "1"}, "damaged"),
+        ({"tilegrad": '1 {"tensor": "lost"}'}, "damaged"),
+        ({"tilegrad": '1 {"dict": [1]}'}, "damaged"),
     ],
 )
 def test_metadata_that_cannot_be_followed_is_refused(metadata, message, path):

@@ -80,7 +80,6 @@ def test_activations_made_again_for_the_backward_pass_are_the_same(precision, de
     assert again.called == registry.device(device).target.machine.gpu
 
 
-@pytest.mark.xfail(strict=True, reason="moments are summed about the first term")
 def test_variance_does_not_depend_on_where_an_outlier_stands(device):
     values = np.random.default_rng(0).normal(0, 0.01, 100_000).astype(np.float32)
     values[0] = 100

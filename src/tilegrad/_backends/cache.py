@@ -33,14 +33,18 @@ def read(*key: str) -> bytes | None:
     return None
 
 
-def write(content: bytes, *key: str) -> None:
+def replace_file(path: Path, content: bytes) -> None:
     """Atomic, so that processes can share the cache."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        file.write(content)
+    Path(file.name).replace(path)
+
+
+def write(content: bytes, *key: str) -> None:
     path = _path(key)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(content).digest() + content)
-        Path(file.name).replace(path)
+        replace_file(path, hashlib.sha256(content).digest() + content)
     except OSError as error:
         warnings.warn(
             f"kernels will be compiled again next time: cannot write to {path.parent} "

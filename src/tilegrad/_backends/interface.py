@@ -107,6 +107,7 @@ class Device(ABC):
 
     def __init__(self, name: str, target: Target) -> None:
         self.name, self.target = name, target
+        self.description = ""
         self._pool: defaultdict[int, list[Any]] = defaultdict(list)
         self._pooled = 0
 
@@ -136,6 +137,10 @@ class Device(ABC):
         for spare in pool.values():
             for memory in spare:
                 self.release(memory)
+
+    @abstractmethod
+    def driver(self) -> str:
+        """The software that compiles and runs its kernels, with versions."""
 
     @abstractmethod
     def reserve(self, nbytes: int) -> Any:

@@ -5,6 +5,7 @@ import importlib
 import re
 from typing import Any
 
+from tilegrad._backends import tunings
 from tilegrad._backends.interface import Device, DeviceError
 
 KINDS = ("cuda", "opencl", "cpu")
@@ -53,4 +54,6 @@ def device(name: str) -> Device:
     if name not in (found := describe(kind)):
         raise DeviceError(f"there is no {name}; this machine has {', '.join(found)}")
     opened: Device = _backend(kind).open_device(number)
+    opened.description = found[name]
+    opened.target.tuned = tunings.load(opened)
     return opened

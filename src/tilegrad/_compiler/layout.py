@@ -11,6 +11,7 @@ from tilegrad._graph.node import Node
 from tilegrad._graph.ops import Shape
 from tilegrad._graph.shapes import squeezed
 from tilegrad._kernels.scatter import SortByRow, SumRows
+from tilegrad._kernels.sparse import SparsePass
 from tilegrad._kernels.tiles import TileTransform
 from tilegrad._kernels.views import dense_strides, regrouped
 
@@ -89,7 +90,7 @@ class Layouts:
                 return order, _WEAK if order == plain else _FIRM
             case ops.Arrange(order):
                 return order, _FIRM
-            case ops.Conv() | ops.ConvInputGrad() | TileTransform():
+            case ops.Conv() | ops.ConvInputGrad() | TileTransform() | SparsePass():
                 return CHANNELS_LAST, _FIRM
             case ops.ConvWeightGrad():
                 return cell_order(4), _FIRM

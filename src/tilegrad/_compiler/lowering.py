@@ -20,9 +20,10 @@ from tilegrad._kernels.accumulators import Partials, Totals
 from tilegrad._kernels.fused import Fused, Output
 from tilegrad._kernels.map import map_kernel
 from tilegrad._kernels.matmul.epilogue import FusedEpilogue, PartialSums
-from tilegrad._kernels.matmul.problem import products
+from tilegrad._kernels.matmul.problem import Product, products
 from tilegrad._kernels.pointwise import Evaluator, narrowed
 from tilegrad._kernels.scatter import Sort, SortByRow
+from tilegrad._kernels.sparse import SparsePass, sparse_kernel
 from tilegrad._kernels.tiles import TileTransform, transform_kernel
 from tilegrad._kernels.views import View, unsqueeze
 
@@ -64,6 +65,9 @@ class Lowering:
         evaluator = Evaluator(fused.sources, {})
         if isinstance(head.op, TileTransform):
             return [transform_kernel(head, evaluator, self.views[head], self.machine)]
+        if isinstance(head.op, SparsePass):
+            gradient, dense = map(self._operand, head.inputs)
+            return [sparse_kernel(head, gradient, dense, self.views[head], self.machine)]
         if isinstance(head.op, SortByRow):
             (indices,), out = head.inputs, self.views[head].buffer
             sort = Sort(head.op.rows, lambda i, guard: evaluator.at(indices, (i,), guard), out)
@@ -107,6 +111,16 @@ class Lowering:
         strided = self.layouts.strided(node)
         assert strided is not None
         return View(self.views[strided.base].buffer, strided.strides, strided.offset)
+
+    def products(self, group: Group) -> list[Product]:
+        """There are none unless the group's head is a contraction."""
+        if group.head is None or not group.has_epilogue:
+            return []
+        return products(group.head, *map(self._operand, group.head.inputs))
+
+    def stored(self, node: Node) -> View:
+        """Where `node` lies. Kernels made from now on store it, even if nothing reads it."""
+        return self.views.setdefault(node, self._new_view(node, "value"))
 
     def _contraction(self, node: Node, fused: Fused) -> list[tl.Kernel]:
         parts = products(node, *map(self._operand, node.inputs))

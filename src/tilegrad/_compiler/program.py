@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tilegrad._backends.interface import Place, Step, Target
 from tilegrad._compiler import schedule
-from tilegrad._compiler.fusion import Fuser
+from tilegrad._compiler.fusion import Fuser, Group
 from tilegrad._compiler.lowering import Lowering
 from tilegrad._compiler.memory import plan_memory
 from tilegrad._compiler.request import Request
@@ -12,7 +12,7 @@ from tilegrad._compiler.rewrite import Rewriter
 from tilegrad._compiler.roots import choose_roots
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import ancestry
+from tilegrad._graph.node import Node, ancestry
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,8 @@ class Program:
     arenas: list[int]
 
 
-def compile_request(request: Request, target: Target) -> Program:
+def fuse(request: Request, target: Target) -> tuple[list[Group], Lowering, list[Node]]:
+    """The request's groups, what turns them into kernels, and its outputs."""
     rewriter = Rewriter(target, winograd=request.winograd)
     outputs, writes = rewriter.run(request)
     layouts, results = rewriter.layouts, list(dict.fromkeys(outputs))
@@ -46,7 +47,12 @@ def compile_request(request: Request, target: Target) -> Program:
     nodes = ancestry(wanted)
 
     groups = Fuser(choose_roots(nodes, wanted)).run(nodes, writes)
-    lowering = Lowering(groups, results, layouts, target)
+    return groups, Lowering(groups, results, layouts, target), outputs
+
+
+def compile_request(request: Request, target: Target) -> Program:
+    groups, lowering, outputs = fuse(request, target)
+    layouts, results = lowering.layouts, list(dict.fromkeys(outputs))
     kernels = [kernel for group in groups for kernel in lowering.kernels(group)]
     kernels = schedule.bundled(kernels, target.machine)
 

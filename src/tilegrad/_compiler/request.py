@@ -62,7 +62,10 @@ def make_request(
     request = Request(
         tuple(entries),
         tuple(numbers[each] for each in outputs),
-        tuple((numbers[w.target], numbers[w.value], w.veto and numbers[w.veto]) for w in writes),
+        tuple(
+            (numbers[w.target], numbers[w.value], numbers[w.veto] if w.veto else None)
+            for w in writes
+        ),
     )
     return request, list(slots)
 

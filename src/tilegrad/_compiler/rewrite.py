@@ -10,6 +10,7 @@ from tilegrad._compiler.convolutions import depthwise, is_stem, space_to_depth
 from tilegrad._compiler.layout import CHANNELS_LAST, Layouts
 from tilegrad._compiler.recompute import again, is_recomputable
 from tilegrad._compiler.request import Entry, Request, Write, unpack
+from tilegrad._compiler.sparsity import is_worth_skipping_zeros
 from tilegrad._compiler.unpooling import sum_over_winners
 from tilegrad._compiler.winograd import choose_tile, winograd
 from tilegrad._graph import ops, shapes
@@ -18,6 +19,7 @@ from tilegrad._graph.node import Node, ancestry, cast, constant, widen
 from tilegrad._graph.ops import Pair
 from tilegrad._kernels.matmul.problem import Phase, overhang, phase_window
 from tilegrad._kernels.scatter import SortByRow, SumRows
+from tilegrad._kernels.sparse import SparseInputGrad, SparseWeightGrad
 
 
 class Rewriter:
@@ -115,6 +117,8 @@ class Rewriter:
             dense = Node(dense_op, node.inputs, node.shape[:2] + window.positions, node.dtype)
             inner = self._convolution(dense, dense_op)
             return shapes.pad(inner, (0, 0, 0, 0), node.shape, steps=(1, 1, *window.stride))
+        if not self.target.machine.gpu and is_worth_skipping_zeros(node, op):
+            return self._skipping_zeros(node, op)
         if self.winograd and (side := choose_tile(node, op, self.target.machine)):
             return winograd(node, op, side, self._convolution)
         if self.target.tensor_cores and op.precision is DType.bfloat16 and is_stem(node, op):
@@ -133,6 +137,25 @@ class Rewriter:
         if isinstance(op, ops.ConvInputGrad):
             self._input_gradients[first] = result
         return result
+
+    def _skipping_zeros(self, node: Node, op: ops.ConvPass) -> Node:
+        def packed(x: Node) -> Node:
+            x = self._settle(widen(x))
+            stored = not isinstance(x.op, ops.View) and self.layouts.order(x) == CHANNELS_LAST
+            return x if stored else self._arranged(x, CHANNELS_LAST)
+
+        if isinstance(op, ops.ConvWeightGrad):
+            images, _ = self._with_borders(node, op)
+            inputs = self._images(node.inputs[1], op.precision), packed(images)
+            return cast(
+                Node(SparseWeightGrad(op.window), inputs, node.shape, DType.float32), node.dtype
+            )
+        rows, columns = overhang(op.window, node.shape[2:])
+        shape = *node.shape[:2], node.shape[2] + sum(rows), node.shape[3] + sum(columns)
+        inputs = self._images(node.inputs[0], op.precision), packed(node.inputs[1])
+        padded = Node(SparseInputGrad(op.window), inputs, shape, DType.float32)
+        inner = shapes.strided(padded, (0, 0, rows[0], columns[0]), (1,) * 4, node.shape)
+        return cast(inner, node.dtype)
 
     def _with_borders(self, node: Node, op: ops.ConvPass) -> tuple[Node, ops.ConvPass]:
         """The windowed operand with zeros around it, and the pass that needs no more of them."""

@@ -13,6 +13,7 @@ from tilegrad._graph.node import Node
 from tilegrad._graph.ops import Shape
 from tilegrad._graph.shapes import squeezed
 from tilegrad._kernels.scatter import SortByRow, SumRows
+from tilegrad._kernels.sparse import SparsePass
 from tilegrad._kernels.tiles import Tile, TileTransform
 
 SHORT_SUM = 32
@@ -30,8 +31,13 @@ def is_long_reduction(node: Node) -> bool:
     return x.size > SHORT_SUM * node.size and not over_taps
 
 
+def reads_in_place(node: Node) -> bool:
+    """Whether its operands must be in memory, as strided views of roots."""
+    return isinstance(node.op, ops.Contraction | SparsePass)
+
+
 def has_own_kernel(node: Node) -> bool:
-    return isinstance(node.op, ops.Contraction | SortByRow | TileTransform)
+    return reads_in_place(node) or isinstance(node.op, SortByRow | TileTransform)
 
 
 def base_of(node: Node) -> Node:
@@ -41,7 +47,7 @@ def base_of(node: Node) -> Node:
 
 
 def operand_bases(nodes: Iterable[Node]) -> set[Node]:
-    return {base_of(x) for n in nodes if isinstance(n.op, ops.Contraction) for x in n.inputs}
+    return {base_of(x) for n in nodes if reads_in_place(n) for x in n.inputs}
 
 
 def _is_free(node: Node) -> bool:
@@ -138,7 +144,7 @@ def _labels_behind(node: Node, labels: Labels, x: Node) -> Labels:
 
 def reads_of(root: Node, roots: set[Node]) -> dict[Node, bool]:
     """The roots that `root` reads, and for each whether it is read only at the element in hand."""
-    if isinstance(root.op, ops.Contraction):
+    if reads_in_place(root):
         return {base_of(x): False for x in root.inputs}
     domain = root.inputs[0].shape if is_long_reduction(root) else root.shape
     whole = _own_labels(squeezed(domain))

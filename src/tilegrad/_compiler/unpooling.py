@@ -16,7 +16,7 @@ from tilegrad._graph.node import Node, cast, expand, is_constant, reshape, where
 _CAST, _MULTIPLY, _SUBTRACT = (ops.Elementwise(name) for name in ("cast", "mul", "sub"))
 
 
-def _unpooled(x: Node) -> tuple[Node, Node, ops.Window] | None:
+def unpooled(x: Node) -> tuple[Node, Node, ops.Window] | None:
     """(the pooled gradient, which taps won, the window), if `x` is max pooling's gradient."""
     widened = x.op == _CAST and x.nbytes > x.inputs[0].nbytes
     fold = x.inputs[0] if widened else x
@@ -54,7 +54,7 @@ def sum_over_winners(node: Node) -> Node:
     if node.op != ops.Reduce("sum", (0, 2, 3)) or term.rank != 4:
         return node
     factors = term.inputs if term.op == _MULTIPLY else (term,)
-    if (found := _unpooled(factors[0])) is None:
+    if (found := unpooled(factors[0])) is None:
         return node
     term, chosen, window = found
     for other in factors[1:]:

@@ -58,11 +58,13 @@ def of_scalar(value: float) -> DType:
 
 
 def to_numpy(dtype: DType) -> np.dtype[Any]:
+    name: Any = dtype.value
     if dtype is DType.bfloat16:
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
-    return np.dtype(dtype.value)
+        name = ml_dtypes.bfloat16
+    result: np.dtype[Any] = np.dtype(name)
+    return result
 
 
 def from_numpy(dtype: np.dtype[Any]) -> DType:

@@ -73,37 +73,30 @@ class ArgMax(Max):
 
 
 class Moments(Accumulator):
-    """The state is (count, pivot, sum, sum of squares), with the sums taken about the pivot.
+    """The state is (count, mean, sum of centred squares), since raw squares cancel.
 
-    Raw squares cancel when the mean is large. The pivot is one of the terms, so these do not,
-    and unlike a running mean it costs no division.
+    Terms come in by Welford's rule, and states merge by Chan's. All lanes of a running state have
+    the same count, so a term costs one division for the whole vector.
     """
 
     def fields(self) -> list[tuple[DType, float]]:
-        return [(DType.float32, 0)] * 4
+        return [(DType.float32, 0)] * 3
 
     def start(self, term: tl.Value, position: tl.Index) -> State:
-        zero = term - term
-        return [tl.literal(1, tl.Type.F32), term, zero, zero]
+        return [tl.literal(1, tl.Type.F32), term, term - term]
 
     def add(self, state: State, term: tl.Value, position: tl.Index) -> State:
-        count, pivot, total, squares = state
-        pivot = tl.where(count[0] > 0, pivot, term)
-        gap = term - pivot
-        return [count[0] + 1, pivot, total + gap, tl.fma(gap, gap, squares)]
+        count, gap = state[0][0] + 1, term - state[1]
+        mean = tl.fma(gap, 1 / count, state[1])
+        return [count, mean, tl.fma(gap, term - mean, state[2])]
 
     def merge(self, a: State, b: State) -> State:
-        pivot = tl.where(a[0] > 0, a[1], b[1])
-        gap = b[1] - pivot
-        moved = tl.fma(b[0], gap, b[2])
-        return [a[0] + b[0], pivot, a[2] + moved, tl.fma(gap, b[2] + moved, a[3] + b[3])]
+        count, gap = a[0] + b[0], b[1] - a[1]
+        shift = gap * (b[0] / maths.maximum(count, 1))
+        return [count, a[1] + shift, tl.fma(shift * a[0], gap, a[2] + b[2])]
 
     def result(self, kind: str, state: State) -> tl.Value:
-        count, pivot, total, squares = state
-        shift = total / count
-        if kind == "mean":
-            return pivot + shift
-        return maths.maximum(tl.fma(-shift, shift, squares / count), 0)
+        return state[1] if kind == "mean" else state[2] / state[0]
 
 
 _KINDS: dict[str, type[Accumulator]] = {

@@ -8,6 +8,7 @@ from functools import cached_property
 from tilegrad import _lang as tl
 from tilegrad._graph.node import Node
 from tilegrad._graph.ops import Shape
+from tilegrad._graph.shapes import squeezed
 from tilegrad._kernels.accumulators import Totals
 from tilegrad._kernels.machine import Machine, power_of_two_below
 from tilegrad._kernels.pointwise import Evaluator
@@ -93,6 +94,13 @@ class Fused:
             stores.append((output.view.buffer, output.view.locate(own), value, allowed))
         terms = [evaluator.at(x, unsqueeze(at, x.shape), guard) for x in self.totals.terms]
         return Element(stores, terms)
+
+    def prefetch(self, at: Coordinates) -> None:
+        """Ask for the lines of every tensor that covers the whole domain."""
+        views = {view: node for node, view in self.sources.items()}
+        for view, node in (views | {each.view: each.node for each in self.outputs}).items():
+            if squeezed(node.shape) == self.shape:
+                tl.prefetch(view.buffer, view.locate(unsqueeze(at, node.shape)))
 
     def evaluate_flat(
         self, position: tl.Index, guard: tl.Condition = True, given: Mapping[Node, tl.Value] = {}

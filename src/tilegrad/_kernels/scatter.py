@@ -71,6 +71,7 @@ class Sort:
                 self._on_gpu(machine.threads)
             else:
                 self._on_cpu()
+        kernel.slow = True
         return kernel
 
     def _row(self, position: tl.Index, guard: tl.Condition = True) -> tl.Index:

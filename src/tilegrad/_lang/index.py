@@ -5,7 +5,9 @@ vector's lane, or a digit `x // divisor % modulus` of another index. Ranges remo
 and bounds checks, and the coefficient of the lane tells a contiguous access from a gather.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, Union
 
@@ -17,10 +19,12 @@ Integer = Union["Index", int]
 
 
 class Atom:
-    __slots__ = ("hash", "high", "key", "lanes", "low")
+    """Lies between zero and `high`."""
 
-    def __init__(self, key: tuple[Any, ...], low: int, high: int, lanes: int) -> None:
-        self.key, self.hash, self.low, self.high, self.lanes = key, hash(key), low, high, lanes
+    __slots__ = ("hash", "high", "key", "lanes")
+
+    def __init__(self, key: tuple[Any, ...], high: int, lanes: int) -> None:
+        self.key, self.hash, self.high, self.lanes = key, hash(key), high, lanes
 
     def __hash__(self) -> int:
         return self.hash
@@ -32,8 +36,8 @@ class Atom:
 class Symbol(Atom):
     __slots__ = ("value",)
 
-    def __init__(self, value: Value, low: int, high: int) -> None:
-        super().__init__((0, value.serial), low, high, value.lanes)
+    def __init__(self, value: Value, high: int) -> None:
+        super().__init__((0, value.serial), high, value.lanes)
         self.value = value
 
 
@@ -44,7 +48,7 @@ class Digit(Atom):
 
     def __init__(self, index: "Index", divisor: int, modulus: int) -> None:
         high = modulus - 1 if modulus else index.high // divisor
-        super().__init__((1, index.key, divisor, modulus), 0, high, index.lanes)
+        super().__init__((1, index.key, divisor, modulus), high, index.lanes)
         self.index, self.divisor, self.modulus = index, divisor, modulus
 
 
@@ -52,7 +56,7 @@ class Lane(Atom):
     __slots__ = ()
 
     def __init__(self, lanes: int) -> None:
-        super().__init__((2, lanes), 0, lanes - 1, lanes)
+        super().__init__((2, lanes), lanes - 1, lanes)
 
 
 class Index:
@@ -61,14 +65,19 @@ class Index:
     __slots__ = ("constant", "high", "key", "lanes", "low", "terms")
 
     def __init__(self, constant: int = 0, terms: Iterable[tuple[Atom, int]] = ()) -> None:
-        self.terms = dict(sorted((term for term in terms if term[1]), key=lambda t: t[0].key))
-        self.constant = self.low = self.high = constant
-        self.lanes = 1
-        for atom, factor in self.terms.items():
-            self.low += factor * (atom.low if factor > 0 else atom.high)
-            self.high += factor * (atom.high if factor > 0 else atom.low)
-            self.lanes = max(self.lanes, atom.lanes)
-        self.key = constant, tuple((atom.key, factor) for atom, factor in self.terms.items())
+        ordered = sorted([(atom.key, factor, atom) for atom, factor in terms if factor])
+        self.terms = {atom: factor for _, factor, atom in ordered}
+        self.constant = low = high = constant
+        lanes = 1
+        for _, factor, atom in ordered:
+            if factor > 0:
+                high += factor * atom.high
+            else:
+                low += factor * atom.high
+            if atom.lanes > 1:
+                lanes = atom.lanes
+        self.low, self.high, self.lanes = low, high, lanes
+        self.key = constant, tuple([term[:2] for term in ordered])
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -175,12 +184,13 @@ class Index:
 
     def value(self) -> Value:
         """Emit the arithmetic. The constant comes last, where it can become an immediate."""
-        result = None
-        for atom, factor in self.terms.items():
-            term = _atom_value(atom) * factor
-            result = term if result is None else result + term
         constant = values.literal(self.constant, Type.INDEX)
-        return constant if result is None else result + constant
+        if not self.terms:
+            return constant
+        terms = (_atom_value(atom) * factor for atom, factor in self.terms.items())
+        return (
+            values.remember(self.key[1], lambda: functools.reduce(operator.add, terms)) + constant
+        )
 
 
 ZERO = Index()
@@ -213,9 +223,10 @@ def symbol(value: Value, count: int) -> Index:
     """The index for a run-time `value` that lies in [0, count)."""
     if value.constant is not None:
         return Index(value.constant)
-    return ZERO if count == 1 else Index(0, [(Symbol(value, 0, count - 1), 1)])
+    return ZERO if count == 1 else Index(0, [(Symbol(value, count - 1), 1)])
 
 
+@functools.cache
 def lane(lanes: int) -> Index:
     """The vector 0, 1, ... lanes - 1."""
     return ZERO if lanes == 1 else Index(0, [(Lane(lanes), 1)])

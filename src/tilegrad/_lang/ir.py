@@ -21,6 +21,8 @@ class Type(Enum):
     F32 = "f32"
     INDEX = "index"
 
+    __hash__ = object.__hash__  # An enum's own runs in Python, and these are hashed all the time.
+
 
 REGISTER = {
     DType.bool: Type.BOOL,
@@ -163,7 +165,8 @@ Statement = (
 class Kernel:
     """Code for `groups` independent groups of `threads` threads. A CPU's groups have one thread.
 
-    `residents` asks the compiler to leave registers for so many groups on a multiprocessor.
+    `residents` asks the compiler to leave registers for so many groups on a multiprocessor. A
+    `slow` kernel takes longer than its size suggests, so others should not wait in its launch.
     """
 
     name: str
@@ -177,6 +180,7 @@ class Kernel:
     written: set[Buffer] = field(default_factory=set)
     locals: list[Buffer] = field(default_factory=list)
     operations: int = 0
+    slow: bool = False
 
     @property
     def buffers(self) -> list[Buffer]:

@@ -57,7 +57,7 @@ class Cell:
 
     def snapshot(self) -> Node:
         """The present value, for good."""
-        node = self._lent and self._lent()
+        node = self._lent() if self._lent else None
         if node is None:
             node = leaf(self.storage)
             self._lent = weakref.ref(node)

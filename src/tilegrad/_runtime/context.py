@@ -72,7 +72,7 @@ class Context:
 
     def scratch(self) -> Scratch:
         """It lives as long as some compiled function holds it."""
-        scratch = self._scratch and self._scratch()
+        scratch = self._scratch() if self._scratch else None
         if scratch is None:
             scratch = Scratch(self.device)
             self._scratch = weakref.ref(scratch)

@@ -158,7 +158,7 @@ class TensorBase:
         cell = self._gradient_cell()
         if not effects.is_present(cell):
             return None
-        handle = self._gradient_handle and self._gradient_handle()
+        handle = self._gradient_handle() if self._gradient_handle else None
         if handle is None or handle._value is not cell:
             handle = self._plain_class()._holding(cell)
             self._gradient_handle = reference = weakref.ref(handle)

@@ -21,7 +21,8 @@ from tilegrad._tensor.factories import tensor
 from tilegrad._tensor.tensor import Tensor
 
 VERSION = 1
-_VERSION_KEY, _STRUCTURE_KEY = "tilegrad.version", "tilegrad.structure"
+_KEY = "tilegrad"
+"""There is one entry, since safetensors would write several in an order that varies."""
 
 
 def _packed(thing: Any, path: tuple[str, ...], arrays: dict[str, Array]) -> Any:
@@ -85,9 +86,7 @@ def save(obj: Any, f: str | os.PathLike[str]) -> None:
 
     arrays: dict[str, Array] = {}
     structure = json.dumps(_packed(obj, (), arrays))
-    contents = safetensors.numpy.save(
-        arrays, {_VERSION_KEY: str(VERSION), _STRUCTURE_KEY: structure}
-    )
+    contents = safetensors.numpy.save(arrays, {_KEY: f"{VERSION} {structure}"})
     path = Path(f).resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {f}: create the folder {path.parent} first")
@@ -124,14 +123,15 @@ def load(
             f"{f} is damaged or not a safetensors file ({error}). If torch.save wrote it, "
             "write it again with safetensors.torch.save_file"
         ) from error
-    if _VERSION_KEY not in metadata:
+    if _KEY not in metadata:
         return {name: tensor(array, device=map_location) for name, array in arrays.items()}
-    if metadata[_VERSION_KEY] != str(VERSION):
+    version, _, structure = metadata[_KEY].partition(" ")
+    if version != str(VERSION):
         raise ValueError(
-            f"{f} has format version {metadata[_VERSION_KEY]}, and this tilegrad reads "
+            f"{f} has format version {version}, and this tilegrad reads "
             f"{VERSION}; run: pip install --upgrade tilegrad"
         )
     try:
-        return _unpacked(json.loads(metadata[_STRUCTURE_KEY]), arrays, map_location)
+        return _unpacked(json.loads(structure), arrays, map_location)
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{f} is damaged: its metadata does not match its tensors") from error

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from llvmlite.binding import llvm_version_info
 
 from tilegrad import _lang as tl
 from tilegrad._backends.cpu import jit, matmul
@@ -85,6 +86,9 @@ class CpuDevice(Device):
         super().__init__("cpu", CpuTarget(jit.host(), min(os.cpu_count() or 1, 64)))
         self.pool = Pool(usable_cores())
         self._loaded: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+    def driver(self) -> str:
+        return f"LLVM {'.'.join(map(str, llvm_version_info))} for {jit.host().triple}"
 
     def reserve(self, nbytes: int) -> Memory:
         return Memory(nbytes)

@@ -3,7 +3,8 @@
 A task owns a block of C and walks k in chunks. For each chunk, a panel of B, one tile wide and
 packed as [k][column], sits in L1 while strips of A stream past it. A is read where it lies: images
 come padded, so each element is at (its row's offset) + (its column's offset), and along k the
-offsets advance in evenly strided runs. When the block is complete the epilogue sweeps it.
+offsets advance in evenly strided runs. Only where those strides would thrash the cache is A
+copied first. When the block is complete the epilogue sweeps it.
 """
 
 import itertools
@@ -12,9 +13,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tilegrad import _lang as tl
+from tilegrad._backends.cpu.block import Block
 from tilegrad._backends.cpu.registers import Accumulators, RegisterTile, transpose
 from tilegrad._graph.dtypes import DType
-from tilegrad._kernels.accumulators import Running
 from tilegrad._kernels.machine import Machine, ceil_div, round_up
 from tilegrad._kernels.matmul.epilogue import Epilogue, Site, split_choices
 from tilegrad._kernels.matmul.problem import Axes, Product
@@ -48,7 +49,7 @@ class Chunking:
 
 def plans(product: Product, machine: Machine) -> list["CpuPlan"]:
     tile = RegisterTile.choose(product.m, product.n, machine)
-    depth = (product.a.rows if product.transposed else product.a.columns).merged()
+    depth = _depth_of_a(product)
     chunking = Chunking.choose(depth, max(128, PANEL_BYTES // (4 * tile.columns)), tile.lanes)
     candidates = itertools.product(
         _block_sizes(product.m, tile.rows),
@@ -57,6 +58,10 @@ def plans(product: Product, machine: Machine) -> list["CpuPlan"]:
         (False, True),
     )
     return [CpuPlan(product, machine, tile, chunking, *candidate) for candidate in candidates]
+
+
+def _depth_of_a(product: Product) -> Axes:
+    return (product.a.rows if product.transposed else product.a.columns).merged()
 
 
 def _block_sizes(extent: int, unit: int) -> list[int]:
@@ -100,6 +105,16 @@ class CpuPlan:
     def chunks(self) -> int:
         return ceil_div(self.product.k, self.chunking.size)
 
+    @cached_property
+    def copies_a(self) -> bool:
+        """Lines of A that lie a multiple of 1 KiB apart fight over a few sets of the cache."""
+        a, lanes = self.product.a, self.tile.lanes
+        pitch, run = a.rows.merged().strides[-1], a.columns.merged()
+        whole_vectors = run.strides[-1] == 1 and run.shape[-1] % lanes == 0
+        if self.product.transposed:
+            return whole_vectors and pitch % 128 == 0
+        return whole_vectors and pitch % 1024 == 0 and self.chunking.size % lanes == 0
+
     def cycles(self) -> float:
         """Two multiply-adds a cycle, plus the traffic from beyond L2, on the busiest core."""
         product, machine, lanes = self.product, self.machine, self.tile.lanes
@@ -109,6 +124,7 @@ class CpuPlan:
         task = block * depth / (2 * lanes) + block / 2 + 300
         task += self.rows * depth / (4 * max(product.a.window.taps, 1))
         task += self.columns * depth * (0.2 if self.packs_first else packing)
+        task += self.copies_a * self.rows * depth * 3 / lanes
         if 4 * (block + chunk * (self.rows + self.columns)) > 0.7 * machine.local_bytes:
             task *= 1.3
         cycles = task * (ceil_div(math.prod(self.grid), machine.units) + 0.2)
@@ -164,37 +180,33 @@ class CpuPlan:
 
     def _multiply(self, epilogue: Epilogue, packed: tl.Buffer | None) -> tl.Kernel:
         product, tile, size = self.product, self.tile, self.chunking.size
-        a_rows = product.a.columns if product.transposed else product.a.rows
         with tl.kernel(product.name, math.prod(self.grid)) as kernel:
             split, group, slot, block_column = tl.unravel(tl.group_index(), self.grid)
-            top, left = slot * self.rows, block_column * self.columns
-            height = tl.least(product.m - top, self.rows)
-            width = tl.least(product.n - left, self.columns)
-            block = Block(height, width, self.rows, self.columns)
+            corner = Site(split, group, slot * self.rows, block_column * self.columns)
+            block = Block(epilogue, corner, self.rows, self.columns)
             panels = packed or tl.local(DType.float32, size * self.columns, "panels")
-
-            starts = tl.local(DType.int32, self.rows, "starts")
-            with tl.loop("row", self.rows) as row:
-                start = a_rows.locate(tl.least(top + row, product.m - 1))
-                start += product.a.groups.locate(group) + product.a.corner
-                tl.store(starts, row, start.value().to(tl.Type.I32))
+            a = (_Copied if self.copies_a else _InPlace)(self, corner)
 
             share = max(1, ceil_div(self.chunks, self.splits))
-            with tl.loop("chunk", tl.least(max(1, self.chunks) - split * share, share)) as turn:
+            turns = tl.least(max(1, self.chunks) - split * share, share)
+            with tl.loop("chunk", turns) as turn:
                 chunk, first_panel = split * share + turn, tl.ZERO
                 if packed:
                     first_panel = (group * self.chunks + chunk) * self.grid[3] + block_column
                     first_panel *= size * self.columns
                 elif product.k:
-                    self._pack(panels, tl.ZERO, group, chunk * size, left)
-                with tl.loop("panel", (width + (tile.columns - 1)) // tile.columns) as panel:
-                    with tl.loop("strip", (height + (tile.rows - 1)) // tile.rows) as strip:
+                    self._pack(panels, tl.ZERO, group, chunk * size, corner.column)
+                a.prepare(chunk)
+                with tl.loop("panel", (block.width + (tile.columns - 1)) // tile.columns) as panel:
+                    with tl.loop("strip", (block.height + (tile.rows - 1)) // tile.rows) as strip:
+                        with tl.when(turn >= turns - 1):
+                            block.prefetch(tile, strip, panel)
                         sums = block.tile(tile, strip, panel, resume=turn >= 1)
-                        offsets = [tl.load(starts, strip * tile.rows + n) for n in range(tile.rows)]
-                        panel_start = first_panel + panel * (size * tile.columns)
-                        self._walk_chunk(sums, chunk, offsets, panels, panel_start)
+                        if product.k:
+                            start = first_panel + panel * (size * tile.columns)
+                            self._walk_chunk(sums, chunk, a, a.rows(strip), (panels, start))
                         sums.store()
-            block.finish(epilogue, Site(split, group, top, left), slot, self.machine)
+            block.finish(slot, self.machine)
         kernel.operations = product.operations
         return kernel
 
@@ -202,60 +214,75 @@ class CpuPlan:
         self,
         sums: Accumulators,
         chunk: tl.Index,
-        offsets: list[tl.Value],
-        panels: tl.Buffer,
-        panel_start: tl.Index,
+        a: "_InPlace | _Copied",
+        rows: list[tl.Index],
+        panel: tuple[tl.Buffer, tl.Index],
     ) -> None:
-        product, run, runs = self.product, self.chunking.run, self.chunking.runs
-        if not product.k:
-            return
-        depth = (product.a.rows if product.transposed else product.a.columns).merged()
-        rows = [tl.symbol(each.to(tl.Type.INDEX), product.a.buffer.size + 1) for each in offsets]
+        run, runs = self.chunking.run, self.chunking.runs
         unroll = run if run <= 8 else next(each for each in (4, 3, 5, 7, 2, 1) if run % each == 0)
-        with tl.loop("run", tl.least(product.k // run - chunk * runs, runs)) as number:
-            run_start = depth.locate((chunk * runs + number) * run)
+        with tl.loop("run", tl.least(self.product.k // run - chunk * runs, runs)) as number:
+            run_start = a.run_start(chunk, number)
             with tl.loop("step", run // unroll) as step:
                 for k in (step * unroll + each for each in range(unroll)):
-                    a_at = [row + run_start + k * depth.strides[-1] for row in rows]
-                    b_at = panel_start + (number * run + k) * self.tile.columns
-                    sums.step(product.a.buffer, a_at, panels, b_at)
+                    a_at = [row + run_start + k * a.stride for row in rows]
+                    sums.step(
+                        a.buffer, a_at, panel[0], panel[1] + (number * run + k) * self.tile.columns
+                    )
 
 
-class Block:
-    """A task's part of C, in its scratch memory. Of `rows` by `columns`, `height` by `width` exist."""
+class _InPlace:
+    """A task's rows of A where they lie, through a table of their offsets."""
 
-    def __init__(self, height: tl.Index, width: tl.Index, rows: int, columns: int) -> None:
-        self.height, self.width, self.columns = height, width, columns
-        self.pitch = columns + 16 * (columns % 128 == 0)  # Keeps rows off each other's cache sets.
-        self.sums = tl.local(DType.float32, rows * self.pitch, "block")
+    def __init__(self, plan: CpuPlan, corner: Site) -> None:
+        product, self.plan = plan.product, plan
+        self.buffer, self.depth = product.a.buffer, _depth_of_a(product)
+        self.stride = self.depth.strides[-1]
+        self.starts = tl.local(DType.int32, plan.rows, "starts")
+        rows = product.a.columns if product.transposed else product.a.rows
+        with tl.loop("row", plan.rows) as row:
+            start = rows.locate(tl.least(corner.row + row, product.m - 1))
+            start += product.a.groups.locate(corner.group) + product.a.corner
+            tl.store(self.starts, row, start.value().to(tl.Type.I32))
 
-    def tile(
-        self, tile: RegisterTile, strip: tl.Index, panel: tl.Index, resume: tl.Condition
-    ) -> Accumulators:
-        corner = strip * (tile.rows * self.pitch) + panel * tile.columns
-        return Accumulators(tile, self.sums, lambda row: corner + row * self.pitch, resume)
+    def prepare(self, chunk: tl.Index) -> None:
+        pass
 
-    def finish(self, epilogue: Epilogue, corner: Site, slot: tl.Index, machine: Machine) -> None:
-        """Sweep by rows, as memory runs; or by columns, if their totals must stay in registers."""
-        lanes = math.gcd(epilogue.product.n, self.columns, 2 * machine.lanes)
+    def rows(self, strip: tl.Index) -> list[tl.Index]:
+        count = self.plan.tile.rows
+        offsets = (tl.load(self.starts, strip * count + row) for row in range(count))
+        return [tl.symbol(each.to(tl.Type.INDEX), self.buffer.size + 1) for each in offsets]
 
-        def visit(row: tl.Index, vector: tl.Index, running: Running) -> None:
-            column = vector * lanes + tl.lane(lanes)
-            site = Site(corner.split, corner.group, corner.row + row, corner.column + column)
-            element = epilogue.evaluate(site, tl.load(self.sums, row * self.pitch + column))
-            element.store()
-            running.add(element.terms)
+    def run_start(self, chunk: tl.Index, number: tl.Index) -> tl.Index:
+        chunking = self.plan.chunking
+        return self.depth.locate((chunk * chunking.runs + number) * chunking.run)
 
-        if not epilogue.totals.fields:
-            with (
-                tl.loop("row", self.height) as row,
-                tl.loop("vector", self.width // lanes) as vector,
-            ):
-                visit(row, vector, Running(epilogue.totals, lanes))
-            return
-        with tl.loop("vector", self.width // lanes) as vector:
-            running = Running(epilogue.totals, lanes)
-            with tl.loop("row", self.height) as row:
-                visit(row, vector, running)
-            column = corner.column + vector * lanes + tl.lane(lanes)
-            epilogue.save(slot, corner.group, column, running.get())
+
+class _Copied:
+    """A chunk of a task's rows of A, copied to scratch the same way round."""
+
+    def __init__(self, plan: CpuPlan, corner: Site) -> None:
+        self.plan, self.corner, self.turned = plan, corner, plan.product.transposed
+        self.lines, length = (plan.rows, plan.chunking.size)[:: -1 if self.turned else 1]
+        self.vectors = ceil_div(length, plan.tile.lanes) + self.turned
+        self.pitch = (
+            ceil_div(self.vectors * plan.tile.lanes, 16) | 1
+        ) * 16  # An odd number of lines.
+        self.stride = self.pitch if self.turned else 1
+        self.buffer = tl.local(DType.float32, self.lines * self.pitch, "rows")
+        # Copies start at whole vectors, and a block of rows may not.
+        self.top, self.skipped = divmod(corner.row, plan.tile.lanes if self.turned else 1)
+
+    def prepare(self, chunk: tl.Index) -> None:
+        product, lanes = self.plan.product, self.plan.tile.lanes
+        with tl.loop("line", self.lines) as line, tl.loop("vector", self.vectors) as vector:
+            along = vector * lanes + tl.lane(lanes)
+            m, k = (self.top * lanes + along, line) if self.turned else (self.top + line, along)
+            place = product.locate_a(self.corner.group, m, chunk * self.plan.chunking.size + k)
+            tl.store(self.buffer, line * self.pitch + along, tl.load(product.a.buffer, *place))
+
+    def rows(self, strip: tl.Index) -> list[tl.Index]:
+        count, step = self.plan.tile.rows, 1 if self.turned else self.pitch
+        return [(self.skipped + strip * count + row) * step for row in range(count)]
+
+    def run_start(self, chunk: tl.Index, number: tl.Index) -> tl.Index:
+        return number * (self.plan.chunking.run * self.stride)

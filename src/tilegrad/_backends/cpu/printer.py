@@ -137,7 +137,7 @@ class LlvmPrinter:
                 case ir.Prefetch(buffer, offset):
                     self.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
                     address = self.address(buffer, offset)
-                    self.line(f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 3, i32 1)")
+                    self.line(f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 2, i32 1)")
                 case ir.Comment(text):
                     self.line(f"; {text}")
                 case _:

@@ -53,6 +53,11 @@ class CudaDevice(Device):
         cu.cuCtxSetCurrent(self.context)
         return self.stream
 
+    def driver(self) -> str:
+        major, minor = divmod(checked(cu.cuDriverGetVersion()) // 10, 100)
+        compiler = ".".join(map(str, nvrtc_version()))
+        return f"CUDA {major}.{minor}, NVRTC {compiler}" + ", wgmma" * self.target.warpgroups
+
     def reserve(self, nbytes: int) -> int:
         self.enter()
         return int(checked(cu.cuMemAlloc(nbytes)))

@@ -142,7 +142,7 @@ class MmaPlan(TiledPlan[Tile]):
         shared = volume * (1 / tile.warp_m + 1 / tile.warp_n) / 64
         gathers = product.a.shape[1] % 8 != 0
         copies = tile.k * (tile.m * (6 if gathers else 1) + tile.n) / 18
-        step = max(volume / 1000, shared + copies / 3, copies) + 120 * (not product.transposed)
+        step = max(volume / 1000, shared + copies / 3, copies) + 300 * (not product.transposed)
         alone = max(1.5 * step + 100, (900 if gathers else 700 / (tile.stages - 1)))
         ending = tile.m * tile.n / 4
         return self.split_cycles() + sum(

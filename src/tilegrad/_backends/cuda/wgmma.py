@@ -243,9 +243,9 @@ class _Group:
         half, row = divmod(tl.thread_index() % 32, 16)
         for (top, left), total in sums.items():
             first, values = (warp_top + top + row) * pitch + left + half * 8, total.get()
-            for column in range(0, 2 * values.lanes, 16):
-                block = tl.shuffle([values], range(column // 2, column // 2 + 8))
-                ptx.store_matrices((self.staged, first + column), block)
+            for start in range(0, values.lanes, 8):
+                block = tl.shuffle([values], range(start, start + 8))
+                ptx.store_matrices((self.staged, first + 2 * start), block)
 
     def _store(self, sums: Sums, corner: Site, warp_top: tl.Index) -> None:
         elements = [(corner.moved(m, n), pair) for m, n, pair in _pairs(sums, warp_top)]

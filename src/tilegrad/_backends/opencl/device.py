@@ -29,7 +29,9 @@ MOST_QUEUED = 2048
 
 class OpenClTarget(Target):
     def plans(self, product: Product) -> Sequence[Plan]:
-        return (simt if self.machine.fast_local_memory else direct).plans(product, self.machine)
+        if self.machine.fast_local_memory:
+            return simt.plans(product, self.machine)
+        return direct.plans(product, self.machine)
 
     def source(self, kernel: tl.Kernel) -> str:
         return OpenClPrinter(kernel).source()
@@ -97,6 +99,9 @@ class OpenClDevice(Device):
         self._queued, self._milestone = 0, None
         self._uploads: list[Any] = []
 
+    def driver(self) -> str:
+        return f"{self.handle.platform.version.strip()}, driver {self.handle.driver_version}"
+
     def reserve(self, nbytes: int) -> _Memory:
         try:
             return _Memory(cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes))
@@ -132,7 +137,8 @@ class OpenClDevice(Device):
 
     def record(self, steps: Sequence[Step]) -> Replay:
         sources = list(dict.fromkeys(step.source for step in steps))
-        with warnings.catch_warnings(), ThreadPoolExecutor() as pool:
+        builders = 1 if self.target.machine.emulated or "Oclgrind" in self.handle.name else None
+        with warnings.catch_warnings(), ThreadPoolExecutor(builders) as pool:
             warnings.simplefilter("ignore", cl.CompilerWarning)
             programs = dict(zip(sources, pool.map(self._program, sources), strict=True))
         replay = OpenClReplay(self, steps, [programs[step.source] for step in steps])

@@ -89,9 +89,9 @@ class DirectPlan(TiledPlan[Patch]):
                         for number, total in enumerate(sums):
                             total.set(tl.fma(column[number], row, total.get()))
             rows, block = [tl.Index(row) for row in range(RUN)], [[total] for total in sums]
-            for column, running in finish_block(epilogue, own, rows, [tl.ZERO], block):
+            for columns, running in finish_block(epilogue, own, rows, [tl.ZERO], block):
                 if epilogue.totals.fields:
                     with tl.when(own.row < product.m):
-                        epilogue.saver(own.row // RUN, own)(column, running.get())
+                        epilogue.saver(own.row // RUN, own)(columns, running.get())
         kernel.operations = product.operations
         return [kernel]

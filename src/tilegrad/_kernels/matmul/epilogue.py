@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Generic, Protocol, TypeVar
 
 from tilegrad import _lang as tl
@@ -50,6 +51,10 @@ class Epilogue(ABC):
     @abstractmethod
     def save(self, slot: tl.Index, group: tl.Index, column: tl.Index, state: State) -> None: ...
 
+    @abstractmethod
+    def prefetch(self, site: Site) -> None:
+        """Hint that the element at `site` will be evaluated soon."""
+
     def saver(self, slot: tl.Index, corner: Site) -> Callable[[tl.Index, State], None]:
         """What saves the state of a column, counted from `corner`."""
         return lambda column, state: self.save(slot, corner.group, corner.column + column, state)
@@ -80,6 +85,10 @@ class FusedEpilogue(Epilogue):
         at = squeeze(self.product.place(site.group, site.row, site.column), self.node.shape)
         return self.fused.evaluate(at, guard, {self.node: narrowed(value, self.dtype)})
 
+    def prefetch(self, site: Site) -> None:
+        at = self.product.place(site.group, site.row, site.column)
+        self.fused.prefetch(squeeze(at, self.node.shape))
+
     def save(self, slot: tl.Index, group: tl.Index, column: tl.Index, state: State) -> None:
         with tl.when(column < self.product.n):
             self.partials.store(slot + self.first_slot, group * self.product.n + column, state)
@@ -94,6 +103,10 @@ class PartialSums(Epilogue):
     def evaluate(self, site: Site, value: tl.Value, guard: tl.Condition = True) -> Element:
         at = self.product.place(site.group, site.row, site.column)
         return Element([(self.view.buffer, self.view.locate(at, site.split), value, True)])
+
+    def prefetch(self, site: Site) -> None:
+        at = self.product.place(site.group, site.row, site.column)
+        tl.prefetch(self.view.buffer, self.view.locate(at, site.split))
 
     def save(self, slot: tl.Index, group: tl.Index, column: tl.Index, state: State) -> None:
         raise AssertionError("partial sums have no column totals")
@@ -157,7 +170,7 @@ class TiledPlan(Generic[T]):
     def fuses(self) -> bool:
         return self.splits == 1
 
-    @property
+    @cached_property
     def grid(self) -> tuple[int, ...]:
         product, tile = self.product, self.tile
         return self.splits, product.groups, ceil_div(product.m, tile.m), ceil_div(product.n, tile.n)
@@ -187,5 +200,7 @@ def split_choices(product: Product, step: int, most: int) -> list[int]:
     steps = ceil_div(product.k, step)
     if not product.may_split or steps < 2:
         return [1]
-    most = min(most, steps, (1 << 26) // (product.groups * product.m * product.n) + 1)
-    return sorted({ceil_div(steps, ceil_div(steps, count)) for count in range(1, most + 1)})
+    limit = min(most, steps, (1 << 26) // (product.groups * product.m * product.n) + 1)
+    filling = (most // waves // tiles for waves in (1, 2) for tiles in range(1, 25))
+    counts = {min(count, limit) for count in (*range(1, 9), *filling)}
+    return sorted({ceil_div(steps, ceil_div(steps, count)) for count in counts if count})

@@ -18,6 +18,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from tilegrad import _lang as tl
 from tilegrad._graph import ops
@@ -36,7 +37,7 @@ class Axes:
     shape: Shape
     strides: Shape
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
@@ -68,17 +69,17 @@ class Windows:
     strides: Shape
     window: Window = POINT
 
-    @property
+    @cached_property
     def rows(self) -> Axes:
         steps = (self.strides[2 + axis] * self.window.stride[axis] for axis in range(2))
         return Axes((self.shape[0], *self.window.positions), (self.strides[0], *steps))
 
-    @property
+    @cached_property
     def columns(self) -> Axes:
         steps = (self.strides[2 + axis] * self.window.dilation[axis] for axis in range(2))
         return Axes((*self.window.size, self.shape[1]), (*steps, self.strides[1]))
 
-    @property
+    @cached_property
     def corner(self) -> int:
         """The offset of the first window's first tap, which may lie in the padding."""
         top, left = self.window.padding
@@ -136,34 +137,34 @@ class Product:
     place: Callable[[tl.Index, tl.Index, tl.Index], Coordinates]
     may_split: bool = True
 
-    @property
+    @cached_property
     def groups(self) -> int:
         return self.a.groups.size
 
-    @property
+    @cached_property
     def m(self) -> int:
         return (self.a.columns if self.transposed else self.a.rows).size
 
-    @property
+    @cached_property
     def n(self) -> int:
         return self.b.columns.size
 
-    @property
+    @cached_property
     def k(self) -> int:
         return self.b.rows.size
 
-    @property
+    @cached_property
     def operations(self) -> int:
         return 2 * self.groups * self.m * self.n * self.k
 
-    @property
+    @cached_property
     def key(self) -> str:
         """Equal for products that the same plan suits."""
         a, b = self.a, self.b
         form = a.shape, a.strides, a.window, b.rows, b.columns, self.transposed, self.may_split
         return f"{self.name} {self.precision.value} {self.dtype.value} {self.groups} {form}"
 
-    @property
+    @cached_property
     def b_along_k(self) -> bool:
         """Whether B is contiguous along k rather than n."""
         return self.b.columns.strides != (1,) and self.b.rows.merged().strides[-1] == 1

@@ -1,0 +1,60 @@
+"""A task's part of C. It grows in the thread's scratch memory, and the epilogue then sweeps it."""
+
+import math
+
+from tilegrad import _lang as tl
+from tilegrad._backends.cpu.registers import Accumulators, RegisterTile
+from tilegrad._graph.dtypes import DType
+from tilegrad._kernels.accumulators import Running
+from tilegrad._kernels.machine import Machine
+from tilegrad._kernels.matmul.epilogue import Epilogue, Site
+
+LINE = 16
+"""Floats in a cache line."""
+
+
+class Block:
+    """Of its `rows` by `columns`, `height` by `width` lie within C."""
+
+    def __init__(self, epilogue: Epilogue, corner: Site, rows: int, columns: int) -> None:
+        self.epilogue, self.corner, self.columns = epilogue, corner, columns
+        self.height = tl.least(epilogue.product.m - corner.row, rows)
+        self.width = tl.least(epilogue.product.n - corner.column, columns)
+        self.pitch = columns + LINE * (columns % 128 == 0)  # Keeps rows off each other's sets.
+        self.sums = tl.local(DType.float32, rows * self.pitch, "block")
+
+    def tile(
+        self, tile: RegisterTile, strip: tl.Index, panel: tl.Index, resume: tl.Condition
+    ) -> Accumulators:
+        corner = strip * (tile.rows * self.pitch) + panel * tile.columns
+        return Accumulators(tile, self.sums, lambda row: corner + row * self.pitch, resume)
+
+    def prefetch(self, tile: RegisterTile, strip: tl.Index, panel: tl.Index) -> None:
+        """Have what the epilogue needs for a tile arrive while the tile is being multiplied."""
+        with tl.loop("row", tile.rows) as row:
+            for column in range(0, tile.columns, LINE):
+                site = self.corner.moved(strip * tile.rows + row, panel * tile.columns + column)
+                self.epilogue.prefetch(site)
+
+    def finish(self, slot: tl.Index, machine: Machine) -> None:
+        """Sweep by rows, as memory runs; or by columns, if their totals must stay in registers."""
+        epilogue = self.epilogue
+        lanes = math.gcd(epilogue.product.n, self.columns, 2 * machine.lanes)
+        vectors = self.width // lanes
+
+        def visit(row: tl.Index, vector: tl.Index, running: Running) -> None:
+            column = vector * lanes + tl.lane(lanes)
+            value = tl.load(self.sums, row * self.pitch + column)
+            element = epilogue.evaluate(self.corner.moved(row, column), value)
+            element.store()
+            running.add(element.terms)
+
+        if not epilogue.totals.fields:
+            with tl.loop("row", self.height) as row, tl.loop("vector", vectors) as vector:
+                visit(row, vector, Running(epilogue.totals, lanes))
+            return
+        with tl.loop("vector", vectors) as vector:
+            running = Running(epilogue.totals, lanes)
+            with tl.loop("row", self.height) as row:
+                visit(row, vector, running)
+            epilogue.saver(slot, self.corner)(vector * lanes + tl.lane(lanes), running.get())

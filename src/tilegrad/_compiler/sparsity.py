@@ -1,0 +1,42 @@
+"""Finds gradients that are mostly zeros, because they have come back through a maximum."""
+
+import math
+
+from tilegrad._compiler.unpooling import unpooled
+from tilegrad._graph import ops
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import Node, is_constant
+
+
+def density(x: Node) -> float:
+    """The share of elements that are not zero, at most, unless maxima are tied."""
+    match x.op:
+        case ops.Reshape() | ops.Permute() | ops.Arrange() | ops.Elementwise("cast" | "neg"):
+            return density(x.inputs[0])
+        case ops.Elementwise("mul"):
+            return density(x.inputs[0])
+        case ops.Elementwise("where") if is_constant(x.inputs[1], 0):
+            return density(x.inputs[2])
+        case ops.Elementwise("where") if is_constant(x.inputs[2], 0):
+            return min(_share_of_maxima(x.inputs[0]), density(x.inputs[1]))
+        case ops.Fold(window) if unpooled(x):
+            return 1 / math.prod(window.stride)
+    return 1
+
+
+def _share_of_maxima(condition: Node) -> float:
+    if condition.op != ops.Elementwise("eq") or not isinstance(condition.inputs[1].op, ops.Expand):
+        return 1
+    winners = condition.inputs[1].inputs[0]
+    is_maximum = isinstance(winners.op, ops.Reduce) and winners.op.kind in ("max", "argmax")
+    return winners.size / condition.size if is_maximum else 1
+
+
+def is_worth_skipping_zeros(node: Node, op: ops.ConvPass) -> bool:
+    """A term costs about twice what it does in a dense product, if a window's rows are long."""
+    if isinstance(op, ops.Conv) or op.groups > 1 or op.window.dilation != (1, 1):
+        return False
+    gradient = node.inputs[isinstance(op, ops.ConvWeightGrad)]
+    run = op.window.size[1] * node.shape[1]
+    long = run % 8 == 0 and run * op.window.size[0] >= 128
+    return long and op.precision is DType.float32 and density(gradient) <= 1 / 4
