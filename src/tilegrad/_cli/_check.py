@@ -1,0 +1,41 @@
+"""`tilegrad check`."""
+
+from dataclasses import asdict
+
+from typer import Exit
+
+from tilegrad._backends import registry
+from tilegrad._cli import _options as options
+from tilegrad._cli._output import messages, note, say, say_json
+from tilegrad._diagnostics import check as checking
+from tilegrad._diagnostics.families import families
+
+
+def _line(verdict: checking.Verdict) -> str:
+    error = "-" if verdict.error is None else f"{verdict.error:.1e}"
+    line = f"{verdict.family:32}{error:>8}{verdict.tolerance:9.0e}  "
+    line += "ok" if verdict.passed else "FAILED"
+    return f"{line}: {verdict.problem}" if verdict.problem else line
+
+
+def check(device: options.Device = "auto", json: options.Json = False) -> None:
+    """Verify each family of kernels on a device, and print a report for a bug tracker."""
+    opened = registry.device(device)
+    facts = checking.surroundings(opened)
+    show = note if json else say  # Line by line, so that a driver's crash leaves what came before.
+    for name, fact in facts.items():
+        text = ", ".join(f"{k} {v}" for k, v in fact.items()) if isinstance(fact, dict) else fact
+        show(f"{name.replace('_', ' ').capitalize() + ':':16}{text}")
+    show(f"\n{'Family':32}{'Error':>8}{'Limit':>9}  Verdict")
+    verdicts = []
+    coming = checking.check(opened, chosen := families(opened))
+    for _ in chosen:
+        with messages.status("Compiling and running"):
+            verdicts.append(next(coming))
+        show(_line(verdicts[-1]))
+    failed = sum(not each.passed for each in verdicts)
+    show(f"\n{len(verdicts) - failed} of {len(verdicts)} families passed")
+    if json:
+        say_json({**facts, "families": [asdict(each) for each in verdicts], "passed": not failed})
+    if failed:
+        raise Exit(1)

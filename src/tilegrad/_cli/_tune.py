@@ -1,0 +1,65 @@
+"""`tilegrad tune`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tilegrad._backends import tunings
+from tilegrad._cli import _options as options
+from tilegrad._cli._output import messages, note, say, say_json, say_table
+from tilegrad._diagnostics import tune as tuning
+from tilegrad._diagnostics.contest import Outcome
+from tilegrad.data import load
+from tilegrad.models import _catalogue as catalogue
+from tilegrad.training._placement import Placement
+
+
+def _row(outcome: Outcome) -> list[str]:
+    times = [outcome.seconds.get(label) for label in (outcome.default, outcome.chosen)]
+    plan = "the cost model's" if outcome.chosen == outcome.default else outcome.chosen
+    return [outcome.product, plan, *("-" if x is None else f"{x * 1e6:,.1f}" for x in times)]
+
+
+def tune(
+    model: Annotated[str, Argument(help=f"{options.MODEL_NAMES}.")],
+    data: Annotated[
+        str | None, Option(metavar="PATH", help=f"Data to size the model to. {options.DATA_KINDS}")
+    ] = None,
+    device: options.Device = "auto",
+    precision: options.Precision = None,
+    batch_size: options.BatchSize = None,
+    json: options.Json = False,
+) -> None:
+    """Time kernels for a model's training step on a device, and keep the fastest."""
+    entry, placement = catalogue.entry(model), Placement.choose(device, precision)
+    shape, classes, size = entry.shape, entry.classes, batch_size or entry.recipe.batch_size
+    file = tunings.path(placement.device)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with messages.status("Planning") as status:
+        if data is not None:
+            images, _ = load(data, side=entry.side)
+            shape, classes = images.shape, len(images.classes)
+            size = entry.recipe.adapted(len(images), batch_size=batch_size).batch_size
+        network = catalogue.build(model, shape, classes)
+        found = tuning.tune(network, shape, size, placement, status.update)
+    for outcome in found.products:
+        for label in outcome.wrong:
+            note(
+                f"Warning: {label} gives wrong results for {outcome.product}; please report this "
+                f"with the output of `tilegrad check --device {placement.device.name}`",
+                style="yellow",
+            )
+    setting = {"device": placement.device.name, "precision": placement.precision}
+    if json:
+        say_json({**asdict(found), **setting, "batch_size": size, "file": str(file)})
+        return
+    say_table(["Product", "Plan"], ["Before (us)", "After (us)"], map(_row, found.products))
+    say(
+        f"\nA step on {size} images, on {placement.device.name} in {placement.precision}: "
+        f"{found.before * 1e3:.3f} ms before, {found.after * 1e3:.3f} ms after"
+    )
+    if found.stored:
+        say(f"Plans for {found.stored} of {len(found.products)} products are stored in {file}")
+    else:
+        say("The step is no faster with other plans, so the cost model's stay")

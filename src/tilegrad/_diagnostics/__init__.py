@@ -1,0 +1,1 @@
+"""Checks and tunes kernels on the device at hand."""

@@ -1,0 +1,43 @@
+"""Overrules the cost model's choice of plans, and compiles many programs at once."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+
+from tilegrad._backends.interface import Device, Step, Target
+from tilegrad._compiler.program import fuse
+from tilegrad._compiler.request import Request
+from tilegrad._kernels.matmul.epilogue import Plan
+from tilegrad._kernels.matmul.problem import Product
+
+
+def products_of(request: Request, target: Target) -> list[Product]:
+    groups, lowering, _ = fuse(request, target)
+    return [product for group in groups for product in lowering.products(group)]
+
+
+def main_loop(plan: Plan) -> str:
+    """cpu, simt, direct, mma or wgmma."""
+    return type(plan).__name__.removesuffix("Plan").lower()
+
+
+@contextlib.contextmanager
+def choosing(target: Target, labels: Mapping[str, str]) -> Iterator[None]:
+    """Meanwhile, these plans and no others are the tuned ones."""
+    before, target.tuned = target.tuned, dict(labels)
+    try:
+        yield
+    finally:
+        target.tuned = before
+
+
+@contextlib.contextmanager
+def compiled_together(device: Device, steps: Iterable[Step]) -> Iterator[None]:
+    """Compile in parallel, and keep the kernels loaded meanwhile.
+
+    If one fails, it fails again when its own program is recorded, and can be blamed then.
+    """
+    loaded = None
+    with contextlib.suppress(Exception):
+        loaded = device.record(list({step.source: step for step in steps}.values()))
+    yield
+    del loaded

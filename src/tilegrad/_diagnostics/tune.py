@@ -1,0 +1,122 @@
+"""Chooses the plans of a training step by timing them, and stores those that win."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilegrad import nn
+from tilegrad._backends import tunings
+from tilegrad._backends.interface import Device
+from tilegrad._compiler.program import fuse
+from tilegrad._compiler.request import Request
+from tilegrad._diagnostics.choices import choosing, compiled_together
+from tilegrad._diagnostics.contest import Contest, Outcome
+from tilegrad._trace.compiled import Compiled
+from tilegrad.data._images import Images, ImageShape, check_size
+from tilegrad.data._preprocessing import Preprocessing
+from tilegrad.models._catalogue import recipe_for
+from tilegrad.training._placement import Placement, batches_of
+from tilegrad.training._trainer import Trainer
+
+ROUNDS, ROUND_SECONDS = 5, 0.1
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """A step's seconds with the cost model's plans and with the winners.
+
+    The winners are `stored` only if the whole step is faster with them, or if it must avoid a plan
+    that is wrong.
+    """
+
+    before: float
+    after: float
+    stored: int
+    products: list[Outcome]
+
+
+def contests(request: Request, device: Device, report: Callable[[str], None]) -> dict[str, Contest]:
+    """One for each product's key. A product that recurs is tried with its heaviest epilogue."""
+    groups, lowering, _ = fuse(request, device.target)
+    uses = {
+        product.key: (product, group)
+        for group in sorted(groups, key=lambda group: len(group.reads) + len(group.members))
+        for product in lowering.products(group)
+        if product.k
+    }
+    found: dict[str, Contest] = {}
+    for key, (product, group) in sorted(uses.items(), key=lambda use: groups.index(use[1][1])):
+        report(f"Generating kernels for product {len(found) + 1} of {len(uses)}")
+        found[key] = Contest(product, group, lowering, device)
+    return found
+
+
+class _Step:
+    """A model's training step on noise, under one choice of plans."""
+
+    def __init__(self, step: Compiled, size: int, device: Device, labels: dict[str, str]) -> None:
+        self.step, self.size, self.device, self.labels = step, size, device, labels
+
+    def request(self) -> Request:
+        with choosing(self.device.target, self.labels), batches_of(self.size):
+            return self.step._specialised((self.size,), {}, []).executable.request
+
+    def seconds(self, repeats: int) -> float:
+        with choosing(self.device.target, self.labels):
+            self.step(self.size)
+            self.device.synchronize()
+            began = time.perf_counter()
+            for _ in range(repeats):
+                self.step(self.size)
+            self.device.synchronize()
+        return (time.perf_counter() - began) / repeats
+
+
+def _compare(steps: list[_Step]) -> list[float]:
+    repeats = 1 + int(ROUND_SECONDS / max(step.seconds(1) for step in steps))
+    rounds = [[step.seconds(repeats) for step in steps] for _ in range(ROUNDS)]
+    return [float(each) for each in np.median(rounds, axis=0)]
+
+
+def tune(
+    model: nn.Module,
+    shape: ImageShape,
+    size: int,
+    placement: Placement,
+    report: Callable[[str], None],
+) -> Tuning:
+    """The model is trained on noise. Choices that were stored for other products stay."""
+    device, (channels, height, width) = placement.device, shape
+    check_size((size, *shape), "a batch")
+    pixels = np.random.default_rng(0).integers(0, 256, (size, height, width, channels), np.uint8)
+    noise = Images(pixels, np.zeros(size, int), [""])
+    recipe = recipe_for(model).adapted(size, batch_size=size, lr=1e-6)
+    model.to(device.name).train()
+
+    def step(labels: dict[str, str]) -> _Step:
+        trainer = Trainer(model, noise, Preprocessing.measure(noise), placement, recipe)
+        return _Step(trainer.step, size, device, labels)
+
+    usual = step({})
+    entered = contests(usual.request(), device, report)
+    steps = [x for each in entered.values() for steps in each.candidates.values() for x in steps]
+    report(f"Compiling {len({each.source for each in steps})} kernels")
+    outcomes: dict[str, Outcome] = {}
+    with compiled_together(device, steps):
+        for key, contest in entered.items():
+            report(f"Timing product {len(outcomes) + 1} of {len(entered)}")
+            outcomes[key] = contest.run()
+        winners = {key: x.chosen for key, x in outcomes.items() if x.chosen != x.default}
+        report("Timing the whole step")
+        seconds = _compare([usual, step(winners)] if winners else [usual])
+
+    if seconds[-1] >= seconds[0]:
+        winners = {
+            key: x for key, x in winners.items() if outcomes[key].default in outcomes[key].wrong
+        }
+    others = {key: label for key, label in tunings.load(device).items() if key not in outcomes}
+    device.target.tuned = others | winners
+    tunings.save(device, device.target.tuned)
+    return Tuning(seconds[0], seconds[-1], len(winners), list(outcomes.values()))
