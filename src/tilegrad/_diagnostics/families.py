@@ -127,6 +127,16 @@ def _depthwise(g: Graph) -> list[Node]:
     return _passes(g, (12, 1, 3, 3), stride=2, groups=12)
 
 
+def _stem(g: Graph) -> list[Node]:
+    """Tensor cores take it by blocks of pixels. Its input gradient has a product for each phase."""
+    return _passes(g, (64, 3, 7, 7), stride=2)
+
+
+def _sparse_gradients(g: Graph) -> list[Node]:
+    y = _passes(g, (20, 16, 3, 3))[0]
+    return g.with_gradients(layers.max_pool(y, _window(y, 2, 2)))
+
+
 @dataclass(frozen=True)
 class Family:
     """Its products run on the main `loop`, and with or without `split` sums.
@@ -153,6 +163,10 @@ def families(device: Device) -> list[Family]:
         Family("depthwise", _depthwise),
         Family("winograd", _winograd, tolerance=5e-5),
     ]
+    if not device.target.machine.gpu:
+        found.append(Family("sparse gradients", _sparse_gradients))
+    if device.target.tensor_cores:
+        found.append(Family("stem", _stem, DType.bfloat16))
     for precision in DType.float32, DType.bfloat16:
         family = functools.partial(Family, precision=precision)
         for loop in _main_loops(device, precision):
