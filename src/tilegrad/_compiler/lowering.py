@@ -1,7 +1,7 @@
 """Gives each stored value a buffer, and turns each group into kernels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tilegrad import _lang as tl
@@ -57,7 +57,8 @@ class Lowering:
         check_size(node.shape, node.size)
         return View(tl.Buffer(node.dtype, node.size, name), self.layouts.dense(node).strides)
 
-    def kernels(self, group: Group) -> list[tl.Kernel]:
+    def kernels(self, group: Group, steady: Collection[tl.Buffer] = ()) -> list[tl.Kernel]:
+        """Work on `steady` buffers alone is free, since it is not repeated."""
         check_size(group.shape, math.prod(group.shape))
         fused, head = self._fused(group), group.head
         if head is None:
@@ -72,7 +73,7 @@ class Lowering:
             (indices,), out = head.inputs, self.views[head].buffer
             sort = Sort(head.op.rows, lambda i, guard: evaluator.at(indices, (i,), guard), out)
             return [sort.kernel(self.machine)]
-        return self._contraction(head, fused)
+        return self._contraction(head, fused, steady)
 
     def _sweep(self, fused: Fused) -> list[tl.Kernel]:
         if fused.reductions:
@@ -122,8 +123,11 @@ class Lowering:
         """Where `node` lies. Kernels made from now on store it, even if nothing reads it."""
         return self.views.setdefault(node, self._new_view(node, "value"))
 
-    def _contraction(self, node: Node, fused: Fused) -> list[tl.Kernel]:
+    def _contraction(
+        self, node: Node, fused: Fused, steady: Collection[tl.Buffer]
+    ) -> list[tl.Kernel]:
         parts = products(node, *map(self._operand, node.inputs))
+        parts = [replace(part, b_is_steady=part.b.buffer in steady) for part in parts]
         plans = [self.target.plan_product(part) for part in parts]
         if all(plan.fuses for plan in plans):
             columns = parts[0].groups * parts[0].n

@@ -26,12 +26,16 @@ class Write:
 
 
 class Request(NamedTuple):
-    """Nodes refer to each other by their position in `entries`."""
+    """Nodes refer to each other by their position in `entries`.
+
+    The inputs in the `steady` slots seldom change from one run to the next.
+    """
 
     entries: tuple[Entry, ...]
     outputs: tuple[int, ...]
     writes: tuple[tuple[int, int, int | None], ...]
     winograd: bool = False
+    steady: frozenset[int] = frozenset()
 
 
 def _needs(node: Node) -> Sequence[Node]:

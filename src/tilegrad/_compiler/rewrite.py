@@ -73,7 +73,7 @@ class Rewriter:
             return sum_over_winners(node)
         if isinstance(node.op, ops.ScatterAdd):
             (values, indices), rows = inputs, node.shape[0]
-            table = Node(SortByRow(rows), (indices,), (rows + 1 + 2 * indices.size,), DType.int32)
+            table = Node(SortByRow(rows), (indices,), (rows + 1 + 3 * indices.size,), DType.int32)
             return Node(SumRows(), (values, table), node.shape, node.dtype)
         if isinstance(node.op, ops.MatMul):
             operands = [self._matrix(each, node.op.precision) for each in inputs]

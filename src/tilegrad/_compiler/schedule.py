@@ -52,12 +52,7 @@ def bundled(kernels: Sequence[tl.Kernel], machine: Machine) -> list[tl.Kernel]:
 
 def _can_share(kernel: tl.Kernel, machine: Machine) -> bool:
     small = sum(each.nbytes for each in kernel.buffers) <= SMALL_BYTES
-    return (
-        small
-        and not kernel.slow
-        and kernel.threads == machine.threads
-        and not (machine.emulated and kernel.locals)
-    )
+    return small and kernel.threads == machine.threads and not (machine.emulated and kernel.locals)
 
 
 def _first_and_last(kernels: Sequence[tl.Kernel], machine: Machine) -> list[list[tl.Kernel]]:

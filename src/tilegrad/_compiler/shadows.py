@@ -51,4 +51,6 @@ def with_shadows(request: Request) -> tuple[Request, list[int]]:
         assert isinstance(op, ops.Input)
         originals.append(op.slot)
     outputs = tuple(moved[each] for each in request.outputs)
-    return Request(tuple(entries), outputs, tuple(writes), request.winograd), originals
+    return request._replace(
+        entries=tuple(entries), outputs=outputs, writes=tuple(writes)
+    ), originals

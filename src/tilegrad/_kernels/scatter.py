@@ -5,7 +5,7 @@ pass. Then each row gathers its own terms, in a fixed order and without atomics,
 kernel reads the gradient.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tilegrad import _lang as tl
@@ -17,7 +17,7 @@ from tilegrad._lang import maths
 
 @dataclass(frozen=True)
 class SortByRow(ops.Op):
-    """indices [count] to int32 [rows + 1 + 2 * count].
+    """indices [count] to int32 [rows + 1 + 3 * count].
 
     These are: where each row's positions start, and the last row's end; the sorted positions; and
     room for the kernel to work in.
@@ -62,7 +62,7 @@ class Sort:
         self, rows: int, index: Callable[[tl.Index, tl.Condition], tl.Value], out: tl.Buffer
     ) -> None:
         self.rows, self.index, self.out = rows, index, out
-        self.count = (out.size - rows - 1) // 2
+        self.count = (out.size - rows - 1) // 3
 
     def kernel(self, machine: Machine) -> tl.Kernel:
         groups = ceil_div(self.rows + 1, machine.threads) if machine.gpu else 1
@@ -71,7 +71,6 @@ class Sort:
                 self._on_gpu(machine.threads)
             else:
                 self._on_cpu()
-        kernel.slow = True
         return kernel
 
     def _row(self, position: tl.Index, guard: tl.Condition = True) -> tl.Index:
@@ -99,48 +98,64 @@ class Sort:
     def _on_gpu(self, threads: int) -> None:
         """A group owns a row for each thread. It collects their positions, then deals them out."""
         thread, first = tl.thread_index(), tl.group_index() * threads
-        counts = tl.local(DType.int32, 2 * threads, "counts")
-        turns = ceil_div(self.count, threads)
+        shared = tl.local(DType.int32, 2 * threads, "shared")
 
         tl.comment("Count the positions of earlier groups, and of this one")
         earlier, own = tl.Variable(_zero(), "earlier"), tl.Variable(_zero(), "own")
-        with tl.loop("turn", turns, unroll=8) as turn:
-            exists = turn * threads + thread < self.count
-            row = self._row(turn * threads + thread, exists) - first
-            earlier.set(earlier.get() + _count(exists, row < 0))
-            own.set(own.get() + _count(exists, row.within(threads)))
-        tl.store(counts, thread * 2 + tl.lane(2), tl.pack([earlier.get(), own.get()]))
+        for _, exists, row in self._scan(threads):
+            earlier.set(earlier.get() + _count(exists, row < first))
+            own.set(own.get() + _count(exists, (row - first).within(threads)))
+        tl.store(shared, thread * 2 + tl.lane(2), tl.pack([earlier.get(), own.get()]))
         tl.barrier()
         base, size, ahead = (tl.Variable(_zero(), name) for name in ("base", "size", "ahead"))
-        with tl.loop("other", threads, unroll=8) as other:
-            theirs = tl.load(counts, other * 2 + tl.lane(2))
+        with tl.loop("other", threads, unroll=16) as other:
+            theirs = tl.load(shared, other * 2 + tl.lane(2))
             base.set(base.get() + theirs[0])
             size.set(size.get() + theirs[1])
             ahead.set(ahead.get() + _count(other < thread) * theirs[1])
 
         tl.comment("Collect")
         place = tl.Variable(base.get() + ahead.get(), "place")
-        with tl.loop("turn", turns, unroll=8) as turn:
-            position = turn * threads + thread
-            exists = position < self.count
-            with tl.when(tl.all_of(exists, (self._row(position, exists) - first).within(threads))):
+        for position, exists, row in self._scan(threads):
+            with tl.when(tl.all_of(exists, (row - first).within(threads))):
                 self._put(1, place.get(), position)
+                self._put(2, place.get(), row)
                 place.set(place.get() + 1)
-        tl.barrier()
 
         tl.comment("Deal")
-        collected = _index(base.get(), self.count + 1) + self.rows + 1 + self.count
-        total = _index(size.get(), self.count + 1)
+        collected = _index(base.get(), self.count + 1), _index(size.get(), self.count + 1)
         place.set(base.get())
-        with tl.loop("each", total, unroll=8) as each:
-            position = _index(tl.load(self.out, collected + each), self.count)
-            place.set(place.get() + _count(self._row(position) < first + thread))
+        for _, row in self._recall(*collected, shared):
+            place.set(place.get() + _count(row < first + thread))
         tl.store(self.out, first + thread, place.get(), first + thread < self.rows + 1)
-        with tl.loop("each", total, unroll=8) as each:
-            position = _index(tl.load(self.out, collected + each), self.count)
-            with tl.when((self._row(position) - first - thread).equals(0)):
+        for position, row in self._recall(*collected, shared):
+            with tl.when((row - first - thread).equals(0)):
                 self._put(0, place.get(), position)
                 place.set(place.get() + 1)
+
+    def _scan(self, threads: int) -> Iterator[tuple[tl.Index, tl.Condition, tl.Index]]:
+        """Loop over (position, whether it exists, its row) for this thread, many loads at a time."""
+        together = min(16, ceil_div(self.count, threads))
+        with tl.loop("turn", ceil_div(self.count, threads * together)) as turn:
+            start = turn * (together * threads) + tl.thread_index()
+            positions = [start + each * threads for each in range(together)]
+            yield from [(x, x < self.count, self._row(x, x < self.count)) for x in positions]
+
+    def _recall(
+        self, start: tl.Index, size: tl.Index, shared: tl.Buffer
+    ) -> Iterator[tuple[tl.Index, tl.Index]]:
+        """Every thread loops over all the collected (position, row), passed through `shared`."""
+        threads, thread = shared.size // 2, tl.thread_index()
+        with tl.loop("batch", (size + (threads - 1)) // threads) as batch:
+            tl.barrier()
+            own = batch * threads + thread
+            places = [start + own + self.rows + 1 + area * self.count for area in (1, 2)]
+            pair = tl.pack([tl.load(self.out, each, own < size) for each in places])
+            tl.store(shared, thread * 2 + tl.lane(2), pair)
+            tl.barrier()
+            with tl.loop("each", tl.least(size - batch * threads, threads), unroll=8) as each:
+                pair = tl.load(shared, each * 2 + tl.lane(2))
+                yield _index(pair[0], self.count), _index(pair[1], self.rows)
 
 
 def _count(*conditions: tl.Condition) -> tl.Value:

@@ -165,8 +165,7 @@ Statement = (
 class Kernel:
     """Code for `groups` independent groups of `threads` threads. A CPU's groups have one thread.
 
-    `residents` asks the compiler to leave registers for so many groups on a multiprocessor. A
-    `slow` kernel takes longer than its size suggests, so others should not wait in its launch.
+    `residents` asks the compiler to leave registers for so many groups on a multiprocessor.
     """
 
     name: str
@@ -180,7 +179,6 @@ class Kernel:
     written: set[Buffer] = field(default_factory=set)
     locals: list[Buffer] = field(default_factory=list)
     operations: int = 0
-    slow: bool = False
 
     @property
     def buffers(self) -> list[Buffer]:

@@ -29,14 +29,14 @@ class Cell:
     """Values read from a cell never change: if one is still held, the cell writes to a copy.
 
     A gradient's cell outlives `zero_grad`, which only makes it not `present` and calls `on_clear`.
-    A cell starts as zeros, which take no memory until they are needed. If it `has_shadow`, a
-    program keeps a rounded copy, and must hear of changes from elsewhere.
+    A cell starts as zeros, which take no memory until they are needed. If it `has_dependants`, a
+    program keeps values derived from it, and must hear of changes from elsewhere.
     """
 
     def __init__(self, device: Device, shape: Shape, dtype: DType, *, present: bool = True) -> None:
         self.device, self.shape, self.dtype, self.present = device, shape, dtype, present
         self.order = cell_order(len(shape))
-        self.has_shadow = False
+        self.has_dependants = False
         self.on_clear: Callable[[], None] | None = None
         self._storage: Storage | None = None
         self._lent: weakref.ref[Node] | None = None
@@ -76,7 +76,7 @@ class Cell:
         if self._storage is None or (self._lent and self._lent()):
             self._replace(Storage.empty(self.device, self.shape, self.dtype, self.order))
         self.storage.upload(array)
-        if self.has_shadow:
+        if self.has_dependants:
             Changes.note()
 
     def move(self, device: Device) -> None:

@@ -30,7 +30,10 @@ class Scratch:
 
 
 class Context:
-    """`flag` is zero, or the code of a check that failed. `random` is [key, draws so far]."""
+    """`flag` is zero, or the code of a check that failed. `random` is [key, draws so far].
+
+    `updates` counts the programs that have written to cells.
+    """
 
     _all: ClassVar[dict[Device, "Context"]] = {}
     _key: ClassVar[bytes] = os.urandom(4)
@@ -41,7 +44,7 @@ class Context:
         self.flag = Cell(device, (), DType.int32)
         self.random = Cell(device, (2,), DType.int32)
         self.unchecked = False
-        self.last_writer: object = None
+        self.updates = 0
         self._scratch: weakref.ref[Scratch] | None = None
         self._restart_random()
 

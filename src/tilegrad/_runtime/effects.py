@@ -52,7 +52,7 @@ def write(values: Mapping[Cell, Node]) -> None:
         return
     for device in dict.fromkeys(cell.device for cell in values):
         own = {cell: x for cell, x in values.items() if cell.device is device}
-        Context.of(device).last_writer = None
+        Context.of(device).updates += 1
         flag = leaf(Context.of(device).flag.storage)
         _run(device, [], [Write(leaf(cell.writable()), x, flag) for cell, x in own.items()])
     for cell in values:

@@ -16,21 +16,39 @@ class Executable:
         self.program = compile_request(request, device.target)
 
     @functools.cached_property
-    def replay(self) -> Replay:
+    def _replays(self) -> tuple[Replay, Replay]:
         """If the driver turns a kernel down, all are generated again for smaller groups."""
-        target = self.device.target
+        device, target = self.device, self.device.target
         while True:
             try:
-                return self.device.record(self.program.steps)
+                return device.record(self.program.preparation), device.record(self.program.steps)
             except TooLarge as refusal:
                 if refusal.threads == 1:
                     raise
                 target.machine = replace(target.machine, threads=refusal.threads // 2)
                 self.program = compile_request(self.request, target)
 
+    @functools.cached_property
+    def replay(self) -> Replay:
+        return self._replays[1]
+
+    @functools.cached_property
+    def _kept(self) -> list[Allocation]:
+        return [self.device.allocate(size) for size in self.program.kept]
+
+    def bind(self, slot: int, allocation: Allocation) -> None:
+        """Bind a slot that the preparation may use too."""
+        for replay in self._replays:
+            replay.bind(slot, allocation.memory)
+
     def bind_arenas(self, arenas: Sequence[Allocation]) -> None:
-        for slot, arena in enumerate(arenas, self.program.inputs + len(self.program.results)):
-            self.replay.bind(slot, arena.memory)
+        first = self.program.inputs + len(self.program.results)
+        for slot, allocation in enumerate([*self._kept, *arenas], first):
+            self.bind(slot, allocation)
+
+    def prepare(self) -> None:
+        if self.program.preparation:
+            self._replays[0].run()
 
     def new_outputs(self) -> list[Storage]:
         """Bind fresh memory for the results, so that those of earlier runs survive."""

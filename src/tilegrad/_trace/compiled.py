@@ -208,7 +208,9 @@ def _plan(specialised: Specialised, seconds: list[float] | None) -> Plan:
         for number, step in enumerate(program.steps)
     )
     results = sum(each.nbytes for each in program.results)
-    return Plan(specialised.input_bytes + results + sum(program.arenas), launches)
+    return Plan(
+        specialised.input_bytes + results + sum(program.kept) + sum(program.arenas), launches
+    )
 
 
 class _Bound(Opaque):

@@ -42,12 +42,15 @@ class Specialised:
         self.constants = {n: self._here(x) for n, x in enumerate(inputs) if isinstance(x, Storage)}
         self.arguments = [(n, inputs.index(x)) for n, x in enumerate(arguments) if x in inputs]
         self.input_bytes = sum(leaf(x).nbytes for x in inputs)
-        request, originals = with_shadows(request._replace(winograd=trace.winograd))
+        # Tiny cells, such as an optimizer's settings, change often and cost nothing to read.
+        steady = {n for n, x in self.cells.items() if x not in self.written and leaf(x).size > 16}
+        request = request._replace(winograd=trace.winograd, steady=frozenset(steady))
+        request, originals = with_shadows(request)
         self.shadows = {self.cells[slot]: n for n, slot in enumerate(originals, len(inputs))}
-        for cell in self.shadows:
-            cell.has_shadow = True
-            self.input_bytes += leaf(cell).nbytes // 2
-        self.identity = object()
+        self.input_bytes += sum(leaf(cell).nbytes // 2 for cell in self.shadows)
+        for cell in *self.shadows, *(self.cells[slot] for slot in steady):
+            cell.has_dependants = True
+        self.derived_at = -1
         self._rounded: list[Storage] = []
         self.executable = Executable(request, self.device)
         self.scratch = self.context.scratch()
@@ -85,9 +88,10 @@ class Specialised:
                 cell.clear()
             self._bind_state(lambda cell: cell.writable())
             self.bound_at = Changes.count
-        if self.written and (stale or self.context.last_writer is not self.identity):
-            self._round_weights()
-            self.context.last_writer = self.identity
+        if stale or self.derived_at != self.context.updates:
+            self._derive()
+        self.context.updates += bool(self.written)
+        self.derived_at = self.context.updates
         held = self._bind_arguments(values)
         outputs = self.executable.new_outputs()
         replay.run()
@@ -102,7 +106,7 @@ class Specialised:
         """Each launch's median seconds. It runs on copies, so that no state changes."""
         copies = {cell: cell.storage.copy() for cell in self.written}
         self._bind_state(copies.__getitem__)
-        self._round_weights()
+        self._derive()
         self.bound_at = -1
         held = self._bind_arguments(values), self.executable.new_outputs()
         runs = [self.executable.replay.profile() for _ in range(repeats + 1)]
@@ -110,22 +114,23 @@ class Specialised:
         return [float(each) for each in np.median(runs[1:], axis=0)]
 
     def _bind_state(self, writable: Callable[[Cell], Storage]) -> None:
-        replay = self.executable.replay
+        executable = self.executable
         for slot, cell in self.cells.items():
             storage = writable(cell) if cell in self.written else cell.storage
-            replay.bind(slot, storage.allocation.memory)
+            executable.bind(slot, storage.allocation)
         for slot, storage in self.constants.items():
-            replay.bind(slot, storage.allocation.memory)
-        self.executable.bind_arenas(self.scratch.fit(self.executable.program.arenas))
+            executable.bind(slot, storage.allocation)
+        executable.bind_arenas(self.scratch.fit(executable.program.arenas))
 
-    def _round_weights(self) -> None:
-        """Make the shadows afresh, since something else may have changed the weights."""
-        rounded = [cast(leaf(cell.storage), DType.bfloat16) for cell in self.shadows]
+    def _derive(self) -> None:
+        """Make afresh what is kept between calls, since the weights behind it may have changed."""
         self._rounded = []
+        rounded = [cast(leaf(cell.storage), DType.bfloat16) for cell in self.shadows]
         effects.compute(rounded, self.device)
         for slot, node in zip(self.shadows.values(), rounded, strict=True):
             self._rounded.append(node.data)
-            self.executable.replay.bind(slot, node.data.allocation.memory)
+            self.executable.bind(slot, node.data.allocation)
+        self.executable.prepare()
 
     def _bind_arguments(self, values: Sequence[Storage | Array]) -> list[Storage]:
         held = []

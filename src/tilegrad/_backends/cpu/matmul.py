@@ -129,7 +129,8 @@ class CpuPlan:
             task *= 1.3
         cycles = task * (ceil_div(math.prod(self.grid), machine.units) + 0.2)
         whole_b = product.groups * product.n * product.k
-        others = self.packs_first * (whole_b * (packing + 0.5 * (whole_b > 4 << 20)) + 4000)
+        packs_each_time = self.packs_first and not product.b_is_steady
+        others = packs_each_time * (whole_b * (packing + 0.5 * (whole_b > 4 << 20)) + 4000)
         others += (self.splits > 1) * product.groups * product.m * product.n * self.splits
         return cycles + others / machine.units
 

@@ -136,6 +136,7 @@ class Product:
     dtype: DType
     place: Callable[[tl.Index, tl.Index, tl.Index], Coordinates]
     may_split: bool = True
+    b_is_steady: bool = False
 
     @cached_property
     def groups(self) -> int:
