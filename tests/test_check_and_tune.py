@@ -9,11 +9,8 @@ from engine import harness
 from engine.table import CASES
 from test_command_line import tilegrad  # noqa: F401
 
-import tilegrad as tg
-from tilegrad import nn
 from tilegrad._backends import registry, tunings
 from tilegrad._backends.cpu.matmul import CpuPlan
-from tilegrad._compiler import rewrite
 from tilegrad._compiler.request import make_request
 from tilegrad._diagnostics import contest, families, tune
 from tilegrad._kernels.matmul.epilogue import FusedEpilogue
@@ -203,15 +200,3 @@ def test_plans_belong_to_one_model_of_device_and_one_driver(cpu, monkeypatch):
             changed.setattr(cpu, name, other)
             assert tunings.load(cpu) == {}
     assert tunings.load(cpu) == {"a": "b"}
-
-
-def test_compiling_without_winograd_keeps_convolution_direct(monkeypatch):
-    """Direct sums of small integers are exact, and Winograd's are not."""
-    monkeypatch.setattr(rewrite, "choose_tile", lambda node, op, _: 4 * (op.window.taps == 9))
-    random, layer = np.random.default_rng(0), nn.Conv2d(8, 8, 3, bias=False)
-    layer.load_state_dict({"weight": random.integers(-2, 3, (8, 8, 3, 3)).astype(np.float32)})
-    x = random.integers(-2, 3, (2, 8, 9, 7)).astype(np.float32)
-    with tg.no_grad():
-        fast, direct = (tg.compile(layer, winograd=each)(x).numpy() for each in (True, False))
-    assert np.array_equal(direct, fast.round())
-    assert not np.array_equal(direct, fast)

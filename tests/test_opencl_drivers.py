@@ -1,0 +1,100 @@
+"""OpenCL devices that are not at hand: their property records, and their limits on a simulator."""
+
+import json
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from tilegrad._backends import registry
+from tilegrad._backends.opencl.device import OpenClTarget
+from tilegrad._backends.opencl.hardware import machine_of
+from tilegrad._compiler.program import compile_request
+from tilegrad._diagnostics import families
+from tilegrad._diagnostics.choices import main_loop, products_of
+
+GPU, DEDICATED, GLOBAL = 4, 1, 2
+
+
+def record(vendor, units, threads, local_kib, local_type=DEDICATED, allocation=1 << 30):
+    return SimpleNamespace(
+        type=GPU,
+        vendor_id=vendor,
+        max_compute_units=units,
+        max_work_group_size=threads,
+        max_work_item_sizes=[threads] * 3,
+        local_mem_size=local_kib << 10,
+        local_mem_type=local_type,
+        max_mem_alloc_size=allocation,
+    )
+
+
+RECORDS = {
+    "amd": record(0x1002, 60, 256, 64, allocation=14 << 30),
+    "intel": record(0x8086, 512, 1024, 64, allocation=4 << 30),
+    "small intel": record(0x8086, 12, 256, 64),
+    "mali": record(0x13B5, 4, 384, 32, GLOBAL),
+    "adreno": record(0x5143, 2, 1024, 32, allocation=256 << 20),
+    "unknown": record(0x1234, 1, 48, 16),
+}
+
+
+@pytest.mark.parametrize("name", RECORDS)
+def test_kernels_keep_within_what_a_device_reports(name, monkeypatch):
+    properties, device = RECORDS[name], registry.device("cpu")
+    target = OpenClTarget(machine_of(properties))
+    assert target.machine.units >= 1
+    assert target.machine.largest_allocation <= min(properties.max_mem_alloc_size, 2**32 - 1)
+    monkeypatch.setattr(device, "target", target)
+    loops = set()
+    for family in families.families(device):
+        request, _ = families.request_for(family.build(families.Graph(device, family.precision, 0)))
+        loops |= {main_loop(target.plan_product(each)) for each in products_of(request, target)}
+        for step in compile_request(request, target).steps:
+            assert step.kernel.threads <= (64 if name == "mali" else properties.max_work_group_size)
+            assert step.kernel.local_bytes <= properties.local_mem_size
+            assert 16 * len(step.kernel.buffers) <= 1024
+    assert loops == {"direct" if name == "mali" else "simt"}
+
+
+def simulated(command, log, threads):
+    """The command's output. Oclgrind's findings go to `log`, and not into its exit status."""
+    if not shutil.which("oclgrind"):
+        pytest.skip("needs oclgrind")
+    limits = "--max-wgsize", str(threads), "--local-mem-size", "16384"
+    done = subprocess.run(
+        ["oclgrind", "--data-races", *limits, "--log", log, sys.executable, *command],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("threads", [256, 64, 1])
+def test_no_family_races_or_strays_under_small_limits(threads, tmp_path):
+    command = "-m", "tilegrad", "check", "--device", "opencl", "--json"
+    report = json.loads(simulated(command, tmp_path / "log", threads))
+    assert "Oclgrind" in report["description"]
+    assert (report["machine"]["threads"], report["machine"]["local_bytes"]) == (threads, 16384)
+    assert report["passed"]
+    assert (tmp_path / "log").read_text()[:2000] == ""
+
+
+RACE = """
+import pyopencl as cl
+context = cl.Context(cl.get_platforms()[0].get_devices())
+source = "kernel void run(global int* x) { *x = get_global_id(0); }"
+queue, memory = cl.CommandQueue(context), cl.Buffer(context, cl.mem_flags.READ_WRITE, 4)
+cl.Program(context, source).build(cache_dir=False).run(queue, (2,), (2,), memory)
+queue.finish()
+"""
+
+
+@pytest.mark.slow
+def test_a_race_would_be_in_the_log(tmp_path):
+    simulated(["-c", RACE], tmp_path / "log", 64)
+    assert "data race" in (tmp_path / "log").read_text()
