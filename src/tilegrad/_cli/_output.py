@@ -35,4 +35,4 @@ def say_table(left: Sequence[str], right: Sequence[str], rows: Iterable[Sequence
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*map(plain, row))
-    results.print(table, width=None if results.is_terminal else 1 << 16, crop=False)
+    (results if results.is_terminal else Console(width=1 << 16)).print(table, crop=False)
