@@ -10,9 +10,10 @@ from engine.table import CASES
 
 import tilegrad as tg
 import tilegrad.nn.functional as F
+from tilegrad import _lang as tl
 from tilegrad import nn, optim
 from tilegrad._backends import registry
-from tilegrad._backends.cpu import jit, pool
+from tilegrad._backends.cpu import jit, pool, registers
 from tilegrad._backends.cpu.device import CpuDevice, CpuTarget
 
 SETS = {"avx512": jit.AVX512, "avx2": jit.AVX2, "neon": jit.NEON}
@@ -83,3 +84,39 @@ QUICK = {"matmul_odd", "matmul_deep", "conv_stride_float32", "reduce_rows", "blo
 )
 def test_every_set_of_tiles_matches_the_reference(name, other_cpu):
     harness.check(CASES[name].graph(), other_cpu)
+
+
+def _dot_pairs_by_hand(a, b, total):
+    for shift in 0, 16:
+        halves = [each.bits_as(tl.Type.U32) << shift & 0xFFFF0000 for each in (a, b)]
+        total = tl.fma(*(each.bits_as(tl.Type.F32) for each in halves), total)
+    return total
+
+
+@pytest.mark.parametrize(
+    "name", ["conv_128_stride_bfloat16", "block_64_bfloat16", "matmul_linear_bfloat16"]
+)
+def test_products_in_pairs_match_the_reference(name, monkeypatch):
+    """A host without the dot product does the same sums with two multiply-adds."""
+    if not jit.host().pair_speedup:
+        monkeypatch.setattr(registers, "dot_pairs", _dot_pairs_by_hand)
+    device = CpuDevice()
+    device.target = CpuTarget(jit.ZEN4, 2)
+    every_plan, labels = device.target.plans, []
+
+    def plans_in_pairs(product):
+        plans = [plan for plan in every_plan(product) if "pairs" in plan.label]
+        labels.extend(plan.label for plan in plans)
+        return plans or every_plan(product)
+
+    monkeypatch.setattr(device.target, "plans", plans_in_pairs)
+    harness.check(CASES[name].graph(), device)
+    assert labels
+
+
+def test_bfloat16_uses_the_dot_product_where_it_is_faster(monkeypatch):
+    monkeypatch.setattr(registry.device("cpu"), "target", CpuTarget(jit.ZEN4, cores=2))
+    square = np.zeros((256, 256), np.float32)
+    plan = tg.compile(tg.matmul, precision="bfloat16").plan(square, square)
+    (source,) = (each.source for each in plan.launches if each.operations)
+    assert "vdpbf16ps" in jit.code_generator(jit.ZEN4).emit_assembly(jit.prepared(source, jit.ZEN4))

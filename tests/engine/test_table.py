@@ -75,9 +75,9 @@ def test_activations_made_again_for_the_backward_pass_are_the_same(precision, de
         return layers.conv(x, g.weights(16, 64, 3, 3), table.slide(x, 3, 1, 1), 1, precision)
 
     monkeypatch.setattr(recompute, "WORTH_BYTES", 0)
-    monkeypatch.setattr(rewrite, "again", again := mock.Mock(wraps=recompute.again))
+    monkeypatch.setattr(recompute, "Node", made := mock.Mock(wraps=recompute.Node))
     harness.check(harness.Graph(two_layers, whole=True), device)
-    assert again.called == registry.device(device).target.machine.gpu
+    assert made.called == registry.device(device).target.machine.gpu
 
 
 def test_variance_does_not_depend_on_where_an_outlier_stands(device):

@@ -5,14 +5,21 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tilegrad._graph import ops, shapes
+from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, cast, reshape, widen
 from tilegrad._graph.ops import Pair
 from tilegrad._kernels.machine import ceil_div, round_up
 
 
+def in_float32(node: Node, op: ops.ConvPass) -> Node:
+    """The same sums as a float32 pass, whose operands have been rounded to the precision."""
+    inputs = [widen(cast(each, op.precision)) for each in node.inputs]
+    return Node(replace(op, precision=DType.float32), inputs, node.shape, DType.float32)
+
+
 def depthwise(node: Node, op: ops.ConvPass) -> Node:
     """With one channel to a group there is no matrix, only a short sum over the taps."""
-    first, second = (widen(cast(each, op.precision)) for each in node.inputs)
+    first, second = in_float32(node, op).inputs
     if isinstance(op, ops.ConvWeightGrad):
         terms = shapes.patches(first, op.window) * reshape(second, (*second.shape, 1))
         return cast(reshape(shapes.reduce("sum", terms, (0, 2, 3)), node.shape), node.dtype)

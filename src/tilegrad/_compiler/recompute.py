@@ -12,26 +12,27 @@ WORTH_BYTES = 4 << 20
 _CHEAP = ops.Elementwise, ops.Arrange, ops.View, ops.Pad
 
 
-def is_recomputable(x: Node, normalised: set[Node]) -> bool:
-    """`normalised` are the tensors whose moments are taken. Their gradient reads them again."""
+def recomputed(x: Node, after: Node, normalised: set[Node]) -> Node:
+    """`x`, computed afresh once `after` has been; or `x` itself, if that would free nothing.
+
+    `normalised` are the tensors whose moments are taken. Their gradients read them again.
+    """
 
     def is_large(node: Node) -> bool:
-        return 8 * node.size >= x.size
+        return 8 * node.size >= x.size and not isinstance(node.op, ops.Constant | ops.Expand)
 
-    def passes_on(node: Node) -> bool:
+    def is_made_again(node: Node) -> bool:
         return isinstance(node.op, _CHEAP) and is_large(node) and node not in normalised
 
-    if x.nbytes < WORTH_BYTES or not isinstance(x.op, ops.Elementwise | ops.Arrange):
-        return False
-    nodes = ancestry([x], lambda node: node.inputs if passes_on(node) else ())
-    sources = [n for n in nodes if n.inputs or isinstance(n.op, ops.Input)]
-    sources = [n for n in sources if is_large(n) and not passes_on(n)]
-    kept = [n for n in sources if n in normalised or isinstance(n.op, ops.Input)]
-    return x not in normalised and len(sources) == len(kept) == 1 and len(nodes) <= 32
-
-
-def again(x: Node, after: Node) -> Node:
-    """`x`, computed afresh once `after` has been."""
-    first, *others = x.inputs
-    delayed = Node(ops.After(), (first, after), first.shape, first.dtype)
-    return Node(x.op, (delayed, *others), x.shape, x.dtype)
+    if x.nbytes < WORTH_BYTES or isinstance(x.op, ops.View) or not is_made_again(x):
+        return x
+    nodes = ancestry([x], lambda node: node.inputs if is_made_again(node) else ())
+    sources = [node for node in nodes if is_large(node) and not is_made_again(node)]
+    kept = all(node in normalised or isinstance(node.op, ops.Input) for node in sources)
+    if not kept or len(sources) not in (1, 2) or len(nodes) > 32:
+        return x
+    copies = {node: Node(ops.After(), (node, after), node.shape, node.dtype) for node in sources}
+    for node in filter(is_made_again, nodes):
+        inputs = [copies.get(each, each) for each in node.inputs]
+        copies[node] = Node(node.op, inputs, node.shape, node.dtype)
+    return copies[x]

@@ -6,9 +6,9 @@ Contractions get operands of the right precision and layout, or become cheaper o
 from dataclasses import replace
 
 from tilegrad._backends.interface import Target
-from tilegrad._compiler.convolutions import depthwise, is_stem, space_to_depth
+from tilegrad._compiler.convolutions import depthwise, in_float32, is_stem, space_to_depth
 from tilegrad._compiler.layout import CHANNELS_LAST, Layouts
-from tilegrad._compiler.recompute import again, is_recomputable
+from tilegrad._compiler.recompute import recomputed
 from tilegrad._compiler.request import Entry, Request, Write, unpack
 from tilegrad._compiler.sparsity import is_worth_skipping_zeros
 from tilegrad._compiler.unpooling import sum_over_winners
@@ -117,20 +117,22 @@ class Rewriter:
             dense = Node(dense_op, node.inputs, node.shape[:2] + window.positions, node.dtype)
             inner = self._convolution(dense, dense_op)
             return shapes.pad(inner, (0, 0, 0, 0), node.shape, steps=(1, 1, *window.stride))
-        if not self.target.machine.gpu and is_worth_skipping_zeros(node, op):
-            return self._skipping_zeros(node, op)
-        if self.winograd and (side := choose_tile(node, op, self.target.machine)):
-            return winograd(node, op, side, self._convolution)
-        if self.target.tensor_cores and op.precision is DType.bfloat16 and is_stem(node, op):
-            return space_to_depth(node, op, self._convolution)
+        if self.target.tensor_cores and op.precision is DType.bfloat16:
+            if is_stem(node, op):
+                return space_to_depth(node, op, self._convolution)
+        elif not self.target.machine.gpu and is_worth_skipping_zeros(node, op):
+            return cast(self._skipping_zeros(in_float32(node, op)), node.dtype)
+        elif self.winograd and (side := choose_tile(node, op, self.target.machine)):
+            return cast(winograd(in_float32(node, op), side, self._convolution), node.dtype)
         first, second = node.inputs
         if self.target.pads_images:
             first, op = self._with_borders(node, op)
         first = self._images(first, op.precision)
         if isinstance(op, ops.ConvWeightGrad):
             second = self._padded.get(second) or self._images(second, op.precision)
-            if self.target.machine.gpu and is_recomputable(first, self._normalised):
-                first = again(first, after=self._input_gradients.get(second, second))
+            if self.target.machine.gpu:
+                after = self._input_gradients.get(second, second)
+                first = recomputed(first, after, self._normalised)
         else:
             second = self._weights(second, op.precision)
         result = self._settle(Node(op, (first, second), node.shape, node.dtype))
@@ -138,24 +140,23 @@ class Rewriter:
             self._input_gradients[first] = result
         return result
 
-    def _skipping_zeros(self, node: Node, op: ops.ConvPass) -> Node:
+    def _skipping_zeros(self, node: Node) -> Node:
+        op, (first, second) = node.op, node.inputs
+        assert isinstance(op, ops.ConvPass)
+
         def packed(x: Node) -> Node:
-            x = self._settle(widen(x))
+            x = self._settle(x)
             stored = not isinstance(x.op, ops.View) and self.layouts.order(x) == CHANNELS_LAST
             return x if stored else self._arranged(x, CHANNELS_LAST)
 
         if isinstance(op, ops.ConvWeightGrad):
-            images, _ = self._with_borders(node, op)
-            inputs = self._images(node.inputs[1], op.precision), packed(images)
-            return cast(
-                Node(SparseWeightGrad(op.window), inputs, node.shape, DType.float32), node.dtype
-            )
+            inputs = self._images(second, op.precision), packed(self._with_borders(node, op)[0])
+            return Node(SparseWeightGrad(op.window), inputs, node.shape, node.dtype)
         rows, columns = overhang(op.window, node.shape[2:])
         shape = *node.shape[:2], node.shape[2] + sum(rows), node.shape[3] + sum(columns)
-        inputs = self._images(node.inputs[0], op.precision), packed(node.inputs[1])
-        padded = Node(SparseInputGrad(op.window), inputs, shape, DType.float32)
-        inner = shapes.strided(padded, (0, 0, rows[0], columns[0]), (1,) * 4, node.shape)
-        return cast(inner, node.dtype)
+        inputs = self._images(first, op.precision), packed(second)
+        padded = Node(SparseInputGrad(op.window), inputs, shape, node.dtype)
+        return shapes.strided(padded, (0, 0, rows[0], columns[0]), (1,) * 4, node.shape)
 
     def _with_borders(self, node: Node, op: ops.ConvPass) -> tuple[Node, ops.ConvPass]:
         """The windowed operand with zeros around it, and the pass that needs no more of them."""

@@ -4,7 +4,6 @@ import math
 
 from tilegrad._compiler.unpooling import unpooled
 from tilegrad._graph import ops
-from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, is_constant
 
 
@@ -39,4 +38,4 @@ def is_worth_skipping_zeros(node: Node, op: ops.ConvPass) -> bool:
     gradient = node.inputs[isinstance(op, ops.ConvWeightGrad)]
     run = op.window.size[1] * node.shape[1]
     long = run % 8 == 0 and run * op.window.size[0] >= 128
-    return long and op.precision is DType.float32 and density(gradient) <= 1 / 4
+    return long and density(gradient) <= 1 / 4

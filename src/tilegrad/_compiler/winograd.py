@@ -51,7 +51,7 @@ def choose_tile(node: Node, op: ops.ConvPass, machine: Machine) -> int | None:
     window = op.window
     plain = op.groups == 1 and window.stride == window.dilation == (1, 1)
     taps = window.size[0]
-    if not plain or op.precision is not DType.float32 or window.size[1] != taps:
+    if not plain or window.size[1] != taps:
         return None
     outputs, inputs = (node if isinstance(op, ops.ConvWeightGrad) else node.inputs[1]).shape[:2]
     height, width = node.shape[2:] if isinstance(op, ops.ConvInputGrad) else window.positions
@@ -74,12 +74,14 @@ def choose_tile(node: Node, op: ops.ConvPass, machine: Machine) -> int | None:
 
     best = min(_TILES.get(taps, ()), key=cost, default=None)
     direct = 2 * images * height * width * inputs * outputs * window.taps
+    if op.precision is DType.bfloat16:
+        direct //= int(max(1, machine.pair_speedup))
     return best if best and cost(best) < 0.9 * direct else None
 
 
-def winograd(
-    node: Node, op: ops.ConvPass, side: int, lower: Callable[[Node, ops.ConvPass], Node]
-) -> Node:
+def winograd(node: Node, side: int, lower: Callable[[Node, ops.ConvPass], Node]) -> Node:
+    op = node.op
+    assert isinstance(op, ops.ConvPass)
     (first, second), taps = node.inputs, op.window.size[0]
     of_inputs, of_taps, of_outputs = matrices(side, taps)
     backward, points = isinstance(op, ops.ConvInputGrad), len(of_inputs) ** 2

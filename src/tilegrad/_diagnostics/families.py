@@ -119,7 +119,7 @@ def _winograd(g: Graph) -> list[Node]:
     for direct in _passes(g, (12, 8, 3, 3)):
         while not isinstance(direct.op, ops.ConvPass):
             (direct,) = direct.inputs
-        g.meant[winograd(direct, direct.op, 4, lambda node, _: node)] = direct
+        g.meant[winograd(direct, 4, lambda node, _: node)] = direct
     return list(g.meant)
 
 

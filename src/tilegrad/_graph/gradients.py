@@ -90,7 +90,13 @@ def _relu_witness(node: Node) -> Node:
     values that the same kernel reads anyway.
     """
     (x,) = node.inputs
-    return x if isinstance(x.op, ops.Derivative) and x.inputs[1].shape == x.shape else node
+
+    def is_normalised(y: Node) -> bool:
+        return isinstance(y.op, ops.Derivative) and y.inputs[1].shape == y.shape
+
+    if x.op == ops.Elementwise("add") and all(map(is_normalised, x.inputs)):
+        return x.inputs[1] + x.inputs[0]  # The other way round, or it would be shared and stored.
+    return x if is_normalised(x) else node
 
 
 def _reduce_gradient(node: Node, op: ops.Reduce, g: Node) -> Node:

@@ -13,6 +13,7 @@ class Machine:
     threads             the most in a group
     lanes, registers    the float32 vector registers of a core, or the scalar ones of a GPU's thread
     multipliers         float32 multiply-adds a cycle on one unit of a GPU
+    pair_speedup        a CPU's bfloat16 dot product over its float32 multiply-add; 0 without one
     balance             how many float32 operations take as long as moving a byte of memory
     in_order            launches never overlap, and the host pays for each one
     emulated            a CPU behind an OpenCL driver. Those compile long kernels slowly, and
@@ -26,6 +27,7 @@ class Machine:
     lanes: int = 4
     registers: int = 128
     multipliers: int = 128
+    pair_speedup: float = 0
     balance: float = 16
     fast_local_memory: bool = True
     in_order: bool = False

@@ -173,7 +173,9 @@ class Compiled(Opaque):
             template = _mapped(self._function(*args, **kwargs), collect)
         finally:
             active_trace.reset(token)
-        if trace.precision is DType.bfloat16 and not trace.device.target.tensor_cores:
+        target = trace.device.target
+        helps = target.tensor_cores or target.machine.pair_speedup > 1
+        if trace.precision is DType.bfloat16 and not helps:
             warnings.warn(
                 f"{trace.device.name} has no bfloat16 matrix instructions that tilegrad uses: the "
                 "results are those of mixed precision, but float32 will be as fast or faster",

@@ -22,9 +22,11 @@ class InstructionSet:
     features: str
     lanes: int
     registers: int
+    pair_speedup: float = 0
 
 
 AVX512 = InstructionSet("x86_64-unknown-linux-gnu", "x86-64-v4", "", 16, 32)
+ZEN4 = InstructionSet("x86_64-unknown-linux-gnu", "znver4", "", 16, 32, pair_speedup=2)
 AVX2 = InstructionSet("x86_64-unknown-linux-gnu", "x86-64-v3", "", 8, 16)
 NEON = InstructionSet("aarch64-unknown-linux-gnu", "generic", "+neon", 4, 32)
 
@@ -39,7 +41,10 @@ def host() -> InstructionSet:
         return InstructionSet(triple, AVX2.processor, "", 8, 16)
     lanes = 16 if features.get("avx512f") else 8 if features.get("avx") else 4
     registers = 32 if lanes == 16 else 16
-    return InstructionSet(triple, llvm.get_host_cpu_name(), features.flatten(), lanes, registers)
+    name, speedup = llvm.get_host_cpu_name(), 0
+    if features.get("avx512bf16"):  # Intel's cores take as long over it as over two multiply-adds.
+        speedup = 2 if name.startswith("znver") else 1
+    return InstructionSet(triple, name, features.flatten(), lanes, registers, speedup)
 
 
 @functools.cache

@@ -250,6 +250,8 @@ class LlvmPrinter:
                 return self.emit(f"sub {kind} zeroinitializer, {self.plain(first)}")
             case "maximum":
                 return self.maximum(*operands)
+            case "dot_pairs":
+                return self.dot_pairs(*operands)
             case "multiply_high":
                 return self.multiply_high(*operands)
             case "bfloat16":
@@ -307,6 +309,15 @@ class LlvmPrinter:
         larger = self.emit(f"select {mask} {less}, {self.typed(b)}, {self.typed(a)}")
         nan = self.emit(f"fcmp uno {self.typed(b)}, {self.plain(b)}")
         return self.emit(f"select {mask} {nan}, {self.typed(b)}, {kind} {larger}")
+
+    def dot_pairs(self, a: Register, b: Register, total: Register) -> str:
+        kind, halves = _type(total), _vector("bfloat", 2 * total.lanes)
+        name = f"@llvm.x86.avx512bf16.dpbf16ps.{32 * total.lanes}"
+        self.declarations.add(f"declare {kind} {name}({kind}, {halves}, {halves})")
+        left, right = (self.emit(f"bitcast {self.typed(each)} to {halves}") for each in (a, b))
+        return self.emit(
+            f"call {kind} {name}({self.typed(total)}, {halves} {left}, {halves} {right})"
+        )
 
     def multiply_high(self, a: Register, b: Register) -> str:
         wide = _vector("i64", a.lanes)

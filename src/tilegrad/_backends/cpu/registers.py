@@ -4,16 +4,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilegrad import _lang as tl
-from tilegrad._kernels.machine import Machine, ceil_div, round_up
+from tilegrad._kernels.machine import Machine, ceil_div
 
 
 @dataclass(frozen=True)
 class RegisterTile:
-    """`rows` by `vectors` accumulators. A step loads one row of B and broadcasts a column of A."""
+    """`rows` by `vectors` accumulators. A step loads one row of B and broadcasts a column of A.
+
+    With `pairs`, each word of A and B holds two bfloat16, and a step adds both products.
+    """
 
     rows: int
     vectors: int
     lanes: int
+    pairs: bool = False
 
     @property
     def columns(self) -> int:
@@ -32,9 +36,6 @@ class RegisterTile:
             return tiles * (max(products, loads, 8) + 0.2 * loads + 0.2 * tile.vectors)
 
         return min((RegisterTile(*shape, machine.lanes) for shape in shapes), key=cost)
-
-    def pad(self, n: int) -> int:
-        return round_up(n, self.columns)
 
 
 class Accumulators:
@@ -67,11 +68,21 @@ class Accumulators:
             factor = tl.load(a, offset)
             for vector, values in enumerate(row_of_b):
                 total = self.sums[row, vector]
-                total.set(tl.fma(factor, values, total.get()))
+                total.set((dot_pairs if self.tile.pairs else tl.fma)(factor, values, total.get()))
 
     def store(self) -> None:
         for key, total in self.sums.items():
             tl.store(self.buffer, self._offset(*key), total.get())
+
+
+def paired(low: tl.Value, high: tl.Value) -> tl.Value:
+    """Two values that are exact in bfloat16, in one word."""
+    bits = (low.bits_as(tl.Type.U32) >> 16) | high.bits_as(tl.Type.U32)
+    return bits.bits_as(tl.Type.F32)
+
+
+def dot_pairs(a: tl.Value, b: tl.Value, total: tl.Value) -> tl.Value:
+    return tl.compute("dot_pairs", a, b, total)
 
 
 def transpose(rows: Sequence[tl.Value]) -> list[tl.Value]:

@@ -1,0 +1,178 @@
+"""How a CPU product's operands reach its register tiles, in words of 32 bits.
+
+A word is one float32 or, for the processor's bfloat16 dot product, two steps of k side by side. B
+is always packed into panels, one tile wide, as [word][column]. A is read where it lies, if it can
+be: images come padded, so each element is at (its row's offset) + (its column's offset), and along
+k the offsets advance in evenly strided runs.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilegrad import _lang as tl
+from tilegrad._backends.cpu.block import LINE
+from tilegrad._backends.cpu.registers import RegisterTile, paired, transpose
+from tilegrad._graph.dtypes import DType
+from tilegrad._kernels.machine import ceil_div, round_up
+from tilegrad._kernels.matmul.epilogue import Site
+from tilegrad._kernels.matmul.problem import Axes, Product
+
+PANEL_BYTES = 20 << 10
+"""A panel of B takes most of a 32 KiB L1 cache, and leaves the rest to A."""
+
+
+@dataclass(frozen=True)
+class Feed:
+    """The words of k are cut into chunks, and chunks into runs. The last chunk may be short."""
+
+    product: Product
+    tile: RegisterTile
+
+    @cached_property
+    def depth(self) -> Axes:
+        """The words along k, as they lie in A or in its copy."""
+        if self.tile.pairs:
+            return Axes((round_up(ceil_div(self.product.k, 2), 4),), (1,))
+        return (self.product.a.rows if self.product.transposed else self.product.a.columns).merged()
+
+    @cached_property
+    def most(self) -> int:
+        return max(128, PANEL_BYTES // (4 * self.tile.columns))
+
+    @cached_property
+    def run(self) -> int:
+        longest = max(self.depth.shape[-1], 1)
+        if len(self.depth.shape) == 1:
+            return math.gcd(longest, 8)
+        return max(size for size in range(1, min(longest, self.most) + 1) if longest % size == 0)
+
+    @cached_property
+    def chunk(self) -> int:
+        total, unit = max(self.depth.size, 1), math.lcm(self.run, self.tile.lanes)
+        unit = unit if unit <= self.most else self.run
+        return round_up(ceil_div(total, ceil_div(total, self.most // unit * unit)), unit)
+
+    @cached_property
+    def chunks(self) -> int:
+        return ceil_div(self.depth.size, self.chunk)
+
+    @cached_property
+    def copies_a(self) -> bool:
+        """Lines that lie a large power of two apart fight over a few sets of the cache."""
+        product, lanes = self.product, self.tile.lanes
+        pitch = product.a.rows.merged().strides[-1]
+        if self.tile.pairs or not has_whole_vectors(product, lanes):
+            return self.tile.pairs
+        return pitch % 128 == 0 if product.transposed else pitch % 1024 == self.chunk % lanes == 0
+
+    def read_a(self, group: tl.Index, m: tl.Index, word: tl.Index) -> tl.Value:
+        product = self.product
+        return self._words(
+            lambda k: tl.load(product.a.buffer, *product.locate_a(group, m, k)), word
+        )
+
+    def read_b(self, group: tl.Index, n: tl.Index, word: tl.Index) -> tl.Value:
+        product = self.product
+        return self._words(
+            lambda k: tl.load(product.b.buffer, *product.locate_b(group, n, k)), word
+        )
+
+    def _words(self, read: Callable[[tl.Index], tl.Value], word: tl.Index) -> tl.Value:
+        if not self.tile.pairs:
+            return read(word)
+        if word.lanes == 1:
+            return paired(read(word * 2), read(word * 2 + 1))
+        lanes = word.lanes
+        halves = [read(word.at_lane(0) * 2 + tl.lane(lanes) + start) for start in (0, lanes)]
+        return paired(*(tl.shuffle(halves, range(first, 2 * lanes, 2)) for first in range(2)))
+
+    def pack_b(
+        self, target: tuple[tl.Buffer, tl.Index], corner: Site, chunk: tl.Index, columns: int
+    ) -> None:
+        """Copy a chunk of some columns of B to `target`, as [panel][word][column]."""
+        lanes, width, size = self.tile.lanes, self.tile.columns, self.chunk
+
+        def read(column: tl.Index, word: tl.Index) -> tl.Value:
+            return self.read_b(corner.group, corner.column + column, chunk * size + word)
+
+        def write(vector: tl.Index, word: tl.Index, value: tl.Value) -> None:
+            panel, column = divmod(vector * lanes, width)
+            offset = (panel * size + word) * width + column + tl.lane(lanes)
+            tl.store(target[0], target[1] + offset, value)
+
+        contiguous = self.product.b.rows.merged().shape[-1]
+        if self.product.b_along_k and size % lanes == contiguous % lanes == 0:
+            with tl.loop("vector", columns // lanes) as vector:
+                with tl.loop("square", size // lanes) as square:
+                    words = square * lanes + tl.lane(lanes)
+                    turned = transpose([read(vector * lanes + n, words) for n in range(lanes)])
+                    for row, value in enumerate(turned):
+                        write(vector, square * lanes + row, value)
+            return
+        with tl.loop("word", size) as word, tl.loop("panel", columns // width) as panel:
+            for own in range(self.tile.vectors):
+                vector = panel * self.tile.vectors + own
+                write(vector, word, read(vector * lanes + tl.lane(lanes), word))
+
+
+def has_whole_vectors(product: Product, lanes: int) -> bool:
+    """Whether A can be copied without gathers."""
+    run = product.a.columns.merged()
+    return run.strides[-1] == 1 and run.shape[-1] % lanes == 0
+
+
+class RowsInPlace:
+    """A task's rows of A where they lie, through a table of their offsets."""
+
+    def __init__(self, feed: Feed, corner: Site, rows: int) -> None:
+        self.feed, product = feed, feed.product
+        self.buffer, self.stride = product.a.buffer, feed.depth.strides[-1]
+        self.starts = tl.local(DType.int32, rows, "starts")
+        axes = product.a.columns if product.transposed else product.a.rows
+        with tl.loop("row", rows) as row:
+            start = axes.locate(tl.least(corner.row + row, product.m - 1))
+            start += product.a.groups.locate(corner.group) + product.a.corner
+            tl.store(self.starts, row, start.value().to(tl.Type.I32))
+
+    def prepare(self, chunk: tl.Index) -> None:
+        pass
+
+    def strip(self, number: tl.Index) -> list[tl.Index]:
+        count = self.feed.tile.rows
+        offsets = (tl.load(self.starts, number * count + row) for row in range(count))
+        return [tl.symbol(each.to(tl.Type.INDEX), self.buffer.size + 1) for each in offsets]
+
+    def run_start(self, chunk: tl.Index, number: tl.Index) -> tl.Index:
+        return self.feed.depth.locate(chunk * self.feed.chunk + number * self.feed.run)
+
+
+class RowsCopied:
+    """A chunk of a task's rows of A, copied to scratch the same way round."""
+
+    def __init__(self, feed: Feed, corner: Site, rows: int) -> None:
+        self.feed, self.corner, self.turned = feed, corner, feed.product.transposed
+        lanes = feed.tile.lanes
+        self.lines, length = (feed.chunk, rows + lanes - 1) if self.turned else (rows, feed.chunk)
+        self.vectors = ceil_div(length, lanes)
+        self.pitch = (ceil_div(self.vectors * lanes, LINE) | 1) * LINE  # Odd, to use every set.
+        self.stride = self.pitch if self.turned else 1
+        self.buffer = tl.local(DType.float32, self.lines * self.pitch, "rows")
+        # Copies start at whole vectors, and a block of rows may not.
+        self.top, self.skipped = divmod(corner.row, lanes if self.turned else 1)
+
+    def prepare(self, chunk: tl.Index) -> None:
+        feed, lanes = self.feed, self.feed.tile.lanes
+        with tl.loop("line", self.lines) as line, tl.loop("vector", self.vectors) as vector:
+            along = vector * lanes + tl.lane(lanes)
+            m, word = (self.top * lanes + along, line) if self.turned else (self.top + line, along)
+            value = feed.read_a(self.corner.group, m, chunk * feed.chunk + word)
+            tl.store(self.buffer, line * self.pitch + along, value)
+
+    def strip(self, number: tl.Index) -> list[tl.Index]:
+        count, step = self.feed.tile.rows, 1 if self.turned else self.pitch
+        return [(self.skipped + number * count + row) * step for row in range(count)]
+
+    def run_start(self, chunk: tl.Index, number: tl.Index) -> tl.Index:
+        return number * (self.feed.run * self.stride)
