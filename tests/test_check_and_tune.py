@@ -1,7 +1,6 @@
 """`tilegrad check` and `tilegrad tune`. Wherever a choice hangs on times, the times are made up."""
 
 import json
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -46,12 +45,16 @@ def last_is_fastest(monkeypatch, gain, step_seconds):
     monkeypatch.setattr(tune, "_compare", lambda steps: step_seconds[: len(steps)])
 
 
+def favourite(product):
+    return min(registry.device("cpu").target.plans(product), key=lambda plan: plan.cycles()).label
+
+
 def spoil(monkeypatch, wanted):
     """The CPU plans that are `wanted` add one to every sum."""
     kernels = CpuPlan.kernels
 
     def spoilt(plan, epilogue):
-        if wanted(plan):
+        if wanted(plan, epilogue.product):
             evaluate = epilogue.evaluate
             epilogue.evaluate = lambda site, value, *guard: evaluate(site, value + 1, *guard)
         return kernels(plan, epilogue)
@@ -77,7 +80,7 @@ def test_wrong_results_and_exceptions_are_reported_and_the_rest_go_on(run, monke
         raise RuntimeError("the driver is unwell")
 
     monkeypatch.setattr(families, "_gather", broken)
-    spoil(monkeypatch, lambda plan: plan.product.name.startswith("matmul") and plan.splits > 1)
+    spoil(monkeypatch, lambda plan, product: product.name.startswith("matmul") and plan.splits > 1)
     outcome = run("check", "--device", "cpu")
     failed = [line for line in outcome.out.splitlines() if "FAILED" in line]
     assert outcome.status == 1
@@ -118,12 +121,13 @@ def test_winners_are_stored_beside_others_and_used_from_then_on(run, cpu, monkey
     used, kernels = {}, CpuPlan.kernels
 
     def noting(plan, epilogue):
-        used[plan.product.key] = plan.label
+        used[epilogue.product.key] = plan.label
         return kernels(plan, epilogue)
 
     monkeypatch.setattr(CpuPlan, "kernels", noting)
     assert run("summary", *TUNE[1:]).status == 0
-    assert {} != stored.items() <= used.items()
+    assert stored
+    assert stored.items() <= used.items()
 
 
 @pytest.mark.parametrize(("gain", "step_seconds"), [(0.01, [2, 1]), (0.5, [1, 2])])
@@ -137,11 +141,7 @@ def test_nothing_is_kept_for_a_small_gain_or_a_slower_step(
 
 def test_a_wrong_plan_is_reported_and_never_chosen(run, cpu, monkeypatch):
     last_is_fastest(monkeypatch, 0.5, [2, 1])
-    spoil(monkeypatch, lambda plan: plan.label != cpu_default(plan.product))
-
-    def cpu_default(product):
-        return min(cpu.target.plans(product), key=lambda plan: plan.cycles()).label
-
+    spoil(monkeypatch, lambda plan, product: plan.label != favourite(product))
     outcome = run(*TUNE, "--json")
     assert "gives wrong results" in outcome.err
     assert all(list(each["seconds"]) == [each["default"]] for each in outcome.json["products"])
@@ -171,7 +171,7 @@ def test_wrong_column_totals_are_noticed(cpu, monkeypatch):
     kernels, save = CpuPlan.kernels, FusedEpilogue.save
 
     def spoilt(plan, epilogue):
-        if plan.packs_first != cpu.target.plan_product(replace(plan.product, name="")).packs_first:
+        if plan.label != favourite(epilogue.product):
             epilogue.save = lambda *at: save(epilogue, *at[:3], [each * 2 for each in at[3]])
         return kernels(plan, epilogue)
 
