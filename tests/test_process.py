@@ -1,6 +1,7 @@
-"""The disk cache, fork and idle threads. Each test starts processes of its own."""
+"""The disk cache, fork, Ctrl-C and idle threads. Each test starts processes of its own."""
 
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -38,6 +39,40 @@ for _ in range(2):
     assert len(helpers) == 2
     while any(each.wanted.is_set() or state(each) != "S" for each in helpers):
         time.sleep(0.01)
+"""
+BUSY = """
+import os, signal, threading
+from tilegrad._backends import registry
+
+thread = threading.Thread(target=registry.device("cpu").lock.acquire)
+thread.start()
+thread.join()
+if not (child := os.fork()):
+    signal.alarm(60)
+    os._exit(product(x).item() != 256**3)
+assert os.waitpid(child, 0)[1] == 0
+"""
+ENDLESS = """
+import signal
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
+tg.set_num_threads(3)
+model = tg.nn.Linear(256, 256)
+optimizer = tg.optim.SGD(model.parameters(), lr=1e-4)
+
+@tg.compile
+def step(x):
+    optimizer.zero_grad()
+    model(x).mean().backward()
+    optimizer.step()
+
+try:
+    for number in range(10**12):
+        step(x)
+        if number == 20:
+            print("running", flush=True)
+finally:
+    print(product(x).item() == 256**3)
 """
 
 
@@ -80,6 +115,26 @@ def test_a_forked_child_and_its_parent_both_keep_computing():
     assert "Traceback" not in run(PRODUCT + "tg.set_num_threads(3)\nproduct(x)\n" + FORK)
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
+def test_a_child_forked_while_another_thread_has_the_device_can_compute():
+    assert "Traceback" not in run(PRODUCT + BUSY)
+
+
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="thread states come from /proc")
 def test_idle_threads_go_to_sleep_and_wake_again():
     assert run(PRODUCT + IDLE) == ""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="SIGINT cannot be sent to one process")
+def test_ctrl_c_ends_a_training_loop_and_leaves_the_device_usable():
+    command = [sys.executable, "-c", PRODUCT + ENDLESS, "cpu"]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True) as child:
+        try:
+            assert child.stdout.readline() == "running\n"
+            child.send_signal(signal.SIGINT)
+            output, errors = child.communicate(timeout=60)
+        finally:
+            child.kill()
+    assert (child.returncode, output) == (-signal.SIGINT, "True\n"), errors
+    assert errors.splitlines()[-1] == "KeyboardInterrupt"

@@ -1,5 +1,8 @@
 """What the compiler and the runtime ask of a back end."""
 
+import os
+import sys
+import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -101,7 +104,10 @@ class Allocation:
 
 
 class Device(ABC):
-    """The half of a back end that runs code. Its work happens in the order it was asked for."""
+    """The half of a back end that runs code. Its work happens in the order it was asked for.
+
+    Threads share scratch and replays, so each holds `lock` while it binds and runs a program.
+    """
 
     POOL_BYTES = 256 << 20
 
@@ -110,6 +116,12 @@ class Device(ABC):
         self.description = ""
         self._pool: defaultdict[int, list[Any]] = defaultdict(list)
         self._pooled = 0
+        self._new_lock()
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=self._new_lock)
+
+    def _new_lock(self) -> None:
+        self.lock = threading.RLock()
 
     def allocate(self, nbytes: int) -> Allocation:
         nbytes = round_up(max(nbytes, 1), 256)

@@ -51,7 +51,7 @@ class Context:
     @classmethod
     def of(cls, device: Device) -> "Context":
         if device not in cls._all:
-            cls._all[device] = Context(device)
+            cls._all.setdefault(device, Context(device))
         return cls._all[device]
 
     @classmethod

@@ -60,13 +60,14 @@ class Executable:
         return [results[number] for number in program.outputs]
 
     def run_once(self, inputs: Sequence[Storage]) -> list[Storage]:
-        replay = self.replay
-        for slot, storage in enumerate(inputs):
-            replay.bind(slot, storage.allocation.memory)
-        arenas = [self.device.allocate(size) for size in self.program.arenas]
-        self.bind_arenas(arenas)
-        outputs = self.new_outputs()
-        replay.run()
+        with self.device.lock:
+            replay = self.replay
+            for slot, storage in enumerate(inputs):
+                replay.bind(slot, storage.allocation.memory)
+            arenas = [self.device.allocate(size) for size in self.program.arenas]
+            self.bind_arenas(arenas)
+            outputs = self.new_outputs()
+            replay.run()
         return outputs
 
 

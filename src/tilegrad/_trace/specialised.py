@@ -81,36 +81,38 @@ class Specialised:
         return all(hook() for hook in self.hooks)
 
     def run(self, values: Sequence[Storage | Array]) -> Any:
-        replay = self.executable.replay
-        stale = self.bound_at != Changes.count
-        if stale:
-            for cell in self.cleared:
-                cell.clear()
-            self._bind_state(lambda cell: cell.writable())
-            self.bound_at = Changes.count
-        if stale or self.derived_at != self.context.updates:
-            self._derive()
-        self.context.updates += bool(self.written)
-        self.derived_at = self.context.updates
-        held = self._bind_arguments(values)
-        outputs = self.executable.new_outputs()
-        replay.run()
-        del held
-        self.context.unchecked |= self.checks
-        if stale:
-            for cell, present in self.presence.items():
-                cell.set_present(present)
+        with self.device.lock:
+            replay = self.executable.replay
+            stale = self.bound_at != Changes.count
+            if stale:
+                for cell in self.cleared:
+                    cell.clear()
+                self._bind_state(lambda cell: cell.writable())
+                self.bound_at = Changes.count
+            if stale or self.derived_at != self.context.updates:
+                self._derive()
+            self.context.updates += bool(self.written)
+            self.derived_at = self.context.updates
+            held = self._bind_arguments(values)
+            outputs = self.executable.new_outputs()
+            replay.run()
+            del held
+            self.context.unchecked |= self.checks
+            if stale:
+                for cell, present in self.presence.items():
+                    cell.set_present(present)
         return self.rebuild(outputs)
 
     def profile(self, values: Sequence[Storage | Array], repeats: int) -> list[float]:
         """Each launch's median seconds. It runs on copies, so that no state changes."""
-        copies = {cell: cell.storage.copy() for cell in self.written}
-        self._bind_state(copies.__getitem__)
-        self._derive()
-        self.bound_at = -1
-        held = self._bind_arguments(values), self.executable.new_outputs()
-        runs = [self.executable.replay.profile() for _ in range(repeats + 1)]
-        del held
+        with self.device.lock:
+            copies = {cell: cell.storage.copy() for cell in self.written}
+            self._bind_state(copies.__getitem__)
+            self._derive()
+            self.bound_at = -1
+            held = self._bind_arguments(values), self.executable.new_outputs()
+            runs = [self.executable.replay.profile() for _ in range(repeats + 1)]
+            del held
         return [float(each) for each in np.median(runs[1:], axis=0)]
 
     def _bind_state(self, writable: Callable[[Cell], Storage]) -> None:
