@@ -87,6 +87,11 @@ def save(obj: Any, f: str | os.PathLike[str]) -> None:
     arrays: dict[str, Array] = {}
     structure = json.dumps(_packed(obj, (), arrays))
     contents = safetensors.numpy.save(arrays, {_KEY: f"{VERSION} {structure}"})
+    write_whole(f, contents)
+
+
+def write_whole(f: str | os.PathLike[str], contents: bytes) -> None:
+    """The file appears whole or not at all."""
     path = Path(f).resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {f}: create the folder {path.parent} first")
