@@ -2,6 +2,7 @@
 
 import gzip
 import struct
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -43,3 +44,14 @@ def colour_images(count, size=(6, 6)):
     colours = list(COLOURS.values())
     pixels = np.stack([noisy(colours[label], random, size) for label in labels])
     return Images(pixels, labels, list(COLOURS))
+
+
+def write_listing(folder, labels):
+    """A Darknet .data file in the working directory, which trains and validates on `folder`."""
+    Path("train.list").write_text("".join(f"{path}\n" for path in sorted(folder.glob("*/*.png"))))
+    Path("labels.txt").write_text("\n".join(labels) + "\n")
+    (listing := Path("set.data")).write_text(
+        f"classes = {len(labels)}\ntrain = train.list\nvalid = train.list\nlabels = labels.txt\n"
+        "backup = .\ntop = 1\n"
+    )
+    return listing

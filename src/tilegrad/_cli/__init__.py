@@ -8,7 +8,7 @@ from typing import NoReturn
 import typer
 
 from tilegrad._backends.interface import DeviceError
-from tilegrad._cli import _check, _inspect, _train, _tune, _use
+from tilegrad._cli import _check, _detect, _export, _inspect, _train, _tune, _use
 from tilegrad._cli._output import note
 from tilegrad.data._errors import InputError
 
@@ -25,6 +25,8 @@ app.command("train")(_train.train)
 app.command("eval")(_use.evaluate)
 app.command("predict")(_use.predict)
 app.command("summary")(_inspect.summary)
+app.command("detect")(_detect.detect)
+app.command("export")(_export.export)
 app.command("check")(_check.check)
 app.command("tune")(_tune.tune)
 

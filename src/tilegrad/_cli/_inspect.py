@@ -9,9 +9,12 @@ from tilegrad._backends import registry
 from tilegrad._backends.interface import DeviceError
 from tilegrad._cli import _options as options
 from tilegrad._cli._output import messages, say, say_json, say_table
+from tilegrad.darknet._files import describe
 from tilegrad.data import load
+from tilegrad.data._errors import InputError
 from tilegrad.data._images import spelled
 from tilegrad.models import _catalogue as catalogue
+from tilegrad.training._cfg_summary import summarise_cfg
 from tilegrad.training._placement import Placement
 from tilegrad.training._summary import summarise
 
@@ -36,6 +39,27 @@ def devices(json: options.Json = False) -> None:
     say(f"\nauto chooses {best}")
 
 
+def _cfg_summary(cfg: str, placement: Placement, batch_size: int | None, json: bool) -> None:
+    with messages.status("Planning"):
+        network = describe(cfg)
+        found = summarise_cfg(network, batch_size, placement)
+    if json:
+        say_json(asdict(found))
+        return
+    rows = (
+        (x.name, x.type, spelled(x.output_shape), f"{x.parameters:,}", f"{x.operations:,}")
+        for x in found.layers
+    )
+    say_table(["Layer", "Type"], ["Output", "Parameters", "Operations"], rows)
+    work = "A training pass" if found.training else "Inference"
+    images = "one image" if found.batch_size == 1 else f"{found.batch_size} images"
+    say(
+        f"\n{found.parameters:,} parameters, and {found.operations:,} operations for an image of "
+        f"{spelled(network.shape)}\n{work} on {images} needs {found.peak_bytes / 1e6:,.1f} MB "
+        f"on {placement.device.name} in {placement.precision}"
+    )
+
+
 def summary(
     model: Annotated[str, Argument(help=f"{options.MODEL_NAMES}.")],
     data: Annotated[
@@ -47,6 +71,11 @@ def summary(
     json: options.Json = False,
 ) -> None:
     """List a model's layers, and the memory that a training step needs."""
+    if catalogue.is_cfg(model):
+        if data is not None:
+            raise InputError("a cfg sets its own sizes; leave out --data")
+        _cfg_summary(model, Placement.choose(device, precision), batch_size, json)
+        return
     entry, placement = catalogue.entry(model), Placement.choose(device, precision)
     shape, classes, size = entry.shape, entry.classes, batch_size or entry.recipe.batch_size
     with messages.status("Planning"):

@@ -7,8 +7,8 @@ from typer import Argument, Option
 
 from tilegrad.models._catalogue import CATALOGUE
 
-MODEL_NAMES = ", ".join(CATALOGUE)
-DATA_KINDS = "A folder of class folders, a folder of IDX files, or fashion-mnist."
+MODEL_NAMES = f"{', '.join(CATALOGUE)}, or a Darknet .cfg file"
+DATA_KINDS = "A folder of class folders, a folder of IDX files, a .data file, or fashion-mnist."
 
 RunFolder = Annotated[Path, Argument(metavar="RUN", help="A folder that `tilegrad train` wrote.")]
 Device = Annotated[str, Option(metavar="D", help="auto, cpu, cuda[:N] or opencl[:N].")]

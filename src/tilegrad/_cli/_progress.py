@@ -34,7 +34,7 @@ class Display(Observer):
         self.bar.update(
             self._task,
             description=f"Epoch {epoch}/{self._epochs}",
-            completed=(epoch - 1) * self._samples + so_far.samples,
+            completed=(epoch - 1) * self._samples + min(so_far.samples, self._samples),
             score=f"loss {so_far.loss:.4f}  accuracy {so_far.accuracy:.1%}",
         )
 

@@ -5,12 +5,17 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from tilegrad import nn
 from tilegrad._backends import tunings
 from tilegrad._cli import _options as options
 from tilegrad._cli._output import messages, note, say, say_json, say_table
 from tilegrad._diagnostics import tune as tuning
 from tilegrad._diagnostics.contest import Outcome
+from tilegrad.darknet._files import allocate, describe
+from tilegrad.darknet._recipe import batching, check_trainable
 from tilegrad.data import load
+from tilegrad.data._errors import InputError
+from tilegrad.data._images import ImageShape
 from tilegrad.models import _catalogue as catalogue
 from tilegrad.training._placement import Placement
 
@@ -19,6 +24,26 @@ def _row(outcome: Outcome) -> list[str]:
     times = [outcome.seconds.get(label) for label in (outcome.default, outcome.chosen)]
     plan = "the cost model's" if outcome.chosen == outcome.default else outcome.chosen
     return [outcome.product, plan, *("-" if x is None else f"{x * 1e6:,.1f}" for x in times)]
+
+
+def _sized(
+    model: str, data: str | None, batch_size: int | None
+) -> tuple[nn.Module, ImageShape, int]:
+    """The model, the shape of its images, and how many of them it takes at once."""
+    if catalogue.is_cfg(model):
+        if data is not None:
+            raise InputError("a cfg sets its own sizes; leave out --data")
+        check_trainable(network := describe(model))
+        allocate(network)
+        batch, subdivisions = batching(network, batch_size)
+        return network, network.shape, batch // subdivisions
+    entry = catalogue.entry(model)
+    shape, classes, size = entry.shape, entry.classes, batch_size or entry.recipe.batch_size
+    if data is not None:
+        images, _ = load(data, side=entry.side)
+        shape, classes = images.shape, len(images.classes)
+        size = entry.recipe.adapted(len(images), batch_size=batch_size).batch_size
+    return catalogue.build(model, shape, classes), shape, size
 
 
 def tune(
@@ -32,16 +57,11 @@ def tune(
     json: options.Json = False,
 ) -> None:
     """Time kernels for a model's training step on a device, and keep the fastest."""
-    entry, placement = catalogue.entry(model), Placement.choose(device, precision)
-    shape, classes, size = entry.shape, entry.classes, batch_size or entry.recipe.batch_size
+    placement = Placement.choose(device, precision)
     file = tunings.path(placement.device)
     file.parent.mkdir(parents=True, exist_ok=True)
     with messages.status("Planning") as status:
-        if data is not None:
-            images, _ = load(data, side=entry.side)
-            shape, classes = images.shape, len(images.classes)
-            size = entry.recipe.adapted(len(images), batch_size=batch_size).batch_size
-        network = catalogue.build(model, shape, classes)
+        network, shape, size = _sized(model, data, batch_size)
         found = tuning.tune(network, shape, size, placement, status.update)
     for outcome in found.products:
         for label in outcome.wrong:

@@ -22,15 +22,26 @@ SHIFT_DIVISOR = 8
 
 
 class Feed:
-    """With `augment`, each image gets a random shift, mirrored at its borders, and flip."""
+    """With `augment`, each image gets a random shift, mirrored at its borders, and flip.
+
+    `length` is that of the orders that `restart` is given, if they repeat images.
+    """
 
     def __init__(
-        self, images: Images, preprocessing: Preprocessing, device: Device, *, augment: bool = False
+        self,
+        images: Images,
+        preprocessing: Preprocessing,
+        device: Device,
+        *,
+        augment: bool = False,
+        length: int | None = None,
     ) -> None:
         self._device, self._preprocessing, self._augment = device, preprocessing, augment
         self._pixels = Storage.of(images.pixels, device)
         self._labels = Storage.of(images.labels, device)
-        self._order = Cell.of(np.arange(len(images), dtype=np.int32), device)
+        self._order = Cell.of(
+            np.arange(length or len(images), dtype=np.int32) % len(images), device
+        )
         self._cursor = Cell(device, (), DType.int32)
 
     def restart(self, order: Array | None = None) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilegrad.data import _pictures
 from tilegrad.data._errors import InputError
-from tilegrad.data._images import Images, ImageShape, check_size, positions
+from tilegrad.data._images import Images, ImageShape, positions
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -29,7 +29,4 @@ def read(folder: Path, shape: ImageShape | int, classes: Sequence[str] | None = 
     classes = sorted(set(names)) if classes is None else classes
     labels = np.repeat(positions(names, classes, folder), [len(paths) for _, paths in found])
     paths = [path for _, paths in found for path in paths]
-    if isinstance(shape, int):
-        shape = _pictures.common_shape(paths, shape)
-    check_size((len(paths), *shape), str(folder))
-    return Images(_pictures.decode_all(paths, shape), labels, classes, str(folder))
+    return _pictures.labelled(paths, labels, classes, shape, str(folder))

@@ -34,7 +34,8 @@ def _labels_beside(images: Path) -> Path:
     if not _IMAGES_NAME.fullmatch(images.name):
         raise InputError(
             f"{images} is not data that tilegrad reads; give a folder of class folders, a folder "
-            "of IDX files, or one named like train-images-idx3-ubyte.gz. Unpack archives first"
+            "of IDX files, one named like train-images-idx3-ubyte.gz, or a Darknet .data file. "
+            "Unpack archives first"
         )
     wanted = re.sub(r"images([-._])idx[34]", r"labels\1idx1", _plain_name(images))
     for path in sorted(images.parent.iterdir()):

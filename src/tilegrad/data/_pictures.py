@@ -5,19 +5,22 @@ import os
 import statistics
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from tilegrad._runtime.storage import Array
 from tilegrad.data._errors import InputError
-from tilegrad.data._images import ImageShape
+from tilegrad.data._images import Images, ImageShape, check_size
 
 _SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm"}
 _SUFFIXES |= {".tif", ".tiff", ".webp"}
 _SUFFIXES |= {".heic", ".heif"}  # Pillow cannot read these: they are reported, not passed over.
 _SURVEYED, _CHUNK = 128, 64
+_MODES = {1: "L", 3: "RGB"}
 
 
 def is_hidden(name: str) -> bool:
@@ -36,6 +39,16 @@ def find(folder: Path) -> list[Path]:
         paths = (Path(parent, name) for name in sorted(names) if not is_hidden(name))
         found += [path for path in paths if path.suffix.lower() in _SUFFIXES]
     return found
+
+
+def named(inputs: Sequence[Path]) -> list[Path]:
+    """Each file, and the pictures in each folder."""
+    paths = []
+    for path in inputs:
+        if not (found := find(path) if path.is_dir() else [path]):
+            raise InputError(f"{path} holds no pictures; give picture files, or folders of them")
+        paths += found
+    return paths
 
 
 @contextlib.contextmanager
@@ -68,21 +81,40 @@ def common_shape(paths: Sequence[Path], side: int) -> ImageShape:
     return 3 if colour else 1, height, width
 
 
-def decode(path: Path, shape: ImageShape) -> Array:
-    """Upright, laid over white, scaled to cover `shape` and cropped at the centre."""
-    channels, height, width = shape
+def upright(path: Path, mode: str = "RGB", side: int | None = None) -> Image.Image:
+    """Turned by its EXIF tag and laid over white. A large JPEG may shrink towards `side`."""
     with _opened(path) as picture:
-        picture.draft(None, (2 * max(height, width),) * 2)  # Large JPEGs decode at a lower scale.
+        if side:
+            picture.draft(None, (side, side))
         ImageOps.exif_transpose(picture, in_place=True)
         if picture.mode.startswith("I"):  # Pillow would clip 16 bits, not scale them.
             picture = Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
         if picture.has_transparency_data:
             white = Image.new("RGBA", picture.size, "white")
             picture = Image.alpha_composite(white, picture.convert("RGBA"))
-        picture = picture.convert("RGB" if channels == 3 else "L")
-        if picture.size != (width, height):
-            picture = ImageOps.fit(picture, (width, height), Image.Resampling.BILINEAR)
-        return np.asarray(picture).reshape(height, width, channels)
+        return picture.convert(mode)
+
+
+def _covering(picture: Image.Image, shape: ImageShape) -> Array:
+    channels, height, width = shape
+    if picture.size != (width, height):
+        picture = ImageOps.fit(picture, (width, height), Image.Resampling.BILINEAR)
+    return np.asarray(picture).reshape(height, width, channels)
+
+
+def decode(path: Path, shape: ImageShape) -> Array:
+    """Upright, laid over white, scaled to cover `shape` and cropped at the centre."""
+    return _covering(upright(path, _MODES[shape[0]], 2 * max(shape[1:])), shape)
+
+
+def rescaled(images: Images, shape: ImageShape) -> Images:
+    """Brought to `shape` as picture files are."""
+    check_size((len(images), *shape), images.origin)
+    pixels = np.empty((len(images), *shape[1:], shape[0]), np.uint8)
+    for number, each in enumerate(images.pixels):
+        picture = Image.fromarray(each[..., 0] if each.shape[2] == 1 else each)
+        pixels[number] = _covering(picture.convert(_MODES[shape[0]]), shape)
+    return replace(images, pixels=pixels)
 
 
 def decode_all(paths: Sequence[Path], shape: ImageShape) -> Array:
@@ -96,3 +128,17 @@ def decode_all(paths: Sequence[Path], shape: ImageShape) -> Array:
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
         list(threads.map(decode_chunk, range(0, len(paths), _CHUNK)))
     return pixels
+
+
+def labelled(
+    paths: Sequence[Path],
+    labels: ArrayLike,
+    classes: Sequence[str],
+    shape: ImageShape | int,
+    origin: str,
+) -> Images:
+    """`shape` is that of the result, or the longest side that it may have."""
+    if isinstance(shape, int):
+        shape = common_shape(paths, shape)
+    check_size((len(paths), *shape), origin)
+    return Images(decode_all(paths, shape), np.asarray(labels), classes, origin)

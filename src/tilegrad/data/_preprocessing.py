@@ -28,6 +28,11 @@ class Preprocessing:
         std = tuple(round(float(np.std(each)), 4) or 1.0 for each in channels)
         return Preprocessing(images.shape, mean, std)
 
+    @staticmethod
+    def plain(shape: ImageShape) -> "Preprocessing":
+        """Values from 0 to 1."""
+        return Preprocessing(shape, (0.0,) * shape[0], (1.0,) * shape[0])
+
     def apply(self, pixels: Node) -> Node:
         """From bytes, [count, height, width, channels], to float32 with channels second."""
         scale = _by_channel([1 / (255 * std) for std in self.std])

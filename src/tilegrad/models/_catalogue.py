@@ -2,8 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeGuard
 
 from tilegrad import nn
+from tilegrad._tensor.tensor import Tensor
+from tilegrad.darknet._network import Network
 from tilegrad.data._errors import InputError
 from tilegrad.data._images import ImageShape, spelled
 from tilegrad.models._recipe import Recipe
@@ -44,7 +47,9 @@ CATALOGUE = {
 
 def entry(name: str) -> Entry:
     if name not in CATALOGUE:
-        raise InputError(f"no model is called {name!r}; use one of {', '.join(CATALOGUE)}")
+        raise InputError(
+            f"no model is called {name!r}; use {', '.join(CATALOGUE)} or a Darknet .cfg file"
+        )
     return CATALOGUE[name]
 
 
@@ -60,6 +65,16 @@ def name_for(shape: ImageShape) -> str:
 
 def recipe_for(model: nn.Module) -> Recipe:
     return next((x.recipe for x in CATALOGUE.values() if x.network is type(model)), Recipe())
+
+
+def is_cfg(name: str | None) -> TypeGuard[str]:
+    return name is not None and name.lower().endswith(".cfg")
+
+
+def logits_of(model: nn.Module, images: Tensor) -> Tensor:
+    """Darknet's classifiers end in a softmax, and others before it."""
+    logits: Tensor = model.logits(images) if isinstance(model, Network) else model(images)
+    return logits
 
 
 def build(name: str, shape: ImageShape, classes: int) -> nn.Module:

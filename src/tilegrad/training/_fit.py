@@ -2,18 +2,23 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from tilegrad import manual_seed, nn
+from tilegrad.darknet import _recipe as cfg
+from tilegrad.darknet._network import Network
+from tilegrad.darknet._recipe import CfgRecipe
 from tilegrad.data._errors import InputError, listed
 from tilegrad.data._images import Images, spelled
 from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.models._catalogue import recipe_for
 from tilegrad.models._recipe import Recipe
+from tilegrad.training._cfg_trainer import CfgTrainer
 from tilegrad.training._placement import Placement
 from tilegrad.training._scores import Evaluator, Score
-from tilegrad.training._trainer import Trainer
+from tilegrad.training._trainer import EpochLoop, Trainer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +49,26 @@ class Observer:
         """Called after each epoch."""
 
 
+def choose_recipe(
+    model: nn.Module,
+    train: Images,
+    *,
+    epochs: int | None,
+    batch_size: int | None,
+    lr: float | None,
+    augment: bool | None,
+) -> Recipe | CfgRecipe:
+    """The model's own, with the user's choices."""
+    choices: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "lr": lr}
+    if not isinstance(model, Network):
+        return recipe_for(model).adapted(len(train), augment=augment, **choices)
+    cfg.check_trainable(model)
+    cfg.check_classes(model, train.classes)
+    return cfg.recipe(model, len(train), augment=augment, **choices)
+
+
 def follow(
-    recipe: Recipe,
+    recipe: Recipe | CfgRecipe,
     model: nn.Module,
     data: tuple[Images, Images],
     placement: Placement,
@@ -59,23 +82,30 @@ def follow(
             + " against ".join(f"{spelled(x.shape)} with {listed(x.classes)}" for x in data)
         )
     model.to(placement.device.name)
-    preprocessing = Preprocessing.measure(train)
-    trainer = Trainer(model, train, preprocessing, placement, recipe)
+    trainer: EpochLoop
+    if isinstance(recipe, CfgRecipe):
+        assert isinstance(model, Network)
+        preprocessing, size = Preprocessing.plain(train.shape), recipe.pass_size
+        model.header = model.header._replace(seen=recipe.updates * recipe.batch_size)
+        trainer = CfgTrainer(model, train, preprocessing, placement, recipe)
+    else:
+        preprocessing, size = Preprocessing.measure(train), recipe.batch_size
+        trainer = Trainer(model, train, preprocessing, placement, recipe)
     trainer.compile()
-    evaluator = Evaluator(model, valid, preprocessing, placement, recipe.batch_size)
+    evaluator = Evaluator(model, valid, preprocessing, placement, size)
     observer.compiled()
 
     manual_seed(seed)
-    seconds = 0.0
+    samples, seconds = 0, 0.0
     for epoch in range(1, recipe.epochs + 1):
         random = np.random.default_rng([seed, epoch])
         trained = trainer.epoch(random, functools.partial(observer.advanced, epoch))
-        seconds += trained.seconds
+        samples, seconds = samples + trained.samples, seconds + trained.seconds
         observer.finished(epoch, trained, held_out := evaluator.run())
     return Result(
         accuracy=held_out.accuracy,
         loss=held_out.loss,
-        samples_per_second=recipe.epochs * len(train) / seconds,
+        samples_per_second=samples / seconds,
         device=placement.device.name,
         mean=preprocessing.mean,
         std=preprocessing.std,
@@ -97,11 +127,11 @@ def fit(
 ) -> Result:
     """Train a classifier in place, and leave it on `device` in eval mode.
 
-    What is left open comes from the recipe of a built-in model, and for any other from lenet's.
+    What is left open comes from a built-in model's recipe, a Darknet network's cfg, or lenet's.
     `seed` fixes the order of the data, and is given to `tg.manual_seed` for all other draws.
     """
-    recipe = recipe_for(model).adapted(
-        len(train), epochs=epochs, batch_size=batch_size, lr=lr, augment=augment
+    recipe = choose_recipe(
+        model, train, epochs=epochs, batch_size=batch_size, lr=lr, augment=augment
     )
     placement = Placement.choose(device, precision)
     return follow(recipe, model, (train, valid), placement, seed, Observer())

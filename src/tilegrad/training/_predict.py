@@ -8,7 +8,7 @@ import tilegrad.nn.functional as F
 from tilegrad import no_grad
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.data import _pictures
-from tilegrad.data._errors import InputError
+from tilegrad.models._catalogue import logits_of
 from tilegrad.training._placement import Placement
 from tilegrad.training._runs import Run
 
@@ -22,13 +22,6 @@ class Prediction:
     probability: float
 
 
-def _files(inputs: Sequence[Path]) -> Iterator[Path]:
-    for path in inputs:
-        if not (found := _pictures.find(path) if path.is_dir() else [path]):
-            raise InputError(f"{path} holds no pictures; give picture files, or folders of them")
-        yield from found
-
-
 def predict(run: Run, inputs: Sequence[Path], placement: Placement) -> Iterator[Prediction]:
     """One prediction for each file, and for each picture in a folder."""
     model = run.model.to(placement.device.name).eval()
@@ -37,9 +30,9 @@ def predict(run: Run, inputs: Sequence[Path], placement: Placement) -> Iterator[
     def probabilities(pixels: Tensor) -> Tensor:
         with no_grad():
             images = Tensor._result(run.preprocessing.apply(pixels._read()), placement.device)
-            return F.softmax(model(images).float(), 1)
+            return F.softmax(logits_of(model, images).float(), 1)
 
-    paths = list(_files(inputs))
+    paths = _pictures.named(inputs)
     for start in range(0, len(paths), _BATCH_SIZE):
         batch = paths[start : start + _BATCH_SIZE]
         rows = probabilities(_pictures.decode_all(batch, run.preprocessing.shape)).numpy()

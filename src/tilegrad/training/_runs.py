@@ -6,6 +6,7 @@ import json
 import math
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,7 +14,10 @@ from typing import Any
 
 import tilegrad as tg
 from tilegrad import nn
+from tilegrad.darknet._files import allocate
+from tilegrad.darknet._network import Header, Network
 from tilegrad.data._errors import InputError
+from tilegrad.data._images import ImageShape
 from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.models._catalogue import build
 
@@ -77,13 +81,15 @@ def save(run: Run, folder: Path, training: Mapping[str, Any], *, overwrite: bool
     """
     if _holds_run(folder) and not overwrite:
         folder = _new_folder(folder.absolute().parent)
-    description = {
+    description: dict[str, Any] = {
         "format": FORMAT,
         "model": run.name,
         "classes": run.classes,
         "preprocessing": asdict(run.preprocessing),
         "training": training,
     }
+    if isinstance(run.model, Network):
+        description["darknet"] = {"seen": run.model.header.seen, "cfg": run.model.text}
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
         tg.save(run.model.state_dict(), Path(staging, WEIGHTS))
@@ -132,4 +138,18 @@ def _described(description: Mapping[str, Any]) -> Run:
     if not usable or channels not in (1, 3) or not channels == len(mean) == len(std):
         raise ValueError("there must be 1 or 3 channels, each with a mean and a positive std")
     preprocessing = Preprocessing((channels, height, width), mean, std)
-    return Run(name, build(name, preprocessing.shape, len(classes)), tuple(classes), preprocessing)
+    if "darknet" in description:
+        model: nn.Module = _network(name, description["darknet"], preprocessing.shape, classes)
+    else:
+        model = build(name, preprocessing.shape, len(classes))
+    return Run(name, model, tuple(classes), preprocessing)
+
+
+def _network(name: str, given: Mapping[str, Any], shape: ImageShape, classes: list[str]) -> Network:
+    with warnings.catch_warnings(action="ignore"):  # Training has shown them.
+        network = Network(str(given["cfg"]), name)
+    if not network.softmax or (network.shape, network.softmax.shape[0]) != (shape, len(classes)):
+        raise ValueError("its cfg does not suit its shape and classes")
+    network.header = Header(seen=int(given["seen"]))
+    allocate(network)
+    return network

@@ -15,6 +15,7 @@ from tilegrad._tensor.tensor import Tensor
 from tilegrad.data._feed import Feed
 from tilegrad.data._images import Images
 from tilegrad.data._preprocessing import Preprocessing
+from tilegrad.models._catalogue import logits_of
 from tilegrad.training._placement import Placement, compile_ahead
 
 
@@ -75,7 +76,7 @@ class Evaluator:
         def step(size: int) -> None:
             with no_grad():
                 inputs, labels = feed.next(size)
-                logits = model(inputs)
+                logits = logits_of(model, inputs)
                 meter.add(F.cross_entropy(logits, labels), logits, labels)
 
         self._step = placement.compile(step)

@@ -1,0 +1,123 @@
+"""`tilegrad detect`."""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from typer import Argument, Option
+
+from tilegrad import no_grad
+from tilegrad._cli import _options as options
+from tilegrad._cli._drawing import annotated
+from tilegrad._cli._output import messages, note, say, say_json, say_table
+from tilegrad._tensor.files import write_whole
+from tilegrad._tensor.tensor import Tensor
+from tilegrad.darknet import _files
+from tilegrad.darknet._detection import detections, letterbox
+from tilegrad.darknet._network import Network
+from tilegrad.darknet._recipe import check_takes_pictures
+from tilegrad.data import _pictures, _text
+from tilegrad.data._errors import InputError
+from tilegrad.training._placement import Placement, batches_of
+
+
+def _class_names(network: Network, file: Path | None) -> Sequence[str]:
+    if not (heads := network.heads):
+        raise InputError(
+            f"{network.net.origin} has no [yolo] or [region] layer; give a detector's cfg"
+        )
+    classes = heads[0].classes
+    for head in heads:
+        if head.classes != classes:
+            raise head.section.error(f"must be {classes}, as in {heads[0].title}", "classes")
+    names = _text.names(file) if file else [str(number) for number in range(classes)]
+    if len(names) != classes:
+        raise InputError(
+            f"{file} has {len(names)} names, but {network.net.origin} has {classes} classes; "
+            "give the names that it was trained with, one to a line"
+        )
+    return names
+
+
+def _targets(paths: Sequence[Path], folder: Path) -> list[Path]:
+    """A file for each picture. None is another's, and none replaces a picture that is read."""
+    taken, targets = {str(path.resolve()).lower() for path in paths}, []
+    for path in paths:
+        endings = (f"-{number}.jpg" if number > 1 else ".jpg" for number in itertools.count(1))
+        choices = (folder / (path.stem + ending) for ending in endings)
+        targets.append(next(x for x in choices if str(x.resolve()).lower() not in taken))
+        taken.add(str(targets[-1].resolve()).lower())
+    folder.mkdir(parents=True, exist_ok=True)
+    return targets
+
+
+def _show(records: Sequence[dict[str, Any]], threshold: float) -> None:
+    if not records:
+        say(f"Nothing scores above {threshold:g}")
+        return
+    rows = (
+        (x["image"], x["label"], f"{x['score']:.1%}", *(str(round(value)) for value in x["box"]))
+        for x in records
+    )
+    say_table(["Image", "Label"], ["Score", "Centre x", "Centre y", "Width", "Height"], rows)
+
+
+def detect(
+    cfg: Annotated[Path, Argument(help="A Darknet detector's .cfg file.")],
+    weights: Annotated[Path, Argument(help="Its .weights file.")],
+    images: Annotated[
+        list[Path], Argument(metavar="IMAGE...", help="Picture files, or folders of them.")
+    ],
+    names: Annotated[
+        Path | None, Option(metavar="FILE", help="Class names, one to a line. Default: numbers.")
+    ] = None,
+    threshold: Annotated[
+        float, Option(metavar="X", help="The score, from 0 to 1, that a box must pass.")
+    ] = 0.5,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Write the pictures here, with their boxes.")
+    ] = None,
+    device: options.Device = "auto",
+    precision: Annotated[str, Option(metavar="P", help="float32 or bfloat16.")] = "float32",
+    json: options.Json = False,
+) -> None:
+    """Find objects in pictures with a Darknet detector."""
+    if not 0 <= threshold <= 1:
+        raise InputError(f"--threshold must be from 0 to 1, such as 0.25; not {threshold:g}")
+    network, placement = _files.describe(cfg), Placement.choose(device, precision)
+    labels, paths = _class_names(network, names), _pictures.named(images)
+    check_takes_pictures(network)
+    _files.allocate(network, weights)
+    network.to(placement.device.name).eval()
+    targets, (channels, *frame) = _targets(paths, out) if out else [], network.shape
+
+    @placement.compile
+    def run(inputs: Tensor) -> list[Tensor]:
+        with no_grad():
+            return [output.float() for output in network(inputs)]
+
+    records = []
+    with messages.status("Detecting"):
+        for number, path in enumerate(paths):
+            picture = _pictures.upright(path)
+            pixels = np.atleast_3d(np.asarray(picture if channels == 3 else picture.convert("L")))
+            with batches_of(1):
+                raw = [output.numpy()[0] for output in run(letterbox(pixels, frame)[None])]
+            if not all(np.isfinite(each).all() for each in raw):
+                raise InputError(f"{weights} gives values that are not finite; use other weights")
+            outputs = list(zip(network.heads, raw, strict=True))
+            found = detections(outputs, pixels.shape[:2], frame, threshold)
+            records += [
+                {"image": str(path), "label": labels[x.label], "score": x.score, "box": x.box}
+                for x in found
+            ]
+            if out:
+                write_whole(targets[number], annotated(picture, found, labels))
+    if json:
+        say_json(records)
+    else:
+        _show(records, threshold)
+    if out:
+        note(f"Wrote {targets[0]}" if len(paths) == 1 else f"Wrote {len(paths)} pictures to {out}")

@@ -1,0 +1,147 @@
+"""A .cfg file as sections of settings, each of which knows its line."""
+
+import difflib
+import math
+import re
+import warnings
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from tilegrad._trace.surroundings import Opaque
+from tilegrad.data import _text
+from tilegrad.data._errors import InputError
+
+MOST_BYTES, MOST_LAYERS, LARGEST = 1_000_000, 2000, 2**31 - 1
+
+_SHORT_NAMES = {
+    "network": "net",
+    "conv": "convolutional",
+    "conn": "connected",
+    "max": "maxpool",
+    "avg": "avgpool",
+    "soft": "softmax",
+}
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+
+
+class Entry(NamedTuple):
+    value: str
+    line: int
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.75)
+    return f" (did you mean {close[0]}?)" if close else ""
+
+
+class Section(Opaque):
+    """It notes which keys are asked for, so that the rest can be reported."""
+
+    def __init__(self, kind: str, origin: str, line: int) -> None:
+        self.kind, self.origin, self.line = _SHORT_NAMES.get(kind, kind), origin, line
+        self.entries: dict[str, Entry] = {}
+        self._known: set[str] = set()
+
+    def place(self, key: str | None = None) -> str:
+        line = self.entries[key].line if key in self.entries else self.line
+        return f"{self.origin}, line {line}"
+
+    def error(self, problem: str, key: str | None = None) -> InputError:
+        subject = f"{key}={self.entries[key].value[:60]}" if key in self.entries else None
+        return InputError(f"{self.place(key)}: {subject or f'[{self.kind}]'} {problem}")
+
+    def _value(self, key: str) -> str | None:
+        self._known.add(key)
+        return self.entries[key].value if key in self.entries else None
+
+    def choice(self, key: str, default: str, choices: Collection[str]) -> str:
+        value = self._value(key)
+        if value is not None and value not in choices:
+            raise self.error(f"is not supported; use one of {', '.join(choices)}", key)
+        return value or default
+
+    def numbers(self, key: str) -> tuple[float, ...]:
+        """Empty if the key is absent."""
+        if (value := self._value(key)) is None:
+            return ()
+        words = value.rstrip(",").split(",")
+        if not all(_NUMBER.fullmatch(word) and math.isfinite(float(word)) for word in words):
+            raise self.error("must hold numbers, written like 3 or 0.5", key)
+        return tuple(map(float, words))
+
+    def number(self, key: str, default: float, least: float = 0, most: float = LARGEST) -> float:
+        value, *others = self.numbers(key) or (default,)
+        if others:
+            raise self.error("must be one number, written like 3 or 0.5", key)
+        if not least <= value <= most:
+            raise self.error(f"is out of range; use {least:,} to {most:,}", key)
+        return value
+
+    def integers(self, key: str) -> tuple[int, ...]:
+        if any(value % 1 for value in self.numbers(key)):
+            raise self.error("must hold whole numbers", key)
+        return tuple(map(int, self.numbers(key)))
+
+    def integer(self, key: str, default: int, least: int = 1, most: int = LARGEST) -> int:
+        self.integers(key)
+        return int(self.number(key, default, least, most))
+
+    def flag(self, key: str) -> bool:
+        return self.integer(key, 0, -LARGEST) != 0
+
+    def require(self, *keys: str) -> None:
+        for key in keys:
+            if key not in self.entries:
+                raise self.error(f"has no {key}; add a line {key}=...")
+
+    def changed(self, neutral: Mapping[str, float | str]) -> list[str]:
+        """The keys that are set to something other than their neutral value."""
+
+        def differs(key: str, value: str) -> bool:
+            return (float(value) if _NUMBER.fullmatch(value) else value) != neutral[key]
+
+        return [key for key, x in self.entries.items() if key in neutral and differs(key, x.value)]
+
+    def refuse(self, neutral: Mapping[str, float | str], doing: str = "") -> None:
+        self._known.update(neutral)
+        for key in self.changed(neutral):
+            raise self.error(f"is not supported{doing}, and would change results; remove it", key)
+
+    def warn_of_unknown_keys(self, harmless: Iterable[str]) -> None:
+        """Darknet too passes over keys that it does not know."""
+        known = self._known.union(harmless)
+        for key in self.entries:
+            if key not in known:
+                hint = suggestion(key, known)
+                message = (
+                    f"{self.place(key)}: [{self.kind}] has no key {key!r}{hint}; it is ignored"
+                )
+                warnings.warn(message, stacklevel=2)
+
+
+def parse(text: str, origin: str) -> list[Section]:
+    """[net], then the layers. Spaces mean nothing, and the first of two equal keys counts."""
+    sections: list[Section] = []
+    for number, written in _text.lines(text):
+        if not (line := "".join(re.split("[#;]", written)[0].split())):
+            continue
+        key, equals, value = line.partition("=")
+        if line.startswith("[") and line.endswith("]"):
+            sections.append(Section(line[1:-1], origin, number))
+            if len(sections) > MOST_LAYERS + 1:
+                raise sections[-1].error(f"is past the {MOST_LAYERS:,} layers that a cfg may have")
+        elif not (sections and key and equals):
+            raise InputError(
+                f"{origin}, line {number}: cannot read {written[:60]!r}; a cfg begins with [net], "
+                "and each line is a [section], key=value or a # comment"
+            )
+        elif (first := sections[-1].entries.setdefault(key, Entry(value, number))).value != value:
+            warnings.warn(
+                f"{origin}, line {number}: {line} is ignored, since line {first.line} sets {key}",
+                stacklevel=2,
+            )
+    if sections and sections[0].kind != "net":
+        raise sections[0].error("comes first; begin the file with [net]")
+    if len(sections) < 2:
+        raise InputError(f"{origin} has no layers; give a cfg with [net] and at least one layer")
+    return sections

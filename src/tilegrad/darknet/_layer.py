@@ -1,0 +1,89 @@
+"""What all of Darknet's layers share."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from tilegrad import nn
+from tilegrad._runtime.storage import Array
+from tilegrad._tensor.factories import tensor
+from tilegrad.darknet._activations import ACTIVATIONS
+from tilegrad.darknet._cfg import Section
+from tilegrad.data._images import ImageShape
+
+Stored = tuple[tuple[str, tuple[int, ...]], ...]
+"""The names and shapes of a layer's arrays, in the order of a .weights file."""
+
+_STATISTICS = ("running_mean", "running_var")
+
+
+class Layer(nn.Module):
+    """A layer is made in two steps, so that sizes can be checked before any memory is taken.
+
+    The constructor reads the section and works out shapes, and `allocate` makes the arrays.
+    `forward` takes the output of each of the `sources`, as [batch, channels, height, width].
+    """
+
+    unsupported: ClassVar[Mapping[str, float | str]] = {}
+    """Keys that Darknet would act on, with the values that switch them off."""
+    harmless: ClassVar[Sequence[str]] = ()
+
+    def __init__(self, section: Section, earlier: Sequence["Layer"], shape: ImageShape) -> None:
+        """`shape` is the previous layer's."""
+        super().__init__()
+        self.section, self.index, self.shape = section, len(earlier), shape
+        self.sources: tuple[int, ...] = (self.index - 1,)
+        self.stored: Stored = ()
+        self.operations = 0
+        self.is_vector = False
+        self._read(section, earlier)
+
+    def _read(self, section: Section, earlier: Sequence["Layer"]) -> None:
+        """Take the settings, and replace whatever differs from the defaults above."""
+
+    def _read_activation(self, default: str) -> None:
+        self.activation = self.section.choice("activation", default, ACTIVATIONS)
+
+    def _referenced(self, key: str, earlier: Sequence["Layer"]) -> list["Layer"]:
+        self.section.require(key)
+        found = []
+        for number in self.section.integers(key):
+            if not -self.index <= number < self.index:
+                choices = f"use 0 to {self.index - 1}, or -1 to -{self.index} to count back"
+                advice = choices if self.index else "put another layer before it"
+                raise self.section.error(
+                    f"is out of range: this is layer {self.index}, and {number} is not an "
+                    f"earlier one; {advice}",
+                    key,
+                )
+            found.append(earlier[number])
+        return found
+
+    @property
+    def title(self) -> str:
+        return f"layer {self.index} ([{self.section.kind}] on line {self.section.line})"
+
+    @property
+    def values(self) -> int:
+        """How many numbers it has in a .weights file."""
+        return sum(math.prod(shape) for _, shape in self.stored)
+
+    def allocate(self, arrays: Mapping[str, Array]) -> None:
+        """What `arrays` lacks starts as in an untrained network."""
+        for name, shape in self.stored:
+            start = np.full(shape, name in ("scale", "running_var"), np.float32)
+            value = tensor(arrays.get(name, start))
+            if name in _STATISTICS:
+                self.register_buffer(name, value)
+            else:
+                self.register_parameter(name, nn.Parameter(value))
+        if "weight" in self._parameters and "weight" not in arrays:
+            self._initialise()
+
+    def _initialise(self) -> None:
+        nn.init.kaiming_normal_(self.weight)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{key}={entry.value}" for key, entry in self.section.entries.items())

@@ -1,0 +1,139 @@
+"""How a cfg says that its classifier is trained."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilegrad.darknet import _keys
+from tilegrad.darknet._network import Network
+from tilegrad.darknet._schedule import schedule
+from tilegrad.data._errors import InputError, listed
+from tilegrad.data._images import spelled
+
+LARGEST_BATCH = 1 << 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class CfgRecipe:
+    """An update takes `batch_size` images, in `subdivisions` passes. Batches are always full.
+
+    The cfg's schedule is read at `pace` times the number of the update.
+    """
+
+    epochs: int
+    updates: int
+    pace: float
+    batch_size: int
+    subdivisions: int
+    lr: float
+    momentum: float
+    weight_decay: float
+    label_smoothing: float
+    augment: bool
+
+    @property
+    def pass_size(self) -> int:
+        return self.batch_size // self.subdivisions
+
+
+def check_trainable(network: Network) -> None:
+    """All that can be known to stand in the way before any data is read."""
+    if heads := network.heads:
+        raise heads[0].section.error(
+            "makes this a detector, and tilegrad trains only classifiers; "
+            "train it with Darknet, and run it with `tilegrad detect`"
+        )
+    if (softmax := network.softmax) is None:
+        raise network.layers[-1].section.error("is the last layer; to train, end with [softmax]")
+    if not network.class_layers:
+        raise softmax.section.error("has nothing to train; put a layer with weights before it")
+    for section in network.net, *(layer.section for layer in network.layers):
+        section.refuse(_keys.untrainable(section), " in training")
+    softmax.section.refuse({"groups": 1}, " in training")
+    schedule(network.net)
+
+
+def check_takes_pictures(network: Network) -> None:
+    if network.shape[0] not in (1, 3):
+        raise network.net.error(
+            f"gives an input of {spelled(network.shape)}, which is not a picture; "
+            "set width and height, and channels to 1 or 3",
+            "channels",
+        )
+
+
+def check_classes(network: Network, classes: Sequence[str]) -> None:
+    if (outputs := network.layers[-1].shape[0]) != len(classes):
+        layer = network.class_layers[0]
+        fix = f"set {layer.width_key}={len(classes)}" + " and add [avgpool]" * (
+            layer.shape[0] != outputs
+        )
+        raise layer.section.error(
+            f"gives the network {outputs} classes, but the data has {len(classes)}: "
+            f"{listed(classes)}; {fix}",
+            layer.width_key,
+        )
+
+
+def batching(network: Network, batch_size: int | None) -> tuple[int, int]:
+    """The images of an update, and the passes that they are divided into."""
+    net = network.net
+    batch = net.integer("batch", 1, most=LARGEST_BATCH)
+    if batch_size is None:
+        subdivisions = net.integer("subdivisions", 1, most=batch)
+        return batch - batch % subdivisions, subdivisions
+    if not 1 <= batch_size <= LARGEST_BATCH:
+        raise InputError(f"a batch must have 1 to {LARGEST_BATCH:,} images, not {batch_size}")
+    return batch_size, math.gcd(batch_size, net.integer("subdivisions", 1))
+
+
+def recipe(
+    network: Network,
+    samples: int,
+    *,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    lr: float | None = None,
+    augment: bool | None = None,
+) -> CfgRecipe:
+    """The cfg's settings, with the user's choices. `epochs` fits the schedule to that length."""
+    check_trainable(network)
+    net, (size, subdivisions) = network.net, batching(network, batch_size)
+    to_an_epoch, planned = math.ceil(samples / size), net.integer("max_batches", 0, least=0)
+    if epochs is None and not planned:
+        raise net.error("sets no end to training; set max_batches, or give --epochs", "max_batches")
+    if epochs is not None and epochs < 1:
+        raise InputError(f"the number of epochs must be at least 1, not {epochs}")
+    if lr is not None and not 0 < lr < math.inf:
+        raise InputError(f"the learning rate must be a positive number, not {lr}")
+    updates = planned if epochs is None else epochs * to_an_epoch
+    classes = max(2, network.layers[-1].shape[0])
+    smoothing = net.number("label_smooth_eps", 0, most=0.5) * classes / (classes - 1)
+    distortions = net.changed(_keys.AUGMENTATION)
+    if augment is None:
+        augment = bool(distortions) and net.integer("flip", 1, least=0) != 0
+        if distortions:
+            warnings.warn(
+                f"{net.place(distortions[0])}: tilegrad does not follow {', '.join(distortions)}"
+                + "; it shifts and flips the images instead" * augment,
+                stacklevel=2,
+            )
+    if size == 1 and batch_size is None:
+        warnings.warn(
+            f"{net.place('batch')}: a batch of 1 is the setting for prediction, and trains badly; "
+            "raise batch, or give --batch-size",
+            stacklevel=2,
+        )
+    return CfgRecipe(
+        epochs=math.ceil(updates / to_an_epoch),
+        updates=updates,
+        pace=(planned or updates) / updates,
+        batch_size=size,
+        subdivisions=subdivisions,
+        lr=net.number("learning_rate", 0.001) if lr is None else lr,
+        momentum=net.number("momentum", 0.9, most=1),
+        weight_decay=net.number("decay", 0.0001),
+        label_smoothing=smoothing,
+        augment=augment,
+    )

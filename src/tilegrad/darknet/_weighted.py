@@ -1,0 +1,111 @@
+"""The layers that have weights."""
+
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+import tilegrad.nn.functional as F
+from tilegrad import nn
+from tilegrad._tensor.tensor import Tensor
+from tilegrad.darknet._activations import ACTIVATIONS
+from tilegrad.darknet._cfg import Section
+from tilegrad.darknet._layer import Layer, Stored
+from tilegrad.data._images import spelled
+
+LARGEST_WINDOW = 255
+
+
+def _normalisation(channels: int) -> Stored:
+    return tuple((name, (channels,)) for name in ("scale", "running_mean", "running_var"))
+
+
+def _normalised(layer: Layer, x: Tensor) -> Tensor:
+    statistics = layer.running_mean, layer.running_var
+    return F.batch_norm(x, *statistics, layer.scale, layer.bias, layer.training)
+
+
+def strides(section: Section) -> tuple[int, int]:
+    stride = section.integer("stride", 1, most=LARGEST_WINDOW)
+    rows, columns = (section.integer(f"stride_{x}", stride, most=LARGEST_WINDOW) for x in "yx")
+    return rows, columns
+
+
+def positions(layer: Layer, reach: int, padding: int, stride: tuple[int, int]) -> tuple[int, int]:
+    """How often a window fits along each side, to which `padding` is added in all."""
+    height, width = (side + padding - reach for side in layer.shape[1:])
+    if min(height, width) < 0:
+        raise layer.section.error(
+            f"has a window of {reach} pixels, more than its input of {spelled(layer.shape[1:])} "
+            "with padding; raise width and height in [net], or use a smaller size"
+        )
+    return height // stride[0] + 1, width // stride[1] + 1
+
+
+class Convolutional(Layer):
+    width_key: ClassVar = "filters"
+    unsupported: ClassVar = {
+        **dict.fromkeys(("binary", "xnor", "bin_output", "flipped", "antialiasing", "cbn"), 0),
+        **dict.fromkeys(("sway", "rotate", "stretch", "stretch_sway", "coordconv"), 0),
+        "share_index": "",
+    }
+    harmless: ClassVar = ("dot", "angle", "stream", "wait_stream")
+
+    def _read(self, section: Section, earlier: Sequence[Layer]) -> None:
+        channels, filters = self.shape[0], section.integer("filters", 1)
+        size = section.integer("size", 1, most=LARGEST_WINDOW)
+        self.groups, self.stride = section.integer("groups", 1), strides(section)
+        if channels % self.groups or filters % self.groups:
+            raise section.error(
+                f"must divide the {channels} input channels and the {filters} filters", "groups"
+            )
+        dilation = section.integer("dilation", 1, most=LARGEST_WINDOW)
+        self.dilation = dilation if size > 1 else 1
+        padding = section.integer("padding", 0, 0, LARGEST_WINDOW)
+        self.padding = (size // 2 if section.flag("pad") else padding) * self.dilation
+        self.normalises = section.flag("batch_normalize")
+        self._read_activation("logistic")
+
+        reach = self.dilation * (size - 1) + 1
+        self.shape = filters, *positions(self, reach, 2 * self.padding, self.stride)
+        kernel = filters, channels // self.groups, size, size
+        normalisation = _normalisation(filters) * self.normalises
+        self.stored = ("bias", (filters,)), *normalisation, ("weight", kernel)
+        self.operations = 2 * math.prod(kernel) * math.prod(self.shape[1:])
+
+    def forward(self, x: Tensor) -> Tensor:
+        bias = None if self.normalises else self.bias
+        y = F.conv2d(x, self.weight, bias, self.stride, self.padding, self.dilation, self.groups)
+        return ACTIVATIONS[self.activation](_normalised(self, y) if self.normalises else y)
+
+
+class Connected(Layer):
+    width_key: ClassVar = "output"
+
+    def _read(self, section: Section, earlier: Sequence[Layer]) -> None:
+        matrix = section.integer("output", 1), math.prod(self.shape)
+        self.normalises = section.flag("batch_normalize")
+        self._read_activation("logistic")
+        self.shape, self.is_vector = (matrix[0], 1, 1), True
+        normalisation = _normalisation(matrix[0]) * self.normalises
+        self.stored = ("bias", matrix[:1]), ("weight", matrix), *normalisation
+        self.operations = 2 * math.prod(matrix)
+
+    def _initialise(self) -> None:
+        bound = math.sqrt(2 / self.weight.shape[1])
+        nn.init.uniform_(self.weight, -bound, bound)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = F.linear(x.flatten(1), self.weight, None if self.normalises else self.bias)
+        y = ACTIVATIONS[self.activation](_normalised(self, y) if self.normalises else y)
+        return y.reshape(x.shape[0], *self.shape)
+
+
+class BatchNorm(Layer):
+    """Only AlexeyAB's files hold its bias."""
+
+    def _read(self, section: Section, earlier: Sequence[Layer]) -> None:
+        self.stored = ("bias", self.shape[:1]), *_normalisation(self.shape[0])
+        self.is_vector = bool(earlier) and earlier[-1].is_vector
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _normalised(self, x)

@@ -1,0 +1,131 @@
+"""Darknet's .data files, which name lists of pictures whose paths hold their labels."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from tilegrad.data import _pictures, _text
+from tilegrad.data._errors import InputError, listed
+from tilegrad.data._images import Images, ImageShape, check_size, positions
+
+SUFFIX = ".data"
+
+
+@dataclass(frozen=True)
+class Listing:
+    """`labels` are looked for in paths, and `names` are what those classes are called."""
+
+    train: Path
+    valid: Path | None
+    labels: Sequence[str]
+    names: Sequence[str]
+
+
+def _find(written: str, file: Path, line: int) -> Path:
+    """From the working directory, as in Darknet, or else from the file that names it."""
+    for spelling in written, written.strip("\"'").replace("\\", "/"):
+        for path in Path(spelling), file.parent / spelling:
+            if path.is_file():
+                return path
+    raise InputError(
+        f"{file}, line {line}: there is no file {written!r}, here or in {file.parent.absolute()}; "
+        "correct the path, or work in the folder that it starts from"
+    )
+
+
+def describe(path: Path) -> Listing:
+    entries: dict[str, tuple[str, int]] = {}
+    for number, line in _text.lines(_text.read(path, "a .data file", 1_000_000)):
+        if line.startswith(("#", ";")):
+            continue
+        key, equals, value = re.split(r"\s[#;]", line)[0].partition("=")
+        if not equals:
+            raise InputError(f"{path}, line {number}: write {line[:60]!r} as key = value")
+        entries.setdefault(key.strip().lower(), (value.strip(), number))
+
+    def file(key: str) -> Path | None:
+        return _find(entries[key][0], path, entries[key][1]) if key in entries else None
+
+    train, labels_file = file("train"), file("labels") or file("names")
+    if not train or not labels_file:
+        missing = (
+            "labels = FILE, a list of classes" if train else "train = FILE, a list of pictures"
+        )
+        raise InputError(f"{path} needs the line {missing}")
+    names_file = file("names") or labels_file
+    labels, names = _text.names(labels_file), _text.names(names_file)
+    if len(set(labels)) < len(labels):
+        repeated = next(label for label in labels if labels.count(label) > 1)
+        raise InputError(f"{labels_file} lists {repeated!r} twice; give each class its own label")
+    if len(names) != len(labels):
+        raise InputError(
+            f"{names_file} has {len(names)} names for the {len(labels)} labels in {labels_file}; "
+            "give each class one line in both"
+        )
+    if "classes" in entries and (stated := entries["classes"])[0] != str(len(labels)):
+        raise InputError(
+            f"{path}, line {stated[1]}: classes is {stated[0]!r}, but {labels_file} lists "
+            f"{len(labels)}: {listed(labels)}; make them agree"
+        )
+    return Listing(train, file("valid"), labels, names)
+
+
+class _Matcher:
+    """Darknet looks for a label anywhere in the path, and so finds cat in classification/dog.
+
+    Here whole words come before parts of words, and the end of the path before its beginning.
+    """
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        self._labels = set(labels)
+        any_label = "|".join(map(re.escape, sorted(labels, key=len, reverse=True)))
+        edge = r"(?!(?<=[^\W\d_])[^\W\d_]|(?<=\d)\d)"  # Not between two letters or two digits.
+        self._word = re.compile(f"{edge}({any_label}){edge}")
+        self._start = re.compile(f"{edge}({any_label})")
+        self._part = re.compile(any_label)
+
+    def candidates(self, path: PurePosixPath, *, sorted_in_folders: bool) -> list[str]:
+        name, folder = path.stem, path.parent.name
+        if sorted_in_folders and folder in self._labels:
+            return [folder]
+        searches = [(self._word, name), (self._word, folder), (self._start, folder)]
+        searches += [(self._part, name)]
+        searches += [(self._start, each) for each in reversed(path.parts[:-2])]
+        searches += [(self._word, str(path))]
+        found = (pattern.findall(text) for pattern, text in searches)
+        return sorted(set(next(filter(None, found), [])))
+
+
+def _labelled(file: Path, lines: Sequence[tuple[int, str]], labels: Sequence[str]) -> list[int]:
+    paths = [PurePosixPath(unicodedata.normalize("NFC", x).replace("\\", "/")) for _, x in lines]
+    matcher, several_folders = _Matcher(labels), len({path.parent for path in paths}) > 1
+    places, result = {label: place for place, label in enumerate(labels)}, []
+    for (number, line), path in zip(lines, paths, strict=True):
+        found = matcher.candidates(path, sorted_in_folders=several_folders)
+        if len(found) != 1:
+            problem = f"the labels {listed(found)}" if found else f"none of {listed(labels)}"
+            raise InputError(
+                f"{file}, line {number}: {line!r} holds {problem}; "
+                "put one label in the name of the picture or of its folder"
+            )
+        result.append(places[found[0]])
+    return result
+
+
+def read(
+    file: Path, listing: Listing, shape: ImageShape | int, classes: Sequence[str] | None
+) -> Images:
+    """`shape` is that of the result, or the longest side that it may have."""
+    lines = _text.lines(_text.read(file, "a list of pictures", 200_000_000))
+    if not (lines := [(number, line) for number, line in lines if not line.startswith("#")]):
+        raise InputError(f"{file} is empty; list the pictures in it, one to a line")
+    if not isinstance(shape, int):
+        check_size((len(lines), *shape), str(file))
+    paths = [_find(line, file, number) for number, line in lines]
+    labels = _labelled(file, lines, listing.labels)
+    if classes is not None and list(classes) != list(listing.names):
+        called = listing.labels if set(listing.labels) <= set(classes) else listing.names
+        labels = positions(called, classes, file)[labels].tolist()
+    return _pictures.labelled(paths, labels, classes or listing.names, shape, str(file))

@@ -1,0 +1,128 @@
+"""Training as a Darknet cfg describes it."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+import tilegrad.nn.functional as F
+from tilegrad import optim, zeros_like
+from tilegrad._tensor.tensor import Tensor
+from tilegrad.darknet._network import Network
+from tilegrad.darknet._plain import Cost, Softmax
+from tilegrad.darknet._recipe import CfgRecipe
+from tilegrad.darknet._schedule import schedule
+from tilegrad.data._feed import Feed
+from tilegrad.data._images import Images
+from tilegrad.data._preprocessing import Preprocessing
+from tilegrad.training._placement import Placement, compile_ahead
+from tilegrad.training._trainer import EpochLoop
+
+
+def _optimizer(network: Network, recipe: CfgRecipe) -> optim.SGD:
+    """Only matrices and kernels decay. `stopbackward` freezes its layer and all before it."""
+    layers = list(network.layers)
+    for stop in (layer for layer in layers if layer.section.flag("stopbackward")):
+        if not any(layer.stored for layer in layers[stop.index + 1 :]):
+            raise stop.section.error("leaves nothing to train; move it up", "stopbackward")
+        for layer in layers[: stop.index + 1]:
+            layer.requires_grad_(False)
+    learned = [each for each in network.parameters() if each.requires_grad]
+    groups: list[dict[str, Any]] = [
+        {
+            "params": [each for each in learned if each.ndim > 1],
+            "weight_decay": recipe.weight_decay,
+        },
+        {"params": [each for each in learned if each.ndim == 1]},
+    ]
+    return optim.SGD(groups, recipe.lr, momentum=recipe.momentum)
+
+
+def _gain(network: Network) -> float:
+    """Darknet's gradient leaves out the temperature, and a trailing [cost] adds it once more."""
+    *_, before, last = network.layers
+    softmax: Softmax = before if isinstance(last, Cost) else last
+    return softmax.temperature * (1 + last.scale if isinstance(last, Cost) else 1)
+
+
+class Descent:
+    """Darknet's update. Compile `learn` into a step, and call `finish` after a batch's passes."""
+
+    def __init__(self, network: Network, recipe: CfgRecipe, placement: Placement) -> None:
+        self._network, self._recipe, self._schedule = network, recipe, schedule(network.net)
+        self._optimizer = optimizer = _optimizer(network, recipe)
+        self.updates = 0
+        self._set_rate()
+
+        def apply_sums() -> None:
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+
+        self._apply_sums = placement.compile(apply_sums)
+        optimizer.zero_grad()
+        if recipe.subdivisions > 1:  # With sums that are always there, all passes share a program.
+            for parameter in network.parameters():
+                parameter.grad = zeros_like(parameter) if parameter.requires_grad else None
+
+    def _set_rate(self) -> None:
+        rate = self._recipe.lr * self._schedule((self.updates + 1) * self._recipe.pace)
+        for group in self._optimizer.param_groups:
+            group["lr"] = rate
+
+    def learn(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """One pass. Returns its mean loss and its logits."""
+        logits = self._network.logits(inputs)
+        loss = F.cross_entropy(logits, labels, label_smoothing=self._recipe.label_smoothing)
+        (loss * (_gain(self._network) / self._recipe.subdivisions)).backward()
+        if self._recipe.subdivisions == 1:
+            self._optimizer.step()
+            self._optimizer.zero_grad()
+        return loss, logits
+
+    def finish(self) -> None:
+        if self._recipe.subdivisions > 1:
+            self._apply_sums()
+        self.updates += 1
+        self._set_rate()
+
+
+class CfgTrainer(EpochLoop):
+    """An epoch's last batch is filled up from its beginning."""
+
+    def __init__(
+        self,
+        network: Network,
+        images: Images,
+        preprocessing: Preprocessing,
+        placement: Placement,
+        recipe: CfgRecipe,
+    ) -> None:
+        super().__init__(network, placement, recipe.lr)
+        self._recipe, self._count = recipe, len(images)
+        self._batches = math.ceil(len(images) / recipe.batch_size)
+        self._length = length = self._batches * recipe.batch_size
+        self._feed = feed = Feed(
+            images, preprocessing, placement.device, augment=recipe.augment, length=length
+        )
+        self._descent = Descent(network, recipe, placement)
+        learn, meter = self._descent.learn, self._meter
+
+        def step(size: int) -> None:
+            inputs, labels = feed.next(size)
+            meter.add(*learn(inputs, labels), labels)
+
+        self.step = placement.compile(step)
+
+    def compile(self) -> None:
+        self._model.train()
+        compile_ahead(self.step, [self._recipe.pass_size])
+
+    def _begin(self, random: np.random.Generator) -> list[int]:
+        self._feed.restart(np.resize(random.permutation(self._count), self._length))
+        left = self._recipe.updates - self._descent.updates
+        return [self._recipe.batch_size] * min(self._batches, left)
+
+    def _update(self, size: int) -> None:
+        for _ in range(self._recipe.subdivisions):
+            self.step(self._recipe.pass_size)
+        self._descent.finish()
