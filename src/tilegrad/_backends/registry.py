@@ -10,6 +10,8 @@ from tilegrad._backends.interface import Device, DeviceError
 
 KINDS = ("cuda", "opencl", "cpu")
 
+_opened: dict[str, Device] = {}
+
 
 def _backend(kind: str) -> Any:
     """A module with `describe()`, a line for each device, and `open_device(number)`."""
@@ -51,7 +53,12 @@ def device(name: str) -> Device:
     kind, number = match[1], int(match[2] or 0)
     if name != _name(kind, number):
         return device(_name(kind, number))
-    if name not in (found := describe(kind)):
+    # Threads that miss the cache together must still end up with the same device.
+    return _opened.setdefault(name, _open(kind, number))
+
+
+def _open(kind: str, number: int) -> Device:
+    if (name := _name(kind, number)) not in (found := describe(kind)):
         raise DeviceError(f"there is no {name}; this machine has {', '.join(found)}")
     opened: Device = _backend(kind).open_device(number)
     opened.description = found[name]

@@ -75,11 +75,11 @@ def mish(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
-    return _in_float32(input, lambda x: _saturated(x + 3, 0, 6) / 6)
+    return _in_float32(input, lambda x: _saturated(x + 3, 0, 6) * (1 / 6))
 
 
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
-    return _in_float32(input, lambda x: x * _saturated(x + 3, 0, 6) / 6)
+    return _in_float32(input, lambda x: x * _saturated(x + 3, 0, 6) * (1 * (1 / 6)))
 
 
 def sigmoid(input: Tensor) -> Tensor:

@@ -127,6 +127,8 @@ class CpuPlan:
                 a.prepare(chunk)
                 with tl.loop("panel", (block.width + (tile.columns - 1)) // tile.columns) as panel:
                     with tl.loop("strip", (block.height + (tile.rows - 1)) // tile.rows) as strip:
+                        with tl.when(panel.equals(0)):
+                            a.prefetch(strip + 2, chunk)
                         with tl.when(turn >= turns - 1):
                             block.prefetch(tile, strip, panel)
                         sums = block.tile(tile, strip, panel, resume=turn >= 1)

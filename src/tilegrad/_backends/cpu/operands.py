@@ -19,6 +19,8 @@ from tilegrad._kernels.machine import ceil_div, round_up
 from tilegrad._kernels.matmul.epilogue import Site
 from tilegrad._kernels.matmul.problem import Axes, Product
 
+AHEAD = 8
+"""How many lines before it is copied one is prefetched."""
 PANEL_BYTES = 20 << 10
 """A panel of B takes most of a 32 KiB L1 cache, and leaves the rest to A."""
 
@@ -115,6 +117,12 @@ class Feed:
             for own in range(self.tile.vectors):
                 vector = panel * self.tile.vectors + own
                 write(vector, word, read(vector * lanes + tl.lane(lanes), word))
+            k = (chunk * size + word + AHEAD) * (1 + self.tile.pairs)
+            for column in range(0, width, LINE):
+                ahead = self.product.b.locate(
+                    corner.group, k, corner.column + panel * width + column
+                )
+                tl.prefetch(self.product.b.buffer, ahead)
 
 
 def has_whole_vectors(product: Product, lanes: int) -> bool:
@@ -138,6 +146,15 @@ class RowsInPlace:
 
     def prepare(self, chunk: tl.Index) -> None:
         pass
+
+    def prefetch(self, strip: tl.Index, chunk: tl.Index) -> None:
+        """Rows that lie far apart are too short for the processor to notice a pattern."""
+        feed = self.feed
+        if feed.depth.strides == (1,) and feed.product.a.rows.merged().strides[-1] > feed.chunk:
+            rows = self.strip(tl.least(strip, self.starts.size // feed.tile.rows - 1))
+            with tl.loop("line", ceil_div(feed.chunk, LINE)) as line:
+                for row in rows:
+                    tl.prefetch(self.buffer, row + chunk * feed.chunk + line * LINE)
 
     def strip(self, number: tl.Index) -> list[tl.Index]:
         count = self.feed.tile.rows
@@ -169,6 +186,13 @@ class RowsCopied:
             m, word = (self.top * lanes + along, line) if self.turned else (self.top + line, along)
             value = feed.read_a(self.corner.group, m, chunk * feed.chunk + word)
             tl.store(self.buffer, line * self.pitch + along, value)
+            m, word = (m, word + AHEAD) if self.turned else (m + AHEAD, word)
+            k = (chunk * feed.chunk + word).at_lane(0) * (1 + feed.tile.pairs)
+            offset, _ = feed.product.locate_a(self.corner.group, m.at_lane(0), k)
+            tl.prefetch(feed.product.a.buffer, offset)
+
+    def prefetch(self, strip: tl.Index, chunk: tl.Index) -> None:
+        pass
 
     def strip(self, number: tl.Index) -> list[tl.Index]:
         count, step = self.feed.tile.rows, 1 if self.turned else self.pitch

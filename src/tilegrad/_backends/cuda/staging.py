@@ -29,7 +29,7 @@ class Sweep:
 
     def run(self, staged: tl.Buffer, corner: Site) -> None:
         turns = self.rows // self.down
-        together = min(turns, 4)
+        together = min(turns, 2 if self.epilogue.is_heavy else 4)
         with tl.loop("turn", turns // together) as turn:
             elements = []
             for each in range(together):

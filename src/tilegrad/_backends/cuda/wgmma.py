@@ -124,12 +124,12 @@ class WgmmaPlan:
                 group.consume(role)
             with tl.otherwise():
                 with tl.when(role < CONSUMERS + 1):
-                    ptx.set_registers(32, grow=False)
+                    ptx.set_registers(24, grow=False)
                     with tl.when((tl.thread_index() % WARPGROUP).equals(0)):
                         group.produce()
                 if finishes:
                     with tl.otherwise():
-                        ptx.set_registers(144, grow=True)
+                        ptx.set_registers(152, grow=True)
                         group.finish()
         kernel.operations = self.product.operations
         return [kernel]

@@ -236,7 +236,7 @@ def finish_block(
     epilogue: Epilogue, corner: Site, rows: list[tl.Index], column_runs: list[tl.Index], sums: Sums
 ) -> Iterator[tuple[tl.Index, Running]]:
     """Run the epilogue on a thread's block, and give the totals of each vector of its columns."""
-    lanes = math.gcd(RUN, epilogue.product.n)
+    lanes = math.gcd(RUN // (1 + epilogue.is_heavy), epilogue.product.n)
     for (number, run), first in itertools.product(enumerate(column_runs), range(0, RUN, lanes)):
         column, chosen = run + first + tl.lane(lanes), range(first, first + lanes)
         running = Running(epilogue.totals, lanes)
