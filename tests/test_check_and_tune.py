@@ -34,7 +34,7 @@ def cpu(tmp_path, monkeypatch):
 
 
 def reopened():
-    return registry.device.__wrapped__("cpu")
+    return registry._open("cpu", 0)
 
 
 def last_is_fastest(monkeypatch, gain, step_seconds):

@@ -52,6 +52,13 @@ if not (child := os.fork()):
     os._exit(product(x).item() != 256**3)
 assert os.waitpid(child, 0)[1] == 0
 """
+FIRST_USE = """
+from concurrent.futures import ThreadPoolExecutor
+import tilegrad as tg
+
+with ThreadPoolExecutor(3) as threads:
+    assert sum(threads.map(lambda n: tg.ones(2) * n, [1, 2, 3])).tolist() == [6, 6]
+"""
 ENDLESS = """
 import signal
 
@@ -118,6 +125,10 @@ def test_a_forked_child_and_its_parent_both_keep_computing():
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
 def test_a_child_forked_while_another_thread_has_the_device_can_compute():
     assert "Traceback" not in run(PRODUCT + BUSY)
+
+
+def test_threads_that_open_a_device_together_get_the_same_one():
+    assert run(FIRST_USE) == ""
 
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="thread states come from /proc")
