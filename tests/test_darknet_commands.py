@@ -1,5 +1,6 @@
 """Training, exporting and detecting with Darknet's files, and exchanging them with Darknet."""
 
+import io
 import re
 import shutil
 import subprocess
@@ -21,6 +22,7 @@ from PIL import Image
 from test_command_line import FORMAT_1, tilegrad  # noqa: F401
 
 import tilegrad as tg
+from tilegrad._backends import registry, tunings
 from tilegrad.darknet._detection import detections, letterbox
 from tilegrad.darknet._files import describe
 
@@ -126,12 +128,26 @@ def test_mistakes(command, arguments, words):
     assert command(*arguments.split() if isinstance(arguments, str) else arguments).refuses(*words)
 
 
+def test_tune_times_a_cfgs_products(command, monkeypatch):
+    monkeypatch.setattr(tunings, "path", lambda _: Path("tunings", "cpu.json"))
+    monkeypatch.setattr(registry.device("cpu").target, "tuned", {})
+    found = command("tune", "net.cfg", "--device", "cpu", "--json").json
+    assert (found["batch_size"], len(found["products"])) == (4, 5)
+
+
 def test_summary(command):
     found = command("summary", "net.cfg", "--device", "cpu", "--json").json
     assert [x["output_shape"] for x in found["layers"]] == [[4, 6, 6], [4, 3, 3], [3], [3]]
     assert (found["parameters"], found["operations"]) == (227, 2 * (108 * 36 + 108))
     assert found["training"] and found["peak_bytes"] > 3 * 4 * 227
     assert "Inference on one image" in command("summary", "yolo.cfg", "--device", "cpu").out
+
+
+def test_a_name_that_the_output_cannot_encode_is_escaped(command, monkeypatch):
+    Path("names").write_bytes("cat\nchien errant à Zürich\n".encode())
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(output := io.BytesIO(), "ascii"))
+    assert command("detect", "yolo.cfg", "yolo.weights", "data/red", "--names", "names").status == 0
+    assert rb"chien errant \xe0 Z\xfcrich" in output.getvalue()
 
 
 def test_detect_draws_each_picture_to_its_own_file(command):
@@ -177,7 +193,7 @@ def test_letterboxing_gives_darknets_input():
     assert np.abs(found - expected).mean() < 1e-3  # JPEG decoders round differently.
 
 
-@pytest.mark.slow_on("opencl", "cuda")
+@pytest.mark.slow_on("opencl")
 def test_yolo_fastest_finds_the_dog_the_bicycle_and_the_car(command, device):
     files = [material(f"pretrained/yolo-fastest-1.1.{end}") for end in ("cfg", "weights")]
     options = "--names", material("pretrained/coco.names"), "--device", device, "--json"

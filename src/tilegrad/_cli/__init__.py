@@ -1,5 +1,6 @@
 """The `tilegrad` command."""
 
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -38,6 +39,8 @@ def _fail(message: object) -> NoReturn:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command and exit. A user's mistake gets one message and exit status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may lie outside the output's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}", style="yellow")
         try:

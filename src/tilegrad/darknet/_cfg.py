@@ -92,7 +92,9 @@ class Section(Opaque):
     def require(self, *keys: str) -> None:
         for key in keys:
             if key not in self.entries:
-                raise self.error(f"has no {key}; add a line {key}=...")
+                other = next((x for x in self.entries if x.lower() == key), None)
+                problem = "must be in lower case" if other else f"needs a line {key}=..."
+                raise self.error(problem, other)
 
     def changed(self, neutral: Mapping[str, float | str]) -> list[str]:
         """The keys that are set to something other than their neutral value."""

@@ -4,11 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-import numpy as np
-
 from tilegrad import nn
 from tilegrad._runtime.storage import Array
-from tilegrad._tensor.factories import tensor
+from tilegrad._tensor.factories import full, tensor
 from tilegrad.darknet._activations import ACTIVATIONS
 from tilegrad.darknet._cfg import Section
 from tilegrad.data._images import ImageShape
@@ -73,8 +71,8 @@ class Layer(nn.Module):
     def allocate(self, arrays: Mapping[str, Array]) -> None:
         """What `arrays` lacks starts as in an untrained network."""
         for name, shape in self.stored:
-            start = np.full(shape, name in ("scale", "running_var"), np.float32)
-            value = tensor(arrays.get(name, start))
+            start = float(name in ("scale", "running_var"))
+            value = tensor(arrays[name]) if name in arrays else full(shape, start)
             if name in _STATISTICS:
                 self.register_buffer(name, value)
             else:

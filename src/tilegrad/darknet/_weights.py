@@ -94,7 +94,7 @@ def _layers_held(network: Network, path: Path, size: int, ends: list[int], parti
     advice = "Use the cfg that it was trained with, or fetch it again"
     option = "give --partial-weights (in Python, partial=True)"
     if is_backbone:
-        advice = f"If it holds only a backbone, {option}; if not, fetch it again"
+        advice = f"Fetch it again or, to train on from only a backbone, {option}"
     elif classes:
         advice = f"{classes}. Correct the cfg or, to train on from the layers before, {option}"
     raise InputError(

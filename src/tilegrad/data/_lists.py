@@ -1,5 +1,6 @@
 """Darknet's .data files, which name lists of pictures whose paths hold their labels."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -25,7 +26,8 @@ class Listing:
 
 def _find(written: str, file: Path, line: int) -> Path:
     """From the working directory, as in Darknet, or else from the file that names it."""
-    for spelling in written, written.strip("\"'").replace("\\", "/"):
+    name = os.fsdecode(written.encode())  # File names are UTF-8, whatever the locale.
+    for spelling in name, name.strip("\"'").replace("\\", "/"):
         for path in Path(spelling), file.parent / spelling:
             if path.is_file():
                 return path
