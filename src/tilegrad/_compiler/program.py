@@ -52,7 +52,9 @@ def fuse(request: Request, target: Target) -> tuple[list[Group], Lowering, list[
     wanted += [x for w in writes for x in (w.target, w.value, w.veto) if x is not None]
     nodes = ancestry(wanted)
 
-    groups = Fuser(choose_roots(nodes, wanted)).run(nodes, writes)
+    groups = Fuser(choose_roots(nodes, wanted, spare_threads=target.machine.in_order)).run(
+        nodes, writes
+    )
     return groups, Lowering(groups, results, layouts, target), outputs
 
 

@@ -20,6 +20,8 @@ SHORT_SUM = 32
 """A reduction of so few terms, or over a window's taps, is a loop within one thread."""
 
 _SHARED_COST, _MOST_COST = 72, 400
+_TINY, _TINY_COST = 8192, 4000
+_ROW_SUMS = ops.Reduce("max", (1,)), ops.Reduce("sum", (1,))
 _SLOW = {"exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos", "pow"}
 
 
@@ -78,7 +80,10 @@ def _cost(node: Node, inputs: Sequence[float]) -> float:
     return sum(inputs) + (not _is_free(node) and bool(inputs))
 
 
-def choose_roots(nodes: Sequence[Node], wanted: Iterable[Node]) -> set[Node]:
+def choose_roots(
+    nodes: Sequence[Node], wanted: Iterable[Node], *, spare_threads: bool
+) -> set[Node]:
+    """With `spare_threads`, a tiny softmax is cheaper to repeat for each element than to launch."""
     needed = roots = set(wanted) | operand_bases(nodes)
     roots = roots | {
         n for n in nodes if isinstance(n.op, ops.Input | ops.Reduce | SumRows) or has_own_kernel(n)
@@ -97,12 +102,25 @@ def choose_roots(nodes: Sequence[Node], wanted: Iterable[Node]) -> set[Node]:
             if short and readers[x] == 1 and x not in needed:
                 roots = roots - {x} | {node}
 
+    repeated_sums: set[Node] = set()
     costs: dict[Node, float] = {}
     sources: dict[Node, frozenset[Node]] = {}
     for node in nodes:
         cost = _cost(node, [costs[x] for x in set(node.inputs)])
         reads = frozenset().union(*(sources[x] for x in node.inputs))
-        if node not in roots and not _is_free(node) and cost:
+        short = isinstance(node.op, ops.Reduce) and not is_long_reduction(node)
+        if short:
+            cost *= node.inputs[0].size / node.size
+        tiny = spare_threads and node.size * visits[node] <= _TINY and cost <= _TINY_COST
+        sums = short and node.rank == 2 and node.op in _ROW_SUMS
+        if (
+            tiny
+            and node not in needed
+            and (sums or (node not in roots and repeated_sums & {*node.inputs}))
+        ):
+            repeated_sums.add(node)
+            roots.discard(node)
+        elif node not in roots and not _is_free(node) and cost:
             itemsize = max(
                 [node.dtype.itemsize, *(x.dtype.itemsize for x in reads if x.size >= node.size)]
             )
