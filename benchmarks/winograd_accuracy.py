@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Train a 3x3 network on Fashion-MNIST with and without Winograd's algorithm, from several seeds."""
+"""Train a 3x3 network on Fashion-MNIST with and without Winograd's algorithm, for some seeds."""
 
 import argparse
 import gzip

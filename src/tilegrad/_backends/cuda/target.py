@@ -21,7 +21,7 @@ nvrtc: Any = bindings
 
 
 class CudaTarget(Target):
-    """`capability` is as in sm_80. Without `warpgroups`, a Hopper card runs the kernels of sm_80."""
+    """`capability` is as in sm_80. Without `warpgroups`, Hopper runs the kernels of sm_80."""
 
     def __init__(
         self, capability: int, units: int, shared_bytes: int, *, warpgroups: bool = True

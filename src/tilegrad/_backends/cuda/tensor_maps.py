@@ -52,7 +52,7 @@ class Im2colMap:
 
     @property
     def corners(self) -> tuple[list[int], list[int]]:
-        """The first window's place from the first pixel, and the last's from the last, as (w, h)."""
+        """The first window from the first pixel, and the last window from the last, as (w, h)."""
         window, image = self.windows.window, self.windows.shape[2:]
         last = [(window.positions[a] - 1) * window.stride[a] - window.padding[a] for a in (1, 0)]
         return [-window.padding[1], -window.padding[0]], [

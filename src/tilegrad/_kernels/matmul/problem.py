@@ -60,7 +60,7 @@ class Axes:
 
 @dataclass(frozen=True, kw_only=True)
 class Windows:
-    """`shape` and `strides` are those of one group's images, as (images, channels, height, width)."""
+    """`shape` and `strides` are one group's, as (images, channels, height, width)."""
 
     buffer: tl.Buffer
     offset: int
