@@ -134,7 +134,7 @@ class Sort:
                 place.set(place.get() + 1)
 
     def _scan(self, threads: int) -> Iterator[tuple[tl.Index, tl.Condition, tl.Index]]:
-        """Loop over (position, whether it exists, its row) for this thread, loading many at once."""
+        """Loop over (position, whether it exists, its row) for this thread, many loads at once."""
         together = min(16, ceil_div(self.count, threads))
         with tl.loop("turn", ceil_div(self.count, threads * together)) as turn:
             start = turn * (together * threads) + tl.thread_index()
