@@ -2,7 +2,8 @@
 """Compare a bfloat16 step's peak memory on a CUDA GPU with PyTorch's.
 
 PyTorch's figure is the most that its tensors and workspaces ever held, in the thriftier of its
-eager and compiled modes. Ours is the plan's; `taken_mib` is the fall in the driver's free memory.
+eager and compiled modes. Ours is the plan's. `taken_mib` is the fall in the driver's free memory,
+which means something only if nothing else uses the GPU.
 """
 
 import argparse

@@ -6,8 +6,10 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+import tilegrad as tg
 from tilegrad._backends import registry
 from tilegrad._backends.opencl.device import OpenClTarget
 from tilegrad._backends.opencl.hardware import machine_of
@@ -98,3 +100,14 @@ queue.finish()
 def test_a_race_would_be_in_the_log(tmp_path):
     simulated(["-c", RACE], tmp_path / "log", 64)
     assert "data race" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize(
+    "combine", [sum, lambda parts: tg.stack(parts).sum(0)], ids=["add", "stack"]
+)
+def test_many_tensors_fit_within_the_room_for_arguments(combine):
+    parts = [np.full(5, number, np.float32) for number in range(100)]
+    combined = tg.compile(lambda parts: combine(parts))
+    for launch in combined.plan(parts).launches:
+        assert launch.source.count("load ptr") <= 1024 // 16
+    assert combined(parts).tolist() == [4950] * 5

@@ -10,6 +10,7 @@ from tilegrad._compiler.convolutions import depthwise, in_float32, is_stem, spac
 from tilegrad._compiler.layout import CHANNELS_LAST, Layouts
 from tilegrad._compiler.recompute import recomputed
 from tilegrad._compiler.request import Entry, Request, Write, unpack
+from tilegrad._compiler.roots import MOST_READS
 from tilegrad._compiler.sparsity import is_worth_skipping_zeros
 from tilegrad._compiler.unpooling import sum_over_winners
 from tilegrad._compiler.winograd import choose_tile, winograd
@@ -71,6 +72,8 @@ class Rewriter:
             if node.op.kind == "variance":
                 self._normalised.add(inputs[0])
             return sum_over_winners(node)
+        if isinstance(node.op, ops.Concat):
+            return _in_stages(inputs, node.op.axis)
         if isinstance(node.op, ops.ScatterAdd):
             (values, indices), rows = inputs, node.shape[0]
             table = Node(SortByRow(rows), (indices,), (rows + 1 + 3 * indices.size,), DType.int32)
@@ -180,6 +183,14 @@ class Rewriter:
         if isinstance(op, ops.ConvInputGrad):  # The weight gradient can read the same copy.
             self._padded[x] = self._settle(shapes.strided(padded, starts, (1,) * 4, x.shape))
         return padded, replace(op, window=window)
+
+
+def _in_stages(parts: list[Node], axis: int) -> Node:
+    """A concatenation as a tree, so that no kernel need read all the parts."""
+    while len(parts) > MOST_READS:
+        runs = (parts[start : start + MOST_READS] for start in range(0, len(parts), MOST_READS))
+        parts = [shapes.concat(run, axis) for run in runs]
+    return shapes.concat(parts, axis)
 
 
 def _gradient_overhang(window: ops.Window, image: ops.Shape) -> list[Pair]:

@@ -19,8 +19,14 @@ from tilegrad._kernels.tiles import Tile, TileTransform
 SHORT_SUM = 32
 """A reduction of so few terms, or over a window's taps, is a loop within one thread."""
 
-_SHARED_COST, _MOST_COST = 72, 400
-_TINY, _TINY_COST = 8192, 4000
+MOST_READS = 32
+"""Every OpenCL device has room for a kernel's arguments, if it reads no more buffers than this."""
+
+# The most instructions that an element may take, and still be computed again rather than stored:
+_REVISITED_COST = 24  # over all the visits of one reader
+_SHARED_COST = 72  # for each of several readers
+_MOST_COST = 400  # in any case, which bounds the length of a kernel
+_TINY, _TINY_COST = 8192, 4000  # after a row's sum, if there are only _TINY visits in all
 _ROW_SUMS = ops.Reduce("max", (1,)), ops.Reduce("sum", (1,))
 _SLOW = {"exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos", "pow"}
 
@@ -84,53 +90,88 @@ def choose_roots(
     nodes: Sequence[Node], wanted: Iterable[Node], *, spare_threads: bool
 ) -> set[Node]:
     """With `spare_threads`, a tiny softmax is cheaper to repeat for each element than to launch."""
-    needed = roots = set(wanted) | operand_bases(nodes)
-    roots = roots | {
-        n for n in nodes if isinstance(n.op, ops.Input | ops.Reduce | SumRows) or has_own_kernel(n)
-    }
-    readers: Counter[Node] = Counter()
-    visits = dict.fromkeys(nodes, 1.0)
-    for node in reversed(nodes):
-        passes_on = _is_free(node) and node not in roots
-        for x in set(node.inputs):
-            readers[x] += readers[node] if passes_on else 1
-            visits[x] = max(visits[x], _visits(node, x) * (visits[node] if passes_on else 1))
-
-    for node in nodes:  # A short sum that is only ever rounded is stored that way.
-        if node.op == ops.Elementwise("cast") and node.nbytes < (x := node.inputs[0]).nbytes:
-            short = isinstance(x.op, ops.Reduce) and not is_long_reduction(x)
-            if short and readers[x] == 1 and x not in needed:
-                roots = roots - {x} | {node}
-
-    repeated_sums: set[Node] = set()
-    costs: dict[Node, float] = {}
-    sources: dict[Node, frozenset[Node]] = {}
+    chooser = _Chooser(nodes, set(wanted) | operand_bases(nodes), spare_threads=spare_threads)
     for node in nodes:
-        cost = _cost(node, [costs[x] for x in set(node.inputs)])
-        reads = frozenset().union(*(sources[x] for x in node.inputs))
-        short = isinstance(node.op, ops.Reduce) and not is_long_reduction(node)
-        if short:
-            cost *= node.inputs[0].size / node.size
-        tiny = spare_threads and node.size * visits[node] <= _TINY and cost <= _TINY_COST
-        sums = short and node.rank == 2 and node.op in _ROW_SUMS
-        if (
-            tiny
-            and node not in needed
-            and (sums or (node not in roots and repeated_sums & {*node.inputs}))
-        ):
-            repeated_sums.add(node)
-            roots.discard(node)
-        elif node not in roots and not _is_free(node) and cost:
-            itemsize = max(
-                [node.dtype.itemsize, *(x.dtype.itemsize for x in reads if x.size >= node.size)]
-            )
-            heavy = sum(x.nbytes for x in reads) > 1.5 * node.size * itemsize
-            repeated = visits[node] > 1 and (heavy or cost * visits[node] > 24)
-            shared = readers[node] > 1 and (heavy or cost > _SHARED_COST)
-            if (repeated and (reads or cost > 8)) or shared or cost > _MOST_COST:
-                roots.add(node)
-        costs[node], sources[node] = (0, frozenset([node])) if node in roots else (cost, reads)
-    return roots
+        chooser.decide(node)
+    return chooser.roots
+
+
+def _is_short_reduction(node: Node) -> bool:
+    return isinstance(node.op, ops.Reduce) and not is_long_reduction(node)
+
+
+class _Chooser:
+    """For a node that is no root, `costs` and `reads` say what computing an element takes."""
+
+    def __init__(self, nodes: Sequence[Node], needed: set[Node], *, spare_threads: bool) -> None:
+        self.needed, self.spare_threads = needed, spare_threads
+        self.roots = needed | {x for x in nodes if has_own_kernel(x)}
+        self.roots |= {x for x in nodes if isinstance(x.op, ops.Input | ops.Reduce | SumRows)}
+        self.costs: dict[Node, float] = {}
+        self.reads: dict[Node, frozenset[Node]] = {}
+        self.repeated_sums: set[Node] = set()
+        self.readers: Counter[Node] = Counter()
+        self.visits = dict.fromkeys(nodes, 1.0)
+        for node in reversed(nodes):
+            self._count_uses_by(node)
+        for node in nodes:
+            self._store_rounded(node)
+
+    def _count_uses_by(self, node: Node) -> None:
+        """A free node hands its own uses on to its input."""
+        passes_on = _is_free(node) and node not in self.roots
+        readers, visits = (self.readers[node], self.visits[node]) if passes_on else (1, 1)
+        for x in set(node.inputs):
+            self.readers[x] += readers
+            self.visits[x] = max(self.visits[x], _visits(node, x) * visits)
+
+    def _store_rounded(self, node: Node) -> None:
+        """A short sum that is only ever narrowed is stored that way."""
+        if node.op != ops.Elementwise("cast") or node.nbytes >= (x := node.inputs[0]).nbytes:
+            return
+        if _is_short_reduction(x) and self.readers[x] == 1 and x not in self.needed:
+            self.roots.discard(x)
+            self.roots.add(node)
+
+    def decide(self, node: Node) -> None:
+        self._measure(node)
+        if len(self.reads[node]) > MOST_READS:
+            for x in node.inputs:
+                if len(self.reads[x]) > 1:
+                    self._make_root(x)
+            self._measure(node)
+        if self._is_tiny_softmax(node):
+            self.repeated_sums.add(node)
+            self.roots.discard(node)
+        elif node in self.roots or self._is_worth_storing(node):
+            self._make_root(node)
+
+    def _measure(self, node: Node) -> None:
+        terms = node.inputs[0].size / node.size if _is_short_reduction(node) else 1
+        self.costs[node] = terms * _cost(node, [self.costs[x] for x in set(node.inputs)])
+        self.reads[node] = frozenset().union(*(self.reads[x] for x in node.inputs))
+
+    def _make_root(self, node: Node) -> None:
+        self.roots.add(node)
+        self.costs[node], self.reads[node] = 0, frozenset([node])
+
+    def _is_tiny_softmax(self, node: Node) -> bool:
+        tiny = node.size * self.visits[node] <= _TINY and self.costs[node] <= _TINY_COST
+        if not (self.spare_threads and tiny) or node in self.needed:
+            return False
+        if _is_short_reduction(node) and node.rank == 2 and node.op in _ROW_SUMS:
+            return True
+        return node not in self.roots and not self.repeated_sums.isdisjoint(node.inputs)
+
+    def _is_worth_storing(self, node: Node) -> bool:
+        cost, reads, visits = self.costs[node], self.reads[node], self.visits[node]
+        if _is_free(node) or not cost:
+            return False
+        itemsize = max(x.dtype.itemsize for x in (node, *reads) if x.size >= node.size)
+        heavy = sum(x.nbytes for x in reads) > 1.5 * node.size * itemsize
+        revisited = visits > 1 and (heavy or cost * visits > _REVISITED_COST)
+        shared = self.readers[node] > 1 and (heavy or cost > _SHARED_COST)
+        return (revisited and (bool(reads) or cost > 8)) or shared or cost > _MOST_COST
 
 
 Labels = tuple[int | None, ...]
