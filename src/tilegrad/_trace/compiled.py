@@ -139,7 +139,8 @@ class Compiled(Opaque):
         if self._count == RETRACES_BEFORE_WARNING:
             warnings.warn(
                 f"{getattr(self, '__name__', 'a function')} has been compiled {self._count} times: "
-                "shapes, or Python numbers that it uses, keep changing. Pass those as tensors",
+                "shapes, or Python numbers that it uses, keep changing. "
+                "Pass such numbers as tensors",
                 stacklevel=4,
             )
         trace = Trace(self._precision or DType.float32, winograd=self._winograd)
