@@ -32,6 +32,8 @@ from tilegrad._tensor.factories import (
 from tilegrad._tensor.files import load, save
 from tilegrad._tensor.functions import allclose, cat, equal, is_tensor, stack, where
 from tilegrad._tensor.grad_mode import enable_grad, no_grad
+from tilegrad._tensor.ragged import ragged
+from tilegrad._tensor.ragged import stepwise as _stepwise
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._trace.compiled import compile
 
@@ -84,11 +86,11 @@ mul = Tensor.mul
 norm = Tensor.norm
 permute = Tensor.permute
 pow = Tensor.pow
-relu = Tensor.relu
+relu = _stepwise(Tensor.relu)
 reshape = Tensor.reshape
 round = Tensor.round
 rsqrt = Tensor.rsqrt
-sigmoid = Tensor.sigmoid
+sigmoid = _stepwise(Tensor.sigmoid)
 sign = Tensor.sign
 sin = Tensor.sin
 softmax = Tensor.softmax
@@ -99,7 +101,7 @@ squeeze = Tensor.squeeze
 std = Tensor.std
 sub = Tensor.sub
 sum = Tensor.sum
-tanh = Tensor.tanh
+tanh = _stepwise(Tensor.tanh)
 transpose = Tensor.transpose
 tril = Tensor.tril
 triu = Tensor.triu
@@ -181,6 +183,7 @@ __all__ = [
     "optim",
     "permute",
     "pow",
+    "ragged",
     "rand",
     "rand_like",
     "randint",

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from tilegrad._compiler.request import Write
-from tilegrad._compiler.roots import has_own_kernel, is_long_reduction, reads_of
+from tilegrad._compiler.roots import REDUCTIONS, has_own_kernel, is_long_reduction, reads_of
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, ancestry
@@ -21,7 +21,6 @@ from tilegrad._graph.shapes import squeezed
 from tilegrad._kernels.accumulators import Totals
 from tilegrad._kernels.matmul.epilogue import MOST_FIELDS
 from tilegrad._kernels.matmul.problem import column_axis
-from tilegrad._kernels.scatter import SumRows
 
 MOST_BUFFERS = 24
 """Keeps a kernel's arguments, and its registers, within bounds."""
@@ -137,7 +136,7 @@ class Fuser:
             return None
         if stages == {"tail"}:
             return "tail" if shape == group.tail_shape and not is_long_reduction(node) else None
-        if group.head and isinstance(node.op, ops.Reduce | SumRows) and not is_long_reduction(node):
+        if group.head and isinstance(node.op, REDUCTIONS) and not is_long_reduction(node):
             return None
         fits = not is_long_reduction(node) or _takes_reduction(group, node)
         return "body" if shape == group.shape and fits else None

@@ -100,7 +100,7 @@ class Layouts:
                 return (0, 2, 3, 4, 1), _FIRM
             case ops.Fold():
                 return CHANNELS_LAST, _FIRM
-            case ops.MatMul() | SortByRow() | SumRows() | ops.Take():
+            case ops.MatMul() | SortByRow() | SumRows() | ops.Take() | ops.ReduceRuns():
                 return plain, _WEAK
             case ops.Expand() | ops.Constant() | ops.Iota() | ops.Random():
                 return plain, _ANY

@@ -184,7 +184,7 @@ def _name(group: Group) -> str:
     nodes = ancestry(group.members, lambda x: () if x in group.reads else x.inputs)
     inside = [node.op for node in nodes if node not in group.reads]
     words = [type(op).__name__.lower() for op in inside if isinstance(op, _NAMED)]
-    words += [op.kind for op in inside if isinstance(op, ops.Reduce)]
+    words += [op.kind for op in inside if isinstance(op, ops.Reduce | ops.ReduceRuns)]
     words += ["update"] * bool(group.writes)
     shape = "x".join(map(str, group.shape)) or "1"
     return "_".join([*dict.fromkeys(words or ["map"]), shape])

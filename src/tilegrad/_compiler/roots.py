@@ -22,6 +22,8 @@ SHORT_SUM = 32
 MOST_READS = 32
 """Every OpenCL device has room for a kernel's arguments, if it reads no more buffers than this."""
 
+REDUCTIONS = ops.Reduce, ops.ReduceRuns, SumRows
+
 # The most instructions that an element may take, and still be computed again rather than stored:
 _REVISITED_COST = 24  # over all the visits of one reader
 _SHARED_COST = 72  # for each of several readers
@@ -106,7 +108,7 @@ class _Chooser:
     def __init__(self, nodes: Sequence[Node], needed: set[Node], *, spare_threads: bool) -> None:
         self.needed, self.spare_threads = needed, spare_threads
         self.roots = needed | {x for x in nodes if has_own_kernel(x)}
-        self.roots |= {x for x in nodes if isinstance(x.op, ops.Input | ops.Reduce | SumRows)}
+        self.roots |= {x for x in nodes if isinstance(x.op, (ops.Input, *REDUCTIONS))}
         self.costs: dict[Node, float] = {}
         self.reads: dict[Node, frozenset[Node]] = {}
         self.repeated_sums: set[Node] = set()

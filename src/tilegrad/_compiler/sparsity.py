@@ -24,10 +24,13 @@ def density(x: Node) -> float:
 
 
 def _share_of_maxima(condition: Node) -> float:
-    if condition.op != ops.Elementwise("eq") or not isinstance(condition.inputs[1].op, ops.Expand):
+    if condition.op != ops.Elementwise("eq"):
         return 1
-    winners = condition.inputs[1].inputs[0]
-    is_maximum = isinstance(winners.op, ops.Reduce) and winners.op.kind in ("max", "argmax")
+    spread = condition.inputs[1]
+    if not isinstance(spread.op, ops.Expand | ops.Take):
+        return 1
+    op = (winners := spread.inputs[0]).op
+    is_maximum = isinstance(op, ops.Reduce | ops.ReduceRuns) and op.kind in ("max", "argmax")
     return winners.size / condition.size if is_maximum else 1
 
 

@@ -165,6 +165,17 @@ class Reduce(Op):
 
 
 @dataclass(frozen=True)
+class ReduceRuns(Op):
+    """(values [rows, width], starts [runs], lengths [runs]) to [runs, width].
+
+    The sum or max of each run of rows, or zero if it is empty; or argmax: the first row that holds
+    the max, or -1.
+    """
+
+    kind: str
+
+
+@dataclass(frozen=True)
 class Contraction(Op):
     """Products of two inputs rounded to `precision`, summed in float32."""
 

@@ -115,6 +115,8 @@ def _compute(node: Node, inputs: Sequence[Array]) -> Any:
             return result
         case ops.Reduce(kind, axes):
             return _REDUCTIONS[kind](x, axes, keepdims=True)
+        case ops.ReduceRuns(kind):
+            return [_reduce_run(kind, x, *run) for run in zip(*inputs[1:], strict=True)]
         case ops.MatMul(precision):
             return held_as(x, precision) @ held_as(inputs[1], precision)
         case ops.ConvPass(precision) as op:
@@ -129,6 +131,13 @@ def _random(shape: Shape, key: int, draw: int, normal: bool) -> Any:
     words = philox.words(key, np.arange(math.prod(shape)).reshape(shape), draw)
     first, second = (word // 256 / 2**24 for word in words)
     return np.sqrt(-2 * np.log(1 - first)) * np.cos(2 * np.pi * second) if normal else first
+
+
+def _reduce_run(kind: str, x: Array, start: int, length: int) -> Any:
+    if not length:
+        return np.full(x.shape[1], -1 if kind == "argmax" else 0)
+    (result,) = _REDUCTIONS[kind](x[start : start + length], (0,), keepdims=True)
+    return result + start if kind == "argmax" else result
 
 
 def _grid(starts: Shape, steps: Shape, shape: Shape) -> Any:

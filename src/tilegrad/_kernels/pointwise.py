@@ -14,7 +14,7 @@ from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node
 from tilegrad._kernels import random, scatter
-from tilegrad._kernels.accumulators import State, Totals
+from tilegrad._kernels.accumulators import Running, State, Totals
 from tilegrad._kernels.views import Coordinates, View, behind_view, dense_strides
 from tilegrad._lang import maths
 
@@ -55,6 +55,11 @@ def _number(constant: ops.Constant, dtype: DType) -> tl.Value:
 def _replaced(at: Coordinates, axes: Sequence[int], new: Sequence[tl.Index]) -> Coordinates:
     changes = dict(zip(axes, new, strict=True))
     return tuple(changes.get(axis, index) for axis, index in enumerate(at))
+
+
+def _rows_differ(row: tl.Index, guard: tl.Condition) -> bool:
+    """Whether each lane would have a loop of its own to run."""
+    return row.lanes > 1 or (not isinstance(guard, bool) and guard.lanes > 1)
 
 
 class Evaluator:
@@ -98,8 +103,12 @@ class Evaluator:
                 return self._fold(node, window, at, guard)
             case ops.Take():
                 return self._take(node, at, guard)
+            case scatter.SumRows() | ops.ReduceRuns() if _rows_differ(at[0], guard):
+                return self._lane_by_lane(node, at, guard)
             case scatter.SumRows():
                 return self._sum_rows(node, at, guard)
+            case ops.ReduceRuns(kind):
+                return self._reduce_run(node, kind, at, guard)
             case ops.Reduce(_, axes):
                 return self._reduce(node, axes, at, guard)
             case ops.Random(draw, normal):
@@ -195,13 +204,26 @@ class Evaluator:
         row = maths.clamp(self.at(indices, at[: indices.rank], guard), 0, rows - 1)
         return self.at(table, (tl.symbol(row.to(tl.Type.INDEX), rows), *at[indices.rank :]), guard)
 
+    def _lane_by_lane(self, node: Node, at: Coordinates, guard: tl.Condition) -> tl.Value:
+        lanes = range(max(at[0].lanes, 1 if isinstance(guard, bool) else guard.lanes))
+        places = [tuple(index.at_lane(each) for index in at) for each in lanes]
+        guards = [guard if isinstance(guard, bool) else guard[each] for each in lanes]
+        return tl.pack([self.at(node, *each) for each in zip(places, guards, strict=True)])
+
+    def _reduce_run(self, node: Node, kind: str, at: Coordinates, guard: tl.Condition) -> tl.Value:
+        (values, *bounds), (run, column) = node.inputs, at
+        start, length = (tl.where(guard, self.at(each, (run,), guard), 0) for each in bounds)
+        rows = values.shape[0]
+        first, stop = (tl.symbol(x.to(tl.Type.INDEX), rows + 1) for x in (start, start + length))
+        reduction = Node(ops.Reduce(kind, (0,)), (values,), (), node.dtype)
+        running = Running(Totals([reduction]), column.lanes)
+        with tl.loop("row", stop, start=first) as row:
+            running.add([self.at(values, (row, column))], row)
+        found = running.totals.results(running.get())[reduction]
+        return tl.where(length > 0, found, -1 if kind == "argmax" else 0)
+
     def _sum_rows(self, node: Node, at: Coordinates, guard: tl.Condition) -> tl.Value:
         (values, table), (row, column) = node.inputs, at
-        lanes = max(row.lanes, 1 if isinstance(guard, bool) else guard.lanes)
-        if lanes > 1:  # Each lane has a list of its own to walk.
-            places = [(row.at_lane(each), column.at_lane(each)) for each in range(lanes)]
-            guards = [guard if isinstance(guard, bool) else guard[each] for each in range(lanes)]
-            return tl.pack([self.at(node, *each) for each in zip(places, guards, strict=True)])
         return scatter.sum_row(
             row,
             (node.shape[0], values.shape[0]),

@@ -93,9 +93,9 @@ class Core(TensorBase):
 
 def read(tensor: object) -> Node:
     if not isinstance(tensor, TensorBase):
-        raise TypeError(
-            f"expected a tensor, not {type(tensor).__name__}; make one with tg.tensor(data)"
-        )
+        kind = type(tensor).__name__
+        advice = "pool it over time first" if kind == "Ragged" else "make one with tg.tensor(data)"
+        raise TypeError(f"expected a tensor, not {kind}; {advice}")
     return tensor._read()
 
 

@@ -16,6 +16,7 @@ from tilegrad._graph.node import Node
 from tilegrad._runtime.storage import Array, Storage, leaf
 from tilegrad._runtime.trace import Argument, Trace, active_trace
 from tilegrad._tensor.base import grad_enabled
+from tilegrad._tensor.ragged import Ragged
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._trace.specialised import Specialised
 from tilegrad._trace.surroundings import Identity, Opaque, Surroundings, fingerprint
@@ -61,6 +62,9 @@ def _signature(thing: Any, values: list[Storage | Array]) -> Hashable:
             return thing.shape, thing.dtype
         values.append(data := thing._value.data or thing._read().data)
         return data.shape, data.dtype, data.order, data.device
+    if isinstance(thing, Ragged):
+        parts = thing._values, thing._starts, thing._lengths
+        return Ragged, thing._steps, _signature(parts, values)
     if isinstance(thing, list | tuple):
         return type(thing), *[_signature(each, values) for each in thing]
     if isinstance(thing, dict):
@@ -70,7 +74,9 @@ def _signature(thing: Any, values: list[Storage | Array]) -> Hashable:
 
 
 def _mapped(thing: Any, change: Callable[[Any], Any]) -> Any:
-    """Nested lists, tuples and dicts, with `change` applied to whatever they hold."""
+    """Nested lists, tuples, dicts and ragged batches, with `change` applied to all they hold."""
+    if isinstance(thing, Ragged):
+        return thing._mapped(change)
     if isinstance(thing, list | tuple):
         items = [_mapped(each, change) for each in thing]
         return getattr(type(thing), "_make", type(thing))(items)
@@ -128,13 +134,15 @@ class Compiled(Opaque):
             for variant in variants:
                 if variant.is_current():
                     return variant
+        if variants or not any(isinstance(x, Ragged) for x in (*args, *kwargs.values())):
+            self._count_trace()  # A ragged batch's sizes are few, and are meant to vary.
         variant = self._trace(args, kwargs)
         self._traces[key] = [variant, *(variants or ())][:MOST_VARIANTS]
         if len(self._traces) > MOST_SIGNATURES:
             self._traces.popitem(last=False)
         return variant
 
-    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Specialised:
+    def _count_trace(self) -> None:
         self._count += 1
         if self._count == RETRACES_BEFORE_WARNING:
             warnings.warn(
@@ -143,6 +151,8 @@ class Compiled(Opaque):
                 "Pass such numbers as tensors",
                 stacklevel=4,
             )
+
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Specialised:
         trace = Trace(self._precision or DType.float32, winograd=self._winograd)
         arguments: list[Argument] = []
         others: list[object] = [self._function]

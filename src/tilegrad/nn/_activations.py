@@ -6,6 +6,7 @@ from collections.abc import Callable
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, apply, cast, where, widen
 from tilegrad._tensor.core import read, result
+from tilegrad._tensor.ragged import Batch, Ragged, stepwise
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn._module import Layer
 
@@ -28,22 +29,27 @@ def smooth_relu(x: Node) -> Node:
     return where(positive, x, 0) + apply("log1p", apply("exp", where(positive, -x, x)))
 
 
+@stepwise
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     return result(apply("relu", read(input)), input)
 
 
+@stepwise
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     return _in_float32(input, lambda x: _saturated(x, 0, 6))
 
 
+@stepwise
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     return _in_float32(input, lambda x: where(x > 0, x, x * negative_slope))
 
 
+@stepwise
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     return _in_float32(input, lambda x: where(x > 0, x, apply("expm1", where(x > 0, 0, x)) * alpha))
 
 
+@stepwise
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
@@ -56,50 +62,60 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     return _in_float32(input, lambda x: x * 0.5 * (gate(x) + 1))
 
 
+@stepwise
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     return _in_float32(input, lambda x: x * apply("sigmoid", x))
 
 
+@stepwise
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     return _in_float32(
         input, lambda x: where(x * beta > threshold, x, smooth_relu(x * beta) / beta)
     )
 
 
+@stepwise
 def logsigmoid(input: Tensor) -> Tensor:
     return _in_float32(input, lambda x: -smooth_relu(-x))
 
 
+@stepwise
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
     return _in_float32(input, lambda x: x * apply("tanh", smooth_relu(x)))
 
 
+@stepwise
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     return _in_float32(input, lambda x: _saturated(x + 3, 0, 6) * (1 / 6))
 
 
+@stepwise
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     return _in_float32(input, lambda x: x * _saturated(x + 3, 0, 6) * (1 * (1 / 6)))
 
 
+@stepwise
 def sigmoid(input: Tensor) -> Tensor:
     return result(apply("sigmoid", read(input)), input)
 
 
+@stepwise
 def tanh(input: Tensor) -> Tensor:
     return result(apply("tanh", read(input)), input)
 
 
-def _class_axis(input: Tensor, dim: int | None) -> int:
+def _class_axis(input: Tensor | Ragged, dim: int | None) -> int:
     """Without `dim`, PyTorch's old rule."""
-    return int(read(input).rank not in (0, 1, 3)) if dim is None else dim
+    if dim is not None:
+        return dim
+    return -1 if isinstance(input, Ragged) else int(read(input).rank not in (0, 1, 3))
 
 
-def softmax(input: Tensor, dim: int | None = None, *, dtype: DType | None = None) -> Tensor:
+def softmax(input: Batch, dim: int | None = None, *, dtype: DType | None = None) -> Batch:
     return input.softmax(_class_axis(input, dim), dtype)
 
 
-def log_softmax(input: Tensor, dim: int | None = None, *, dtype: DType | None = None) -> Tensor:
+def log_softmax(input: Batch, dim: int | None = None, *, dtype: DType | None = None) -> Batch:
     return input.log_softmax(_class_axis(input, dim), dtype)
 
 
@@ -151,7 +167,7 @@ class LeakyReLU(Layer):
         super().__init__()
         self.negative_slope, self.inplace = negative_slope, inplace
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Batch) -> Batch:
         return leaky_relu(input, self.negative_slope)
 
 
@@ -160,7 +176,7 @@ class ELU(Layer):
         super().__init__()
         self.alpha, self.inplace = alpha, inplace
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Batch) -> Batch:
         return elu(input, self.alpha)
 
 
@@ -169,7 +185,7 @@ class GELU(Layer):
         super().__init__()
         self.approximate = approximate
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Batch) -> Batch:
         return gelu(input, self.approximate)
 
 
@@ -178,7 +194,7 @@ class Softplus(Layer):
         super().__init__()
         self.beta, self.threshold = beta, threshold
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Batch) -> Batch:
         return softplus(input, self.beta, self.threshold)
 
 
@@ -189,10 +205,10 @@ class _AlongDimension(Layer):
 
 
 class Softmax(_AlongDimension):
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Batch) -> Batch:
         return softmax(input, self.dim)
 
 
 class LogSoftmax(_AlongDimension):
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Batch) -> Batch:
         return log_softmax(input, self.dim)

@@ -1,7 +1,7 @@
 """Convolutions, their transposes, and the windows that they see (im2col and col2im)."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, cast
 
 from tilegrad._graph import layers, ops, shapes
 from tilegrad._graph.dtypes import DType
@@ -9,9 +9,10 @@ from tilegrad._graph.node import Node, reshape
 from tilegrad._graph.ops import Pair
 from tilegrad._runtime import effects
 from tilegrad._tensor.core import read, result
+from tilegrad._tensor.ragged import Batch, Ragged
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn import init
-from tilegrad.nn._images import Images, Size, per_axis
+from tilegrad.nn._images import Images, RaggedImages, Size, as_images, per_axis
 from tilegrad.nn._module import Layer
 from tilegrad.nn._padding import BORDER_MODES, pad
 from tilegrad.nn._parameter import Parameter
@@ -33,7 +34,9 @@ def _margins(
     return [span // 2 for span in spans], [span - span // 2 for span in spans]
 
 
-def _filters(images: Images, weight: Tensor, groups: int, *, transposed: bool) -> Node:
+def _filters(
+    images: Images | RaggedImages, weight: Tensor, groups: int, *, transposed: bool
+) -> Node:
     """The weight with four axes, once it is known to fit the input."""
     w, channels = read(weight), images.node.shape[1]
     if w.rank != images.dimensions + 2 or groups < 1 or w.shape[0] % groups:
@@ -45,8 +48,8 @@ def _filters(images: Images, weight: Tensor, groups: int, *, transposed: bool) -
     if channels != wanted:
         raise ValueError(
             f"a convolution with weight {list(w.shape)} and groups={groups} takes {wanted} "
-            f"channels, but the input {list(images.input.shape)} has {channels}. Channels come "
-            "right after the batch: permute the input, or change in_channels"
+            f"channels, but the input {images.described} has {channels}. Channels are a "
+            "tensor's or a ragged item's second dimension: permute it, or change in_channels"
         )
     return reshape(w, (*w.shape[:2], *images.pair(w.shape[2:], "the kernel")))
 
@@ -60,14 +63,17 @@ def _biased(y: Node, bias: Tensor | None) -> Node:
 
 
 def _convolve(
-    images: Images,
+    what: str,
+    dimensions: int,
+    input: Batch,
     weight: Tensor,
     bias: Tensor | None,
     stride: Size,
     padding: Size | str,
     dilation: Size,
     groups: int,
-) -> Tensor:
+) -> Batch:
+    images = as_images(input, dimensions, what)
     w = _filters(images, weight, groups, transposed=False)
     settings = (
         per_axis(each, images.dimensions, "stride or dilation") for each in (stride, dilation)
@@ -75,35 +81,38 @@ def _convolve(
     margins = _margins(padding, weight.shape[2:], *settings)
     before, after = (images.pair(each, "padding", neutral=0) for each in margins)
     stride, dilation = images.pair(stride, "stride"), images.pair(dilation, "dilation")
-    window = layers.slide(images.size, (w.shape[2], w.shape[3]), stride, before, after, dilation)
+    window = images.slide((w.shape[2], w.shape[3]), stride, before, after, dilation)
     y = layers.conv(images.node, w, window, groups, effects.precision())
-    return images.restored(_biased(y, bias), weight)
+    return cast(Batch, images.restored(_biased(y, bias), weight))
 
 
 def conv1d(
-    input: Tensor,
+    input: Batch,
     weight: Tensor,
     bias: Tensor | None = None,
     stride: Size = 1,
     padding: Size | str = 0,
     dilation: Size = 1,
     groups: int = 1,
-) -> Tensor:
-    """[n, in, length] with a weight [out, in / groups, width]."""
-    return _convolve(Images(input, 1, "conv1d"), weight, bias, stride, padding, dilation, groups)
+) -> Batch:
+    """[n, in, length], or ragged items [length, in], with a weight [out, in / groups, width]."""
+    return _convolve("conv1d", 1, input, weight, bias, stride, padding, dilation, groups)
 
 
 def conv2d(
-    input: Tensor,
+    input: Batch,
     weight: Tensor,
     bias: Tensor | None = None,
     stride: Size = 1,
     padding: Size | str = 0,
     dilation: Size = 1,
     groups: int = 1,
-) -> Tensor:
-    """[n, in, height, width] with a weight [out, in / groups, rows, columns]."""
-    return _convolve(Images(input, 2, "conv2d"), weight, bias, stride, padding, dilation, groups)
+) -> Batch:
+    """[n, in, height, width] with a weight [out, in / groups, rows, columns].
+
+    Over ragged items [length, in, height], the rows slide along the length.
+    """
+    return _convolve("conv2d", 2, input, weight, bias, stride, padding, dilation, groups)
 
 
 def conv_transpose2d(
@@ -147,24 +156,21 @@ def _pair(value: Size, name: str) -> Pair:
     return first, second
 
 
-def _window(
-    image: Pair, kernel_size: Size, dilation: Size, padding: Size, stride: Size
-) -> ops.Window:
+def _settings(kernel_size: Size, dilation: Size, padding: Size, stride: Size) -> list[Pair]:
     size, margin = _pair(kernel_size, "kernel_size"), _pair(padding, "padding")
-    return layers.slide(
-        image, size, _pair(stride, "stride"), margin, margin, _pair(dilation, "dilation")
-    )
+    return [size, _pair(stride, "stride"), margin, margin, _pair(dilation, "dilation")]
 
 
 def unfold(
-    input: Tensor, kernel_size: Size, dilation: Size = 1, padding: Size = 0, stride: Size = 1
-) -> Tensor:
-    """im2col: [n, c, height, width] to [n, c * taps, windows]."""
-    images = Images(input, 2, "unfold")
-    seen = shapes.patches(images.node, _window(images.size, kernel_size, dilation, padding, stride))
-    _, channels, rows, columns, taps = seen.shape
-    shape = (*images.batch, channels * taps, rows * columns)
-    return result(reshape(shapes.permute(seen, (0, 1, 4, 2, 3)), shape), input)
+    input: Batch, kernel_size: Size, dilation: Size = 1, padding: Size = 0, stride: Size = 1
+) -> Batch:
+    """im2col: [n, c, height, width] to [n, c * taps, windows].
+
+    Ragged items [length, c, height] become [windows, c * taps].
+    """
+    images = as_images(input, 2, "unfold")
+    window = images.slide(*_settings(kernel_size, dilation, padding, stride))
+    return cast(Batch, images.unfolded(shapes.patches(images.node, window)))
 
 
 def fold(
@@ -177,7 +183,7 @@ def fold(
 ) -> Tensor:
     """col2im: [n, c * taps, windows] to [n, c, height, width], adding where windows overlap."""
     x, image = read(input), _pair(output_size, "output_size")
-    window = _window(image, kernel_size, dilation, padding, stride)
+    window = layers.slide(image, *_settings(kernel_size, dilation, padding, stride))
     (rows, columns), taps = window.positions, window.taps
     if x.rank not in (2, 3) or x.shape[-2] % taps or x.shape[-1] != rows * columns:
         raise ValueError(
@@ -236,16 +242,16 @@ class _Convolution(Layer):
     def reset_parameters(self) -> None:
         init._reset_weighted(self.weight, self.bias)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Batch) -> Batch:
         padding: Size | str = self.padding
         if self.padding_mode != "zeros":
+            if isinstance(input, Ragged):
+                raise ValueError(f"ragged batches are padded with zeros, not {self.padding_mode!r}")
             before, after = _margins(padding, self.kernel_size, self.stride, self.dilation)
             widths = [n for pair in zip(before[::-1], after[::-1], strict=True) for n in pair]
             input, padding = pad(input, widths, self.padding_mode), 0
-        images = Images(input, self._dimensions, type(self).__name__)
-        return _convolve(
-            images, self.weight, self.bias, self.stride, padding, self.dilation, self.groups
-        )
+        settings = self.weight, self.bias, self.stride, padding, self.dilation, self.groups
+        return _convolve(type(self).__name__, self._dimensions, input, *settings)
 
 
 class Conv1d(_Convolution):
@@ -280,7 +286,7 @@ class ConvTranspose2d(_Convolution):
         )
         self.output_padding = per_axis(output_padding, 2, "output_padding")
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
         assert not isinstance(self.padding, str)
         settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
         return conv_transpose2d(input, self.weight, self.bias, *settings)

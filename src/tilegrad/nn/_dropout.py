@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tilegrad._graph.node import cast, where, widen
 from tilegrad._runtime import effects
 from tilegrad._tensor.core import read, result
+from tilegrad._tensor.ragged import Batch, stepwise
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn._module import Layer
 
@@ -25,6 +26,7 @@ def _dropped(input: Tensor, p: float, training: bool, mask_shape: Sequence[int])
     return result(cast(where(kept, widen(x) * (1 / (1 - p) if p < 1 else 0), 0), x.dtype), input)
 
 
+@stepwise
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Zero each element with probability `p`, and scale the others to keep the mean."""
     return _dropped(input, p, training, read(input).shape)
@@ -46,7 +48,7 @@ class _Dropout(Layer):
 
 
 class Dropout(_Dropout):
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Batch) -> Batch:
         return dropout(input, self.p, self.training)
 
 

@@ -3,12 +3,15 @@
 import operator
 from collections.abc import Sequence
 
+from tilegrad._graph import layers, ops, runs, shapes
 from tilegrad._graph.node import Node, reshape
 from tilegrad._graph.ops import Pair
 from tilegrad._tensor.core import read, result
+from tilegrad._tensor.ragged import Ragged
 from tilegrad._tensor.tensor import Tensor
 
 Size = int | Sequence[int]
+_SWAP = 0, 2, 1, 3
 
 
 def per_axis(value: Size, dimensions: int, name: str) -> tuple[int, ...]:
@@ -41,7 +44,71 @@ class Images:
         values = (neutral, *per_axis(value, self.dimensions, name))
         return values[-2], values[-1]
 
+    @property
+    def described(self) -> str:
+        return str(list(self.input.shape))
+
+    def slide(self, *settings: Pair) -> ops.Window:
+        """The window with a size, stride, padding before and after, and dilation."""
+        return layers.slide(self.size, *settings)
+
     def restored(self, y: Node, *others: object) -> Tensor:
         """The result, with as many dimensions as the input."""
         shape = (*self.batch, y.shape[1], *y.shape[-self.dimensions :])
         return result(reshape(y, shape), self.input, *others)
+
+    def unfolded(self, seen: Node) -> Tensor:
+        """[n, c, p, q, taps] as a column for each window."""
+        _, channels, rows, columns, taps = seen.shape
+        shape = (*self.batch, channels * taps, rows * columns)
+        return result(reshape(shapes.permute(seen, (0, 1, 4, 2, 3)), shape), self.input)
+
+
+class RaggedImages:
+    """A ragged batch as one tall image, down which its sequences follow each other.
+
+    `slide` parts them, so that no window that counts sees two.
+    """
+
+    def __init__(self, input: Ragged, dimensions: int, what: str) -> None:
+        self.input, self.dimensions, self.described = input, dimensions, repr(input)
+        self._values = input._items(what, *("channels", "height")[:dimensions])
+        self._runs = input._runs
+
+    @property
+    def node(self) -> Node:
+        rows, channels, *height = self._values.shape
+        return shapes.permute(reshape(self._values, (1, rows, channels, *(height or [1]))), _SWAP)
+
+    def pair(self, value: Size, name: str, *, neutral: int = 1) -> Pair:
+        values = (*per_axis(value, self.dimensions, name), neutral)
+        return values[0], values[1]
+
+    def slide(self, *settings: Pair) -> ops.Window:
+        size, stride, before, after, dilation = settings
+        reach = dilation[0] * (size[0] - 1) + 1
+        layers.slide((reach, self.node.shape[3]), *settings)  # Refuses what makes no sense.
+        margins = before[0], after[0]
+        self._values, self._runs = runs.spaced(self._values, self._runs, reach, stride[0], margins)
+        image = self.node.shape[2:]
+        return layers.slide(image, size, stride, (0, before[1]), (0, after[1]), dilation)
+
+    def restored(self, y: Node, *others: object) -> Ragged:
+        y = shapes.permute(y, _SWAP)
+        return self.input._regrouped(
+            reshape(y, y.shape[1 : 2 + self.dimensions]), self._runs, *others
+        )
+
+    def unfolded(self, seen: Node) -> Ragged:
+        """[1, c, p, q, taps] as sequences of windows."""
+        _, channels, rows, columns, taps = seen.shape
+        y = reshape(shapes.permute(seen, (0, 2, 3, 1, 4)), (rows * columns, channels * taps))
+        each = self._runs
+        windows = runs.Runs(each.starts * columns, each.lengths * columns, each.steps * columns)
+        return self.input._regrouped(y, windows)
+
+
+def as_images(input: Tensor | Ragged, dimensions: int, what: str) -> Images | RaggedImages:
+    if isinstance(input, Ragged):
+        return RaggedImages(input, dimensions, what)
+    return Images(input, dimensions, what)

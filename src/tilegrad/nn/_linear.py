@@ -8,14 +8,17 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import apply, cast, detach, reshape, where, with_derivative
 from tilegrad._runtime import effects
 from tilegrad._tensor.core import read, result
+from tilegrad._tensor.ragged import Batch, Ragged, stepwise
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn import init
 from tilegrad.nn._module import Layer
 from tilegrad.nn._parameter import Parameter
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(input: Batch, weight: Tensor, bias: Tensor | None = None) -> Batch:
     """[..., in] times the transpose of [out, in], plus [out]."""
+    if isinstance(input, Ragged):
+        return input._with(linear(input._ending_in(weight.shape[1:], "linear"), weight, bias))
     x, w = read(input), read(weight)
     if w.rank != 2 or x.shape[-1:] != w.shape[1:]:
         raise ValueError(
@@ -40,6 +43,7 @@ def _padding_row(padding_idx: int | None, rows: int) -> int | None:
     return None if padding_idx is None else padding_idx % rows
 
 
+@stepwise
 def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
     """The rows of `weight` that `input` names. The row `padding_idx` gets no gradient."""
     tokens, table = read(input), read(weight)
@@ -95,7 +99,7 @@ class Linear(Layer):
     def reset_parameters(self) -> None:
         init._reset_weighted(self.weight, self.bias)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Batch) -> Batch:
         return linear(input, self.weight, self.bias)
 
 
@@ -131,5 +135,5 @@ class Embedding(Layer):
             table[self.padding_idx] = 0
             self.weight._load(table)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Batch) -> Batch:
         return embedding(input, self.weight, self.padding_idx)

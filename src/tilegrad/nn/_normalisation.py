@@ -11,6 +11,7 @@ from tilegrad._runtime import effects
 from tilegrad._tensor import factories
 from tilegrad._tensor.arithmetic import clamped
 from tilegrad._tensor.core import Dims, axes_of, integers, read, result
+from tilegrad._tensor.ragged import Batch, Ragged
 from tilegrad._tensor.reductions import vector_norm
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn import init
@@ -98,13 +99,16 @@ def _standardised(x: Node, axes: Sequence[int], eps: float) -> Node:
 
 
 def layer_norm(
-    input: Tensor,
+    input: Batch,
     normalized_shape: int | Sequence[int],
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
-) -> Tensor:
+) -> Batch:
     """Normalise over the trailing dimensions, which must be `normalized_shape`."""
+    if isinstance(input, Ragged):
+        steps = input._ending_in(integers([normalized_shape]), "layer norm")
+        return input._with(layer_norm(steps, normalized_shape, weight, bias, eps))
     x, shape = _floats(input, "layer norm", 0), integers([normalized_shape])
     given = [x.shape[-len(shape) :], *(each.shape for each in (weight, bias) if each is not None)]
     if any(each != shape for each in given):
@@ -243,7 +247,7 @@ class LayerNorm(_Affine):
         self.elementwise_affine = affine = elementwise_affine
         self._add_affine(self.normalized_shape, (affine, affine and bias), device, dtype)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Batch) -> Batch:
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
 

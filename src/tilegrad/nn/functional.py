@@ -30,6 +30,7 @@ from tilegrad.nn._losses import (
     smooth_l1_loss,
 )
 from tilegrad.nn._normalisation import batch_norm, group_norm, layer_norm, normalize
+from tilegrad.nn._over_time import max_over_time, mean_over_time
 from tilegrad.nn._padding import pad
 from tilegrad.nn._pooling import (
     adaptive_avg_pool1d,
@@ -73,8 +74,10 @@ __all__ = [
     "linear",
     "log_softmax",
     "logsigmoid",
+    "max_over_time",
     "max_pool1d",
     "max_pool2d",
+    "mean_over_time",
     "mish",
     "mse_loss",
     "nll_loss",

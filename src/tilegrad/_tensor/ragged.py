@@ -1,0 +1,177 @@
+"""Batches of sequences of different lengths."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+
+from tilegrad._graph import shapes
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import Node
+from tilegrad._graph.runs import Runs
+from tilegrad._runtime.storage import Array
+from tilegrad._runtime.trace import active_trace
+from tilegrad._tensor.core import read, result
+from tilegrad._tensor.factories import as_tensor, tensor
+from tilegrad._tensor.tensor import Tensor
+
+LEAST_ROWS = 32
+
+
+class Ragged:
+    """A batch of sequences, stored one after another. `tg.ragged` makes one."""
+
+    __slots__ = ("_lengths", "_starts", "_steps", "_values")
+
+    def __init__(self, values: Tensor, starts: Tensor, lengths: Tensor, steps: int) -> None:
+        self._values, self._starts, self._lengths, self._steps = values, starts, lengths, steps
+
+    @property
+    def lengths(self) -> Array:
+        return self._lengths.numpy().astype(np.int64)
+
+    @property
+    def dtype(self) -> DType:
+        return self._values.dtype
+
+    @property
+    def device(self) -> str:
+        return self._values.device
+
+    def __len__(self) -> int:
+        return len(self._lengths)
+
+    def __repr__(self) -> str:
+        shape = ", ".join(["length", *map(str, self._values.shape[1:])])
+        return f"ragged({len(self)} of [{shape}], dtype={self.dtype}, device='{self.device}')"
+
+    def tolist(self) -> list[Array]:
+        """The sequences, as NumPy arrays."""
+        values, runs = self._values.numpy(), zip(self._starts.tolist(), self.lengths, strict=True)
+        return [values[start : start + length] for start, length in runs]
+
+    def to(self, device: str) -> "Ragged":
+        return self._mapped(lambda part: part.to(device=device))
+
+    def cpu(self) -> "Ragged":
+        return self.to("cpu")
+
+    def detach(self) -> "Ragged":
+        return self._with(self._values.detach())
+
+    def relu(self) -> "Ragged":
+        return self._with(self._values.relu())
+
+    def sigmoid(self) -> "Ragged":
+        return self._with(self._values.sigmoid())
+
+    def tanh(self) -> "Ragged":
+        return self._with(self._values.tanh())
+
+    def softmax(self, dim: int, dtype: DType | None = None) -> "Ragged":
+        return self._with(self._values.softmax(self._feature_axis(dim), dtype))
+
+    def log_softmax(self, dim: int, dtype: DType | None = None) -> "Ragged":
+        return self._with(self._values.log_softmax(self._feature_axis(dim), dtype))
+
+    def _feature_axis(self, dim: int) -> int:
+        """Dimensions count as in [batch, length, features]."""
+        if dim in (0, 1) or dim <= -self._values.ndim:
+            raise ValueError(f"dimension {dim} of {self} is not one of its features; use dim=-1")
+        return dim - (dim > 0)
+
+    @property
+    def _runs(self) -> Runs:
+        return Runs(read(self._starts), read(self._lengths), self._steps)
+
+    def _with(self, values: Tensor) -> "Ragged":
+        return Ragged(values, self._starts, self._lengths, self._steps)
+
+    def _regrouped(self, values: Node, runs: Runs, *others: object) -> "Ragged":
+        parts = (result(x, self._values, *others) for x in (values, runs.starts, runs.lengths))
+        return Ragged(next(parts), next(parts), next(parts), runs.steps)
+
+    def _mapped(self, change: Callable[[Any], Any]) -> "Ragged":
+        values, starts, lengths = map(change, (self._values, self._starts, self._lengths))
+        return Ragged(values, starts, lengths, self._steps)
+
+    def _ending_in(self, features: tuple[int, ...], what: str) -> Tensor:
+        """The rows, for an operation over their last `features`."""
+        if self._values.shape[1:][-len(features) :] != features:
+            raise ValueError(f"this {what} layer takes {list(features)} features, unlike {self}")
+        return self._values
+
+    def _items(self, what: str, *features: str) -> Node:
+        """The rows, for an operation that takes items of shape [length, *features]."""
+        if self._values.ndim != 1 + len(features):
+            wanted = ", ".join(["length", *features])
+            raise ValueError(f"{what} takes ragged items of shape [{wanted}], not {self}")
+        return read(self._values)
+
+
+Batch = TypeVar("Batch", Tensor, Ragged)
+P = ParamSpec("P")
+
+
+def stepwise(
+    function: Callable[Concatenate[Tensor, P], Tensor],
+) -> Callable[Concatenate[Batch, P], Batch]:
+    """Let a function that treats every step of a sequence alike take ragged batches too."""
+
+    @functools.wraps(function)
+    def either(input: Any, *args: P.args, **kwargs: P.kwargs) -> Any:
+        if isinstance(input, Ragged):
+            return input._with(function(input._values, *args, **kwargs))
+        return function(input, *args, **kwargs)
+
+    return either
+
+
+def _bucket(steps: int) -> int:
+    """There are four sizes to each doubling, so a batch is on average a tenth filler."""
+    unit = 1 << max(steps.bit_length() - 3, 0)
+    return max(LEAST_ROWS, -(-steps // unit) * unit)
+
+
+def _common_features(items: list[Any]) -> tuple[int, ...]:
+    """An empty list has no features of its own, and goes with any."""
+    features = {item.shape[1:] for item in items if item.shape != (0,)} or {()}
+    if len(features) > 1 or any(not item.shape for item in items):
+        found = ", ".join(str(list(each)) for each in list({x.shape: 0 for x in items})[:6])
+        raise ValueError(
+            "the sequences of a ragged batch have shape [length] or [length, features], and may "
+            f"differ only in length; these include {found}"
+        )
+    common: tuple[int, ...] = features.pop()
+    return common
+
+
+def ragged(
+    sequences: Iterable[Any], device: str | None = None, *, dtype: DType | None = None
+) -> Ragged:
+    """A batch of lists, arrays or tensors of shape [length] or [length, features].
+
+    Gradients flow back to tensors that require them.
+    """
+    items = [each if isinstance(each, Tensor) else np.asarray(each) for each in sequences]
+    if not items:
+        raise ValueError("a ragged batch needs at least one sequence")
+    features = _common_features(items)
+    lengths = np.array([len(item) for item in items], np.int32)
+    rows = _bucket(int(np.maximum(lengths, 1).sum()))
+    tensors = [item for item in items if isinstance(item, Tensor)]
+    device = device or (tensors[0].device if tensors else None)
+    filled = [item for item in items if len(item)]
+    if filled and tensors and (active_trace.get() or any(x.requires_grad for x in tensors)):
+        parts = [as_tensor(item, dtype, device) for item in filled]
+        joined = shapes.concat([read(part) for part in parts], 0)
+        values = result(shapes.pad(joined, [0] * joined.rank, (rows, *features)), *parts)
+    else:
+        arrays = [x.numpy() if isinstance(x, Tensor) else x for x in filled or items]
+        blank = arrays[0].dtype if filled or features or tensors else np.int64
+        filler = np.zeros((rows - lengths.sum(), *features), blank)
+        packed = np.concatenate([*arrays[: len(filled)], filler])
+        values = tensor(packed, dtype=dtype, device=device)
+    starts = np.cumsum(lengths, dtype=np.int32) - lengths
+    return Ragged(values, tensor(starts, device=device), tensor(lengths, device=device), rows)
