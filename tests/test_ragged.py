@@ -1,5 +1,6 @@
 """Ragged batches, beside PyTorch working on one sequence at a time."""
 
+import contextlib
 import warnings
 
 import numpy as np
@@ -17,8 +18,9 @@ LENGTHS = [5, 1, 0, 11, 2, 7, 3]
 
 @pytest.fixture(autouse=True)
 def dirty(request):
-    name = request.getfixturevalue("device") if "device" in request.fixturenames else "cpu"
-    with dirty_memory(registry.device(name)):
+    with contextlib.ExitStack() as stack:
+        if "device" in request.fixturenames:
+            stack.enter_context(dirty_memory(registry.device(request.getfixturevalue("device"))))
         yield
 
 

@@ -45,7 +45,7 @@ class Runs:
         return self.starts.size
 
     def locate(self, rows: int) -> tuple[Node, Node, Node]:
-        """For each row: the last run that starts by then, the step in it, and whether it has one."""
+        """For each row: the last run to start by then, the step in it, and whether it has one."""
         row, run = shapes.iota((rows,), 0), constant(0, (rows,), DType.int32)
         for bit in reversed(range((self.count - 1).bit_length())):
             later = apply("minimum", run + (1 << bit), self.count - 1)

@@ -125,7 +125,7 @@ def stepwise(
             return input._with(function(input._values, *args, **kwargs))
         return function(input, *args, **kwargs)
 
-    return either
+    return either  # type: ignore[return-value]
 
 
 def _bucket(steps: int) -> int:

@@ -5,7 +5,7 @@ from typing import Self
 
 from tilegrad._graph import layers, shapes
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import apply, cast, detach, reshape, where, with_derivative
+from tilegrad._graph.node import Node, apply, cast, detach, reshape, where, with_derivative
 from tilegrad._runtime import effects
 from tilegrad._tensor.core import read, result
 from tilegrad._tensor.ragged import Batch, Ragged, stepwise
@@ -19,7 +19,8 @@ def linear(input: Batch, weight: Tensor, bias: Tensor | None = None) -> Batch:
     """[..., in] times the transpose of [out, in], plus [out]."""
     if isinstance(input, Ragged):
         return input._with(linear(input._ending_in(weight.shape[1:], "linear"), weight, bias))
-    x, w = read(input), read(weight)
+    x: Node = read(input)
+    w = read(weight)
     if w.rank != 2 or x.shape[-1:] != w.shape[1:]:
         raise ValueError(
             f"a linear layer with weight {list(w.shape)} ([out_features, in_features]) cannot take "
