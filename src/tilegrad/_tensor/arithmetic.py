@@ -44,6 +44,19 @@ def power(base: Operand, exponent: Operand) -> Node:
     return apply("pow", base, exponent)
 
 
+def rounded(x: Node) -> Node:
+    """Halves go to the even neighbour."""
+    if not x.dtype.is_floating_point:
+        return x
+    below = apply("floor", widen(x))
+    rest, odd = widen(x) - below, apply("ne", apply("floor", below * 0.5) * 2, below)
+    return cast(where((rest > 0.5) | (apply("eq", rest, 0.5) & odd), below + 1, below), x.dtype)
+
+
+def signs(x: Node) -> Node:
+    return cast(where(x > 0, 1, where(x < 0, -1, _flat(0, widen(x)))), x.dtype)
+
+
 def _flat(value: int, x: Node) -> Node:
     """A constant that still depends on `x`, whose gradient is then zero and not missing."""
     return where(constant(True, (), DType.bool), value, x)
@@ -162,19 +175,10 @@ class Arithmetic(Core):
         return result(-apply("floor", -x) if self.is_floating_point() else x, self)
 
     def round(self) -> "Tensor":
-        """Halves go to the even neighbour."""
-        x = self._read()
-        if not self.is_floating_point():
-            return result(x, self)
-        below = apply("floor", widen(x))
-        rest, odd = widen(x) - below, apply("ne", apply("floor", below * 0.5) * 2, below)
-        rounded = where((rest > 0.5) | (apply("eq", rest, 0.5) & odd), below + 1, below)
-        return result(cast(rounded, x.dtype), self)
+        return result(rounded(self._read()), self)
 
     def sign(self) -> "Tensor":
-        x = self._read()
-        signs = where(x > 0, 1, where(x < 0, -1, _flat(0, widen(x))))
-        return result(cast(signs, x.dtype), self)
+        return result(signs(self._read()), self)
 
     def clamp(self, min: "Other | None" = None, max: "Other | None" = None) -> "Tensor":
         low, high = (None if each is None else self._operand(each) for each in (min, max))

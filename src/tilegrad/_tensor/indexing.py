@@ -39,6 +39,27 @@ def checked_indices(indices: Node, size: int, device: Device, *, negative: bool 
     return where(indices < 0, indices + size, indices) if negative else indices
 
 
+def selected(x: Node, axis: int, indices: Node) -> Node:
+    """`x` with `axis` replaced by the axes of `indices`."""
+    taken = shapes.take(shapes.permute(x, [axis, *range(axis), *range(axis + 1, x.rank)]), indices)
+    new, end = indices.rank, indices.rank + axis
+    return shapes.permute(taken, [*range(new, end), *range(new), *range(end, taken.rank)])
+
+
+def gathered(x: Node, axis: int, indices: Node) -> Node:
+    """For each of `indices`, the element at its own place but for `axis`."""
+    sizes = enumerate(zip(indices.shape, x.shape, strict=False))
+    if indices.rank != x.rank or any(n > size for each, (n, size) in sizes if each != axis):
+        raise ValueError(
+            f"indices of shape {list(indices.shape)} cannot gather from {list(x.shape)}: "
+            f"they need as many dimensions, and no larger sizes but in dimension {axis}"
+        )
+    place = constant(0, (), DType.int32)
+    for each, size in enumerate(x.shape):
+        place = place * size + (indices if each == axis else shapes.iota(indices.shape, each))
+    return shapes.take(reshape(x, [x.size]), place)
+
+
 def _is_mask(item: object) -> bool:
     if isinstance(item, Core):
         return item.dtype is DType.bool
@@ -221,20 +242,9 @@ class Indexing(Updates):
         rows = checked_indices(
             reshape(read(index), [index.numel()]), self.shape[axis], self._device
         )
-        order = [axis, *(each for each in range(self.ndim) if each != axis)]
-        taken = shapes.take(shapes.permute(self._read(), order), rows)
-        return result(shapes.permute(taken, shapes.inverse(order)), self)
+        return result(selected(self._read(), axis, rows), self)
 
     def gather(self, dim: int, index: "Tensor") -> "Tensor":
         axis = axis_of(dim, self.shape, scalar=False)
-        sizes = enumerate(zip(index.shape, self.shape, strict=False))
-        if index.ndim != self.ndim or any(n > size for each, (n, size) in sizes if each != axis):
-            raise ValueError(
-                f"indices of shape {list(index.shape)} cannot gather from {list(self.shape)}: "
-                f"they need as many dimensions, and no larger sizes but in dimension {dim}"
-            )
         picks = checked_indices(read(index), self.shape[axis], self._device)
-        place = constant(0, (), DType.int32)
-        for each, size in enumerate(self.shape):
-            place = place * size + (picks if each == axis else shapes.iota(index.shape, each))
-        return result(shapes.take(reshape(self._read(), [self.numel()]), place), self)
+        return result(gathered(self._read(), axis, picks), self)

@@ -22,7 +22,7 @@ class Extremes(NamedTuple):
     indices: "Tensor"
 
 
-def _reversed_order(x: Node) -> Node:
+def reversed_order(x: Node) -> Node:
     """Its own inverse. Unlike negation, flipping an integer's bits cannot overflow."""
     return -x if x.dtype.is_floating_point else inverted(x)
 
@@ -54,6 +54,13 @@ def vector_norm(x: Node, p: float, axes: Axes) -> Node:
         return shapes.reduce("sum", widen(apply("ne", x, 0)), axes)
     total = shapes.reduce("sum", power(x if p == 2 else apply("abs", x), p), axes)
     return total if p == 1 else _root(total, p)
+
+
+def log_sum_exp(x: Node, axes: Axes) -> Node:
+    x = widen(x)
+    top = shapes.reduce("max" if x.size else "sum", detach(x), axes)
+    top = where(apply("abs", top) < math.inf, top, 0)
+    return apply("log", shapes.reduce("sum", apply("exp", x - top), axes)) + top
 
 
 def _variance(x: Node, axes: Axes, unbiased: bool | None, correction: float | None) -> Node:
@@ -132,10 +139,8 @@ class Reductions(Core):
         return self._reduced(norm, axes, keepdim, _statistic_type(self.dtype))
 
     def logsumexp(self, dim: Dims, keepdim: bool = False) -> "Tensor":
-        x, axes = widen(self._read()), axes_of(dim, self.shape)
-        top = shapes.reduce("max", detach(x), axes)
-        top = where(apply("abs", top) < math.inf, top, 0)
-        total = apply("log", shapes.reduce("sum", apply("exp", x - top), axes)) + top
+        axes = axes_of(dim, self.shape)
+        total = log_sum_exp(self._read(), axes)
         dtype = _statistic_type(self.dtype) if self.is_floating_point() else DType.float32
         return self._reduced(total, axes, keepdim, dtype)
 
@@ -146,14 +151,14 @@ class Reductions(Core):
 
     def amin(self, dim: Dims = (), keepdim: bool = False) -> "Tensor":
         axes = axes_of(dim, self.shape)
-        smallest = _reversed_order(shapes.reduce("max", _reversed_order(self._read()), axes))
+        smallest = reversed_order(shapes.reduce("max", reversed_order(self._read()), axes))
         return self._reduced(smallest, axes, keepdim, self.dtype)
 
     def argmax(self, dim: int | None = None, keepdim: bool = False) -> "Tensor":
         return self._place_of_largest(detach(self._read()), dim, keepdim)
 
     def argmin(self, dim: int | None = None, keepdim: bool = False) -> "Tensor":
-        return self._place_of_largest(_reversed_order(detach(self._read())), dim, keepdim)
+        return self._place_of_largest(reversed_order(detach(self._read())), dim, keepdim)
 
     def _place_of_largest(self, x: Node, dim: int | None, keepdim: bool) -> "Tensor":
         axes = axes_of(dim, self.shape)
@@ -174,7 +179,7 @@ class Reductions(Core):
             return result(apply("minimum", self._read(), dim._read()), self, dim)
         if dim is None:
             return self.amin((), keepdim)
-        return self._extremes(_reversed_order, dim, keepdim)
+        return self._extremes(reversed_order, dim, keepdim)
 
     def _extremes(self, order: Callable[[Node], Node], dim: int, keepdim: bool) -> Extremes:
         axes = axes_of([dim], self.shape)

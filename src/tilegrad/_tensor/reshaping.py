@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tilegrad._graph import shapes
-from tilegrad._graph.node import expand, reshape, where
+from tilegrad._graph.node import Node, expand, reshape, where
 from tilegrad._tensor.core import Core, Dims, axes_of, axis_of, integers, result
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 Sizes = int | Sequence[int]
 
 
-def _completed(sizes: Sequence[int], shape: Sequence[int]) -> list[int]:
+def completed(sizes: Sequence[int], shape: Sequence[int]) -> list[int]:
     """`sizes`, with its -1 replaced so that it has as many elements as `shape`."""
     total, known = math.prod(shape), math.prod(size for size in sizes if size != -1)
     if -1 in sizes and (sizes.count(-1) > 1 or known <= 0 or total % known):
@@ -26,9 +26,27 @@ def _completed(sizes: Sequence[int], shape: Sequence[int]) -> list[int]:
     return [total // known if size == -1 else size for size in sizes]
 
 
+def repeated(x: Node, counts: Sequence[int]) -> Node:
+    if len(counts) < x.rank or min(counts, default=0) < 0:
+        raise ValueError(
+            f"to repeat shape {list(x.shape)}, give a count from 0 up for every "
+            f"dimension, not {list(counts)}"
+        )
+    pairs = list(zip(counts, (1,) * (len(counts) - x.rank) + x.shape, strict=True))
+    spaced = reshape(x, [n for _, size in pairs for n in (1, size)])
+    copies = expand(spaced, [n for pair in pairs for n in pair])
+    return reshape(copies, [count * size for count, size in pairs])
+
+
+def flipped(x: Node, axes: Sequence[int]) -> Node:
+    starts = [size - 1 if axis in axes else 0 for axis, size in enumerate(x.shape)]
+    steps = [-1 if axis in axes else 1 for axis in range(x.rank)]
+    return shapes.strided(x, starts, steps, x.shape)
+
+
 class Reshaping(Core):
     def reshape(self, *shape: Sizes) -> "Tensor":
-        return self._view(reshape(self._read(), _completed(integers(shape), self.shape)))
+        return self._view(reshape(self._read(), completed(integers(shape), self.shape)))
 
     def view(self, *shape: Sizes) -> "Tensor":
         return self.reshape(*shape)
@@ -47,7 +65,7 @@ class Reshaping(Core):
 
     def unflatten(self, dim: int, sizes: Sequence[int]) -> "Tensor":
         shape, axis = self.shape, axis_of(dim, self.shape, scalar=False)
-        return self.reshape(*shape[:axis], *_completed(sizes, [shape[axis]]), *shape[axis + 1 :])
+        return self.reshape(*shape[:axis], *completed(sizes, [shape[axis]]), *shape[axis + 1 :])
 
     def squeeze(self, dim: Dims = None) -> "Tensor":
         axes = [] if dim in ((), []) else axes_of(dim, self.shape)
@@ -94,22 +112,11 @@ class Reshaping(Core):
         return self.expand(other.shape)
 
     def repeat(self, *repeats: Sizes) -> "Tensor":
-        counts = integers(repeats)
-        if len(counts) < self.ndim or min(counts, default=0) < 0:
-            raise ValueError(
-                f"to repeat shape {list(self.shape)}, give a count from 0 up for every "
-                f"dimension, not {list(counts)}"
-            )
-        pairs = list(zip(counts, (1,) * (len(counts) - self.ndim) + self.shape, strict=True))
-        spaced = reshape(self._read(), [n for _, size in pairs for n in (1, size)])
-        copies = expand(spaced, [n for pair in pairs for n in pair])
-        return result(reshape(copies, [count * size for count, size in pairs]), self)
+        return result(repeated(self._read(), integers(repeats)), self)
 
     def flip(self, *dims: Sizes) -> "Tensor":
         axes = axes_of(integers(dims), self.shape) if integers(dims) else []
-        starts = [size - 1 if axis in axes else 0 for axis, size in enumerate(self.shape)]
-        steps = [-1 if axis in axes else 1 for axis in range(self.ndim)]
-        return result(shapes.strided(self._read(), starts, steps, self.shape), self)
+        return result(flipped(self._read(), axes), self)
 
     def tril(self, diagonal: int = 0) -> "Tensor":
         return self._band(-math.inf, diagonal)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilegrad._backends.interface import Device
-from tilegrad._graph import shapes
 from tilegrad._graph.node import Node, cast, expand, reshape, widen
 from tilegrad._runtime.storage import Array, Storage, leaf
 from tilegrad._tensor.core import read, result
+from tilegrad._tensor.indexing import selected
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn._images import Size, per_axis
 from tilegrad.nn._module import Layer
@@ -19,9 +19,8 @@ _LINEAR_MODES = {"linear": 1, "bilinear": 2, "trilinear": 3}
 
 
 def _picked(x: Node, axis: int, places: Array, device: Device) -> Node:
-    order = [axis, *(each for each in range(x.rank) if each != axis)]
     rows = leaf(Storage.of(np.minimum(places, x.shape[axis] - 1).astype(np.int32), device))
-    return shapes.permute(shapes.take(shapes.permute(x, order), rows), shapes.inverse(order))
+    return selected(x, axis, rows)
 
 
 def _nearest(x: Node, axis: int, size: int, step: float, offset: float, device: Device) -> Node:

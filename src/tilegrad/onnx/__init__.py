@@ -1,0 +1,12 @@
+"""ONNX models: load one as a trainable module, or export a module for another runtime."""
+
+import importlib.util
+
+if importlib.util.find_spec("onnx") is None:
+    raise ModuleNotFoundError("ONNX needs an extra; run: pip install 'tilegrad[onnx]'", name="onnx")
+
+from tilegrad.onnx import backend
+from tilegrad.onnx._export import export
+from tilegrad.onnx._network import load
+
+__all__ = ["backend", "export", "load"]

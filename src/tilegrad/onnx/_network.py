@@ -1,0 +1,125 @@
+"""An ONNX model as a module: its initializers become parameters, under their own names."""
+
+import copy
+import dataclasses
+import os
+from collections import Counter
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from tilegrad import nn
+from tilegrad._graph.node import Node, cast
+from tilegrad._tensor.core import device_of, read
+from tilegrad._tensor.devices import named
+from tilegrad._tensor.factories import tensor
+from tilegrad._tensor.tensor import Tensor
+from tilegrad.onnx import _file
+from tilegrad.onnx._program import Program
+from tilegrad.onnx._scope import Scope
+
+
+def _untie(program: Program) -> None:
+    """Exporters store equal tensors once, but a new layer's zeros must not be learned as one."""
+    arrays, steps = program.arrays, []
+    uses = Counter(name for step in program.steps for name in step.inputs)
+    for step in program.steps:
+        if step.operator == "Identity" and step.inputs[0] in arrays:
+            arrays[step.outputs[0]] = arrays[step.inputs[0]]
+            continue
+        inputs = list(step.inputs)
+        for place, (name, kind) in enumerate(zip(step.inputs, step.kinds, strict=True)):
+            if kind is Tensor and name in arrays and uses[name] > 1:
+                uses[name] -= 1
+                inputs[place] = f"{name}:{uses[name]}"
+                arrays[inputs[place]] = arrays[name]
+        steps.append(dataclasses.replace(step, inputs=tuple(inputs)))
+    program.steps = steps
+
+
+class Network(nn.Module):
+    """`shapes` are those that the file declares for its inputs, with None for a free size."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        _untie(program)
+        self._program = program
+        self._places: dict[str, str] = {}
+        self.shapes = tuple(program.shapes.values())
+        uses = {use for step in program.steps for use in zip(step.inputs, step.kinds, strict=True)}
+        for name, array in list(program.arrays.items()):
+            if array.dtype != np.float32 or not array.ndim or (name, list) in uses:
+                continue
+            if (name, Tensor) in uses:
+                owner, key = self._place(name)
+                owner.register_buffer(key, tensor(program.arrays.pop(name)))
+            elif (name, Node) in uses:
+                owner, key = self._place(name)
+                owner.register_parameter(key, nn.Parameter(tensor(program.arrays.pop(name))))
+        self.eval()
+
+    def _place(self, name: str) -> tuple[nn.Module, str]:
+        """A dotted name makes a tree of modules. A part that is taken gets an underscore."""
+        owner: nn.Module = self
+        *parents, key = (part or "_" for part in name.split("."))
+        path = []
+        for part in parents:
+            while part not in owner._modules and hasattr(owner, part):
+                part += "_"
+            if part not in owner._modules:
+                owner.add_module(part, nn.Module())
+            owner = getattr(owner, part)
+            path.append(part)
+        while hasattr(owner, key):
+            key += "_"
+        self._places[name] = ".".join([*path, key])
+        return owner, key
+
+    def _run(self, inputs: tuple[Tensor, ...], wanted: list[str]) -> Any:
+        program = self._program
+        if len(inputs) != len(program.types):
+            raise TypeError(
+                f"{program.origin} takes {list(program.types)}, not {len(inputs)} inputs"
+            )
+        state: dict[str, Any] = {
+            name: attrgetter(path)(self) for name, path in self._places.items()
+        }
+        given = {}
+        for (name, dtype), x in zip(program.types.items(), map(read, inputs), strict=True):
+            given[name] = (
+                x if dtype.is_floating_point and x.dtype.is_floating_point else cast(x, dtype)
+            )
+        tensors = [*state.values(), *inputs]
+        scope = Scope(
+            device_of(*tensors) if tensors else named("cpu"), program.opset, self.training
+        )
+        outputs = tuple(map(scope.tensor, program.run(scope, given, state, wanted)))
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def forward(self, *inputs: Tensor) -> Any:
+        """The file's output, or a tuple of them."""
+        return self._run(inputs, self._program.outputs)
+
+    def logits(self, *inputs: Tensor) -> Tensor:
+        """The first output, from before the softmax if it ends in one."""
+        name = self._program.outputs[0]
+        for step in reversed(self._program.steps):
+            if name in step.outputs and step.operator in ("Softmax", "Identity"):
+                name = step.inputs[0]
+        logits: Tensor = self._run(inputs, [name])
+        return logits
+
+
+def program_of(path_or_model: str | os.PathLike[str] | onnx.ModelProto) -> Program:
+    if isinstance(path_or_model, onnx.ModelProto):
+        return Program(copy.deepcopy(path_or_model), "the ONNX model", None)
+    path = Path(path_or_model)
+    return Program(_file.parsed(path), str(path), path.parent)
+
+
+def load(path_or_model: str | os.PathLike[str] | onnx.ModelProto) -> Network:
+    """A module on the CPU, in eval mode. After `train()`, batch norm and dropout train too."""
+    return Network(program_of(path_or_model))

@@ -1,0 +1,139 @@
+"""Matrix products, normalisations and dropout."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilegrad._graph import layers, shapes
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import Node, apply, cast, constant, reshape, where, widen
+from tilegrad._runtime import effects
+from tilegrad._tensor.core import axis_of
+from tilegrad._tensor.reductions import vector_norm
+from tilegrad._tensor.tensor import Tensor
+from tilegrad.onnx._scope import Scope
+
+
+def gemm(
+    a: Node,
+    b: Node,
+    c: Node | None = None,
+    *,
+    alpha: float = 1,
+    beta: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+) -> Node:
+    a, b = (shapes.transposed(x) if flip else x for x, flip in ((a, transA), (b, transB)))
+    y = layers.matmul(a, b, effects.precision()) * alpha
+    return layers.add_bias(y, c * beta) if c and beta else y
+
+
+def batch_normalization(
+    scope: Scope,
+    x: Node,
+    scale: Node,
+    bias: Node,
+    running_mean: Tensor,
+    running_variance: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+    spatial: int = 1,
+) -> list[Node]:
+    """ONNX's running variance, unlike PyTorch's, follows the biased one."""
+    if not spatial:
+        raise ValueError("spatial=0 is not supported; export with a newer opset")
+    running = running_mean, running_variance
+    statistics = [each._read() for each in running]
+    scale, bias, mean, variance = (
+        layers.per_channel(v, x.rank) for v in (scale, bias, *statistics)
+    )
+    if not (training_mode if scope.training is None else scope.training):
+        factor = scale / apply("sqrt", variance + epsilon)
+        return [cast(apply("fma", widen(x), factor, bias - mean * factor), x.dtype), *statistics]
+    if x.size < 2 * x.shape[1]:
+        raise ValueError(
+            f"in training, batch norm needs more than one value per channel, unlike in "
+            f"{list(x.shape)}; use a larger batch, drop the last one, or call .eval()"
+        )
+    latest = layers.moments(x, [0, *range(2, x.rank)])
+    pairs = zip(statistics, latest, strict=True)
+    statistics = [old * momentum + reshape(new, old.shape) * (1 - momentum) for old, new in pairs]
+    y = scope.tensor(layers.normalise(x, *latest, scale, bias, epsilon))._read()
+    if scope.training:
+        effects.write({each._cell(): new for each, new in zip(running, statistics, strict=True)})
+    return [y, *statistics]
+
+
+def _standardised(x: Node, axes: Sequence[int], epsilon: float) -> tuple[Node, Node, Node]:
+    """With the mean and the inverse deviation."""
+    mean, variance = layers.moments(widen(x), axes)
+    one, zero = constant(1, mean.shape), constant(0, mean.shape)
+    y = layers.normalise(widen(x), mean, variance, one, zero, epsilon)
+    return y, mean, 1 / apply("sqrt", variance + epsilon)
+
+
+def layer_normalization(
+    x: Node,
+    scale: Node,
+    bias: Node | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[Node]:
+    y, *statistics = _standardised(x, range(axis_of(axis, x.shape), x.rank), epsilon)
+    return [cast(y * scale + bias if bias else y * scale, x.dtype), *statistics]
+
+
+def group_normalization(
+    x: Node, scale: Node, bias: Node, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Node:
+    groups = reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
+    y = reshape(_standardised(groups, range(2, groups.rank), epsilon)[0], x.shape)
+    return cast(y * layers.per_channel(scale, x.rank) + layers.per_channel(bias, x.rank), x.dtype)
+
+
+def instance_normalization(x: Node, scale: Node, bias: Node, *, epsilon: float = 1e-5) -> Node:
+    return group_normalization(x, scale, bias, num_groups=x.shape[1], epsilon=epsilon)
+
+
+def lp_normalization(x: Node, *, axis: int = -1, p: int = 2) -> Node:
+    norm = vector_norm(x, p, [axis_of(axis, x.shape)])
+    return x / where(apply("eq", norm, 0), 1, norm)
+
+
+def local_response_normalization(
+    x: Node, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1
+) -> Node:
+    """The window slides over channels, which stand in for an image's rows."""
+    squares = reshape(widen(x) * x, (x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])))
+    margins = ((size - 1) // 2, 0), (size // 2, 0)
+    window = layers.slide(squares.shape[2:], (size, 1), (1, 1), *margins, (1, 1))
+    sums = reshape(layers.sum_pool(squares, window), x.shape)
+    return cast(x * apply("pow", sums * (alpha / size) + bias, -beta), x.dtype)
+
+
+def dropout(
+    scope: Scope, x: Node, ratio: float = 0.5, training_mode: bool = False, *, seed: int = 0
+) -> list[Node]:
+    """Masks come from `tg.manual_seed`: ONNX leaves open what its `seed` would draw."""
+    if not (training_mode if scope.training is None else scope.training) or ratio == 0:
+        return [x, constant(True, x.shape, DType.bool)]
+    kept = effects.draw(x.shape, scope.device) >= ratio
+    return [cast(where(kept, widen(x) * (1 / (1 - ratio)), 0), x.dtype), kept]
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "BatchNormalization": batch_normalization,
+    "Dropout": dropout,
+    "Gemm": gemm,
+    "GroupNormalization": group_normalization,
+    "InstanceNormalization": instance_normalization,
+    "LRN": local_response_normalization,
+    "LayerNormalization": layer_normalization,
+    "LpNormalization": lp_normalization,
+    "MatMul": lambda a, b: layers.matmul(a, b, effects.precision()),
+}

@@ -1,0 +1,71 @@
+"""What operators may ask of the forward pass that they are part of.
+
+Models compute shapes with the same operators as data. So small values that follow from constants
+and shapes alone are worked out while the graph is built, and everything else runs on the device.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from tilegrad._backends.interface import Device
+from tilegrad._compiler.request import check_size
+from tilegrad._graph import dtypes, reference
+from tilegrad._graph.node import Node, ancestry, constant
+from tilegrad._runtime.storage import Array, Storage, leaf
+from tilegrad._tensor.tensor import Tensor
+
+MOST_FOLDED = 1024
+
+
+class Scope:
+    """`training` is the module's mode, or None to do as the file says.
+
+    `outputs` is how many results the present node takes. If its first input comes from the
+    model's, `rebatching` is the batch size that the file declares and the actual one.
+    """
+
+    def __init__(self, device: Device, opset: int, training: bool | None) -> None:
+        self.device, self.opset, self.training = device, opset, training
+        self.outputs = 1
+        self.rebatching: tuple[int | None, ...] | None = None
+        self.known: dict[Node, Array] = {}
+
+    def constant(self, values: Any) -> Node:
+        array = np.asarray(values)
+        dtype = dtypes.from_numpy(array.dtype)
+        array = array.astype(dtypes.to_numpy(dtype), copy=False)
+        if array.size == 1:
+            node = constant(array.item(), array.shape, dtype)
+        else:
+            node = leaf(Storage.of(array, self.device))
+        if array.size <= MOST_FOLDED:
+            self.known[node] = array
+        return node
+
+    def value(self, x: Node) -> Any:
+        """As Python numbers. A compiled function can have only those that are known."""
+        return (self.known[x] if x in self.known else self.tensor(x)).tolist()
+
+    def tensor(self, x: Node) -> Tensor:
+        check_size(x.shape, x.size)
+        return Tensor._result(x, self.device)
+
+    def settled(self, x: Node, *, from_known: bool) -> Node:
+        """An operator's result: folded, or computed now, or left in the trace."""
+        if x in self.known:
+            return x
+        nodes = ancestry([x]) if from_known else []
+        if nodes and all(
+            n.size <= MOST_FOLDED and (n.data is None or n in self.known) for n in nodes
+        ):
+            given = {node: self.known[node] for node in nodes if node in self.known}
+            array = reference.evaluate([x], given)[0]
+            return self.constant(array.astype(dtypes.to_numpy(x.dtype)))
+        return self.tensor(x)._read()
+
+    def rebatched(self, x: Node, shape: list[int]) -> list[int]:
+        """A new shape for `x` that kept the batch axis in the file keeps it at any size."""
+        if self.rebatching and (*shape[:1], *x.shape[:1]) == self.rebatching:
+            return [x.shape[0], *shape[1:]]
+        return shape
