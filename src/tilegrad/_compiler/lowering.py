@@ -24,6 +24,7 @@ from tilegrad._kernels.matmul.problem import Product, products
 from tilegrad._kernels.pointwise import Evaluator, narrowed
 from tilegrad._kernels.scatter import Sort, SortByRow
 from tilegrad._kernels.sparse import SparsePass, sparse_kernel
+from tilegrad._kernels.sparse_rare import rare_kernel
 from tilegrad._kernels.tiles import TileTransform, transform_kernel
 from tilegrad._kernels.views import View, unsqueeze
 
@@ -68,7 +69,8 @@ class Lowering:
             return [transform_kernel(head, evaluator, self.views[head], self.machine)]
         if isinstance(head.op, SparsePass):
             gradient, dense = map(self._operand, head.inputs)
-            return [sparse_kernel(head, gradient, dense, self.views[head], self.machine)]
+            build = rare_kernel if head.op.rare else sparse_kernel
+            return [build(head, gradient, dense, self.views[head], self.machine)]
         if isinstance(head.op, SortByRow):
             (indices,), out = head.inputs, self.views[head].buffer
             sort = Sort(head.op.rows, lambda i, guard: evaluator.at(indices, (i,), guard), out)

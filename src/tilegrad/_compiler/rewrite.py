@@ -11,7 +11,7 @@ from tilegrad._compiler.layout import CHANNELS_LAST, Layouts
 from tilegrad._compiler.recompute import recomputed
 from tilegrad._compiler.request import Entry, Request, Write, unpack
 from tilegrad._compiler.roots import MOST_READS
-from tilegrad._compiler.sparsity import is_worth_skipping_zeros
+from tilegrad._compiler.sparsity import is_rare, is_worth_skipping_zeros
 from tilegrad._compiler.unpooling import sum_over_winners
 from tilegrad._compiler.winograd import choose_tile, winograd
 from tilegrad._graph import ops, shapes
@@ -124,7 +124,7 @@ class Rewriter:
             if is_stem(node, op):
                 return space_to_depth(node, op, self._convolution)
         elif not self.target.machine.gpu and is_worth_skipping_zeros(node, op):
-            return cast(self._skipping_zeros(in_float32(node, op)), node.dtype)
+            return cast(self._skipping_zeros(in_float32(node, op), is_rare(node)), node.dtype)
         elif self.winograd and (side := choose_tile(node, op, self.target.machine)):
             return cast(winograd(in_float32(node, op), side, self._convolution), node.dtype)
         first, second = node.inputs
@@ -143,7 +143,7 @@ class Rewriter:
             self._input_gradients[first] = result
         return result
 
-    def _skipping_zeros(self, node: Node) -> Node:
+    def _skipping_zeros(self, node: Node, rare: bool) -> Node:
         op, (first, second) = node.op, node.inputs
         assert isinstance(op, ops.ConvPass)
 
@@ -154,11 +154,11 @@ class Rewriter:
 
         if isinstance(op, ops.ConvWeightGrad):
             inputs = self._images(second, op.precision), packed(self._with_borders(node, op)[0])
-            return Node(SparseWeightGrad(op.window), inputs, node.shape, node.dtype)
+            return Node(SparseWeightGrad(op.window, rare), inputs, node.shape, node.dtype)
         rows, columns = overhang(op.window, node.shape[2:])
         shape = *node.shape[:2], node.shape[2] + sum(rows), node.shape[3] + sum(columns)
         inputs = self._images(first, op.precision), packed(second)
-        padded = Node(SparseInputGrad(op.window), inputs, shape, node.dtype)
+        padded = Node(SparseInputGrad(op.window, rare), inputs, shape, node.dtype)
         return shapes.strided(padded, (0, 0, rows[0], columns[0]), (1,) * 4, node.shape)
 
     def _with_borders(self, node: Node, op: ops.ConvPass) -> tuple[Node, ops.ConvPass]:

@@ -34,11 +34,18 @@ def _share_of_maxima(condition: Node) -> float:
     return winners.size / condition.size if is_maximum else 1
 
 
+def _gradient_density(node: Node) -> float:
+    return density(node.inputs[isinstance(node.op, ops.ConvWeightGrad)])
+
+
+def is_rare(node: Node) -> bool:
+    return _gradient_density(node) <= 1 / 8
+
+
 def is_worth_skipping_zeros(node: Node, op: ops.ConvPass) -> bool:
     """A term costs about twice what it does in a dense product, if a window's rows are long."""
     if isinstance(op, ops.Conv) or op.groups > 1 or op.window.dilation != (1, 1):
         return False
-    gradient = node.inputs[isinstance(op, ops.ConvWeightGrad)]
     run = op.window.size[1] * node.shape[1]
-    long = run % 8 == 0 and run * op.window.size[0] >= 128
-    return long and density(gradient) <= 1 / 4
+    long = run * op.window.size[0] >= 128
+    return long and (is_rare(node) or (run % 8 == 0 and _gradient_density(node) <= 1 / 4))

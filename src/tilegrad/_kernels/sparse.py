@@ -24,9 +24,13 @@ from tilegrad._kernels.views import View
 
 @dataclass(frozen=True)
 class SparsePass(ops.Op):
-    """The inputs are the gradient and the dense operand. Windows are neither padded nor dilated."""
+    """The inputs are the gradient and the dense operand. Windows are neither padded nor dilated.
+
+    If the terms are `rare`, the kernel is that of `sparse_rare`.
+    """
 
     window: ops.Window
+    rare: bool
 
 
 @dataclass(frozen=True)
