@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tilegrad import nn, optim
+from tilegrad import blas, nn, optim
 from tilegrad._backends.interface import DeviceError
 from tilegrad._graph.dtypes import DType as dtype
 from tilegrad._tensor.devices import devices, manual_seed, set_num_threads, synchronize
@@ -123,6 +123,7 @@ __all__ = [
     "argmin",
     "as_tensor",
     "bfloat16",
+    "blas",
     "bmm",
     "bool",
     "cat",

@@ -59,6 +59,8 @@ SPARSE = {
     "largest": _case(largest, IMAGES, FILTERS, {"padding": 1}),
     "largest_over_time": _case(largest, SEQUENCES, PHRASES, {}, relu=True),
     "long_rows": _case(largest, (2, 296, 1, 20), (1, 296, 1, 5), {"stride": (1, 2)}),
+    "one_tall_image": _case(largest, (1, 47, 61, 1), (20, 47, 3, 1), {"stride": (2, 1)}),
+    "rows_narrower_than_a_vector": _case(largest, (2, 7, 45, 2), (32, 7, 19, 1), {}),
     "tied_everywhere": _case(tied_everywhere),
 }
 DENSE = {
@@ -75,7 +77,8 @@ def sparse_launches(case):
     with mock.patch.object(device, "record", wraps=device.record) as record:
         harness.check(case.graph(), device)
     names = [step.kernel.name for call in record.call_args_list for step in call.args[0]]
-    return sorted(name.rpartition("_")[0] for name in names if name.startswith("sparse_"))
+    skipping = [name for name in names if name.startswith(("sparse_", "rare_"))]
+    return sorted(name.split("_")[1] for name in skipping)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +88,7 @@ def sparse_launches(case):
 def test_backward_passes_that_skip_zeros_match_the_reference(name, cores, monkeypatch):
     if cores:
         monkeypatch.setattr(registry.device("cpu"), "target", CpuTarget(jit.AVX2, cores))
-    assert sparse_launches(SPARSE[name]) == ["sparse_input_grad", "sparse_weight_grad"]
+    assert sparse_launches(SPARSE[name]) == ["input", "weight"]
 
 
 @pytest.mark.parametrize("name", DENSE)

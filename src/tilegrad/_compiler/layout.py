@@ -10,6 +10,7 @@ from tilegrad._graph import ops
 from tilegrad._graph.node import Node
 from tilegrad._graph.ops import Shape
 from tilegrad._graph.shapes import squeezed
+from tilegrad._kernels.scan import TiledScan
 from tilegrad._kernels.scatter import SortByRow, SumRows
 from tilegrad._kernels.sparse import SparsePass
 from tilegrad._kernels.tiles import TileTransform
@@ -83,6 +84,12 @@ class Layouts:
         source = self.strided(node.inputs[0])
         return source and _through_view(node, source)
 
+    def is_packed(self, node: Node, order: Shape) -> bool:
+        """Whether `node` lies without gaps, its axes in `order`."""
+        view, wanted = self.strided(node), dense_strides(node.shape, order)
+        long = [axis for axis, size in enumerate(node.shape) if size > 1]
+        return view is not None and all(view.strides[axis] == wanted[axis] for axis in long)
+
     def _choose(self, node: Node) -> tuple[Shape, int]:
         plain = tuple(range(node.rank))
         match node.op:
@@ -100,7 +107,9 @@ class Layouts:
                 return (0, 2, 3, 4, 1), _FIRM
             case ops.Fold():
                 return CHANNELS_LAST, _FIRM
-            case ops.MatMul() | SortByRow() | SumRows() | ops.Take() | ops.ReduceRuns():
+            case (
+                ops.MatMul() | SortByRow() | SumRows() | TiledScan() | ops.Take() | ops.ReduceRuns()
+            ):
                 return plain, _WEAK
             case ops.Expand() | ops.Constant() | ops.Iota() | ops.Random():
                 return plain, _ANY

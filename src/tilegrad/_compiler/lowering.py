@@ -22,6 +22,7 @@ from tilegrad._kernels.map import map_kernel
 from tilegrad._kernels.matmul.epilogue import FusedEpilogue, PartialSums
 from tilegrad._kernels.matmul.problem import Product, products
 from tilegrad._kernels.pointwise import Evaluator, narrowed
+from tilegrad._kernels.scan import TiledScan, scan_kernel
 from tilegrad._kernels.scatter import Sort, SortByRow
 from tilegrad._kernels.sparse import SparsePass, sparse_kernel
 from tilegrad._kernels.sparse_rare import rare_kernel
@@ -67,6 +68,8 @@ class Lowering:
         evaluator = Evaluator(fused.sources, {})
         if isinstance(head.op, TileTransform):
             return [transform_kernel(head, evaluator, self.views[head], self.machine)]
+        if isinstance(head.op, TiledScan):
+            return [scan_kernel(head, evaluator, self.views[head])]
         if isinstance(head.op, SparsePass):
             gradient, dense = map(self._operand, head.inputs)
             build = rare_kernel if head.op.rare else sparse_kernel

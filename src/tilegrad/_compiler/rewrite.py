@@ -11,6 +11,7 @@ from tilegrad._compiler.layout import CHANNELS_LAST, Layouts
 from tilegrad._compiler.recompute import recomputed
 from tilegrad._compiler.request import Entry, Request, Write, unpack
 from tilegrad._compiler.roots import MOST_READS
+from tilegrad._compiler.scans import tiled
 from tilegrad._compiler.sparsity import is_rare, is_worth_skipping_zeros
 from tilegrad._compiler.unpooling import sum_over_winners
 from tilegrad._compiler.winograd import choose_tile, winograd
@@ -78,6 +79,8 @@ class Rewriter:
             (values, indices), rows = inputs, node.shape[0]
             table = Node(SortByRow(rows), (indices,), (rows + 1 + 3 * indices.size,), DType.int32)
             return Node(SumRows(), (values, table), node.shape, node.dtype)
+        if isinstance(node.op, ops.Scan):
+            return tiled(node, node.op, self.target.machine)
         if isinstance(node.op, ops.MatMul):
             operands = [self._matrix(each, node.op.precision) for each in inputs]
             return Node(node.op, operands, node.shape, node.dtype)
@@ -149,8 +152,9 @@ class Rewriter:
 
         def packed(x: Node) -> Node:
             x = self._settle(x)
-            stored = not isinstance(x.op, ops.View) and self.layouts.order(x) == CHANNELS_LAST
-            return x if stored else self._arranged(x, CHANNELS_LAST)
+            return (
+                x if self.layouts.is_packed(x, CHANNELS_LAST) else self._arranged(x, CHANNELS_LAST)
+            )
 
         if isinstance(op, ops.ConvWeightGrad):
             inputs = self._images(second, op.precision), packed(self._with_borders(node, op)[0])

@@ -12,6 +12,7 @@ from tilegrad._graph import ops
 from tilegrad._graph.node import Node
 from tilegrad._graph.ops import Shape
 from tilegrad._graph.shapes import squeezed
+from tilegrad._kernels.scan import TiledScan
 from tilegrad._kernels.scatter import SortByRow, SumRows
 from tilegrad._kernels.sparse import SparsePass
 from tilegrad._kernels.tiles import Tile, TileTransform
@@ -47,7 +48,7 @@ def reads_in_place(node: Node) -> bool:
 
 
 def has_own_kernel(node: Node) -> bool:
-    return reads_in_place(node) or isinstance(node.op, SortByRow | TileTransform)
+    return reads_in_place(node) or isinstance(node.op, SortByRow | TileTransform | TiledScan)
 
 
 def base_of(node: Node) -> Node:
@@ -57,7 +58,12 @@ def base_of(node: Node) -> Node:
 
 
 def operand_bases(nodes: Iterable[Node]) -> set[Node]:
-    return {base_of(x) for n in nodes if reads_in_place(n) for x in n.inputs}
+    """What must be stored, since a kernel's inner loop reads it."""
+    return {base_of(x) for node in nodes for x in _operands(node)}
+
+
+def _operands(node: Node) -> Sequence[Node]:
+    return node.inputs if reads_in_place(node) else node.inputs[: isinstance(node.op, TiledScan)]
 
 
 def _is_free(node: Node) -> bool:

@@ -176,6 +176,20 @@ class ReduceRuns(Op):
 
 
 @dataclass(frozen=True)
+class Scan(Op):
+    """Along each run of rows, row = step(the row before @ weights + bias, the row before, given).
+
+    The inputs are weights [depth, gates, hidden], bias [gates, hidden], given [rows, *, hidden],
+    initial [runs, fields, hidden], starts and lengths. The result is [rows + runs, fields, hidden]:
+    the initial rows come last, and rows outside every run are undefined. The product takes the
+    first `depth` elements of a row. `step` is elementwise, on lists with a node for each field.
+    """
+
+    step: Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], Sequence[Any]]
+    reverse: bool
+
+
+@dataclass(frozen=True)
 class Contraction(Op):
     """Products of two inputs rounded to `precision`, summed in float32."""
 

@@ -117,6 +117,8 @@ def _compute(node: Node, inputs: Sequence[Array]) -> Any:
             return _REDUCTIONS[kind](x, axes, keepdims=True)
         case ops.ReduceRuns(kind):
             return [_reduce_run(kind, x, *run) for run in zip(*inputs[1:], strict=True)]
+        case ops.Scan() as op:
+            return _scan(op, *inputs)
         case ops.MatMul(precision):
             return held_as(x, precision) @ held_as(inputs[1], precision)
         case ops.ConvPass(precision) as op:
@@ -138,6 +140,21 @@ def _reduce_run(kind: str, x: Array, start: int, length: int) -> Any:
         return np.full(x.shape[1], -1 if kind == "argmax" else 0)
     (result,) = _REDUCTIONS[kind](x[start : start + length], (0,), keepdims=True)
     return result + start if kind == "argmax" else result
+
+
+def _scan(op: ops.Scan, *inputs: Array) -> Array:
+    weights, bias, given, initial, starts, lengths = inputs
+    result = np.concatenate([np.zeros((len(given), *initial.shape[1:])), initial])
+    for before, start, length in zip(initial, starts, lengths, strict=True):
+        for row in range(start, start + length)[:: -1 if op.reverse else 1]:
+            sums = np.tensordot(before.ravel()[: len(weights)], weights, 1) + bias
+            parts = [
+                {Node(ops.Input(), (), x.shape, DType.float32): x for x in fields}
+                for fields in (sums, before, given[row])
+            ]
+            result[row] = evaluate(op.step(*map(list, parts)), parts[0] | parts[1] | parts[2])
+            before = result[row]
+    return result
 
 
 def _grid(starts: Shape, steps: Shape, shape: Shape) -> Any:

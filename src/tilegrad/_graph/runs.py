@@ -44,6 +44,11 @@ class Runs:
     def count(self) -> int:
         return self.starts.size
 
+    @property
+    def are_equal(self) -> bool:
+        """Whether they come from a padded tensor, and so leave no filler."""
+        return isinstance(self.lengths.op, ops.Constant)
+
     def locate(self, rows: int) -> tuple[Node, Node, Node]:
         """For each row: the last run to start by then, the step in it, and whether it has one."""
         row, run = shapes.iota((rows,), 0), constant(0, (rows,), DType.int32)

@@ -89,7 +89,7 @@ class Evaluator:
                 return narrowed(at[axis].value(), node.dtype)
             case ops.Elementwise(name):
                 return self._elementwise(node, name, at, guard)
-            case ops.Arrange() | ops.After():
+            case ops.Arrange() | ops.After() | ops.Alias():
                 return self.at(node.inputs[0], at, guard)
             case ops.View():
                 return self.at(node.inputs[0], behind_view(node, at), guard)

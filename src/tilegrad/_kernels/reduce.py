@@ -155,6 +155,8 @@ Deliver = Callable[[tl.Index, tl.Index, State], None]
 class _CpuSkeleton:
     """A task takes some columns of one piece, small enough to stay in the cache meanwhile."""
 
+    STRETCH = 32
+
     def __init__(self, reduction: Reduction) -> None:
         self.reduction = r = reduction
         self.column_lanes, self.position_lanes = (r.lanes, 1) if r.along_kept else (1, r.lanes)
@@ -173,13 +175,26 @@ class _CpuSkeleton:
             last = tl.least(first + self.task_columns, self.columns)
             with tl.loop("column", last, start=first) as vector:
                 column = vector * self.column_lanes + tl.lane(self.column_lanes)
-                running = Running(r.totals, r.lanes)
-                with tl.loop("step", stop, start=start) as step:
-                    position = step * self.position_lanes + tl.lane(self.position_lanes)
-                    r.read(column, position, True)(running)
-                state = running.get()
+                if r.along_kept or self.piece_steps <= 2 * self.STRETCH:
+                    state = self._sweep(column, start, stop)
+                else:
+                    state = self._in_stretches(column, start, stop)
                 deliver(piece, column, state if r.along_kept else r.totals.merge_lanes(state))
         return kernel
+
+    def _sweep(self, column: tl.Index, start: tl.Index, stop: tl.Index) -> State:
+        running = Running(self.reduction.totals, self.reduction.lanes)
+        with tl.loop("step", stop, start=start) as step:
+            position = step * self.position_lanes + tl.lane(self.position_lanes)
+            self.reduction.read(column, position, True)(running)
+        return running.get()
+
+    def _in_stretches(self, column: tl.Index, start: tl.Index, stop: tl.Index) -> State:
+        """One more level to the tree of sums, so that few roundings follow each other."""
+        running = Running(self.reduction.totals, self.reduction.lanes)
+        with tl.loop("stretch", stop, start=start, step=self.STRETCH) as first:
+            running.merge(self._sweep(column, first, first + tl.least(stop - first, self.STRETCH)))
+        return running.get()
 
 
 class _GpuSkeleton:

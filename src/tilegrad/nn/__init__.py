@@ -44,12 +44,16 @@ from tilegrad.nn._pooling import (
     MaxPool1d,
     MaxPool2d,
 )
+from tilegrad.nn._recurrent import GRU, LSTM, RNN
 from tilegrad.nn._resizing import Upsample
 from tilegrad.nn._shaping import Flatten, Identity, Unflatten
 
 __all__ = [
     "ELU",
     "GELU",
+    "GRU",
+    "LSTM",
+    "RNN",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
     "AdaptiveMaxPool1d",

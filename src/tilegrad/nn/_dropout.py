@@ -10,13 +10,13 @@ from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn._module import Layer
 
 
-def _check_probability(p: float) -> None:
+def check_probability(p: float) -> None:
     if not 0 <= p <= 1:
         raise ValueError(f"a dropout probability lies between 0 and 1, unlike {p}")
 
 
 def _dropped(input: Tensor, p: float, training: bool, mask_shape: Sequence[int]) -> Tensor:
-    _check_probability(p)
+    check_probability(p)
     if not training or p == 0:
         return input
     x = read(input)
@@ -43,7 +43,7 @@ def dropout2d(
 class _Dropout(Layer):
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__()
-        _check_probability(p)
+        check_probability(p)
         self.p, self.inplace = p, inplace
 
 

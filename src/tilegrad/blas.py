@@ -1,0 +1,142 @@
+"""BLAS's routines, on any device and with gradients.
+
+They take slices of larger matrices, and return new tensors instead of overwriting an argument.
+"""
+
+from tilegrad._graph import layers, shapes
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import (
+    Node,
+    Operand,
+    apply,
+    cast,
+    constant,
+    detach,
+    reshape,
+    result_type,
+    where,
+    widen,
+    with_derivative,
+)
+from tilegrad._runtime import effects
+from tilegrad._tensor.core import read, result
+from tilegrad._tensor.tensor import Tensor
+
+__all__ = ["axpy", "dot", "gemm", "gemv", "nrm2", "scal"]
+
+
+def _floats(tensor: Tensor, name: str, rank: int | None = None) -> Node:
+    x = read(tensor)
+    if not x.dtype.is_floating_point:
+        raise TypeError(f"{name} must hold floats, not {x.dtype}; convert it with .float()")
+    if rank not in (None, x.rank):
+        kind = "vector" if rank == 1 else "matrix"
+        raise ValueError(f"{name} must be a {kind}, and has shape {list(x.shape)}")
+    return x
+
+
+def _scalar(factor: float | Tensor) -> Operand:
+    if not isinstance(factor, Tensor):
+        return float(factor)
+    if factor.numel() != 1:
+        raise ValueError(f"alpha and beta are single numbers, not of shape {list(factor.shape)}")
+    return widen(reshape(read(factor), ()))
+
+
+def _check_alike(x: Node, y: Node, what: str) -> None:
+    if x.shape != y.shape:
+        raise ValueError(f"{what} must have one shape, not {list(x.shape)} and {list(y.shape)}")
+
+
+def _combined(
+    alpha: float | Tensor, x: Node, beta: float | Tensor, y: Tensor | None, name: str
+) -> Node:
+    """alpha * x + beta * y, in float32. A factor of zero keeps out even NaN."""
+
+    def scaled(factor: Operand, term: Node) -> Node:
+        if isinstance(factor, Node):
+            return where(apply("eq", factor, 0) & apply("ne", term * 0, 0), 0, term) * factor
+        return term * factor if factor else where(constant(False, (), DType.bool), term, 0)
+
+    total = scaled(_scalar(alpha), widen(x))
+    if y is None:
+        return total
+    _check_alike(x, other := _floats(y, name), f"the product and {name}")
+    return total + scaled(_scalar(beta), widen(other))
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float | Tensor = 1,
+    beta: float | Tensor = 1,
+    trans_a: bool = False,
+    trans_b: bool = False,
+) -> Tensor:
+    """alpha * a @ b + beta * c, with `a` or `b` transposed if asked. Beta 0 ignores c's values."""
+    left, right = _floats(a, "a", 2), _floats(b, "b", 2)
+    left = shapes.transposed(left) if trans_a else left
+    right = shapes.transposed(right) if trans_b else right
+    product = layers.matmul(left, right, effects.precision())
+    return result(cast(_combined(alpha, product, beta, c, "c"), product.dtype), a, b, c)
+
+
+def gemv(
+    a: Tensor,
+    x: Tensor,
+    y: Tensor | None = None,
+    *,
+    alpha: float | Tensor = 1,
+    beta: float | Tensor = 1,
+    trans: bool = False,
+) -> Tensor:
+    """alpha * a @ x + beta * y, with `a` transposed if asked. Beta 0 ignores y's values."""
+    matrix, vector, axis = _floats(a, "a", 2), _floats(x, "x", 1), int(not trans)
+    if matrix.shape[axis] != vector.size:
+        raise ValueError(
+            f"with trans={trans}, the matrix {list(matrix.shape)} takes a vector of "
+            f"{matrix.shape[axis]}, not {vector.size}"
+        )
+    # Each element is used once, so this is a reduction at the speed of memory, not a product.
+    along = reshape(widen(vector), (vector.size, 1) if trans else (1, vector.size))
+    sums = reshape(shapes.reduce("sum", widen(matrix) * along, [axis]), (matrix.shape[1 - axis],))
+    total = _combined(alpha, sums, beta, y, "y")
+    return result(cast(total, result_type(matrix, vector)), a, x, y)
+
+
+def dot(x: Tensor, y: Tensor) -> Tensor:
+    """The sum of x * y, in float32."""
+    first, second = _floats(x, "x", 1), _floats(y, "y", 1)
+    _check_alike(first, second, "x and y")
+    return result(shapes.total(widen(first) * widen(second)), x, y)
+
+
+def axpy(alpha: float | Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """alpha * x + y."""
+    first, second = _floats(x, "x"), _floats(y, "y")
+    _check_alike(first, second, "x and y")
+    total = apply("fma", widen(first), _scalar(alpha), widen(second))
+    return result(cast(total, result_type(first, second)), x, y)
+
+
+def scal(alpha: float | Tensor, x: Tensor) -> Tensor:
+    """alpha * x."""
+    values = _floats(x, "x")
+    return result(cast(widen(values) * _scalar(alpha), values.dtype), x)
+
+
+def nrm2(x: Tensor) -> Tensor:
+    """The Euclidean norm, in float32. It is right even where the squares would not fit."""
+    source = _floats(x, "x")
+    values = widen(detach(source))
+    # One pass sums the squares at three scales, and the sum in the middle tells which to trust.
+    small, plain, large = (
+        apply("sqrt", shapes.total((scaled := values * 2.0**power) * scaled)) * 2.0**-power
+        for power in (90, 0, -90)
+    )
+    norm = where(plain < 2.0**-40, small, where(plain > 2.0**60, large, plain))
+    return result(
+        with_derivative(norm, [source], lambda g: [where(norm > 0, values / norm * g, 0)]), x
+    )

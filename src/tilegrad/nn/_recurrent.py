@@ -1,0 +1,169 @@
+"""Recurrent layers, over padded tensors and ragged batches."""
+
+import math
+from typing import Any, ClassVar
+
+from tilegrad._graph import recurrent, shapes
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import Node, constant, reshape, widen
+from tilegrad._graph.runs import Runs
+from tilegrad._runtime import effects
+from tilegrad._runtime.trace import active_trace
+from tilegrad._tensor.core import read, result
+from tilegrad._tensor.functions import cat, stack
+from tilegrad._tensor.ragged import Batch, Ragged
+from tilegrad._tensor.tensor import Tensor
+from tilegrad.nn import init
+from tilegrad.nn._dropout import check_probability, dropout
+from tilegrad.nn._linear import linear
+from tilegrad.nn._module import Layer
+from tilegrad.nn._parameter import Parameter
+
+
+class _Recurrent(Layer):
+    """Takes [length, batch, features], or with `batch_first` [batch, length, features]; one
+    sequence [length, features]; or a ragged batch of such. Gives (outputs, last states).
+    """
+
+    _cell: recurrent.Cell
+    _states: ClassVar[str] = "a tensor"
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        device: str | None = None,
+        dtype: DType | None = None,
+    ) -> None:
+        super().__init__()
+        check_probability(dropout)
+        if min(input_size, hidden_size, num_layers) < 1:
+            raise ValueError(
+                f"input_size={input_size}, hidden_size={hidden_size} and "
+                f"num_layers={num_layers} must all be positive"
+            )
+        self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
+        self.bias, self.batch_first = bias, batch_first
+        self.dropout, self.bidirectional = dropout, bidirectional
+        shares = self._cell.gates * hidden_size
+        for layer in range(num_layers):
+            inputs = hidden_size * (1 + bidirectional) if layer else input_size
+            sizes = {"weight_ih": (shares, inputs), "weight_hh": (shares, hidden_size)}
+            biases = {"bias_ih": (shares,), "bias_hh": (shares,)} if bias else {}
+            for suffix in self._suffixes(layer):
+                for name, shape in [*sizes.items(), *biases.items()]:
+                    setattr(self, name + suffix, Parameter._filled(0, shape, device, dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.hidden_size)
+        for parameter in self.parameters():
+            init.uniform_(parameter, -bound, bound)
+
+    def flatten_parameters(self) -> None:
+        """Nothing to do: a program packs the weights as its kernels need them."""
+
+    def _suffixes(self, layer: int) -> list[str]:
+        return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
+
+    def forward(self, input: Batch, hx: Any = None) -> tuple[Batch, Any]:
+        if isinstance(input, Ragged):
+            input._items(type(self).__name__, "features")
+            steps = input._ending_in((self.input_size,), type(self).__name__)
+            outputs, last = self._layers(steps, input._runs, self._initial(hx, len(input)))
+            return input._with(outputs), self._returned(last)
+        shape = read(input).shape
+        if len(shape) not in (2, 3) or shape[-1] != self.input_size or 0 in shape:
+            axes = "batch, length" if self.batch_first else "length, batch"
+            raise ValueError(
+                f"this {type(self).__name__} takes [{axes}, {self.input_size}] or "
+                f"[length, {self.input_size}], not empty; the input is {list(shape)}"
+            )
+        if len(shape) == 2:
+            first = self._initial(hx)
+            outputs, last = self._layers(input, Runs.equal(1, shape[0]), first)
+            return outputs, self._returned(last.squeeze(1))
+        x = input if self.batch_first else input.transpose(0, 1)
+        count, length, _ = x.shape
+        first = self._initial(hx, count)
+        outputs, last = self._layers(x.flatten(0, 1), Runs.equal(count, length), first)
+        outputs = outputs.reshape(count, length, -1)
+        return outputs if self.batch_first else outputs.transpose(0, 1), self._returned(last)
+
+    def _initial(self, hx: Any, *batch: int) -> Node:
+        """The given states as [layers and directions, batch, states, hidden]."""
+        shape = self.num_layers * (1 + self.bidirectional), *batch, self.hidden_size
+        each = shape[0], math.prod(batch), 1, self.hidden_size
+        if hx is None:
+            return constant(0, (*each[:2], self._cell.states, self.hidden_size))
+        parts = [read(part) for part in (hx if isinstance(hx, tuple | list) else [hx])]
+        if [part.shape for part in parts] != [shape] * self._cell.states:
+            raise ValueError(
+                f"the initial state of this {type(self).__name__} is {self._states} of shape "
+                f"{list(shape)}, not {' and '.join(str(list(part.shape)) for part in parts)}"
+            )
+        return shapes.concat([reshape(widen(part), each) for part in parts], 2)
+
+    def _returned(self, last: Tensor) -> Any:
+        states = tuple(last[..., number, :] for number in range(self._cell.states))
+        return states if len(states) > 1 else states[0]
+
+    def _layers(self, x: Tensor, runs: Runs, initial: Node) -> tuple[Tensor, Tensor]:
+        finals: list[Tensor] = []
+        for layer in range(self.num_layers):
+            x = dropout(x, self.dropout, self.training) if layer else x
+            outputs = []
+            for suffix in self._suffixes(layer):
+                first = reshape(shapes.narrow(initial, 0, len(finals), 1), initial.shape[1:])
+                output, final = self._direction(suffix, x, runs, first)
+                outputs.append(output)
+                finals.append(final)
+            x = cat(outputs, 1)
+        return x, stack(finals)
+
+    def _direction(self, suffix: str, x: Tensor, runs: Runs, first: Node) -> tuple[Tensor, Tensor]:
+        w_ih, w_hh, b_ih, b_hh = (
+            getattr(self, name + suffix, None)
+            for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+        )
+        assert w_ih is not None and w_hh is not None
+        shares = linear(x, w_ih, b_ih)
+        bias = constant(0, w_hh.shape[:1]) if b_hh is None else read(b_hh)
+        operands = widen(read(shares)), read(w_hh), bias, first
+        scanned, outputs, final = recurrent.recur(
+            self._cell, *operands, runs, reverse=suffix.endswith("reverse")
+        )
+        if not active_trace.get():  # Both results, and the gradient, read the one scan.
+            effects.compute([scanned], shares._device)
+        return result(outputs, shares), result(final, shares)
+
+
+class RNN(_Recurrent):
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        if nonlinearity not in ("tanh", "relu"):
+            raise ValueError(f"nonlinearity must be 'tanh' or 'relu', not {nonlinearity!r}")
+        vars(self)["_cell"] = recurrent.TANH if nonlinearity == "tanh" else recurrent.RELU
+        super().__init__(input_size, hidden_size, num_layers, *args, **kwargs)
+        self.nonlinearity = nonlinearity
+
+
+class GRU(_Recurrent):
+    _cell = recurrent.GRU
+
+
+class LSTM(_Recurrent):
+    _cell, _states = recurrent.LSTM, "a pair (h, c), each"
