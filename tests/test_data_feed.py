@@ -8,8 +8,10 @@ import pytest
 import tilegrad as tg
 from tilegrad._backends import registry
 from tilegrad.data import Images
-from tilegrad.data._feed import Feed
+from tilegrad.data._feed import feed_for
+from tilegrad.data._order import shuffled
 from tilegrad.data._preprocessing import Preprocessing
+from tilegrad.data._stream import Stream
 
 
 def random_images(count, height, width, channels):
@@ -17,40 +19,62 @@ def random_images(count, height, width, channels):
     return Images(pixels, np.arange(count), [str(each) for each in range(count)])
 
 
+def streamed(images):
+    stream = Stream(np.arange(len(images)), images.pixels.__getitem__, images.pixels.shape[1:])
+    return Images(stream, images.labels, images.classes)
+
+
+def served(feed, batches):
+    step = tg.compile(feed.unpack)
+    found = [step(*arguments) for arguments in feed.serve(batches)]
+    inputs, labels = zip(*[(x.numpy(), y.numpy()) for (x,), y in found], strict=True)
+    return np.concatenate(inputs), np.concatenate(labels)
+
+
 @pytest.mark.parametrize("channels", [1, 3])
 def test_batches_follow_the_order_and_are_normalised(device, channels):
     images = random_images(11, 5, 7, channels)
     mean, std = (0.5, 0.4, 0.1)[:channels], (0.2, 0.3, 2.0)[:channels]
-    feed = Feed(images, Preprocessing(images.shape, mean, std), registry.device(device))
-    step = tg.compile(feed.next)
-    for seed in range(2):
-        feed.restart(order := np.random.default_rng(seed).permutation(11))
-        inputs, labels = zip(*[step(size) for size in (4, 4, 3)], strict=True)
+    feed = feed_for(images, Preprocessing(images.shape, mean, std), registry.device(device))
+    for epoch in 1, 2:
+        inputs, labels = served(feed, batches := shuffled(11, [4, 4, 3], 0, epoch))
+        order = np.concatenate(batches)[:, 0]
         expected = ((images.pixels[order] / 255 - mean) / std).transpose(0, 3, 1, 2)
-        np.testing.assert_array_equal(np.concatenate([x.numpy() for x in labels]), order)
-        np.testing.assert_allclose(np.concatenate([x.numpy() for x in inputs]), expected, atol=1e-6)
+        assert sorted(order) == list(range(11))
+        np.testing.assert_array_equal(labels, order)
+        np.testing.assert_allclose(inputs, expected, atol=1e-6)
+
+
+IMAGES = random_images(200, 9, 17, 3)
+UNCHANGED = Preprocessing(IMAGES.shape, (0, 0, 0), (1 / 255,) * 3)
 
 
 def test_each_image_gets_its_own_shift_and_flip(device):
-    images = random_images(200, 9, 17, 3)
-    unchanged = Preprocessing(images.shape, (0, 0, 0), (1 / 255,) * 3)
-    feed = Feed(images, unchanged, registry.device(device), augment=True)
-    step = tg.compile(feed.next)
-    padded = np.pad(images.pixels, [(0, 0), (1, 1), (2, 2), (0, 0)], "reflect")
+    feed = feed_for(IMAGES, UNCHANGED, registry.device(device), augment=True)
+    padded = np.pad(IMAGES.pixels, [(0, 0), (1, 1), (2, 2), (0, 0)], "reflect")
     moves = list(itertools.product(range(3), range(5), (1, -1)))
     candidates = np.stack([padded[:, y : y + 9, x : x + 17][:, :, ::way] for y, x, way in moves])
 
-    def moves_of_an_epoch():
-        feed.restart()
-        pixels = step(200)[0].numpy().transpose(0, 2, 3, 1)
-        matches = (candidates == pixels).all((2, 3, 4))
+    def moves_of(epoch):
+        inputs, labels = served(feed, shuffled(200, [200], 0, epoch))
+        matches = (candidates == inputs[labels.argsort()].transpose(0, 2, 3, 1)).all((2, 3, 4))
         assert (matches.sum(0) == 1).all()
         return matches.argmax(0).tolist()
 
-    tg.manual_seed(0)
-    first, second = moves_of_an_epoch(), moves_of_an_epoch()
+    first, second = moves_of(1), moves_of(2)
     assert first != second
     assert set(first + second) == set(range(len(moves)))
+
+
+@pytest.mark.parametrize("images", [IMAGES, streamed(IMAGES)], ids=["resident", "streamed"])
+def test_any_part_of_an_epoch_can_be_served_alone(images):
+    def feed(images):
+        return feed_for(images, UNCHANGED, registry.device("cpu"), augment=True)
+
+    whole = served(feed(IMAGES), shuffled(200, [200], 3, 2))
+    later_halves = [batch[1::2] for batch in shuffled(200, [40] * 5, 3, 2)[2:]]
+    for part, expected in zip(served(feed(images), later_halves), whole, strict=True):
+        np.testing.assert_array_equal(part, expected[81::2])
 
 
 def test_statistics_are_measured_by_channel():

@@ -9,7 +9,7 @@ from made_up_data import COLOURS, write_classes
 from PIL import ExifTags, Image
 
 from tilegrad import data
-from tilegrad.data import _images, _pictures
+from tilegrad.data import _pictures, _stream
 from tilegrad.data._errors import InputError
 
 
@@ -126,12 +126,25 @@ def test_an_unreadable_picture_is_named(tmp_path, kept_bytes):
         data.load(tmp_path)
 
 
-def test_too_much_is_refused_before_decoding(tmp_path, monkeypatch):
+def test_a_large_folder_is_decoded_only_as_it_is_needed(tmp_path, monkeypatch):
+    kept, _ = data.load(write_classes(tmp_path, 12))
+    monkeypatch.setattr(_stream, "MOST_BYTES_KEPT", 36 * 108 - 1)
+    decoded, decode = [], _pictures.decode
+    monkeypatch.setattr(_pictures, "decode", lambda *args: decoded.append(args) or decode(*args))
+    streamed, _ = data.load(tmp_path)
+    assert not decoded
+    batches = streamed.pixels.batches(np.arange(33).reshape(11, 3))
+    first = next(batches)
+    assert len(decoded) <= 9
+    np.testing.assert_array_equal(np.concatenate([first, *batches]), kept.pixels)
+
+    Path(streamed.pixels.keys[20]).write_text("no longer a picture")
+    with pytest.raises(InputError, match=r"cannot read .*green.*\.png"):
+        np.asarray(streamed.pixels)
+
+
+def test_a_huge_picture_is_refused_before_decoding(tmp_path, monkeypatch):
     write_classes(tmp_path, 2)
-    monkeypatch.setattr(_images, "MOST_BYTES", 6 * 108 - 1)
-    monkeypatch.delattr(_pictures, "decode_all")
-    with pytest.raises(InputError, match="6x3x6x6 bytes"):
-        data.load(tmp_path)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
     with pytest.raises(InputError, match=r"0\.png is too large"):
         data.load(tmp_path)

@@ -11,6 +11,7 @@ from made_up_data import idx_bytes, write_idx
 from tilegrad import data
 from tilegrad.data import _fashion
 from tilegrad.data._errors import InputError
+from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.data._sources import load_held_out
 
 PIXELS = np.arange(6 * 3 * 5, dtype=np.uint8).reshape(6, 3, 5)
@@ -97,14 +98,14 @@ def test_validation_data_must_fit_the_training_data(tmp_path):
 
 def test_labels_are_positions_among_named_classes(tmp_path):
     write_idx(tmp_path, "test", PIXELS[:2], [2, 0])
-    assert load_held_out(tmp_path, (1, 3, 5), ["a", "b", "c"]).labels.tolist() == [2, 0]
+    assert load_held_out(tmp_path, Preprocessing.plain((1, 3, 5)), ["a", "b", "c"]).labels.tolist() == [2, 0]
     with pytest.raises(InputError, match=r"label 2 .* out of range"):
-        load_held_out(tmp_path, (1, 3, 5), ["a", "b"])
+        load_held_out(tmp_path, Preprocessing.plain((1, 3, 5)), ["a", "b"])
 
 
 def test_fashion_mnist_matches_a_models_classes_by_name():
-    plain = load_held_out(None, (1, 28, 28), _fashion.CLASSES)
-    backwards = load_held_out(None, (1, 28, 28), _fashion.CLASSES[::-1])
+    plain = load_held_out(None, Preprocessing.plain((1, 28, 28)), _fashion.CLASSES)
+    backwards = load_held_out(None, Preprocessing.plain((1, 28, 28)), _fashion.CLASSES[::-1])
     np.testing.assert_array_equal(backwards.labels, 9 - plain.labels)
 
 

@@ -8,8 +8,8 @@ import tilegrad as tg
 from tilegrad import nn
 from tilegrad._trace.compiled import Compiled
 from tilegrad.data._errors import InputError
+from tilegrad.data._order import batch_sizes
 from tilegrad.models._catalogue import CATALOGUE, name_for
-from tilegrad.training._scores import batch_sizes
 
 
 def small_model():

@@ -10,12 +10,12 @@ from tilegrad._backends.interface import DeviceError
 from tilegrad._cli import _options as options
 from tilegrad._cli._output import messages, say, say_json, say_table
 from tilegrad.darknet._files import describe
-from tilegrad.data import load
 from tilegrad.data._errors import InputError
 from tilegrad.data._images import spelled
 from tilegrad.models import _catalogue as catalogue
 from tilegrad.training._cfg_summary import summarise_cfg
 from tilegrad.training._placement import Placement
+from tilegrad.training._rehearsal import Rehearsal
 from tilegrad.training._summary import summarise
 
 
@@ -65,6 +65,7 @@ def summary(
     data: Annotated[
         str | None, Option(metavar="PATH", help=f"Data to size the model to. {options.DATA_KINDS}")
     ] = None,
+    label: options.Label = None,
     device: options.Device = "auto",
     precision: options.Precision = None,
     batch_size: options.BatchSize = None,
@@ -72,25 +73,26 @@ def summary(
 ) -> None:
     """List a model's layers, and the memory that a training step needs."""
     if catalogue.is_cfg(model):
-        if data is not None:
-            raise InputError("a cfg sets its own sizes; leave out --data")
+        if data or label:
+            raise InputError("a cfg sets its own sizes; leave out --data and --label")
         _cfg_summary(model, Placement.choose(device, precision), batch_size, json)
         return
-    entry, placement = catalogue.entry(model), Placement.choose(device, precision)
-    shape, classes, size = entry.shape, entry.classes, batch_size or entry.recipe.batch_size
+    placement = Placement.choose(device, precision)
     with messages.status("Planning"):
-        if data is not None:
-            images, _ = load(data, side=entry.side)
-            shape, classes = images.shape, len(images.classes)
-            size = entry.recipe.adapted(len(images), batch_size=batch_size).batch_size
-        found = summarise(catalogue.build(model, shape, classes), shape, size, placement)
+        found = summarise(sized := Rehearsal.of(model, data, label, batch_size), placement)
     if json:
         say_json(asdict(found))
         return
     rows = ((x.name, x.type, spelled(x.output_shape), f"{x.parameters:,}") for x in found.layers)
     say_table(["Layer", "Type"], ["Output", "Parameters"], rows)
+    inputs = {
+        "images": f"images of {spelled(sized.shape)}",
+        "a table": f"rows of {sized.shape[0]:,} inputs",
+        "text": f"texts of {sized.shape[0]:,} different words",
+    }[catalogue.kind_of(sized.shape)]
+    outputs = f"in {sized.outputs} classes" if sized.outputs > 1 else "with values"
     say(
-        f"\n{found.parameters:,} parameters, for images of {spelled(shape)} in {classes} classes\n"
-        f"A training step on {size} images needs {found.peak_bytes / 1e6:,.1f} MB "
+        f"\n{found.parameters:,} parameters, for {inputs} {outputs}\n"
+        f"A training step on {sized.size} samples needs {found.peak_bytes / 1e6:,.1f} MB "
         f"on {placement.device.name} in {placement.precision}"
     )

@@ -5,13 +5,22 @@ import time
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from tilegrad._cli._output import messages, note
+from tilegrad.data._samples import Samples
 from tilegrad.training._fit import Observer
 from tilegrad.training._scores import Score
 
 
+def merit(score: Score) -> tuple[str, str]:
+    """The name of the figure that people go by, and its value."""
+    if score.accuracy is None:
+        return "RMSE", f"{score.rmse:.5g}"
+    return "Accuracy", f"{score.accuracy:.2%}"
+
+
 class Display(Observer):
-    def __init__(self, epochs: int, samples: int) -> None:
-        self._epochs, self._samples, self._began = epochs, samples, time.perf_counter()
+    def __init__(self, epochs: int, train: Samples) -> None:
+        self._epochs, self._samples, self._began = epochs, len(train), time.perf_counter()
+        self._merit = "Accuracy" if train.classes else "RMSE"
         self.bar = Progress(
             TextColumn("{task.description}"),
             BarColumn(bar_width=24),
@@ -27,7 +36,8 @@ class Display(Observer):
 
     def compiled(self) -> None:
         note(f"Compiled in {time.perf_counter() - self._began:.1f} s")
-        note("Epoch    Loss  Accuracy  Held-out loss  Accuracy   Seconds   Images/s", style="bold")
+        scores = f"Loss {self._merit:>9}  Held-out loss {self._merit:>9}"
+        note(f"Epoch    {scores}   Seconds  Samples/s", style="bold")
         self.bar.reset(self._task, total=self._epochs * self._samples)
 
     def advanced(self, epoch: int, so_far: Score) -> None:
@@ -35,12 +45,12 @@ class Display(Observer):
             self._task,
             description=f"Epoch {epoch}/{self._epochs}",
             completed=(epoch - 1) * self._samples + min(so_far.samples, self._samples),
-            score=f"loss {so_far.loss:.4f}  accuracy {so_far.accuracy:.1%}",
+            score=f"loss {so_far.loss:.4f}  {' '.join(merit(so_far)).lower()}",
         )
 
     def finished(self, epoch: int, trained: Score, held_out: Score) -> None:
         note(
-            f"{epoch:5} {trained.loss:7.4f} {trained.accuracy:9.2%} "
-            f"{held_out.loss:14.4f} {held_out.accuracy:9.2%} "
+            f"{epoch:5} {trained.loss:7.4f} {merit(trained)[1]:>9} "
+            f"{held_out.loss:14.4f} {merit(held_out)[1]:>9} "
             f"{trained.seconds:9.3f} {trained.samples / trained.seconds:10,.0f}"
         )

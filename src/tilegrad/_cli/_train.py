@@ -6,47 +6,15 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tilegrad import manual_seed
 from tilegrad._cli import _options as options
 from tilegrad._cli._output import messages, note, say, say_json
-from tilegrad._cli._progress import Display
-from tilegrad.darknet import _files
-from tilegrad.darknet._network import Network
-from tilegrad.darknet._recipe import CfgRecipe, check_takes_pictures, check_trainable
-from tilegrad.data._errors import InputError
-from tilegrad.data._images import spelled
-from tilegrad.data._preprocessing import Preprocessing
-from tilegrad.data._sources import load_as
-from tilegrad.models import _catalogue as catalogue
-from tilegrad.models._recipe import Recipe
+from tilegrad._cli._overview import overview
+from tilegrad._cli._progress import Display, merit
+from tilegrad.training import _reports as reports
 from tilegrad.training import _runs as runs
-from tilegrad.training._fit import choose_recipe, follow
+from tilegrad.training._fit import follow
 from tilegrad.training._placement import Placement
-
-
-def _from_cfg(model: str | None, weights: Path | None, partial: bool) -> Network | None:
-    """A cfg's network does not depend on the data, so its mistakes show before that is read."""
-    if partial and not weights:
-        raise InputError("--partial-weights says how to load --weights; give that too")
-    if not catalogue.is_cfg(model):
-        if weights:
-            raise InputError("--weights takes a Darknet .weights file; give its .cfg as the model")
-        return None
-    network = _files.describe(model)
-    check_trainable(network)
-    check_takes_pictures(network)
-    report = _files.allocate(network, weights, partial=partial)
-    if weights:
-        note(f"Weights:    {report}")
-    return network
-
-
-def _in_words(recipe: Recipe | CfgRecipe) -> str:
-    batches = f"batches of {recipe.batch_size}"
-    if isinstance(recipe, CfgRecipe):
-        passes = f" in {recipe.subdivisions} passes" * (recipe.subdivisions > 1)
-        batches = f"{recipe.updates:,} {batches}{passes}"
-    return f"{batches}, peak rate {recipe.lr:.3g}" + ", shifts and flips" * recipe.augment
+from tilegrad.training._setup import Job, prepare
 
 
 def train(
@@ -61,16 +29,34 @@ def train(
         str | None,
         Option(metavar="PATH", help="Validation data. Default: the data's own, or a tenth of it."),
     ] = None,
+    label: options.Label = None,
+    classify: Annotated[
+        bool, Option("--classify", help="Take the numbers in --label for classes, not values.")
+    ] = False,
+    fine_labels: Annotated[
+        bool, Option("--fine-labels", help="Learn all of a label like COARSE:fine.")
+    ] = False,
+    vectors: Annotated[
+        str | None, Option(metavar="FILE", help="Word vectors for textcnn, in GloVe's text format.")
+    ] = None,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="The run's folder. Default: a new one in runs/.")
     ] = None,
     weights: Annotated[
-        Path | None, Option(metavar="FILE", help="Start from these Darknet .weights.")
+        str | None,
+        Option(
+            metavar="FILE",
+            help="Start from a safetensors file, a run, hf:OWNER/NAME, or Darknet .weights.",
+        ),
     ] = None,
     partial_weights: Annotated[
         bool,
-        Option("--partial-weights", help="--weights may be a backbone, or for other classes."),
+        Option("--partial-weights", help="Load only those of --weights that fit."),
     ] = False,
+    freeze: Annotated[
+        list[str] | None,
+        Option(metavar="PREFIX", help="Keep these parameters fixed; backbone is all but the head."),
+    ] = None,
     device: options.Device = "auto",
     precision: options.Precision = None,
     epochs: Annotated[
@@ -88,36 +74,49 @@ def train(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a run in --out.")] = False,
     json: options.Json = False,
 ) -> None:
-    """Train an image classifier, and save it as a run."""
+    """Train a model on images, a table or text, and save it as a run."""
     placement = Placement.choose(device, precision)
-    manual_seed(seed)
-    described = _from_cfg(model, weights, partial_weights)
-    shape = described.shape if described else catalogue.entry(model or "resnet18").side
+    job = Job(
+        model=model,
+        data=data,
+        valid=valid,
+        label=label,
+        classify=classify,
+        fine_labels=fine_labels,
+        vectors=vectors,
+        weights=weights,
+        partial_weights=partial_weights,
+        freeze=freeze or (),
+        epochs=epochs,
+        batch_size=batch_size,
+        lr=lr,
+        augment=augment,
+        seed=seed,
+    )
     with runs.reserved(out, overwrite=overwrite) as folder:
         with messages.status("Reading the data"):
-            images, held_out = load_as(shape, data, valid, seed)
-        name = model or catalogue.name_for(images.shape)
-        network = described or catalogue.build(name, images.shape, len(images.classes))
-        recipe = choose_recipe(
-            network, images, epochs=epochs, batch_size=batch_size, lr=lr, augment=augment
-        )
-        note(
-            f"Training:   {len(images):,} images of {spelled(images.shape)} in "
-            f"{len(images.classes)} classes, from {images.origin}\n"
-            f"Validation: {len(held_out):,} images, from {held_out.origin}\n"
-            f"Model:      {name} on {placement.device.name} in {placement.precision}; "
-            + _in_words(recipe)
-        )
-        display = Display(recipe.epochs, len(images))
+            setup = prepare(job)
+        note(overview(setup, placement))
+        lesson = setup.lesson
+        display = Display(lesson.recipe.epochs, lesson.train)
         with display.bar:
-            result = follow(recipe, network, (images, held_out), placement, seed, display)
+            history = follow(lesson, placement, seed, display)
 
-        preprocessing = Preprocessing(images.shape, result.mean, result.std)
-        run = runs.Run(name, network, tuple(images.classes), preprocessing)
-        figures = {key: x for key, x in asdict(result).items() if key not in ("mean", "std")}
-        record = {**asdict(recipe), "seed": seed, "precision": placement.precision, **figures}
-        saved = runs.save(run, folder, record, overwrite=overwrite)
+        figures = {
+            **history.held_out.figures,
+            "samples_per_second": history.samples_per_second,
+            "device": placement.device.name,
+        }
+        record = {
+            **asdict(lesson.recipe),
+            "seed": seed,
+            "precision": placement.precision,
+            **figures,
+        }
+        files = reports.files(history, lesson.valid)
+        saved = runs.save(setup.run, folder, record, overwrite=overwrite, reports=files)
     if json:
         say_json({**figures, "run": str(saved)})
     else:
-        say(f"Accuracy {result.accuracy:.2%} on held-out images. The run is in {saved}")
+        score = " ".join(merit(history.held_out))
+        say(f"{score} on held-out {lesson.valid.noun}. The run is in {saved}")

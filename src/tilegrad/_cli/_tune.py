@@ -5,7 +5,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tilegrad import nn
 from tilegrad._backends import tunings
 from tilegrad._cli import _options as options
 from tilegrad._cli._output import messages, note, say, say_json, say_table
@@ -13,11 +12,10 @@ from tilegrad._diagnostics import tune as tuning
 from tilegrad._diagnostics.contest import Outcome
 from tilegrad.darknet._files import allocate, describe
 from tilegrad.darknet._recipe import batching, check_trainable
-from tilegrad.data import load
 from tilegrad.data._errors import InputError
-from tilegrad.data._images import ImageShape
 from tilegrad.models import _catalogue as catalogue
 from tilegrad.training._placement import Placement
+from tilegrad.training._rehearsal import Rehearsal
 
 
 def _row(outcome: Outcome) -> list[str]:
@@ -26,24 +24,15 @@ def _row(outcome: Outcome) -> list[str]:
     return [outcome.product, plan, *("-" if x is None else f"{x * 1e6:,.1f}" for x in times)]
 
 
-def _sized(
-    model: str, data: str | None, batch_size: int | None
-) -> tuple[nn.Module, ImageShape, int]:
-    """The model, the shape of its images, and how many of them it takes at once."""
-    if catalogue.is_cfg(model):
-        if data is not None:
-            raise InputError("a cfg sets its own sizes; leave out --data")
-        check_trainable(network := describe(model))
-        allocate(network)
-        batch, subdivisions = batching(network, batch_size)
-        return network, network.shape, batch // subdivisions
-    entry = catalogue.entry(model)
-    shape, classes, size = entry.shape, entry.classes, batch_size or entry.recipe.batch_size
-    if data is not None:
-        images, _ = load(data, side=entry.side)
-        shape, classes = images.shape, len(images.classes)
-        size = entry.recipe.adapted(len(images), batch_size=batch_size).batch_size
-    return catalogue.build(model, shape, classes), shape, size
+def _sized(model: str, data: str | None, label: str | None, size: int | None) -> Rehearsal:
+    if not catalogue.is_cfg(model):
+        return Rehearsal.of(model, data, label, size)
+    if data or label:
+        raise InputError("a cfg sets its own sizes; leave out --data and --label")
+    check_trainable(network := describe(model))
+    allocate(network)
+    batch, subdivisions = batching(network, size)
+    return Rehearsal(network, network.shape, network.layers[-1].shape[0], batch // subdivisions)
 
 
 def tune(
@@ -51,6 +40,7 @@ def tune(
     data: Annotated[
         str | None, Option(metavar="PATH", help=f"Data to size the model to. {options.DATA_KINDS}")
     ] = None,
+    label: options.Label = None,
     device: options.Device = "auto",
     precision: options.Precision = None,
     batch_size: options.BatchSize = None,
@@ -61,12 +51,12 @@ def tune(
     file = tunings.path(placement.device)
     file.parent.mkdir(parents=True, exist_ok=True)
     with messages.status("Planning") as status:
-        network, shape, size = _sized(model, data, batch_size)
-        found = tuning.tune(network, shape, size, placement, status.update)
+        rehearsal = _sized(model, data, label, batch_size)
+        found, size = tuning.tune(rehearsal, placement, status.update), rehearsal.size
     for outcome in found.products:
-        for label in outcome.wrong:
+        for plan in outcome.wrong:
             note(
-                f"Warning: {label} gives wrong results for {outcome.product}; please report this "
+                f"Warning: {plan} gives wrong results for {outcome.product}; please report this "
                 f"with the output of `tilegrad check --device {placement.device.name}`",
                 style="yellow",
             )
@@ -76,7 +66,7 @@ def tune(
         return
     say_table(["Product", "Plan"], ["Before (us)", "After (us)"], map(_row, found.products))
     say(
-        f"\nA step on {size} images, on {placement.device.name} in {placement.precision}: "
+        f"\nA step on {size} samples, on {placement.device.name} in {placement.precision}: "
         f"{found.before * 1e3:.3f} ms before, {found.after * 1e3:.3f} ms after"
     )
     if found.stored:

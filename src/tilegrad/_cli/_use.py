@@ -1,18 +1,22 @@
 """`tilegrad eval` and `tilegrad predict`: the commands that use a trained run."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from tilegrad._cli import _options as options
 from tilegrad._cli._output import messages, say, say_json, say_table
+from tilegrad._cli._progress import merit
 from tilegrad.data._sources import load_held_out
 from tilegrad.models._catalogue import is_cfg, recipe_for
-from tilegrad.training import _predict, _runs
+from tilegrad.training import _predict, _reports, _runs
 from tilegrad.training._placement import Placement
 from tilegrad.training._scores import Evaluator
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
 
 
 def evaluate(
@@ -26,38 +30,50 @@ def evaluate(
     """Score a run on the data's validation part, or on all of it."""
     run, placement = _runs.load(folder), Placement.choose(device, precision)
     with messages.status("Reading the data") as status:
-        shape, rescale = run.preprocessing.shape, is_cfg(run.name)
-        images = load_held_out(data, shape, run.classes, rescale=rescale)
+        samples = load_held_out(data, run.preprocessing, run.classes, rescale=is_cfg(run.name))
         status.update("Scoring")
         model = run.model.to(placement.device.name)
         size = batch_size or recipe_for(model).batch_size
-        score = Evaluator(model, images, run.preprocessing, placement, size).run()
-    speed = score.samples / score.seconds
+        evaluator = Evaluator(model, samples, run.preprocessing, placement, size)
+        score = evaluator.run()
+    classes = (
+        _reports.by_class(run.classes, samples.labels, evaluator.guesses()) if run.classes else []
+    )
+    speed, where = score.samples / score.seconds, placement.device.name
     if json:
-        figures = {"accuracy": score.accuracy, "loss": score.loss, "samples_per_second": speed}
-        say_json({**figures, "device": placement.device.name})
-    else:
-        say(
-            f"Accuracy {score.accuracy:.2%} and loss {score.loss:.4f} on {len(images):,} images "
-            f"from {images.origin}; {speed:,.0f} images/s on {placement.device.name}"
+        figures = {**score.figures, "samples_per_second": speed, "device": where}
+        say_json(figures | ({"classes": [asdict(each) for each in classes]} if classes else {}))
+        return
+    if classes:
+        rows = (
+            (x.label, f"{x.samples:,}", _percent(x.recall), _percent(x.precision)) for x in classes
         )
+        say_table(["Class"], ["Samples", "Recall", "Precision"], rows)
+        say("")
+    say(
+        f"{' '.join(merit(score))} and loss {score.loss:.4f} on {len(samples):,} {samples.noun} "
+        f"from {samples.origin}; {speed:,.0f} {samples.noun}/s on {where}"
+    )
 
 
 def predict(
     folder: options.RunFolder,
     inputs: Annotated[
-        list[Path], Argument(metavar="INPUT...", help="Picture files, or folders of them.")
+        list[str],
+        Argument(metavar="INPUT...", help="Pictures or folders of them, tables, or sentences."),
     ],
     device: options.Device = "auto",
     precision: options.Precision = None,
     json: options.Json = False,
 ) -> None:
-    """Say which class each picture shows."""
+    """Give the class, or the value, of each picture, row or sentence."""
     run, placement = _runs.load(folder), Placement.choose(device, precision)
     with messages.status("Predicting"):
         predictions = list(_predict.predict(run, inputs, placement))
     if json:
-        say_json([asdict(each) for each in predictions])
-    else:
-        rows = ((each.input, each.label, f"{each.probability:.1%}") for each in predictions)
+        say_json(predictions)
+    elif run.classes:
+        rows = ((x["input"], x["label"], _percent(x["probability"])) for x in predictions)
         say_table(["Input", "Label"], ["Probability"], rows)
+    else:
+        say_table(["Input"], ["Value"], ((x["input"], f"{x['value']:.6g}") for x in predictions))

@@ -6,19 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilegrad import nn
 from tilegrad._backends import tunings
 from tilegrad._backends.interface import Device
 from tilegrad._compiler.program import fuse
 from tilegrad._compiler.request import Request
 from tilegrad._diagnostics.choices import choosing, compiled_together
 from tilegrad._diagnostics.contest import Contest, Outcome
-from tilegrad._trace.compiled import Compiled
-from tilegrad.data._images import Images, ImageShape, check_size
-from tilegrad.data._preprocessing import Preprocessing
-from tilegrad.models._catalogue import recipe_for
 from tilegrad.training._placement import Placement, batches_of
-from tilegrad.training._trainer import Trainer
+from tilegrad.training._rehearsal import Rehearsal
 
 ROUNDS, ROUND_SECONDS = 5, 0.1
 
@@ -56,20 +51,21 @@ def contests(request: Request, device: Device, report: Callable[[str], None]) ->
 class _Step:
     """A model's training step on noise, under one choice of plans."""
 
-    def __init__(self, step: Compiled, size: int, device: Device, labels: dict[str, str]) -> None:
-        self.step, self.size, self.device, self.labels = step, size, device, labels
+    def __init__(self, rehearsal: Rehearsal, placement: Placement, labels: dict[str, str]) -> None:
+        self.step, self.arguments = rehearsal.step(placement)
+        self.size, self.device, self.labels = rehearsal.size, placement.device, labels
 
     def request(self) -> Request:
         with choosing(self.device.target, self.labels), batches_of(self.size):
-            return self.step._specialised((self.size,), {}, []).executable.request
+            return self.step._specialised(self.arguments, {}, []).executable.request
 
     def seconds(self, repeats: int) -> float:
         with choosing(self.device.target, self.labels):
-            self.step(self.size)
+            self.step(*self.arguments)
             self.device.synchronize()
             began = time.perf_counter()
             for _ in range(repeats):
-                self.step(self.size)
+                self.step(*self.arguments)
             self.device.synchronize()
         return (time.perf_counter() - began) / repeats
 
@@ -80,26 +76,9 @@ def _compare(steps: list[_Step]) -> list[float]:
     return [float(each) for each in np.median(rounds, axis=0)]
 
 
-def tune(
-    model: nn.Module,
-    shape: ImageShape,
-    size: int,
-    placement: Placement,
-    report: Callable[[str], None],
-) -> Tuning:
+def tune(rehearsal: Rehearsal, placement: Placement, report: Callable[[str], None]) -> Tuning:
     """The model is trained on noise. Choices that were stored for other products stay."""
-    device, (channels, height, width) = placement.device, shape
-    check_size((size, *shape), "a batch")
-    pixels = np.random.default_rng(0).integers(0, 256, (size, height, width, channels), np.uint8)
-    noise = Images(pixels, np.zeros(size, int), [""])
-    recipe = recipe_for(model).adapted(size, batch_size=size, lr=1e-6)
-    model.to(device.name).train()
-
-    def step(labels: dict[str, str]) -> _Step:
-        trainer = Trainer(model, noise, Preprocessing.measure(noise), placement, recipe)
-        return _Step(trainer.step, size, device, labels)
-
-    usual = step({})
+    device, usual = placement.device, _Step(rehearsal, placement, {})
     entered = contests(usual.request(), device, report)
     steps = [x for each in entered.values() for steps in each.candidates.values() for x in steps]
     report(f"Compiling {len({each.source for each in steps})} kernels")
@@ -110,7 +89,7 @@ def tune(
             outcomes[key] = contest.run()
         winners = {key: x.chosen for key, x in outcomes.items() if x.chosen != x.default}
         report("Timing the whole step")
-        seconds = _compare([usual, step(winners)] if winners else [usual])
+        seconds = _compare([usual, _Step(rehearsal, placement, winners)] if winners else [usual])
 
     if seconds[-1] >= seconds[0]:
         winners = {

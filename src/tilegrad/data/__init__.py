@@ -1,4 +1,4 @@
-"""Labelled images for `tilegrad.fit`."""
+"""Labelled images, tables and text for `tilegrad.fit`."""
 
 from tilegrad.data._images import Images
 from tilegrad.data._sources import load

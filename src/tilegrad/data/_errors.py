@@ -1,6 +1,8 @@
 """The error for a mistake in what the user supplied."""
 
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class InputError(ValueError):
@@ -11,3 +13,13 @@ def listed(names: Iterable[str], most: int = 10) -> str:
     names = list(names)
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + more
+
+
+def extra(module: str, name: str, purpose: str) -> Any:
+    """Import a module that comes with the extra called `name`."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f'{purpose} needs {module.partition(".")[0]}; run: pip install "tilegrad[{name}]"'
+        ) from error

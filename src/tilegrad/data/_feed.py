@@ -1,8 +1,9 @@
-"""Batches that are made on the device, inside the compiled step.
+"""How batches reach a compiled step."""
 
-The images stay there as bytes. The host uploads an order once an epoch, and each step advances a
-cursor through it, so that a step takes no data from the host.
-"""
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,59 +15,133 @@ from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.storage import Array, Storage, leaf
 from tilegrad._tensor.tensor import Tensor
+from tilegrad.data._encoding import Encoding
 from tilegrad.data._images import Images
+from tilegrad.data._order import DICE, FACES
 from tilegrad.data._preprocessing import Preprocessing
+from tilegrad.data._rows import Rows
+from tilegrad.data._samples import Samples
+from tilegrad.data._stream import Stream
 
 SHIFT_DIVISOR = 8
 """An image moves by up to an eighth of its size: 4 pixels of 32."""
 
+Arguments = tuple[Any, ...]
 
-class Feed:
-    """With `augment`, each image gets a random shift, mirrored at its borders, and flip.
 
-    `length` is that of the orders that `restart` is given, if they repeat images.
+class Feed(ABC):
+    """The host calls a step with what `serve` yields, and the step hands that to `unpack`.
+
+    Batches are those of `_order`. With `augment`, each image is shifted, mirrored at its borders,
+    and flipped as its dice say.
     """
 
     def __init__(
-        self,
-        images: Images,
-        preprocessing: Preprocessing,
-        device: Device,
-        *,
-        augment: bool = False,
-        length: int | None = None,
+        self, preprocessing: Preprocessing | Encoding, device: Device, augment: bool
     ) -> None:
-        self._device, self._preprocessing, self._augment = device, preprocessing, augment
-        self._pixels = Storage.of(images.pixels, device)
-        self._labels = Storage.of(images.labels, device)
-        self._order = Cell.of(
-            np.arange(length or len(images), dtype=np.int32) % len(images), device
-        )
-        self._cursor = Cell(device, (), DType.int32)
+        self._preprocessing, self._device, self._augment = preprocessing, device, augment
 
-    def restart(self, order: Array | None = None) -> None:
+    @abstractmethod
+    def serve(self, batches: Sequence[Array]) -> Generator[Arguments, None, None]:
+        """The step's arguments for each batch. Each must be used, once and in order."""
+
+    @abstractmethod
+    def examples(self, batches: Sequence[Array]) -> Iterable[tuple[int, Arguments]]:
+        """Sizes and arguments to compile with, of every shape that these batches need."""
+
+    @abstractmethod
+    def unpack(self, *arguments: Any) -> tuple[Arguments, Tensor]:
+        """The model's inputs, and the labels."""
+
+    def _tensors(
+        self, values: Node, rows: Node, picks: Node, labels: Node
+    ) -> tuple[Arguments, Tensor]:
+        chosen = _moved(values, rows, picks) if self._augment else shapes.take(values, rows)
+        inputs = self._preprocessing.apply(chosen)
+        labels = labels if labels.dtype.is_floating_point else cast(labels, DType.int64)
+        return (Tensor._result(inputs, self._device),), Tensor._result(labels, self._device)
+
+
+class ResidentFeed(Feed):
+    """All samples stay on the device. So do an epoch's picks, through which each step advances a
+    cursor: a step's only argument is its size, and it takes no data from the host.
+    """
+
+    def __init__(self, values: Array, labels: Array, length: int, *settings: Any) -> None:
+        super().__init__(*settings)
+        self._values, self._labels = (Storage.of(x, self._device) for x in (values, labels))
+        self._picks = Cell(self._device, (length, 1 + DICE), DType.int32)
+        self._cursor = Cell(self._device, (), DType.int32)
+
+    def serve(self, batches: Sequence[Array]) -> Generator[Arguments, None, None]:
+        unused = np.zeros((self._picks.shape[0] - sum(map(len, batches)), 1 + DICE), np.int32)
+        self._picks.load(np.concatenate([*batches, unused]))
         self._cursor.load(np.zeros((), np.int32))
-        if order is not None:
-            self._order.load(order)
+        for batch in batches:
+            yield (len(batch),)
 
-    def next(self, size: int) -> tuple[Tensor, Tensor]:
-        """The next images, as a model takes them, and their labels."""
-        cursor = effects.read(self._cursor)
-        rows = shapes.take(effects.read(self._order), cursor + shapes.iota((size,), 0))
-        pixels = self._moved(rows) if self._augment else shapes.take(leaf(self._pixels), rows)
-        labels = cast(shapes.take(leaf(self._labels), rows), DType.int64)
+    def examples(self, batches: Sequence[Array]) -> Iterable[tuple[int, Arguments]]:
+        return {len(batch): (len(batch),) for batch in batches}.items()
+
+    def unpack(self, *arguments: Any) -> tuple[Arguments, Tensor]:
+        (size,), cursor = arguments, effects.read(self._cursor)
+        picks = shapes.take(effects.read(self._picks), cursor + shapes.iota((size,), 0))
         effects.write({self._cursor: cursor + size})
-        images = self._preprocessing.apply(pixels)
-        return Tensor._result(images, self._device), Tensor._result(labels, self._device)
+        rows = reshape(shapes.narrow(picks, 1, 0, 1), (size,))
+        return self._tensors(leaf(self._values), rows, picks, shapes.take(leaf(self._labels), rows))
 
-    def _moved(self, rows: Node) -> Node:
-        count, height, width, channels = self._pixels.shape
-        down, across, flip = (effects.draw((rows.size, 1, 1), self._device) for _ in range(3))
-        y = _shifted(shapes.iota((height, 1), 0), height, down)
-        x = _shifted(shapes.iota((width,), 0), width, across)
-        x = where(flip < 0.5, width - 1 - x, x)
-        table = reshape(leaf(self._pixels), (count * height * width, channels))
-        return shapes.take(table, (reshape(rows, (rows.size, 1, 1)) * height + y) * width + x)
+
+class StreamedFeed(Feed):
+    """A step's arguments are a batch's bytes, picks and labels."""
+
+    def __init__(self, pixels: Stream, labels: Array, *settings: Any) -> None:
+        super().__init__(*settings)
+        self._pixels, self._labels = pixels, labels
+
+    def serve(self, batches: Sequence[Array]) -> Generator[Arguments, None, None]:
+        with contextlib.closing(self._pixels.batches(x[:, 0] for x in batches)) as decoded:
+            for picks, pixels in zip(batches, decoded, strict=True):
+                yield pixels, picks, self._labels[picks[:, 0]]
+
+    def examples(self, batches: Sequence[Array]) -> Iterable[tuple[int, Arguments]]:
+        for size, picks in {len(batch): batch for batch in batches}.items():
+            blank = np.zeros((size, *self._pixels.image), np.uint8)
+            yield size, (blank, picks, self._labels[picks[:, 0]])
+
+    def unpack(self, *arguments: Any) -> tuple[Arguments, Tensor]:
+        pixels, picks, labels = (each._read() for each in arguments)
+        return self._tensors(pixels, shapes.iota(labels.shape, 0), picks, labels)
+
+
+def feed_for(
+    samples: Samples,
+    preprocessing: Preprocessing | Encoding,
+    device: Device,
+    *,
+    augment: bool = False,
+    length: int | None = None,
+) -> Feed:
+    """`length` is the most picks that are served at once, if that is more than the samples."""
+    assert isinstance(samples, Images | Rows)
+    settings = preprocessing, device, augment
+    values = samples.pixels if isinstance(samples, Images) else samples.features
+    if isinstance(values, Stream):
+        return StreamedFeed(values, samples.labels, *settings)
+    return ResidentFeed(values, samples.labels, length or len(samples), *settings)
+
+
+def _moved(pixels: Node, rows: Node, picks: Node) -> Node:
+    count, height, width, channels = pixels.shape
+    each = rows.size, 1, 1
+    down, across, flip = (
+        cast(reshape(shapes.narrow(picks, 1, 1 + die, 1), each), DType.float32) * (1 / FACES)
+        for die in range(DICE)
+    )
+    y = _shifted(shapes.iota((height, 1), 0), height, down)
+    x = _shifted(shapes.iota((width,), 0), width, across)
+    x = where(flip < 0.5, width - 1 - x, x)
+    table = reshape(pixels, (count * height * width, channels))
+    return shapes.take(table, (reshape(rows, each) * height + y) * width + x)
 
 
 def _shifted(position: Node, size: int, uniform: Node) -> Node:

@@ -8,7 +8,8 @@ import numpy as np
 
 from tilegrad.data import _pictures
 from tilegrad.data._errors import InputError
-from tilegrad.data._images import Images, ImageShape, positions
+from tilegrad.data._images import Images, ImageShape
+from tilegrad.data._samples import positions
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -22,7 +23,7 @@ def read(folder: Path, shape: ImageShape | int, classes: Sequence[str] | None = 
     found = [(name, paths) for name, paths in found if paths]
     if not found:
         raise InputError(
-            f"{folder} has neither IDX files nor class folders with pictures; "
+            f"{folder} has no IDX files, CIFAR batches or class folders with pictures; "
             f"give each class a folder, as in {folder / 'cats' / '1.jpg'}"
         )
     names = [name for name, _ in found]

@@ -13,16 +13,20 @@ import numpy as np
 
 from tilegrad._runtime.storage import Array
 from tilegrad.data._errors import InputError
-from tilegrad.data._images import Images, check_size, positions, spelled
+from tilegrad.data._images import Images, check_size, named, spelled
 
 _IMAGES_NAME = re.compile(r"([^.].*)?images([-._])idx[34]([-._]ubyte)(\.gz)?", re.IGNORECASE)
 _UNSIGNED_BYTES = 8
 
 
+def is_images(path: Path) -> bool:
+    return bool(_IMAGES_NAME.fullmatch(path.name)) and path.is_file()
+
+
 def image_files(folder: Path) -> list[Path]:
     """One file for each set of images, even if it lies there both packed and unpacked."""
     paths = sorted(folder.iterdir(), reverse=True)
-    found = {_plain_name(x): x for x in paths if _IMAGES_NAME.fullmatch(x.name) and x.is_file()}
+    found = {_plain_name(x): x for x in paths if is_images(x)}
     return sorted(found.values())
 
 
@@ -31,12 +35,6 @@ def _plain_name(path: Path) -> str:
 
 
 def _labels_beside(images: Path) -> Path:
-    if not _IMAGES_NAME.fullmatch(images.name):
-        raise InputError(
-            f"{images} is not data that tilegrad reads; give a folder of class folders, a folder "
-            "of IDX files, one named like train-images-idx3-ubyte.gz, or a Darknet .data file. "
-            "Unpack archives first"
-        )
     wanted = re.sub(r"images([-._])idx[34]", r"labels\1idx1", _plain_name(images))
     for path in sorted(images.parent.iterdir()):
         if _plain_name(path) == wanted:
@@ -84,11 +82,7 @@ def _parse(file: BinaryIO, path: Path, ranks: Sequence[int]) -> Array:
 
 
 def read(path: Path, classes: Sequence[str] | None, names: Sequence[str] | None) -> Images:
-    """A file of images with the labels beside it, matched to the `classes` of a model, if any.
-
-    A label is called by its number, or by its place in `names`. If only the model has names, a
-    label is a place among those.
-    """
+    """A file of images with the labels beside it. See `named` for `classes` and `names`."""
     labels_path = _labels_beside(path)
     pixels, labels = read_array(path, (3, 4)), read_array(labels_path, (1,))
     if len(pixels) != len(labels):
@@ -101,11 +95,4 @@ def read(path: Path, classes: Sequence[str] | None, names: Sequence[str] | None)
             f"{path} has shape {spelled(pixels.shape)}; it must be count x height x width, "
             "with 1 or 3 channels last"
         )
-    numbers, places = np.unique(labels, return_inverse=True)
-    numerals = [str(number) for number in numbers]
-    classes = classes or names or numerals
-    if all(name.isdecimal() for name in classes):
-        labels = positions(numerals, classes, labels_path)[places]
-    elif names:
-        labels = positions(names, classes, labels_path)[labels]
-    return Images(pixels.reshape(*pixels.shape[:3], -1), labels, classes, str(path))
+    return named(pixels.reshape(*pixels.shape[:3], -1), labels, classes, names, str(path))

@@ -1,14 +1,15 @@
-"""A set of labelled images in memory."""
+"""A set of labelled images."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tilegrad._runtime.storage import Array
-from tilegrad.data._errors import InputError, listed
+from tilegrad.data._errors import InputError
+from tilegrad.data._samples import Samples, positions
+from tilegrad.data._stream import Stream
 
 ImageShape = tuple[int, int, int]
 """Channels, height and width."""
@@ -16,20 +17,21 @@ ImageShape = tuple[int, int, int]
 MOST_BYTES = 2_000_000_000
 """A set is one tensor on the device, and a tensor has fewer than 2^31 elements."""
 
-HELD_OUT_PERCENT = 10
-
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Images:
+class Images(Samples):
     """`pixels` is uint8, [count, height, width, channels]. `labels` index `classes`."""
 
-    pixels: Array
+    pixels: Array | Stream
     labels: Array
     classes: Sequence[str]
     origin: str = "memory"
 
+    noun = "images"
+
     def __post_init__(self) -> None:
-        pixels, labels = np.asarray(self.pixels), np.asarray(self.labels)
+        pixels = self.pixels if isinstance(self.pixels, Stream) else np.asarray(self.pixels)
+        labels = np.asarray(self.labels)
         if pixels.dtype != np.uint8 or pixels.ndim != 4 or not pixels.size:
             raise InputError(
                 "pixels must be uint8 of shape [count, height, width, channels] and not empty; "
@@ -45,13 +47,11 @@ class Images:
                 f"label {wrong[0]} in {self.origin} is out of range: with {len(self.classes)} "
                 f"classes, labels must run from 0 to {len(self.classes) - 1}"
             )
-        check_size(pixels.shape, self.origin)
+        if not isinstance(pixels, Stream):
+            check_size(pixels.shape, self.origin)
         object.__setattr__(self, "pixels", pixels)
         object.__setattr__(self, "labels", labels.astype(np.int32))
         object.__setattr__(self, "classes", tuple(map(str, self.classes)))
-
-    def __len__(self) -> int:
-        return len(self.labels)
 
     def __repr__(self) -> str:
         return f"Images({len(self)} of {spelled(self.shape)}, {len(self.classes)} classes)"
@@ -62,46 +62,43 @@ class Images:
         _, height, width, channels = self.pixels.shape
         return channels, height, width
 
+    def subset(self, rows: Array) -> "Images":
+        return replace(self, pixels=self.pixels[rows], labels=self.labels[rows])
+
 
 def spelled(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape))
 
 
-def check_size(sizes: Sequence[int], origin: str) -> None:
+def check_size(sizes: Sequence[int], origin: str, things: str = "or smaller images") -> None:
     if (count := math.prod(sizes)) > MOST_BYTES:
         raise InputError(
             f"{origin} would take {count / 1e9:,.1f} GB ({spelled(sizes)} bytes), and at most "
-            f"{MOST_BYTES / 1e9:.0f} GB fit in one set; use fewer or smaller images"
+            f"{MOST_BYTES / 1e9:.0f} GB fit in one set; use fewer {things}"
         )
 
 
-def positions(names: Sequence[str], classes: Sequence[str], origin: Path) -> Array:
-    """Where each name stands among the classes that a model is trained on."""
-    known = {name: position for position, name in enumerate(classes)}
-    if unknown := [name for name in names if name not in known]:
+def named(
+    pixels: Array,
+    labels: Array,
+    classes: Sequence[str] | None,
+    names: Sequence[str] | None,
+    origin: str,
+) -> Images:
+    """Images whose labels are matched to the `classes` of a model, if any.
+
+    A label is called by its own text or number, or by its place in `names`. If only the model has
+    names, a number is a place among those.
+    """
+    if names and (wrong := labels[labels >= len(names)]).size:
         raise InputError(
-            f"{origin} has classes that the training data lacks: {listed(unknown)}. "
-            f"Remove them, or name them as in training: {listed(classes)}"
+            f"label {wrong[0]} in {origin} is out of range: there are {len(names)} class names"
         )
-    return np.array([known[name] for name in names])
-
-
-def hold_out(images: Images, seed: int) -> tuple[Images, Images]:
-    """Set aside the same share of every class. A class of one image is only trained on."""
-    random, held = np.random.default_rng(seed), np.zeros(len(images), bool)
-    for label in range(len(images.classes)):
-        members = np.flatnonzero(images.labels == label)
-        if len(members) > 1:
-            count = max(1, round(len(members) * HELD_OUT_PERCENT / 100))
-            held[random.choice(members, count, replace=False)] = True
-    if not held.any():
-        raise InputError(
-            f"{images.origin} has one image to a class, so none can be held out; "
-            "add images, or give validation data"
-        )
-
-    def part(chosen: Array, origin: str) -> Images:
-        return Images(images.pixels[chosen], images.labels[chosen], images.classes, origin)
-
-    share = f"{images.origin}: {HELD_OUT_PERCENT}% of each class, held out with seed {seed}"
-    return part(~held, images.origin), part(held, share)
+    values, places = np.unique(labels, return_inverse=True)
+    written = [str(value) for value in values]
+    classes = classes or names or written
+    if labels.dtype.kind == "U" or all(name.lstrip("-").isdecimal() for name in classes):
+        labels = positions(written, classes, origin)[places]
+    elif names:
+        labels = positions([names[value] for value in values], classes, origin)[places]
+    return Images(pixels, labels, classes, origin)

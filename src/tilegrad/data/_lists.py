@@ -9,7 +9,8 @@ from pathlib import Path, PurePosixPath
 
 from tilegrad.data import _pictures, _text
 from tilegrad.data._errors import InputError, listed
-from tilegrad.data._images import Images, ImageShape, check_size, positions
+from tilegrad.data._images import Images, ImageShape
+from tilegrad.data._samples import positions
 
 SUFFIX = ".data"
 
@@ -123,8 +124,6 @@ def read(
     lines = _text.lines(_text.read(file, "a list of pictures", 200_000_000))
     if not (lines := [(number, line) for number, line in lines if not line.startswith("#")]):
         raise InputError(f"{file} is empty; list the pictures in it, one to a line")
-    if not isinstance(shape, int):
-        check_size((len(lines), *shape), str(file))
     paths = [_find(line, file, number) for number, line in lines]
     labels = _labelled(file, lines, listing.labels)
     if classes is not None and list(classes) != list(listing.names):

@@ -4,7 +4,6 @@ import contextlib
 import os
 import statistics
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,12 +13,13 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from tilegrad._runtime.storage import Array
 from tilegrad.data._errors import InputError
-from tilegrad.data._images import Images, ImageShape, check_size
+from tilegrad.data._images import Images, ImageShape
+from tilegrad.data._stream import Stream
 
-_SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm"}
-_SUFFIXES |= {".tif", ".tiff", ".webp"}
-_SUFFIXES |= {".heic", ".heif"}  # Pillow cannot read these: they are reported, not passed over.
-_SURVEYED, _CHUNK = 128, 64
+SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm"}
+SUFFIXES |= {".tif", ".tiff", ".webp"}
+SUFFIXES |= {".heic", ".heif"}  # Pillow cannot read these: they are reported, not passed over.
+_SURVEYED = 128
 _MODES = {1: "L", 3: "RGB"}
 
 
@@ -37,7 +37,7 @@ def find(folder: Path) -> list[Path]:
     for parent, folders, names in os.walk(folder, onerror=fail):
         folders[:] = sorted(name for name in folders if not is_hidden(name))
         paths = (Path(parent, name) for name in sorted(names) if not is_hidden(name))
-        found += [path for path in paths if path.suffix.lower() in _SUFFIXES]
+        found += [path for path in paths if path.suffix.lower() in SUFFIXES]
     return found
 
 
@@ -109,25 +109,23 @@ def decode(path: Path, shape: ImageShape) -> Array:
 
 def rescaled(images: Images, shape: ImageShape) -> Images:
     """Brought to `shape` as picture files are."""
-    check_size((len(images), *shape), images.origin)
-    pixels = np.empty((len(images), *shape[1:], shape[0]), np.uint8)
-    for number, each in enumerate(images.pixels):
-        picture = Image.fromarray(each[..., 0] if each.shape[2] == 1 else each)
-        pixels[number] = _covering(picture.convert(_MODES[shape[0]]), shape)
-    return replace(images, pixels=pixels)
+    if images.shape == shape:
+        return images
+    pixels = np.asarray(images.pixels)
+
+    def rescale(number: int) -> Array:
+        picture = Image.fromarray(
+            pixels[number, ..., 0] if images.shape[0] == 1 else pixels[number]
+        )
+        return _covering(picture.convert(_MODES[shape[0]]), shape)
+
+    scaled = Stream(np.arange(len(pixels)), rescale, (*shape[1:], shape[0]))
+    return replace(images, pixels=scaled.kept_if_small())
 
 
-def decode_all(paths: Sequence[Path], shape: ImageShape) -> Array:
-    """uint8 of shape [count, height, width, channels]."""
-    pixels = np.empty((len(paths), *shape[1:], shape[0]), np.uint8)
-
-    def decode_chunk(start: int) -> None:
-        for number, path in enumerate(paths[start : start + _CHUNK], start):
-            pixels[number] = decode(path, shape)
-
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
-        list(threads.map(decode_chunk, range(0, len(paths), _CHUNK)))
-    return pixels
+def stream(paths: Sequence[Path], shape: ImageShape) -> Stream:
+    names = np.array([str(path) for path in paths], object)  # A Path takes five times the memory.
+    return Stream(names, lambda name: decode(Path(name), shape), (*shape[1:], shape[0]))
 
 
 def labelled(
@@ -140,5 +138,4 @@ def labelled(
     """`shape` is that of the result, or the longest side that it may have."""
     if isinstance(shape, int):
         shape = common_shape(paths, shape)
-    check_size((len(paths), *shape), origin)
-    return Images(decode_all(paths, shape), np.asarray(labels), classes, origin)
+    return Images(stream(paths, shape).kept_if_small(), np.asarray(labels), classes, origin)

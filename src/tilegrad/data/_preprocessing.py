@@ -1,6 +1,9 @@
 """How bytes become a model's input."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -8,6 +11,7 @@ from tilegrad._graph import shapes
 from tilegrad._graph.node import Node, constant, where, widen
 from tilegrad.data._images import Images, ImageShape
 
+LONGEST_SIDE = 1 << 16
 _SURVEYED_BYTES = 8 << 20
 
 
@@ -22,7 +26,7 @@ class Preprocessing:
     @staticmethod
     def measure(images: Images) -> "Preprocessing":
         """From evenly spaced images. A channel that never varies is only centred."""
-        sample = images.pixels[:: -(-images.pixels.size // _SURVEYED_BYTES)]
+        sample = np.asarray(images.pixels[:: -(-images.pixels.size // _SURVEYED_BYTES)])
         channels = [sample[..., channel] / 255 for channel in range(sample.shape[3])]
         mean = tuple(round(float(np.mean(each)), 4) for each in channels)
         std = tuple(round(float(np.std(each)), 4) or 1.0 for each in channels)
@@ -32,6 +36,18 @@ class Preprocessing:
     def plain(shape: ImageShape) -> "Preprocessing":
         """Values from 0 to 1."""
         return Preprocessing(shape, (0.0,) * shape[0], (1.0,) * shape[0])
+
+    @staticmethod
+    def described(given: Mapping[str, Any]) -> "Preprocessing":
+        """The inverse of `dataclasses.asdict`."""
+        channels, height, width = map(int, given["shape"])
+        mean, std = (tuple(map(float, given[key])) for key in ("mean", "std"))
+        usable = all(map(math.isfinite, mean + std)) and all(each > 0 for each in std)
+        if not usable or channels not in (1, 3) or not channels == len(mean) == len(std):
+            raise ValueError("there must be 1 or 3 channels, each with a mean and a positive std")
+        if not 0 < min(height, width) <= max(height, width) <= LONGEST_SIDE:
+            raise ValueError(f"an image must have 1 to {LONGEST_SIDE:,} pixels a side")
+        return Preprocessing((channels, height, width), mean, std)
 
     def apply(self, pixels: Node) -> Node:
         """From bytes, [count, height, width, channels], to float32 with channels second."""

@@ -1,4 +1,4 @@
-"""Built-in image classifiers. `tilegrad.fit` knows a good recipe for each."""
+"""Built-in models. `tilegrad.fit` knows a good recipe for each."""
 
 from tilegrad.models._catalogue import build
 

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 from tilegrad import nn
+from tilegrad._graph.ops import Shape
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.darknet._network import Network
+from tilegrad.data._encoding import TextShape
 from tilegrad.data._errors import InputError
-from tilegrad.data._images import ImageShape, spelled
+from tilegrad.data._images import spelled
+from tilegrad.models._mobilenet import MobileNetV2
 from tilegrad.models._recipe import Recipe
-from tilegrad.models._resnets import ResNet9, ResNet18
+from tilegrad.models._resnets import ResNet9, ResNet18, ResNet50
 from tilegrad.models._small import MLP, LeNet
 
 
@@ -18,12 +21,13 @@ from tilegrad.models._small import MLP, LeNet
 class Entry:
     """Pictures are scaled down to `side`. `shape` and `classes` stand in when there is no data."""
 
-    network: Callable[[ImageShape, int], nn.Module]
+    network: Callable[[Any, int], nn.Module]
     recipe: Recipe
-    shape: ImageShape
+    shape: Shape
     classes: int = 10
     side: int = 64
     least_side: int = 1
+    takes: tuple[str, ...] = ("images",)
 
 
 _FOR_PHOTOS = Recipe(
@@ -35,26 +39,33 @@ _FOR_PHOTOS = Recipe(
     label_smoothing=0.1,
     augment=True,
 )
+_FOR_LARGE_PHOTOS = replace(_FOR_PHOTOS, batch_size=128, lr=0.1)
+_IMAGENET = (3, 224, 224), 1000, 224
 CATALOGUE = {
-    "mlp": Entry(MLP, Recipe(epochs=10), (1, 28, 28)),
+    "mlp": Entry(MLP, Recipe(epochs=10), (1, 28, 28), takes=("images", "a table")),
     "lenet": Entry(LeNet, Recipe(), (1, 28, 28), least_side=4),
     "resnet9": Entry(ResNet9, _FOR_PHOTOS, (3, 32, 32), least_side=8),
-    "resnet18": Entry(
-        ResNet18, replace(_FOR_PHOTOS, batch_size=128, lr=0.1), (3, 224, 224), 1000, side=224
-    ),
+    "resnet18": Entry(ResNet18, _FOR_LARGE_PHOTOS, *_IMAGENET),
+    "resnet50": Entry(ResNet50, replace(_FOR_PHOTOS, batch_size=64, lr=0.05), *_IMAGENET),
+    "mobilenet_v2": Entry(MobileNetV2, replace(_FOR_LARGE_PHOTOS, weight_decay=4e-5), *_IMAGENET),
 }
+MODEL_NAMES = f"{', '.join(CATALOGUE)}, a Darknet .cfg file, or file.py:name"
 
 
 def entry(name: str) -> Entry:
     if name not in CATALOGUE:
-        raise InputError(
-            f"no model is called {name!r}; use {', '.join(CATALOGUE)} or a Darknet .cfg file"
-        )
+        raise InputError(f"no model is called {name!r}; use {MODEL_NAMES}")
     return CATALOGUE[name]
 
 
-def name_for(shape: ImageShape) -> str:
-    """The model that suits images of this shape."""
+def kind_of(shape: Shape) -> str:
+    return "text" if isinstance(shape, TextShape) else "a table" if len(shape) == 1 else "images"
+
+
+def name_for(shape: Shape) -> str:
+    """The model that suits data of this shape."""
+    if (kind := kind_of(shape)) != "images":
+        return "textcnn" if kind == "text" else "mlp"
     channels, *sides = shape
     if max(sides) > CATALOGUE["resnet9"].side:
         return "resnet18"
@@ -71,21 +82,26 @@ def is_cfg(name: str | None) -> TypeGuard[str]:
     return name is not None and name.lower().endswith(".cfg")
 
 
-def logits_of(model: nn.Module, images: Tensor) -> Tensor:
+def logits_of(model: nn.Module, *inputs: Any) -> Tensor:
     """Darknet's classifiers end in a softmax, and others before it."""
-    logits: Tensor = model.logits(images) if isinstance(model, Network) else model(images)
+    logits: Tensor = model.logits(*inputs) if isinstance(model, Network) else model(*inputs)
     return logits
 
 
-def build(name: str, shape: ImageShape, classes: int) -> nn.Module:
-    """A new mlp, lenet, resnet9 or resnet18 for images of `shape`: channels, height and width."""
+def build(name: str, shape: Shape, classes: int) -> nn.Module:
+    """A new built-in model for data of this `shape`: for images, channels, height and width."""
     chosen = entry(name)
-    if len(shape) != 3 or min(*shape, classes) < 1:
+    if (kind := kind_of(shape)) not in chosen.takes:
+        raise InputError(
+            f"{name} takes {' or '.join(chosen.takes)}, not {kind}; "
+            "leave out the model to get one that suits the data"
+        )
+    if classes < 1 or (kind != "text" and (len(shape) not in (1, 3) or min(shape) < 1)):
         raise InputError(
             "a model needs a positive number of classes, and of channels, rows and columns; "
             f"not {classes} and {list(shape)}"
         )
-    if min(shape[1:]) < chosen.least_side:
+    if kind == "images" and min(shape[1:]) < chosen.least_side:
         raise InputError(
             f"{name} needs images of at least {chosen.least_side} pixels a side, and these are "
             f"{spelled(shape[1:])}; use mlp"

@@ -28,6 +28,14 @@ class Recipe:
         if not 0 < self.lr < math.inf:
             raise InputError(f"the learning rate must be a positive number, not {self.lr}")
 
+    @property
+    def pass_size(self) -> int:
+        return self.batch_size
+
+    def for_fine_tuning(self) -> "Recipe":
+        """Small steps, which keep what trained weights know."""
+        return Recipe(epochs=5, batch_size=64, lr=5e-4, augment=self.augment)
+
     def adapted(
         self,
         samples: int,
@@ -52,3 +60,6 @@ class Recipe:
             lr=lr,
             augment=self.augment if augment is None else augment,
         )
+
+
+FOR_TABLES = Recipe(epochs=20, batch_size=256, lr=1e-3)

@@ -1,5 +1,7 @@
 """Residual networks."""
 
+from typing import ClassVar
+
 from tilegrad import nn
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.data._images import ImageShape
@@ -43,14 +45,17 @@ class ResNet9(nn.Sequential):
         return logits
 
 
+def _shortcut(inputs: int, outputs: int, stride: int) -> nn.Module | None:
+    same = (inputs, stride) == (outputs, 1)
+    return None if same else nn.Sequential(*_normed(inputs, outputs, 1, stride))
+
+
 class BasicBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.conv1, self.bn1 = _normed(inputs, outputs, 3, stride)
         self.conv2, self.bn2 = _normed(outputs, outputs)
-        self.downsample = (
-            nn.Sequential(*_normed(inputs, outputs, 1, stride)) if stride > 1 else None
-        )
+        self.downsample = _shortcut(inputs, outputs, stride)
 
     def forward(self, x: Tensor) -> Tensor:
         body = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu()))
@@ -58,23 +63,42 @@ class BasicBlock(nn.Module):
         return result.relu()
 
 
-def _stage(inputs: int, outputs: int, stride: int) -> nn.Module:
-    return nn.Sequential(BasicBlock(inputs, outputs, stride), BasicBlock(outputs, outputs, 1))
+class Bottleneck(nn.Module):
+    """Its 3x3 convolution has a quarter of the channels, and the stride."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = _normed(inputs, outputs // 4, 1)
+        self.conv2, self.bn2 = _normed(outputs // 4, outputs // 4, 3, stride)
+        self.conv3, self.bn3 = _normed(outputs // 4, outputs, 1)
+        self.downsample = _shortcut(inputs, outputs, stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        body = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())).relu()
+        body = self.bn3(self.conv3(body))
+        result: Tensor = body + (x if self.downsample is None else self.downsample(x))
+        return result.relu()
 
 
-class ResNet18(nn.Module):
-    """With torchvision's state keys and initialisation."""
+class ResNet(nn.Module):
+    """With torchvision's state keys and initialisation. Each stage doubles the first's `width`."""
+
+    block: ClassVar[type[BasicBlock | Bottleneck]]
+    width: ClassVar[int]
+    depths: ClassVar[tuple[int, int, int, int]]
 
     def __init__(self, shape: ImageShape, classes: int) -> None:
         super().__init__()
-        self.conv1, self.bn1 = _normed(shape[0], 64, 7, 2)
+        self.conv1, self.bn1 = _normed(shape[0], inputs := 64, 7, 2)
         self.maxpool = nn.MaxPool2d(3, stride=2, padding=1)
-        self.layer1 = _stage(64, 64, 1)
-        self.layer2 = _stage(64, 128, 2)
-        self.layer3 = _stage(128, 256, 2)
-        self.layer4 = _stage(256, 512, 2)
+        for stage, depth in enumerate(self.depths):
+            outputs = self.width << stage
+            first = self.block(inputs, outputs, 2 if stage else 1)
+            others = [self.block(outputs, outputs, 1) for _ in range(depth - 1)]
+            self.add_module(f"layer{stage + 1}", nn.Sequential(first, *others))
+            inputs = outputs
         self.avgpool = nn.AdaptiveAvgPool2d(1)
-        self.fc = nn.Linear(512, classes)
+        self.fc = nn.Linear(inputs, classes)
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
@@ -84,3 +108,11 @@ class ResNet18(nn.Module):
         x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
         logits: Tensor = self.fc(self.avgpool(x).flatten(1))
         return logits
+
+
+class ResNet18(ResNet):
+    block, width, depths = BasicBlock, 64, (2, 2, 2, 2)
+
+
+class ResNet50(ResNet):
+    block, width, depths = Bottleneck, 256, (3, 4, 6, 3)

@@ -3,6 +3,7 @@
 import math
 
 from tilegrad import nn
+from tilegrad._graph.ops import Shape
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.data._images import ImageShape
 
@@ -10,7 +11,7 @@ from tilegrad.data._images import ImageShape
 class MLP(nn.Sequential):
     """Two hidden layers of 512."""
 
-    def __init__(self, shape: ImageShape, classes: int) -> None:
+    def __init__(self, shape: Shape, classes: int) -> None:
         super().__init__(
             *(nn.Linear(math.prod(shape), 512), nn.ReLU()),
             *(nn.Linear(512, 512), nn.ReLU()),

@@ -1,4 +1,4 @@
-"""Training a classifier from start to end."""
+"""Training a model from start to end."""
 
 from tilegrad.training._fit import Result, fit
 

@@ -1,21 +1,24 @@
 """Training as a Darknet cfg describes it."""
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 import tilegrad.nn.functional as F
 from tilegrad import optim, zeros_like
+from tilegrad._runtime.storage import Array
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.darknet._network import Network
 from tilegrad.darknet._plain import Cost, Softmax
 from tilegrad.darknet._recipe import CfgRecipe
 from tilegrad.darknet._schedule import schedule
-from tilegrad.data._feed import Feed
-from tilegrad.data._images import Images
+from tilegrad.data._encoding import Encoding
+from tilegrad.data._feed import Arguments, feed_for
 from tilegrad.data._preprocessing import Preprocessing
-from tilegrad.training._placement import Placement, compile_ahead
+from tilegrad.data._samples import Samples
+from tilegrad.training._placement import Placement
 from tilegrad.training._trainer import EpochLoop
 
 
@@ -92,37 +95,34 @@ class CfgTrainer(EpochLoop):
     def __init__(
         self,
         network: Network,
-        images: Images,
-        preprocessing: Preprocessing,
+        images: Samples,
+        preprocessing: Preprocessing | Encoding,
         placement: Placement,
         recipe: CfgRecipe,
     ) -> None:
-        super().__init__(network, placement, recipe.lr)
-        self._recipe, self._count = recipe, len(images)
-        self._batches = math.ceil(len(images) / recipe.batch_size)
-        self._length = length = self._batches * recipe.batch_size
-        self._feed = feed = Feed(
+        self._recipe, self._to_an_epoch = recipe, math.ceil(len(images) / recipe.batch_size)
+        length = self._to_an_epoch * recipe.batch_size
+        feed = feed_for(
             images, preprocessing, placement.device, augment=recipe.augment, length=length
         )
+        super().__init__(network, images, feed, placement, recipe.lr)
         self._descent = Descent(network, recipe, placement)
         learn, meter = self._descent.learn, self._meter
 
-        def step(size: int) -> None:
-            inputs, labels = feed.next(size)
+        def step(*arguments: Any) -> None:
+            (inputs,), labels = feed.unpack(*arguments)
             meter.add(*learn(inputs, labels), labels)
 
         self.step = placement.compile(step)
 
-    def compile(self) -> None:
-        self._model.train()
-        compile_ahead(self.step, [self._recipe.pass_size])
+    def _sizes(self, epoch: int) -> list[int]:
+        left = self._recipe.updates - (epoch - 1) * self._to_an_epoch
+        return [self._recipe.batch_size] * min(self._to_an_epoch, left)
 
-    def _begin(self, random: np.random.Generator) -> list[int]:
-        self._feed.restart(np.resize(random.permutation(self._count), self._length))
-        left = self._recipe.updates - self._descent.updates
-        return [self._recipe.batch_size] * min(self._batches, left)
+    def _passes(self, batches: Sequence[Array]) -> Sequence[Array]:
+        return [part for batch in batches for part in np.split(batch, self._recipe.subdivisions)]
 
-    def _update(self, size: int) -> None:
+    def _update(self, served: Iterator[Arguments]) -> None:
         for _ in range(self._recipe.subdivisions):
-            self.step(self._recipe.pass_size)
+            self.step(*next(served))
         self._descent.finish()

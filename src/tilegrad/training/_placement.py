@@ -1,14 +1,17 @@
 """Where a model runs, and in which precision."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tilegrad._backends import registry
 from tilegrad._backends.interface import Device
+from tilegrad._runtime.storage import Array
 from tilegrad._trace.compiled import Compiled, compile
 from tilegrad.data._errors import InputError
+from tilegrad.data._feed import Feed
+from tilegrad.models._own import blamed
 
 
 @dataclass(frozen=True)
@@ -33,13 +36,16 @@ class Placement:
 def batches_of(size: int) -> Iterator[None]:
     """While a step is traced, a ValueError means that the model does not suit these batches."""
     try:
-        yield
+        with blamed():
+            yield
+    except InputError:
+        raise
     except ValueError as error:
         raise InputError(f"the model cannot run on batches of {size}: {error}") from error
 
 
-def compile_ahead(step: Compiled, sizes: Iterable[int]) -> None:
-    """Build the program for each batch size now, so that epochs are timed without it."""
-    for size in dict.fromkeys(sizes):
+def compile_ahead(step: Compiled, feed: Feed, batches: Sequence[Array]) -> None:
+    """Build the programs for these batches now, so that epochs are timed without it."""
+    for size, arguments in feed.examples(batches):
         with batches_of(size):
-            _ = step._specialised((size,), {}, []).executable.replay
+            _ = step._specialised(arguments, {}, []).executable.replay

@@ -1,13 +1,21 @@
-"""Classifies picture files with a trained run."""
+"""Applies a trained run to picture files, tables or sentences."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 import tilegrad.nn.functional as F
 from tilegrad import no_grad
 from tilegrad._tensor.tensor import Tensor
-from tilegrad.data import _pictures
+from tilegrad.data import _pictures, _tables
+from tilegrad.data._encoding import Encoding
+from tilegrad.data._feed import feed_for
+from tilegrad.data._images import Images
+from tilegrad.data._order import batch_sizes, in_order
+from tilegrad.data._rows import Rows
+from tilegrad.data._samples import Samples
 from tilegrad.models._catalogue import logits_of
 from tilegrad.training._placement import Placement
 from tilegrad.training._runs import Run
@@ -15,26 +23,41 @@ from tilegrad.training._runs import Run
 _BATCH_SIZE = 64
 
 
-@dataclass(frozen=True)
-class Prediction:
-    input: str
-    label: str
-    probability: float
+def _unlabelled(run: Run, inputs: Sequence[str]) -> Iterator[tuple[Sequence[str], Samples]]:
+    """Samples whose labels mean nothing, and what to call each."""
+    if not isinstance(encoding := run.preprocessing, Encoding):
+        paths = _pictures.named([Path(each).expanduser() for each in inputs])
+        pixels = _pictures.stream(paths, encoding.shape)
+        yield pixels.keys.tolist(), Images(pixels, np.zeros(len(paths), int), run.classes)
+        return
+    for given in inputs:
+        table = _tables.read(Path(given).expanduser(), encoding.names)
+        names = [f"{given}:{number}" for number in table.numbers]
+        features, tokens = encoding.vectors(table), encoding.tokens(table)
+        yield names, Rows(features, tokens, np.zeros(len(table), np.int32), (), encoding, given)
 
 
-def predict(run: Run, inputs: Sequence[Path], placement: Placement) -> Iterator[Prediction]:
-    """One prediction for each file, and for each picture in a folder."""
-    model = run.model.to(placement.device.name).eval()
+def predict(run: Run, inputs: Sequence[str], placement: Placement) -> Iterator[dict[str, Any]]:
+    """The `input`, and its `label` and `probability` or its `value`, for each sample."""
+    run.model.to(placement.device.name).eval()
+    scale = run.preprocessing.scale if isinstance(run.preprocessing, Encoding) else None
+    for names, samples in _unlabelled(run, inputs):
+        for name, row in zip(names, _outputs(run, samples, placement), strict=True):
+            if scale:
+                yield {"input": name, "value": row.item() * scale.std + scale.mean}
+            else:
+                label, probability = run.classes[row.argmax()], float(row.max())
+                yield {"input": name, "label": label, "probability": probability}
+
+
+def _outputs(run: Run, samples: Samples, placement: Placement) -> Iterator[Any]:
+    feed = feed_for(samples, run.preprocessing, placement.device)
 
     @placement.compile
-    def probabilities(pixels: Tensor) -> Tensor:
+    def step(*arguments: Any) -> Tensor:
         with no_grad():
-            images = Tensor._result(run.preprocessing.apply(pixels._read()), placement.device)
-            return F.softmax(logits_of(model, images).float(), 1)
+            outputs = logits_of(run.model, *feed.unpack(*arguments)[0]).float()
+            return F.softmax(outputs, 1) if run.classes else outputs
 
-    paths = _pictures.named(inputs)
-    for start in range(0, len(paths), _BATCH_SIZE):
-        batch = paths[start : start + _BATCH_SIZE]
-        rows = probabilities(_pictures.decode_all(batch, run.preprocessing.shape)).numpy()
-        for path, row in zip(batch, rows, strict=True):
-            yield Prediction(str(path), run.classes[row.argmax()], float(row.max()))
+    for arguments in feed.serve(in_order(batch_sizes(len(samples), _BATCH_SIZE))):
+        yield from step(*arguments).numpy()

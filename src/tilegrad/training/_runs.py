@@ -3,35 +3,40 @@
 import contextlib
 import itertools
 import json
-import math
-import os
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import tilegrad as tg
 from tilegrad import nn
+from tilegrad._graph.ops import Shape
+from tilegrad._tensor.files import write_whole
 from tilegrad.darknet._files import allocate
 from tilegrad.darknet._network import Header, Network
+from tilegrad.data._encoding import Encoding
 from tilegrad.data._errors import InputError
-from tilegrad.data._images import ImageShape
 from tilegrad.data._preprocessing import Preprocessing
-from tilegrad.models._catalogue import build
+from tilegrad.models import _designs
+from tilegrad.training import _reports
 
 FORMAT = 1
 WEIGHTS, DESCRIPTION = "model.safetensors", "run.json"
 DEFAULT_PARENT = Path("runs")
+_ADVICE = "restore it, or train again"
 
 
 @dataclass(frozen=True)
 class Run:
+    """A run without `classes` regresses. `files` describe a model that is not built in."""
+
     name: str
     model: nn.Module
     classes: tuple[str, ...]
-    preprocessing: Preprocessing
+    preprocessing: Preprocessing | Encoding
+    files: Mapping[str, bytes] = field(default_factory=dict)
 
 
 def _holds_run(folder: Path) -> bool:
@@ -74,8 +79,15 @@ def reserved(folder: Path | None, *, overwrite: bool) -> Iterator[Path]:
                 folder.rmdir()
 
 
-def save(run: Run, folder: Path, training: Mapping[str, Any], *, overwrite: bool) -> Path:
-    """Both files are complete on disk before either replaces an old one.
+def save(
+    run: Run,
+    folder: Path,
+    training: Mapping[str, Any],
+    *,
+    overwrite: bool,
+    reports: Mapping[str, bytes] | None = None,
+) -> Path:
+    """All files are complete on disk before any replaces an old one.
 
     Returns the folder, which is a numbered one beside it if another run has got there first.
     """
@@ -85,70 +97,87 @@ def save(run: Run, folder: Path, training: Mapping[str, Any], *, overwrite: bool
         "format": FORMAT,
         "model": run.name,
         "classes": run.classes,
-        "preprocessing": asdict(run.preprocessing),
         "training": training,
+        "encoding" if isinstance(run.preprocessing, Encoding) else "preprocessing": asdict(
+            run.preprocessing
+        ),
     }
     if isinstance(run.model, Network):
         description["darknet"] = {"seen": run.model.header.seen, "cfg": run.model.text}
+    files = {**run.files, **(reports or {})}
+    files[DESCRIPTION] = f"{json.dumps(description, indent=2)}\n".encode()
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
         tg.save(run.model.state_dict(), Path(staging, WEIGHTS))
-        with Path(staging, DESCRIPTION).open("w") as file:
-            print(json.dumps(description, indent=2), file=file, flush=True)
-            os.fsync(file.fileno())
-        for name in WEIGHTS, DESCRIPTION:
+        for name, content in files.items():
+            write_whole(Path(staging, name), content)
+        if _holds_run(folder):  # Its pictures would describe another model.
+            for name in _reports.NAMES:
+                (folder / name).unlink(missing_ok=True)
+        for name in WEIGHTS, *files:
             Path(staging, name).replace(folder / name)
     return folder
 
 
-def load(folder: Path) -> Run:
+@contextlib.contextmanager
+def _description(folder: Path) -> Iterator[Mapping[str, Any]]:
+    """What goes wrong while it is being used is put down to the file."""
     for name in DESCRIPTION, WEIGHTS:
         if not (folder / name).is_file():
             raise InputError(
                 f"{folder} is not a run: it has no {name}; give a folder that "
                 f"`tilegrad train` wrote, such as {DEFAULT_PARENT / '1'}"
             )
-    path, advice = folder / DESCRIPTION, "restore it, or train again"
+    path = folder / DESCRIPTION
     try:
-        run = _described(json.loads(path.read_bytes()))
+        description = json.loads(path.read_bytes())
+        if description["format"] != FORMAT:
+            raise InputError(
+                f"the run has format {description['format']!r}, and this tilegrad reads format "
+                f"{FORMAT}; upgrade tilegrad"
+            )
+        yield description
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     except (ValueError, TypeError, KeyError, OverflowError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise InputError(f"{path} is damaged ({cause}); {advice}") from error
+        raise InputError(f"{path} is damaged ({cause}); {_ADVICE}") from error
+
+
+def outline(folder: Path) -> tuple[str, Preprocessing | Encoding, tuple[str, ...]]:
+    """The name of a run's model, its preprocessing and its classes."""
+    with _description(folder) as given:
+        name, classes = str(given["model"]), given["classes"]
+        if not isinstance(classes, list) or not all(isinstance(each, str) for each in classes):
+            raise TypeError("classes must be a list of names")
+        if "encoding" in given:
+            return name, Encoding.described(given["encoding"]), tuple(classes)
+        return name, Preprocessing.described(given["preprocessing"]), tuple(classes)
+
+
+def load(folder: Path) -> Run:
+    name, preprocessing, classes = outline(folder)
+    with _description(folder) as given:
+        if "darknet" in given:
+            network = _network(name, given["darknet"], preprocessing.shape, len(classes))
+            run = Run(name, network, classes, preprocessing)
+        else:
+            design = _designs.stored(name, folder)
+            model = design.build(preprocessing.shape, len(classes) or 1)
+            run = Run(name, model, classes, preprocessing, design.files)
     try:
         run.model.load_state_dict(tg.load(folder / WEIGHTS))
     except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"{WEIGHTS} does not fit {path}; {advice}. {error}") from error
+        raise InputError(
+            f"{WEIGHTS} does not fit {folder / DESCRIPTION}; {_ADVICE}. {error}"
+        ) from error
     return run
 
 
-def _described(description: Mapping[str, Any]) -> Run:
-    if description["format"] != FORMAT:
-        raise InputError(
-            f"the run has format {description['format']!r}, and this tilegrad reads format "
-            f"{FORMAT}; upgrade tilegrad"
-        )
-    name, classes, given = (description[key] for key in ("model", "classes", "preprocessing"))
-    if not isinstance(classes, list) or not all(isinstance(each, str) for each in classes):
-        raise TypeError("classes must be a list of names")
-    channels, height, width = map(int, given["shape"])
-    mean, std = (tuple(map(float, given[key])) for key in ("mean", "std"))
-    usable = all(map(math.isfinite, mean + std)) and all(each > 0 for each in std)
-    if not usable or channels not in (1, 3) or not channels == len(mean) == len(std):
-        raise ValueError("there must be 1 or 3 channels, each with a mean and a positive std")
-    preprocessing = Preprocessing((channels, height, width), mean, std)
-    if "darknet" in description:
-        model: nn.Module = _network(name, description["darknet"], preprocessing.shape, classes)
-    else:
-        model = build(name, preprocessing.shape, len(classes))
-    return Run(name, model, tuple(classes), preprocessing)
-
-
-def _network(name: str, given: Mapping[str, Any], shape: ImageShape, classes: list[str]) -> Network:
+def _network(name: str, given: Mapping[str, Any], shape: Shape, classes: int) -> Network:
     with warnings.catch_warnings(action="ignore"):  # Training has shown them.
         network = Network(str(given["cfg"]), name)
-    if not network.softmax or (network.shape, network.softmax.shape[0]) != (shape, len(classes)):
+    if not network.softmax or (network.shape, network.softmax.shape[0]) != (shape, classes):
         raise ValueError("its cfg does not suit its shape and classes")
     network.header = Header(seen=int(given["seen"]))
     allocate(network)

@@ -1,7 +1,10 @@
 """Loss and accuracy, added up on the device and read only now and then."""
 
+import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -11,27 +14,73 @@ from tilegrad._backends.interface import Device
 from tilegrad._graph.dtypes import DType
 from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell
+from tilegrad._runtime.storage import Array
 from tilegrad._tensor.tensor import Tensor
-from tilegrad.data._feed import Feed
-from tilegrad.data._images import Images
+from tilegrad.data._encoding import Encoding
+from tilegrad.data._errors import InputError
+from tilegrad.data._feed import feed_for
+from tilegrad.data._order import batch_sizes, in_order
 from tilegrad.data._preprocessing import Preprocessing
+from tilegrad.data._samples import Samples
 from tilegrad.models._catalogue import logits_of
 from tilegrad.training._placement import Placement, compile_ahead
 
 
 @dataclass(frozen=True)
 class Score:
-    """The means over a pass through the data, or its beginning, and how long that took."""
+    """The means over a pass through the data, or its beginning, and how long that took.
+
+    There is an `accuracy` for classes and an `rmse`, in the user's units, for values.
+    """
 
     loss: float
-    accuracy: float
+    accuracy: float | None
+    rmse: float | None
     samples: int
     seconds: float
 
+    @property
+    def figures(self) -> dict[str, float]:
+        found = {"accuracy": self.accuracy, "rmse": self.rmse, "loss": self.loss}
+        return {name: x for name, x in found.items() if x is not None}
+
+
+@dataclass(frozen=True)
+class History:
+    """Each epoch's scores in training and on held-out data, and the last guesses for that."""
+
+    epochs: Sequence[tuple[Score, Score]]
+    guesses: Array
+
+    @property
+    def held_out(self) -> Score:
+        return self.epochs[-1][1]
+
+    @property
+    def samples_per_second(self) -> float:
+        return sum(x.samples for x, _ in self.epochs) / sum(x.seconds for x, _ in self.epochs)
+
+
+def loss_of(outputs: Tensor, labels: Tensor, samples: Samples, smoothing: float = 0.0) -> Tensor:
+    """Cross-entropy for classes, and the mean squared error for values."""
+    needed = labels.shape[0], samples.outputs
+    shape = getattr(outputs, "shape", None)
+    if not samples.classes and shape in (needed, labels.shape):
+        return F.mse_loss(outputs.reshape(-1), labels)
+    if shape != needed:
+        given = f"shape {list(shape)}" if shape else f"a {type(outputs).__name__}"
+        each = "class" if samples.classes else "sample"
+        raise InputError(
+            f"the model gives {given}, and the data needs {list(needed)}; "
+            f"end the model in a layer with one output for each {each}"
+        )
+    return F.cross_entropy(outputs, labels, label_smoothing=smoothing)
+
 
 class Meter:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, samples: Samples) -> None:
         self._loss, self._correct = Cell(device, (), DType.float32), Cell(device, (), DType.int32)
+        self._classified, self._unit = bool(samples.classes), samples.label_unit
         self._began = 0.0
 
     def restart(self) -> None:
@@ -40,53 +89,53 @@ class Meter:
         self._began = time.perf_counter()
 
     def add(self, mean_loss: Tensor, logits: Tensor, labels: Tensor) -> None:
-        loss, correct = mean_loss * labels.shape[0], (logits.argmax(1) == labels).sum()
-        parts = {self._loss: loss, self._correct: correct}
+        parts = {self._loss: mean_loss * labels.shape[0]}
+        if self._classified:
+            parts[self._correct] = (logits.argmax(1) == labels).sum()
         effects.write({cell: effects.read(cell) + part._read() for cell, part in parts.items()})
 
     def read(self, samples: int) -> Score:
         """Waits for the device."""
-        loss, correct = (Tensor._holding(cell).item() for cell in (self._loss, self._correct))
-        return Score(loss / samples, correct / samples, samples, time.perf_counter() - self._began)
-
-
-def batch_sizes(samples: int, size: int) -> list[int]:
-    """A last sample joins the batch before it, since batch norm cannot train on one alone."""
-    whole, rest = divmod(samples, size)
-    if whole and rest == 1:
-        return [size] * (whole - 1) + [size + 1]
-    return [size] * whole + [rest] * bool(rest)
+        loss, accuracy = (Tensor._holding(x).item() / samples for x in (self._loss, self._correct))
+        seconds = time.perf_counter() - self._began
+        if self._classified:
+            return Score(loss, accuracy, None, samples, seconds)
+        return Score(loss, None, math.sqrt(loss) * self._unit, samples, seconds)
 
 
 class Evaluator:
-    """Scores a model on a set of images that stays on the device."""
+    """Scores a model on one set of samples."""
 
     def __init__(
         self,
         model: nn.Module,
-        images: Images,
-        preprocessing: Preprocessing,
+        samples: Samples,
+        preprocessing: Preprocessing | Encoding,
         placement: Placement,
         batch_size: int,
     ) -> None:
-        self._model, self._sizes = model, batch_sizes(len(images), batch_size)
-        self._feed = feed = Feed(images, preprocessing, placement.device)
-        self._meter = meter = Meter(placement.device)
+        self._model, self._batches = model, in_order(batch_sizes(len(samples), batch_size))
+        self._feed = feed = feed_for(samples, preprocessing, placement.device)
+        self._meter = meter = Meter(placement.device, samples)
+        self._guesses: list[Tensor] = []
 
-        def step(size: int) -> None:
+        def step(*arguments: Any) -> Tensor:
             with no_grad():
-                inputs, labels = feed.next(size)
-                logits = logits_of(model, inputs)
-                meter.add(F.cross_entropy(logits, labels), logits, labels)
+                inputs, labels = feed.unpack(*arguments)
+                outputs = logits_of(model, *inputs)
+                meter.add(loss_of(outputs, labels, samples), outputs, labels)
+                return outputs.argmax(1) if samples.classes else outputs.float().reshape(-1)
 
         self._step = placement.compile(step)
         model.eval()
-        compile_ahead(self._step, self._sizes)
+        compile_ahead(self._step, feed, self._batches)
 
     def run(self) -> Score:
         self._model.eval()
-        self._feed.restart()
         self._meter.restart()
-        for size in self._sizes:
-            self._step(size)
-        return self._meter.read(sum(self._sizes))
+        self._guesses = [self._step(*each) for each in self._feed.serve(self._batches)]
+        return self._meter.read(sum(map(len, self._batches)))
+
+    def guesses(self) -> Array:
+        """What the last run took each sample's label to be."""
+        return np.concatenate([each.numpy() for each in self._guesses])

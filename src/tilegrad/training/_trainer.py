@@ -1,28 +1,31 @@
 """The training step, and the loop over an epoch."""
 
+import contextlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-import numpy as np
-
-import tilegrad.nn.functional as F
 from tilegrad import nn, optim
+from tilegrad._runtime.storage import Array
+from tilegrad._trace.compiled import Compiled
+from tilegrad.data._encoding import Encoding
 from tilegrad.data._errors import InputError
-from tilegrad.data._feed import Feed
-from tilegrad.data._images import Images
+from tilegrad.data._feed import Arguments, Feed, feed_for
+from tilegrad.data._order import batch_sizes, shuffled
 from tilegrad.data._preprocessing import Preprocessing
+from tilegrad.data._samples import Samples
 from tilegrad.models._catalogue import logits_of
 from tilegrad.models._recipe import Recipe
 from tilegrad.optim.lr_scheduler import OneCycleLR
 from tilegrad.training._placement import Placement, compile_ahead
-from tilegrad.training._scores import Meter, Score, batch_sizes
+from tilegrad.training._scores import Meter, Score, loss_of
 
 SECONDS_BETWEEN_READS = 0.25
 
 
 def _optimizer(model: nn.Module, recipe: Recipe) -> optim.Optimizer:
-    parameters, decay = model.parameters(), recipe.weight_decay
+    parameters, decay = [x for x in model.parameters() if x.requires_grad], recipe.weight_decay
     if recipe.optimizer == "nesterov":
         return optim.SGD(parameters, recipe.lr, momentum=0.9, weight_decay=decay, nesterov=True)
     return optim.AdamW(parameters, recipe.lr, weight_decay=decay)
@@ -31,37 +34,60 @@ def _optimizer(model: nn.Module, recipe: Recipe) -> optim.Optimizer:
 class EpochLoop(ABC):
     """What all trainers share: it makes an epoch's updates, and watches their score."""
 
-    def __init__(self, model: nn.Module, placement: Placement, lr: float) -> None:
-        self._model, self._meter, self._lr = model, Meter(placement.device), lr
+    step: Compiled
+
+    def __init__(
+        self, model: nn.Module, samples: Samples, feed: Feed, placement: Placement, lr: float
+    ) -> None:
+        self._model, self._count, self.feed, self._lr = model, len(samples), feed, lr
+        self._meter = Meter(placement.device, samples)
         self._steps_between_reads, self._steps = 1, 0
 
     @abstractmethod
-    def compile(self) -> None:
-        """Build the programs, so that epochs are timed without that."""
+    def _sizes(self, epoch: int) -> list[int]:
+        """The size of each of the epoch's batches."""
 
     @abstractmethod
-    def _begin(self, random: np.random.Generator) -> list[int]:
-        """Shuffle the data. Returns the size of each of the epoch's batches."""
-
-    @abstractmethod
-    def _update(self, size: int) -> None:
+    def _update(self, served: Iterator[Arguments]) -> None:
         """Learn from the next batch, and add its score to the meter."""
 
-    def epoch(self, random: np.random.Generator, watch: Callable[[Score], None]) -> Score:
-        """`watch` gets the score so far, a few times a second and at the end."""
+    def _passes(self, batches: Sequence[Array]) -> Sequence[Array]:
+        """The picks for each call of the step."""
+        return batches
+
+    def _set_mode(self) -> None:
+        """Frozen batch norm keeps its statistics too."""
         self._model.train()
+        for module in self._model.modules():
+            learns = [each.requires_grad for each in module.parameters(recurse=False)]
+            if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) and learns and not any(learns):
+                module.eval()
+
+    def batches(self, seed: int, epoch: int) -> list[Array]:
+        """The picks for each of an epoch's updates. Epochs count from 1."""
+        return shuffled(self._count, self._sizes(epoch), seed, epoch)
+
+    def compile(self, batches: Sequence[Array]) -> None:
+        """Build the programs, so that epochs are timed without that."""
+        self._set_mode()
+        compile_ahead(self.step, self.feed, self._passes(batches))
+
+    def epoch(self, batches: Sequence[Array], watch: Callable[[Score], None]) -> Score:
+        """`watch` gets the score so far, a few times a second and at the end."""
+        self._set_mode()
         self._meter.restart()
-        sizes = self._begin(random)
         samples, due = 0, self._steps_between_reads
-        for steps, size in enumerate(sizes, 1):
-            self._update(size)
-            self._steps += 1
-            samples += size
-            # Reads go by steps, not by the clock: the host may be far ahead of the device.
-            if steps in (due, len(sizes)):
-                watch(score := self._checked(self._meter.read(samples)))
-                self._steps_between_reads = math.ceil(SECONDS_BETWEEN_READS * steps / score.seconds)
-                due = steps + self._steps_between_reads
+        with contextlib.closing(self.feed.serve(self._passes(batches))) as served:
+            for steps, batch in enumerate(batches, 1):
+                self._update(served)
+                self._steps += 1
+                samples += len(batch)
+                # Reads go by steps, not by the clock: the host may be far ahead of the device.
+                if steps in (due, len(batches)):
+                    watch(score := self._checked(self._meter.read(samples)))
+                    pace = steps / score.seconds
+                    self._steps_between_reads = math.ceil(SECONDS_BETWEEN_READS * pace)
+                    due = steps + self._steps_between_reads
         return score
 
     def _checked(self, score: Score) -> Score:
@@ -74,49 +100,44 @@ class EpochLoop(ABC):
 
 
 class Trainer(EpochLoop):
-    """`step(size)` takes the next batch from the feed, so the host sends only the learning rate."""
+    """Follows a recipe: one pass to an update, under a one-cycle schedule."""
 
     def __init__(
         self,
         model: nn.Module,
-        images: Images,
-        preprocessing: Preprocessing,
+        samples: Samples,
+        preprocessing: Preprocessing | Encoding,
         placement: Placement,
         recipe: Recipe,
     ) -> None:
-        super().__init__(model, placement, recipe.lr)
-        self._sizes = batch_sizes(len(images), recipe.batch_size)
-        self._feed = feed = Feed(images, preprocessing, placement.device, augment=recipe.augment)
+        feed = feed_for(samples, preprocessing, placement.device, augment=recipe.augment)
+        super().__init__(model, samples, feed, placement, recipe.lr)
+        self._batch_sizes = batch_sizes(len(samples), recipe.batch_size)
         meter, optimizer = self._meter, _optimizer(model, recipe)
         self._schedule = OneCycleLR(
             optimizer,
             recipe.lr,
-            total_steps=recipe.epochs * len(self._sizes),
+            total_steps=recipe.epochs * len(self._batch_sizes),
             pct_start=0.25,
             anneal_strategy="linear",
             cycle_momentum=False,
         )
 
-        def step(size: int) -> None:
-            inputs, labels = feed.next(size)
+        def step(*arguments: Any) -> None:
+            inputs, labels = feed.unpack(*arguments)
             optimizer.zero_grad()
-            logits = logits_of(model, inputs)
-            loss = F.cross_entropy(logits, labels, label_smoothing=recipe.label_smoothing)
-            (loss * (size / recipe.batch_size)).backward()  # A short batch is noisier.
+            outputs = logits_of(model, *inputs)
+            loss = loss_of(outputs, labels, samples, recipe.label_smoothing)
+            (loss * (labels.shape[0] / recipe.batch_size)).backward()  # A short batch is noisier.
             optimizer.step()
             optimizer.zero_grad()  # Gradients that do not outlive the step need no memory.
-            meter.add(loss, logits, labels)
+            meter.add(loss, outputs, labels)
 
         self.step = placement.compile(step)
 
-    def compile(self) -> None:
-        self._model.train()
-        compile_ahead(self.step, self._sizes)
+    def _sizes(self, epoch: int) -> list[int]:
+        return self._batch_sizes
 
-    def _begin(self, random: np.random.Generator) -> list[int]:
-        self._feed.restart(random.permutation(sum(self._sizes)))
-        return self._sizes
-
-    def _update(self, size: int) -> None:
-        self.step(size)
+    def _update(self, served: Iterator[Arguments]) -> None:
+        self.step(*next(served))
         self._schedule.step()

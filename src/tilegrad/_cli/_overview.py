@@ -1,0 +1,55 @@
+"""What is about to be trained, in words."""
+
+from tilegrad.darknet._recipe import CfgRecipe
+from tilegrad.data._errors import listed
+from tilegrad.data._features import Category, Number, Words
+from tilegrad.data._images import Images, spelled
+from tilegrad.data._rows import Rows
+from tilegrad.data._samples import Samples
+from tilegrad.data._stream import Stream
+from tilegrad.models._recipe import Recipe
+from tilegrad.training._placement import Placement
+from tilegrad.training._setup import Setup
+
+_KINDS = {Number: "numbers", Category: "categories", Words: "bags of words"}
+
+
+def _recipe(recipe: Recipe | CfgRecipe) -> str:
+    batches = f"batches of {recipe.batch_size}"
+    if isinstance(recipe, CfgRecipe):
+        passes = f" in {recipe.subdivisions} passes" * (recipe.subdivisions > 1)
+        batches = f"{recipe.updates:,} {batches}{passes}"
+    return f"{batches}, peak rate {recipe.lr:.3g}" + ", shifts and flips" * recipe.augment
+
+
+def _samples(samples: Samples) -> str:
+    words = f"{len(samples):,} {samples.noun}"
+    if isinstance(samples, Images):
+        words += f" of {spelled(samples.shape)}"
+    words += (
+        f" in {len(samples.classes)} classes" if samples.classes else " with values to estimate"
+    )
+    is_streamed = isinstance(samples, Images) and isinstance(samples.pixels, Stream)
+    return f"{words}, {'streamed ' * is_streamed}from {samples.origin}"
+
+
+def _columns(rows: Rows) -> str:
+    features, texts = rows.encoding.features, rows.encoding.texts
+    names = {words: [x.name for x in features if type(x) is kind] for kind, words in _KINDS.items()}
+    names[f"text with {len(rows.encoding.vocabulary):,} different words"] = list(texts)
+    return "; ".join(f"{listed(found, 6)} as {words}" for words, found in names.items() if found)
+
+
+def overview(setup: Setup, placement: Placement) -> str:
+    train, valid = setup.lesson.train, setup.lesson.valid
+    lines = {
+        "Training": _samples(train),
+        "Validation": f"{len(valid):,} {valid.noun}, from {valid.origin}",
+    }
+    if isinstance(train, Rows) and train.encoding.label:
+        lines["Columns"] = _columns(train)
+    lines["Model"] = (
+        f"{setup.run.name} on {placement.device.name} in {placement.precision}; "
+        + _recipe(setup.lesson.recipe)
+    )
+    return "\n".join(f"{name + ':':11} {text}" for name, text in {**lines, **setup.notes}.items())

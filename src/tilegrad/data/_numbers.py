@@ -1,0 +1,77 @@
+"""Numbers as spreadsheets write them, with either decimal mark."""
+
+import math
+import re
+from collections.abc import Iterable
+
+import numpy as np
+
+from tilegrad._runtime.storage import Array
+from tilegrad.data._columns import Column, Table
+from tilegrad.data._errors import InputError
+
+_OTHER_MARK = {".": ",", ",": "."}
+_SPACERS = " '\u2019\u00a0\u202f"
+_PATTERNS = {
+    mark: re.compile(
+        rf"[-+]?(?=[{mark}]?\d)([1-9]\d{{0,2}}([{other}{_SPACERS}]\d{{3}})+|\d*)([{mark}]\d*)?"
+        r"([eE][-+]?\d+)?"
+    )
+    for mark, other in _OTHER_MARK.items()
+}
+_TO_PYTHON = {x: str.maketrans(x, ".", other + _SPACERS) for x, other in _OTHER_MARK.items()}
+_WITHOUT_UNITS = str.maketrans("\u2212", "-", "$€£¥%")
+_BLANKS = frozenset({"", "-", "--", "\u2013", "\u2014", ".", "none"})
+_LEAST_SHARE = 0.9
+"""A column with fewer numbers than this among its different values holds names."""
+
+
+def _parse(text: str, mark: str) -> float | None:
+    """NaN for a missing value, and None for what is no number."""
+    if (text := text.translate(_WITHOUT_UNITS).strip()).lower() in _BLANKS:
+        return math.nan
+    return float(text.translate(_TO_PYTHON[mark])) if _PATTERNS[mark].fullmatch(text) else None
+
+
+def _marks_shown(values: Iterable[str]) -> set[str]:
+    """1,5 shows a decimal comma and 1,234.5 a point, but 1,234 shows nothing."""
+    marks: set[str] = set()
+    for value in values:
+        if "." in value or "," in value:
+            fitting = [mark for mark in _OTHER_MARK if _parse(value, mark) is not None]
+            marks.update(fitting if len(fitting) == 1 else ())
+    return marks
+
+
+def decimal_mark(columns: Iterable[Column]) -> str | None:
+    """The mark that the first values of all columns of numbers agree on, if there is one."""
+    marks = {x for each in columns if is_numeric(each) for x in _marks_shown(each.values[:1000])}
+    return marks.pop() if len(marks) == 1 else None
+
+
+def is_numeric(column: Column) -> bool:
+    values = [x for x in column.values[:1000] if x.lower() not in _BLANKS]
+    numbers = sum(any(_parse(x, mark) is not None for mark in _OTHER_MARK) for x in values)
+    return numbers > 0 and numbers >= _LEAST_SHARE * len(values)
+
+
+def read(table: Table, name: str) -> Array:
+    """A column as float64, with NaN for what is missing."""
+    column = table[name]
+    shown = _marks_shown(column.values)
+    mark = min(shown, key=".,".index) if shown else table.decimal_mark
+    numbers = []
+    for value in column.values:
+        number = _parse(value, mark or ".")
+        if number is None or abs(number) > np.finfo(np.float32).max.item():
+            raise InputError(
+                f"{table.place(name, value)}: {value[:60]!r} is not a number like the others; "
+                "correct it, or leave it empty"
+            )
+        if mark is None and "," in value:
+            raise InputError(
+                f"{table.place(name, value)}: the comma in {value!r} may mark thousands or "
+                "decimals; write the column without separators, or with decimal points"
+            )
+        numbers.append(number)
+    return np.array(numbers, float)[column.codes]

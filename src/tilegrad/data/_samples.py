@@ -1,0 +1,82 @@
+"""What all kinds of labelled data have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+
+from tilegrad._graph.ops import Shape
+from tilegrad._runtime.storage import Array
+from tilegrad.data._errors import InputError, listed
+
+HELD_OUT_PERCENT = 10
+
+
+class Samples(ABC):
+    """`labels` index `classes`. Without classes, they are values to regress on."""
+
+    noun: ClassVar[str]
+    labels: Array
+    classes: Sequence[str]
+    origin: str
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    @abstractmethod
+    def shape(self) -> Shape:
+        """What a model is sized by."""
+
+    @property
+    def outputs(self) -> int:
+        """How many numbers a model must give for each sample."""
+        return len(self.classes) or 1
+
+    @property
+    def label_unit(self) -> float:
+        """What a difference of 1 between two labels comes to, in the user's units."""
+        return 1.0
+
+
+def positions(names: Sequence[str], classes: Sequence[str], origin: Path | str) -> Array:
+    """Where each name stands among the classes that a model is trained on."""
+    known = {name: position for position, name in enumerate(classes)}
+    if unknown := [name for name in names if name not in known]:
+        raise InputError(
+            f"{origin} has classes that the training data lacks: {listed(unknown)}. "
+            f"Remove them, or name them as in training: {listed(classes)}"
+        )
+    return np.array([known[name] for name in names])
+
+
+def check_several(classes: Sequence[str], origin: str) -> None:
+    if len(classes) == 1:
+        raise InputError(f"{origin} has only the class {classes[0]!r}; give data with at least two")
+
+
+def held_out(labels: Array, seed: int, origin: str) -> tuple[Array, str]:
+    """Which samples to set aside for validation, and those words for them.
+
+    It is the same share of every class, and a class of one sample is only trained on. Of values,
+    it is one from each run of ten in order of size.
+    """
+    random, held = np.random.default_rng(seed), np.zeros(len(labels), bool)
+    ranked, classified = np.argsort(labels, kind="stable"), labels.dtype.kind != "f"
+    if classified:
+        strata = np.split(ranked, np.flatnonzero(np.diff(labels[ranked])) + 1)
+    else:
+        strata = np.array_split(ranked, max(1, len(labels) * HELD_OUT_PERCENT // 100))
+    for members in strata:
+        if len(members) > 1:
+            count = max(1, round(len(members) * HELD_OUT_PERCENT / 100))
+            held[random.choice(members, count, replace=False)] = True
+    if not held.any():
+        raise InputError(
+            f"{origin} has one sample to a label, so none can be held out; "
+            "add more, or give validation data"
+        )
+    share = f"{HELD_OUT_PERCENT}%" + " of each class" * classified
+    return held, f"{origin}: {share}, held out with seed {seed}"

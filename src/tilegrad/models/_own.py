@@ -1,0 +1,75 @@
+"""A model from the user's own Python file, given as `file.py:name`."""
+
+import contextlib
+import inspect
+import sys
+import traceback
+import types
+from collections.abc import Iterator
+from pathlib import Path
+
+from tilegrad import nn
+from tilegrad._graph.ops import Shape
+from tilegrad.data._errors import InputError, listed
+
+_MODULE_NAME = "tilegrad_model"
+
+
+@contextlib.contextmanager
+def blamed() -> Iterator[None]:
+    """An error that passes through the user's file becomes a message that names the line."""
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        own = [
+            (x.f_code.co_filename, n)
+            for x, n in frames
+            if x.f_globals.get("__name__") == _MODULE_NAME
+        ]
+        if not own:
+            raise
+        file, line = own[-1]
+        raise InputError(f"{file}, line {line}: {type(error).__name__}: {error}") from error
+
+
+def _run(source: bytes, path: Path) -> types.ModuleType:
+    """As when Python runs the file, it can import those beside it."""
+    try:
+        code = compile(source, str(path), "exec", dont_inherit=True)
+    except (SyntaxError, ValueError) as error:
+        raise InputError(f"{path} is not valid Python: {error}") from error
+    module = sys.modules[_MODULE_NAME] = types.ModuleType(_MODULE_NAME)
+    module.__file__ = str(path)
+    if (folder := str(path.absolute().parent)) not in sys.path:
+        sys.path.append(folder)
+    with blamed():
+        exec(code, vars(module))
+    return module
+
+
+def build(source: bytes, path: Path, name: str, shape: Shape, classes: int) -> nn.Module:
+    """`name` is a module, or a class or function that makes one and may take the data's sizes."""
+    names = vars(_run(source, path))
+    if name not in names:
+        own = (key for key, x in names.items() if getattr(x, "__module__", "") == _MODULE_NAME)
+        raise InputError(f"{path} has no {name!r}; it defines {listed(own) or 'no model'}")
+    if callable(model := names[name]) and not isinstance(model, nn.Module):
+        offered = {"shape": shape, "classes": classes, "num_classes": classes}
+        signature = inspect.signature(model)
+        given = {key: x for key, x in offered.items() if key in signature.parameters}
+        try:
+            signature.bind(**given)
+        except TypeError as error:
+            raise InputError(
+                f"cannot call {name} in {path} ({error}); give a default to each parameter but "
+                + listed(offered)
+            ) from error
+        with blamed():
+            model = model(**given)
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f"{name} in {path} gives a {type(model).__module__}.{type(model).__name__}; "
+            "build the model from tilegrad.nn"
+        )
+    return model

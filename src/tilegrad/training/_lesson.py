@@ -1,0 +1,67 @@
+"""All that training needs: a model, its data, how that is presented, and a recipe."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tilegrad import nn
+from tilegrad.darknet import _recipe as cfg
+from tilegrad.darknet._network import Network
+from tilegrad.darknet._recipe import CfgRecipe
+from tilegrad.data._encoding import Encoding
+from tilegrad.data._errors import InputError, listed
+from tilegrad.data._images import Images, spelled
+from tilegrad.data._preprocessing import Preprocessing
+from tilegrad.data._rows import Rows
+from tilegrad.data._samples import Samples
+from tilegrad.models._catalogue import recipe_for
+from tilegrad.models._recipe import FOR_TABLES, Recipe
+
+
+@dataclass(frozen=True)
+class Lesson:
+    model: nn.Module
+    train: Samples
+    valid: Samples
+    preprocessing: Preprocessing | Encoding
+    recipe: Recipe | CfgRecipe
+
+
+def plan(
+    model: nn.Module,
+    train: Images | Rows,
+    valid: Images | Rows,
+    *,
+    trained_with: Preprocessing | Encoding | None = None,
+    fine_tuning: bool = False,
+    **choices: Any,
+) -> Lesson:
+    """The model's own recipe, with the user's `epochs`, `batch_size`, `lr` and `augment`."""
+    if (train.shape, train.classes) != (valid.shape, valid.classes):
+        raise InputError(
+            "the training and validation data must have one shape and the same classes, not "
+            + " against ".join(
+                f"{spelled(x.shape)} with {listed(x.classes)}" for x in (train, valid)
+            )
+        )
+    if not any(each.requires_grad for each in model.parameters()):
+        raise InputError("the model has no parameter to train; freeze less, or add a layer")
+    recipe = recipe_for(model)
+    if isinstance(train, Rows):
+        if isinstance(model, Network):
+            raise InputError(
+                f"a cfg takes images, and {train.origin} has none; leave out the model"
+            )
+        if choices.get("augment"):
+            raise InputError("only images can be shifted and flipped; leave out --augment")
+        recipe = recipe if train.tokens else FOR_TABLES
+        return Lesson(model, train, valid, train.encoding, recipe.adapted(len(train), **choices))
+    if isinstance(model, Network):
+        cfg.check_trainable(model)
+        cfg.check_classes(model, train.classes)
+        plain = Preprocessing.plain(train.shape)
+        return Lesson(model, train, valid, plain, cfg.recipe(model, len(train), **choices))
+    if not (isinstance(trained_with, Preprocessing) and trained_with.shape == train.shape):
+        trained_with = Preprocessing.measure(train)
+    if fine_tuning:
+        recipe = recipe.for_fine_tuning()
+    return Lesson(model, train, valid, trained_with, recipe.adapted(len(train), **choices))

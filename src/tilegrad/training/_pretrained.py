@@ -1,0 +1,149 @@
+"""Starting from trained weights: where they come from, which of them fit, and which stay frozen."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import tilegrad as tg
+from tilegrad import nn
+from tilegrad._tensor.tensor import Tensor
+from tilegrad.data._encoding import Encoding
+from tilegrad.data._errors import InputError, extra, listed
+from tilegrad.data._images import spelled
+from tilegrad.data._preprocessing import Preprocessing
+from tilegrad.models._mobilenet import MobileNetV2, key_from_timm
+from tilegrad.training import _runs
+
+MOST_BYTES = 4_000_000_000
+BACKBONE = "backbone"
+IMAGENET = Preprocessing((3, 224, 224), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+_HUB, _CONFIG = "hf:", "config.json"
+_TELLTALES = {
+    "layer4.2.conv3.weight": "resnet50",
+    "layer4.1.conv2.weight": "resnet18",
+    "features.18.0.weight": "mobilenet_v2",
+    "blocks.6.0.conv_pwl.weight": "mobilenet_v2",
+}
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """Weights, and whatever is known about the model that they were trained in."""
+
+    origin: str
+    state: Mapping[str, Tensor]
+    model: str | None = None
+    preprocessing: Preprocessing | Encoding | None = None
+    classes: Sequence[str] | None = None
+
+
+def _downloaded(repository: str) -> Path:
+    hub = extra("huggingface_hub", "hub", f"{_HUB}{repository}")
+    try:
+        hub.hf_hub_download(repository, _CONFIG)
+        return Path(hub.hf_hub_download(repository, _runs.WEIGHTS))
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"cannot fetch {repository} from Hugging Face ({str(error).strip().splitlines()[0]}); "
+            f"check the name and the connection. It must have {_CONFIG} and {_runs.WEIGHTS}"
+        ) from error
+
+
+def _state(path: Path) -> dict[str, Tensor]:
+    if path.is_file() and (size := path.stat().st_size) > MOST_BYTES:
+        raise InputError(
+            f"{path} has {size / 1e9:.1f} GB, and weights may have {MOST_BYTES / 1e9:.0f}; "
+            "use a smaller model"
+        )
+    try:
+        state = tg.load(path)
+    except (ValueError, TypeError, FileNotFoundError) as error:
+        darknet = "; for Darknet's weights, give the .cfg as the model" * (
+            path.suffix == ".weights"
+        )
+        raise InputError(f"{error}{darknet}") from error
+    if not isinstance(state, dict) or not all(isinstance(x, Tensor) for x in state.values()):
+        raise InputError(f"{path} holds more than a model's state; save model.state_dict() alone")
+    return {re.sub(r"^((module|_orig_mod)\.)+", "", key): x for key, x in state.items()}
+
+
+def _from_timm(path: Path) -> Preprocessing | None:
+    try:
+        config: Any = json.loads(path.read_bytes())
+        if "input_size" not in (config := config.get("pretrained_cfg", config)):
+            return None
+        return Preprocessing.described({**config, "shape": config["input_size"]})
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise InputError(f"{path} is damaged ({error}); fetch it again, or remove it") from error
+
+
+def fetch(source: str) -> Pretrained:
+    """`source` is a safetensors file, a folder with model.safetensors, or hf:owner/name.
+
+    A run's description or timm's config.json beside the file gives the preprocessing. Without
+    either, a known network with ImageNet's 1,000 classes gets ImageNet's.
+    """
+    on_hub = source.startswith(_HUB)
+    path = _downloaded(source.removeprefix(_HUB)) if on_hub else Path(source).expanduser()
+    path = path / _runs.WEIGHTS if path.is_dir() else path
+    state = _state(path)
+    model = next((name for key, name in _TELLTALES.items() if key in state), None)
+    found = Pretrained(source, state, model)
+    if path.name == _runs.WEIGHTS and path.with_name(_runs.DESCRIPTION).is_file():
+        return Pretrained(source, state, *_runs.outline(path.parent))
+    if (config := path.with_name(_CONFIG)).is_file() and (preprocessing := _from_timm(config)):
+        return replace(found, preprocessing=preprocessing)
+    has_imagenets_head = model and any(x.shape == (1000,) for x in state.values())
+    return replace(found, preprocessing=IMAGENET) if has_imagenets_head else found
+
+
+def head_of(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters of the last layer that has a matrix or kernel, by name."""
+    layers = [dict(x.named_parameters(name, recurse=False)) for name, x in model.named_modules()]
+    return next((x for x in reversed(layers) if any(each.ndim > 1 for each in x.values())), {})
+
+
+def load(model: nn.Module, weights: Pretrained, classes: Sequence[str], *, partial: bool) -> str:
+    """Fill the model, but for its head if that was for other classes. Returns a report."""
+    own, given, head = dict(model._named_state()), dict(weights.state), head_of(model)
+    if isinstance(model, MobileNetV2):
+        given = {key_from_timm(key): x for key, x in given.items()}
+    fitting = {key: x for key, x in given.items() if key in own and x.shape == own[key].shape}
+    same_classes = weights.classes is None or tuple(weights.classes) == tuple(classes)
+    if new_head := not (same_classes and head.keys() <= fitting.keys()):
+        fitting = {key: x for key, x in fitting.items() if key not in head}
+    left = [x for x in own if x not in fitting | head and not x.endswith("num_batches_tracked")]
+    spare = [key for key in given if key not in own]
+    if not fitting or ((left or spare) and not partial):
+        if misfit := next((key for key in left if key in given), None):
+            cause = f"{misfit} is {spelled(given[misfit].shape)}, not {spelled(own[misfit].shape)}"
+        else:
+            cause = f"it lacks {listed(left, 3)}" if left else f"it also has {listed(spare, 3)}"
+        raise InputError(
+            f"{weights.origin} does not fit the model: {cause}; give the model that it was "
+            "trained in" + ", or --partial-weights to load only what fits" * bool(fitting)
+        )
+    model.load_state_dict(fitting, strict=False)
+    report = f"{weights.origin}" + ", with a new head" * new_head
+    return report + f"; these start untrained: {listed(left, 5)}" * bool(left)
+
+
+def freeze(model: nn.Module, prefixes: Sequence[str]) -> None:
+    """`features.1` does not take in `features.10`. `backbone` is all but the head."""
+    parameters = dict(model.named_parameters())
+    for prefix in (each.strip().rstrip(".") for given in prefixes for each in given.split(",")):
+        names = [name for name in parameters if f"{name}.".startswith(f"{prefix}.")]
+        if not names and prefix == BACKBONE:
+            names = list(parameters.keys() - head_of(model).keys())
+        names = names or [name for name in parameters if prefix and name.startswith(prefix)]
+        if not names:
+            parts = dict.fromkeys(name.partition(".")[0] for name in parameters)
+            raise InputError(
+                f"no parameter's name begins with {prefix!r}; freeze {BACKBONE}, or some of "
+                + listed(parts, 20)
+            )
+        for name in names:
+            parameters[name].requires_grad = False

@@ -1,0 +1,123 @@
+"""From what the user asks for to a model, its data and its recipe."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tilegrad import manual_seed, nn
+from tilegrad.darknet import _files
+from tilegrad.darknet._recipe import check_takes_pictures, check_trainable
+from tilegrad.data._encoding import Encoding
+from tilegrad.data._errors import InputError
+from tilegrad.data._preprocessing import Preprocessing
+from tilegrad.data._sources import Reading, read
+from tilegrad.models import _catalogue as catalogue
+from tilegrad.models import _designs as designs
+from tilegrad.models._designs import Design
+from tilegrad.training import _pretrained as pretrained
+from tilegrad.training._lesson import Lesson, plan
+from tilegrad.training._pretrained import Pretrained
+from tilegrad.training._runs import Run
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """The choices of `tilegrad train` that decide what is learned. All are plain JSON values."""
+
+    model: str | None = None
+    data: str | None = None
+    valid: str | None = None
+    label: str | None = None
+    classify: bool = False
+    fine_labels: bool = False
+    vectors: str | None = None
+    weights: str | None = None
+    partial_weights: bool = False
+    freeze: Sequence[str] = ()
+    epochs: int | None = None
+    batch_size: int | None = None
+    lr: float | None = None
+    augment: bool | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Setup:
+    """`run` is what will be saved, once its model has had the `lesson`. `notes` have headings."""
+
+    run: Run
+    lesson: Lesson
+    notes: Mapping[str, str]
+
+
+def _from_cfg(cfg: str, job: Job, notes: dict[str, str]) -> Design:
+    """A cfg's network does not depend on the data, so its mistakes show before that is read."""
+    network = _files.describe(cfg)
+    check_trainable(network)
+    check_takes_pictures(network)
+    report = _files.allocate(network, job.weights, partial=job.partial_weights)
+    if job.weights:
+        notes["Weights"] = report
+    return Design(cfg, lambda shape, outputs: network, network.shape)
+
+
+def _reading(job: Job, design: Design | None, weights: Pretrained | None) -> Reading:
+    """Trained weights need their data as it was in training."""
+    reading = Reading(
+        shape=design.images if design else Reading.shape,
+        sequences=design.name == "textcnn" if design else None,
+        seed=job.seed,
+        label=job.label,
+        classify=job.classify,
+        fine_labels=job.fine_labels,
+    )
+    match weights and weights.preprocessing:
+        case Preprocessing(shape) if isinstance(reading.shape, int):
+            return replace(reading, shape=shape)
+        case Encoding() as encoding:
+            return replace(reading, encoding=encoding)
+    return reading
+
+
+def _frozen_share(model: nn.Module) -> str:
+    counts = [(each.numel(), each.requires_grad) for each in model.parameters()]
+    learned = sum(count for count, learns in counts if learns)
+    return f"all but {learned:,} of {sum(count for count, _ in counts):,} parameters"
+
+
+def prepare(job: Job) -> Setup:
+    """The same job gives the same setup, down to the initial weights."""
+    if job.partial_weights and not job.weights:
+        raise InputError("--partial-weights says how to load --weights; give that too")
+    manual_seed(job.seed)
+    notes: dict[str, str] = {}
+    design: Design | None
+    if catalogue.is_cfg(job.model):
+        design, weights = _from_cfg(job.model, job, notes), None
+    else:
+        design = designs.named(job.model) if job.model else None
+        weights = pretrained.fetch(job.weights) if job.weights else None
+        if not design and weights and weights.model in catalogue.CATALOGUE:
+            design = designs.named(weights.model)
+    train, valid = read(job.data, job.valid, _reading(job, design, weights))
+    design = design or designs.named(catalogue.name_for(train.shape))
+    model = design.build(train.shape, train.outputs)
+    if weights:
+        notes["Weights"] = pretrained.load(
+            model, weights, train.classes, partial=job.partial_weights
+        )
+    if job.freeze:
+        pretrained.freeze(model, job.freeze)
+        notes["Frozen"] = _frozen_share(model)
+    lesson = plan(
+        model,
+        train,
+        valid,
+        trained_with=weights.preprocessing if weights else None,
+        fine_tuning=bool(weights),
+        epochs=job.epochs,
+        batch_size=job.batch_size,
+        lr=job.lr,
+        augment=job.augment,
+    )
+    run = Run(design.name, model, tuple(train.classes), lesson.preprocessing, design.files)
+    return Setup(run, lesson, notes)
