@@ -98,7 +98,9 @@ def test_validation_data_must_fit_the_training_data(tmp_path):
 
 def test_labels_are_positions_among_named_classes(tmp_path):
     write_idx(tmp_path, "test", PIXELS[:2], [2, 0])
-    assert load_held_out(tmp_path, Preprocessing.plain((1, 3, 5)), ["a", "b", "c"]).labels.tolist() == [2, 0]
+    assert load_held_out(
+        tmp_path, Preprocessing.plain((1, 3, 5)), ["a", "b", "c"]
+    ).labels.tolist() == [2, 0]
     with pytest.raises(InputError, match=r"label 2 .* out of range"):
         load_held_out(tmp_path, Preprocessing.plain((1, 3, 5)), ["a", "b"])
 

@@ -59,7 +59,9 @@ def test_names_are_shown_and_classes_match_a_runs_by_name(listing):
     Path("names.txt").write_text("NA\n007\n[b]bleu")
     listing.write_text(listing.read_text() + "names = names.txt\n")
     assert tg.data.load(listing)[1].classes == ("NA", "007", "[b]bleu")
-    assert load_held_out(listing, Preprocessing.plain((3, 4, 4)), ["blue", "green", "red"]).labels[::2].tolist() == [
+    assert load_held_out(listing, Preprocessing.plain((3, 4, 4)), ["blue", "green", "red"]).labels[
+        ::2
+    ].tolist() == [
         0,
         1,
         2,

@@ -78,7 +78,7 @@ def test_data_that_does_not_suit_the_model():
         tg.models.build("resnet9", (3, 6, 6), 2)
 
 
-@pytest.mark.parametrize("name", CATALOGUE)
+@pytest.mark.parametrize("name", [name for name, x in CATALOGUE.items() if "images" in x.takes])
 def test_models_size_themselves_to_the_data(name):
     model = tg.models.build(name, (3, 9, 19), 5)
     shapes = []

@@ -9,7 +9,7 @@ from tilegrad._cli import _options as options
 from tilegrad._cli._output import messages, say, say_json, say_table
 from tilegrad._cli._progress import merit
 from tilegrad.data._sources import load_held_out
-from tilegrad.models._catalogue import is_cfg, recipe_for
+from tilegrad.models._catalogue import recipe_for
 from tilegrad.training import _predict, _reports, _runs
 from tilegrad.training._placement import Placement
 from tilegrad.training._scores import Evaluator
@@ -30,7 +30,7 @@ def evaluate(
     """Score a run on the data's validation part, or on all of it."""
     run, placement = _runs.load(folder), Placement.choose(device, precision)
     with messages.status("Reading the data") as status:
-        samples = load_held_out(data, run.preprocessing, run.classes, rescale=is_cfg(run.name))
+        samples = load_held_out(data, run.preprocessing, run.classes)
         status.update("Scoring")
         model = run.model.to(placement.device.name)
         size = batch_size or recipe_for(model).batch_size

@@ -14,6 +14,7 @@ from tilegrad._graph.node import Node, apply, cast, reshape, where
 from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.storage import Array, Storage, leaf
+from tilegrad._tensor.ragged import ragged
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.data._encoding import Encoding
 from tilegrad.data._images import Images
@@ -113,6 +114,28 @@ class StreamedFeed(Feed):
         return self._tensors(pixels, shapes.iota(labels.shape, 0), picks, labels)
 
 
+class TextFeed(Feed):
+    """A step's arguments are a batch's labels, ragged tokens and any other features."""
+
+    def __init__(self, rows: Rows, *settings: Any) -> None:
+        super().__init__(*settings)
+        self._rows = rows
+
+    def serve(self, batches: Sequence[Array]) -> Generator[Arguments, None, None]:
+        tokens, features, labels = self._rows.tokens or (), self._rows.features, self._rows.labels
+        labels = labels.astype(np.int64) if labels.dtype.kind == "i" else labels
+        for picks in batches:
+            rows = picks[:, 0]
+            texts = ragged([tokens[row] for row in rows.tolist()], self._device.name)
+            yield labels[rows], texts, *([features[rows]] if features.size else [])
+
+    def examples(self, batches: Sequence[Array]) -> Iterable[tuple[int, Arguments]]:
+        return zip(map(len, batches), self.serve(batches), strict=True)
+
+    def unpack(self, *arguments: Any) -> tuple[Arguments, Tensor]:
+        return arguments[1:], arguments[0]
+
+
 def feed_for(
     samples: Samples,
     preprocessing: Preprocessing | Encoding,
@@ -124,6 +147,8 @@ def feed_for(
     """`length` is the most picks that are served at once, if that is more than the samples."""
     assert isinstance(samples, Images | Rows)
     settings = preprocessing, device, augment
+    if isinstance(samples, Rows) and samples.tokens:
+        return TextFeed(samples, *settings)
     values = samples.pixels if isinstance(samples, Images) else samples.features
     if isinstance(values, Stream):
         return StreamedFeed(values, samples.labels, *settings)

@@ -1,5 +1,6 @@
 """Lines of labelled text: `LABEL text`, or fastText's `__label__LABEL text`."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -45,5 +46,15 @@ def read(path: Path, *, fine_labels: bool) -> Table:
     return Table({LABEL: labels, TEXT: texts}, np.array([number for number, _ in lines]), str(path))
 
 
-def unlabelled(texts: Sequence[str], column: str) -> Table:
-    return Table({column: Column.of(texts)}, np.arange(1, len(texts) + 1), "the input")
+def unlabelled(inputs: Sequence[str], column: str) -> tuple[list[str], Table]:
+    """The texts, each given itself or as a line of a file, and a table of them."""
+    texts: list[str] = []
+    for given in inputs:
+        if os.path.isfile(given):  # noqa: PTH113 (Path raises if a text is too long for a name)
+            lines = _text.lines(_text.read(Path(given), "a file of text", MOST_BYTES))
+            if not lines:
+                raise InputError(f"{given} is empty; write one text on each line")
+            texts += (line for _, line in lines)
+        else:
+            texts.append(given)
+    return texts, Table({column: Column.of(texts)}, np.arange(1, len(texts) + 1), "the input")

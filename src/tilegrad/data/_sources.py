@@ -117,14 +117,10 @@ def load(
 
 
 def load_held_out(
-    source: Source | None,
-    preprocessing: Preprocessing | Encoding,
-    classes: Sequence[str],
-    *,
-    rescale: bool = False,
+    source: Source | None, preprocessing: Preprocessing | Encoding, classes: Sequence[str]
 ) -> Images | Rows:
     """The validation part of `source`, or all of it if it has no parts, as a model expects it."""
     if isinstance(preprocessing, Preprocessing):
-        return _images(source, preprocessing.shape, classes, rescale=rescale)
+        return _images(source, preprocessing.shape, classes, rescale=True)
     table = _table(source, preprocessing.label, preprocessing.fine_labels)
     return _rows.encode(table, preprocessing, classes)

@@ -15,6 +15,7 @@ from tilegrad.models._mobilenet import MobileNetV2
 from tilegrad.models._recipe import Recipe
 from tilegrad.models._resnets import ResNet9, ResNet18, ResNet50
 from tilegrad.models._small import MLP, LeNet
+from tilegrad.models._text import TextCNN
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,9 @@ CATALOGUE = {
     "resnet18": Entry(ResNet18, _FOR_LARGE_PHOTOS, *_IMAGENET),
     "resnet50": Entry(ResNet50, replace(_FOR_PHOTOS, batch_size=64, lr=0.05), *_IMAGENET),
     "mobilenet_v2": Entry(MobileNetV2, replace(_FOR_LARGE_PHOTOS, weight_decay=4e-5), *_IMAGENET),
+    "textcnn": Entry(
+        TextCNN, Recipe(epochs=7, batch_size=32), TextShape(20_000, 128, 0), 6, takes=("text",)
+    ),
 }
 MODEL_NAMES = f"{', '.join(CATALOGUE)}, a Darknet .cfg file, or file.py:name"
 

@@ -1,5 +1,6 @@
 """Applies a trained run to picture files, tables or sentences."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ import numpy as np
 import tilegrad.nn.functional as F
 from tilegrad import no_grad
 from tilegrad._tensor.tensor import Tensor
-from tilegrad.data import _pictures, _tables
+from tilegrad.data import _pictures, _sentences, _tables
+from tilegrad.data._columns import Table
 from tilegrad.data._encoding import Encoding
 from tilegrad.data._feed import feed_for
 from tilegrad.data._images import Images
@@ -23,6 +25,22 @@ from tilegrad.training._runs import Run
 _BATCH_SIZE = 64
 
 
+def _tables_of(inputs: Sequence[str], encoding: Encoding) -> Iterator[tuple[list[str], Table]]:
+    """A model that reads one column of text also takes sentences, and files of them."""
+
+    def is_table(given: str) -> bool:
+        one_text = len(encoding.texts) == len(encoding.names) == 1
+        return not one_text or given.lower().endswith(_tables.SUFFIXES)
+
+    for are_tables, group in itertools.groupby(inputs, is_table):
+        if not are_tables:
+            yield _sentences.unlabelled(list(group), encoding.texts[0])
+            continue
+        for given in group:
+            table = _tables.read(Path(given).expanduser(), encoding.names)
+            yield [f"{given}:{number}" for number in table.numbers], table
+
+
 def _unlabelled(run: Run, inputs: Sequence[str]) -> Iterator[tuple[Sequence[str], Samples]]:
     """Samples whose labels mean nothing, and what to call each."""
     if not isinstance(encoding := run.preprocessing, Encoding):
@@ -30,11 +48,12 @@ def _unlabelled(run: Run, inputs: Sequence[str]) -> Iterator[tuple[Sequence[str]
         pixels = _pictures.stream(paths, encoding.shape)
         yield pixels.keys.tolist(), Images(pixels, np.zeros(len(paths), int), run.classes)
         return
-    for given in inputs:
-        table = _tables.read(Path(given).expanduser(), encoding.names)
-        names = [f"{given}:{number}" for number in table.numbers]
+    for names, table in _tables_of(inputs, encoding):
         features, tokens = encoding.vectors(table), encoding.tokens(table)
-        yield names, Rows(features, tokens, np.zeros(len(table), np.int32), (), encoding, given)
+        yield (
+            names,
+            Rows(features, tokens, np.zeros(len(table), np.int32), (), encoding, table.origin),
+        )
 
 
 def predict(run: Run, inputs: Sequence[str], placement: Placement) -> Iterator[dict[str, Any]]:

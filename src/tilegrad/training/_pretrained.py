@@ -53,6 +53,8 @@ def _downloaded(repository: str) -> Path:
 
 
 def _state(path: Path) -> dict[str, Tensor]:
+    if path.suffix.lower() == ".weights":
+        raise InputError(f"{path} is in Darknet's format; give its .cfg as the model")
     if path.is_file() and (size := path.stat().st_size) > MOST_BYTES:
         raise InputError(
             f"{path} has {size / 1e9:.1f} GB, and weights may have {MOST_BYTES / 1e9:.0f}; "
@@ -61,10 +63,7 @@ def _state(path: Path) -> dict[str, Tensor]:
     try:
         state = tg.load(path)
     except (ValueError, TypeError, FileNotFoundError) as error:
-        darknet = "; for Darknet's weights, give the .cfg as the model" * (
-            path.suffix == ".weights"
-        )
-        raise InputError(f"{error}{darknet}") from error
+        raise InputError(str(error)) from error
     if not isinstance(state, dict) or not all(isinstance(x, Tensor) for x in state.values()):
         raise InputError(f"{path} holds more than a model's state; save model.state_dict() alone")
     return {re.sub(r"^((module|_orig_mod)\.)+", "", key): x for key, x in state.items()}

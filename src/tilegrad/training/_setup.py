@@ -2,17 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from tilegrad import manual_seed, nn
 from tilegrad.darknet import _files
 from tilegrad.darknet._recipe import check_takes_pictures, check_trainable
+from tilegrad.data import _vectors
 from tilegrad.data._encoding import Encoding
 from tilegrad.data._errors import InputError
 from tilegrad.data._preprocessing import Preprocessing
+from tilegrad.data._rows import Rows
+from tilegrad.data._samples import Samples
 from tilegrad.data._sources import Reading, read
 from tilegrad.models import _catalogue as catalogue
 from tilegrad.models import _designs as designs
 from tilegrad.models._designs import Design
+from tilegrad.models._text import TextCNN
 from tilegrad.training import _pretrained as pretrained
 from tilegrad.training._lesson import Lesson, plan
 from tilegrad.training._pretrained import Pretrained
@@ -69,6 +74,9 @@ def _reading(job: Job, design: Design | None, weights: Pretrained | None) -> Rea
         label=job.label,
         classify=job.classify,
         fine_labels=job.fine_labels,
+        embedding_width=_vectors.width(Path(job.vectors))
+        if job.vectors
+        else Reading.embedding_width,
     )
     match weights and weights.preprocessing:
         case Preprocessing(shape) if isinstance(reading.shape, int):
@@ -76,6 +84,18 @@ def _reading(job: Job, design: Design | None, weights: Pretrained | None) -> Rea
         case Encoding() as encoding:
             return replace(reading, encoding=encoding)
     return reading
+
+
+def _seed_embedding(model: nn.Module, train: Samples, vectors: Path) -> str:
+    if not (isinstance(model, TextCNN) and isinstance(train, Rows)):
+        raise InputError("--vectors are for textcnn; give that as the model, or leave them out")
+    found, matrix = (
+        _vectors.read(vectors, words := train.encoding.vocabulary),
+        model.embed.weight.numpy(),
+    )
+    matrix[[1 + place for place in found]] = list(found.values())
+    model.embed.load_state_dict({"weight": matrix})
+    return f"{vectors} has {len(found):,} of the {len(words):,} words"
 
 
 def _frozen_share(model: nn.Module) -> str:
@@ -88,6 +108,8 @@ def prepare(job: Job) -> Setup:
     """The same job gives the same setup, down to the initial weights."""
     if job.partial_weights and not job.weights:
         raise InputError("--partial-weights says how to load --weights; give that too")
+    if job.vectors and job.weights:
+        raise InputError("--vectors and --weights would both fill the embedding; give only one")
     manual_seed(job.seed)
     notes: dict[str, str] = {}
     design: Design | None
@@ -105,6 +127,8 @@ def prepare(job: Job) -> Setup:
         notes["Weights"] = pretrained.load(
             model, weights, train.classes, partial=job.partial_weights
         )
+    if job.vectors:
+        notes["Vectors"] = _seed_embedding(model, train, Path(job.vectors))
     if job.freeze:
         pretrained.freeze(model, job.freeze)
         notes["Frozen"] = _frozen_share(model)
