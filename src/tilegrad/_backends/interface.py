@@ -21,6 +21,10 @@ class DeviceError(RuntimeError):
     """A device is missing or cannot do what was asked. The message says what to do."""
 
 
+class OutOfMemory(DeviceError, MemoryError):
+    """A step's plan needs more memory than its limit, or than its device has."""
+
+
 class TooLarge(DeviceError):
     """The driver has built a kernel that it cannot run with so many threads to a group."""
 
@@ -106,6 +110,7 @@ class Allocation:
 class Device(ABC):
     """The half of a back end that runs code. Its work happens in the order it was asked for.
 
+    `capacity` is its memory in bytes, if that is known.
     Threads share scratch and replays, so each holds `lock` while it binds and runs a program.
     """
 
@@ -114,6 +119,7 @@ class Device(ABC):
     def __init__(self, name: str, target: Target) -> None:
         self.name, self.target = name, target
         self.description = ""
+        self.capacity: int | None = None
         self._pool: defaultdict[int, list[Any]] = defaultdict(list)
         self._pooled = 0
         self._new_lock()

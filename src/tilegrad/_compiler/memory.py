@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
 
 from tilegrad import _lang as tl
 from tilegrad._kernels.machine import Machine, round_up
@@ -12,60 +14,86 @@ ALIGNMENT = 256
 
 @dataclass
 class Block:
-    """A buffer's bytes, and the launches between which it must keep them."""
+    """A buffer's bytes, and the launches that use them. It keeps them `slack` launches longer."""
 
-    users: list[int]
-    first: int
-    last: int
-    nbytes: int
+    buffer: tl.Buffer
+    users: list[int] = field(default_factory=list)
+    slack: int = 0
     arena: int = 0
     start: int = 0
+
+    @cached_property
+    def nbytes(self) -> int:
+        return round_up(self.buffer.nbytes, ALIGNMENT)
 
     @property
     def end(self) -> int:
         return self.start + self.nbytes
+
+    def meets(self, other: "Block") -> bool:
+        mine, theirs = self.users, other.users
+        return mine[0] <= theirs[-1] + other.slack and theirs[0] <= mine[-1] + self.slack
 
 
 @dataclass
 class MemoryPlan:
     """`waits[n]` are the launches whose bytes launch n takes over."""
 
-    blocks: dict[tl.Buffer, Block] = field(default_factory=dict)
+    blocks: list[Block] = field(default_factory=list)
     arenas: list[int] = field(default_factory=list)
     waits: defaultdict[int, set[int]] = field(default_factory=lambda: defaultdict(set))
 
 
-def plan_memory(
-    kernels: Sequence[tl.Kernel], outside: Collection[tl.Buffer], machine: Machine
-) -> MemoryPlan:
-    """Largest first, each into the lowest gap that is free for all of its life."""
-    users: defaultdict[tl.Buffer, list[int]] = defaultdict(list)
+def lives(kernels: Sequence[tl.Kernel], outside: Collection[tl.Buffer]) -> list[Block]:
+    """A buffer begins a new life each time that the kernel which first wrote it runs again."""
+    makers: dict[tl.Buffer, tl.Kernel] = {}
+    current: dict[tl.Buffer, Block] = {}
+    blocks = []
     for number, kernel in enumerate(kernels):
         for buffer in kernel.buffers:
             if buffer not in outside:
-                users[buffer].append(number)
+                if makers.setdefault(buffer, kernel) is kernel:
+                    current[buffer] = Block(buffer)
+                    blocks.append(current[buffer])
+                current[buffer].users.append(number)
+    return blocks
+
+
+def most_live(blocks: Sequence[Block]) -> int:
+    """The bytes of the largest set of blocks that are live at once. No plan can take fewer."""
+    changes = [(block.users[0], block.nbytes) for block in blocks]
+    changes += [(block.users[-1] + 1, -block.nbytes) for block in blocks]
+    return max(accumulate(change for _, change in sorted(changes)), default=0)
+
+
+def plan_memory(blocks: Sequence[Block], machine: Machine, *, tight: bool) -> MemoryPlan:
+    """Largest first, each into the lowest gap that is free for all of its life.
+
+    Unless memory is `tight`, a small buffer lingers: to reuse it at once would chain up a GPU's
+    parallel branches.
+    """
+    lingering = machine.gpu and not machine.in_order and not tight
     plan = MemoryPlan()
-    for buffer, numbers in sorted(users.items(), key=lambda item: -item[0].nbytes):
-        # A small buffer lingers, since reusing it at once would chain up a GPU's parallel branches.
-        slack = 8 * (machine.gpu and buffer.nbytes <= 4 << 20)
-        block = Block(numbers, numbers[0], numbers[-1] + slack, round_up(buffer.nbytes, ALIGNMENT))
+    for block in sorted(blocks, key=lambda each: -each.buffer.nbytes):
+        block.slack = 8 * (lingering and block.nbytes <= 4 << 20)
         _place(block, plan, machine.largest_allocation)
-        for other in plan.blocks.values():
+        for other in plan.blocks:
             if other.arena == block.arena and other.start < block.end and block.start < other.end:
-                earlier, later = sorted((block, other), key=lambda each: each.first)
-                plan.waits[later.first].update(earlier.users)
-        plan.blocks[buffer] = block
+                earlier, later = sorted((block, other), key=lambda each: each.users[0])
+                plan.waits[later.users[0]].update(earlier.users)
+        plan.blocks.append(block)
     return plan
 
 
 def _place(block: Block, plan: MemoryPlan, largest: int) -> None:
-    live = [b for b in plan.blocks.values() if b.first <= block.last and block.first <= b.last]
+    live = sorted(filter(block.meets, plan.blocks), key=lambda other: other.start)
     for arena in range(len(plan.arenas) + 1):
         block.arena, block.start = arena, 0
-        for other in sorted((b for b in live if b.arena == arena), key=lambda b: b.start):
-            if block.end <= other.start:
-                break
-            block.start = max(block.start, other.end)
+        for other in live:
+            if other.arena == arena:
+                if block.end <= other.start:
+                    break
+                block.start = max(block.start, other.end)
         if block.end <= largest:
             break
     if block.arena == len(plan.arenas):

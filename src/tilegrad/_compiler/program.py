@@ -1,14 +1,15 @@
 """The compiler's passes, in order."""
 
+import math
 from dataclasses import dataclass
 from itertools import zip_longest
 
 from tilegrad import _lang as tl
 from tilegrad._backends.interface import Place, Step, Target
 from tilegrad._compiler import schedule
+from tilegrad._compiler.fitting import fitted
 from tilegrad._compiler.fusion import Fuser, Group
 from tilegrad._compiler.lowering import Lowering
-from tilegrad._compiler.memory import plan_memory
 from tilegrad._compiler.preparation import Preparation
 from tilegrad._compiler.request import Request
 from tilegrad._compiler.rewrite import Rewriter
@@ -32,6 +33,7 @@ class Program:
 
     The `preparation` fills the kept buffers from the request's steady inputs.
     The request's output i is `results[outputs[i]]`; equal outputs share a result.
+    `peak_bytes` fills all slots. If it is over the request's limit, no lower limit would do.
     """
 
     steps: list[Step]
@@ -41,6 +43,7 @@ class Program:
     outputs: list[int]
     kept: list[int]
     arenas: list[int]
+    peak_bytes: int
 
 
 def fuse(request: Request, target: Target) -> tuple[list[Group], Lowering, list[Node]]:
@@ -61,7 +64,8 @@ def fuse(request: Request, target: Target) -> tuple[list[Group], Lowering, list[
 def compile_request(request: Request, target: Target) -> Program:
     groups, lowering, outputs = fuse(request, target)
     results = list(dict.fromkeys(outputs))
-    inputs = sum(isinstance(entry.op, ops.Input) for entry in request.entries)
+    arguments = [entry for entry in request.entries if isinstance(entry.op, ops.Input)]
+    inputs = len(arguments)
     places = {
         view.buffer: Place(node.op.slot)
         for node, view in lowering.views.items()
@@ -76,8 +80,12 @@ def compile_request(request: Request, target: Target) -> Program:
     places |= {buffer: Place(slot) for slot, buffer in enumerate(kept, inputs + len(results))}
 
     first_arena = inputs + len(results) + len(kept)
-    once, early_arenas = _steps(preparation.once, places, first_arena, target)
-    always, arenas = _steps(preparation.always, places, first_arena, target)
+    given = sum(math.prod(x.shape) * x.dtype.itemsize for x in arguments)
+    fixed = given + sum(x.nbytes for x in results) + sum(buffer.nbytes for buffer in kept)
+    room = math.inf if request.memory_limit is None else request.memory_limit - fixed
+    once, early_arenas = _steps(preparation.once, places, first_arena, target, room)
+    always, late_arenas = _steps(preparation.always, places, first_arena, target, room)
+    arenas = [max(sizes) for sizes in zip_longest(early_arenas, late_arenas, fillvalue=0)]
     return Program(
         steps=always,
         preparation=once,
@@ -85,23 +93,25 @@ def compile_request(request: Request, target: Target) -> Program:
         results=[Result(x.shape, x.dtype, lowering.layouts.order(x), x.nbytes) for x in results],
         outputs=[results.index(each) for each in outputs],
         kept=[buffer.nbytes for buffer in kept],
-        arenas=[max(sizes) for sizes in zip_longest(early_arenas, arenas, fillvalue=0)],
+        arenas=arenas,
+        peak_bytes=fixed + sum(arenas),
     )
 
 
 def _steps(
-    kernels: list[tl.Kernel], outside: dict[tl.Buffer, Place], first_arena: int, target: Target
+    kernels: list[tl.Kernel],
+    outside: dict[tl.Buffer, Place],
+    first_arena: int,
+    target: Target,
+    room: float,
 ) -> tuple[list[Step], list[int]]:
     """Launches for `kernels`, and the sizes of the arenas that hold their other buffers."""
-    kernels = schedule.bundled(kernels, target.machine)
-    memory = plan_memory(kernels, outside, target.machine)
-    places = outside | {
-        buffer: Place(first_arena + block.arena, block.start)
-        for buffer, block in memory.blocks.items()
-    }
+    kernels, memory = fitted(kernels, outside, target.machine, room)
+    places = [{x: outside[x] for x in kernel.buffers if x in outside} for kernel in kernels]
+    for block in memory.blocks:
+        for user in block.users:
+            places[user][block.buffer] = Place(first_arena + block.arena, block.start)
     waits = [each | memory.waits[n] for n, each in enumerate(schedule.hazards(kernels))]
-    steps = [
-        Step(kernel, target.source(kernel), {each: places[each] for each in kernel.buffers}, after)
-        for kernel, after in zip(kernels, schedule.direct_only(waits), strict=True)
-    ]
-    return steps, memory.arenas
+    sources = {kernel: target.source(kernel) for kernel in dict.fromkeys(kernels)}
+    launches = zip(kernels, places, schedule.direct_only(waits), strict=True)
+    return [Step(each, sources[each], own, after) for each, own, after in launches], memory.arenas

@@ -36,6 +36,7 @@ class Request(NamedTuple):
     writes: tuple[tuple[int, int, int | None], ...]
     winograd: bool = False
     steady: frozenset[int] = frozenset()
+    memory_limit: int | None = None
 
 
 def _needs(node: Node) -> Sequence[Node]:

@@ -99,7 +99,11 @@ class Rewriter:
         x = self._rounded(x, precision)
         view = self.layouts.strided(x)
         usable = view and (1 in view.strides[-2:] or 1 in x.shape[-2:]) and min(view.strides) >= 0
-        return x if usable else self._arranged(x, tuple(range(x.rank)))
+        if usable:
+            return x
+        if x.rank == 2 and isinstance(x.op, ops.Permute):  # Products take either way round.
+            return self._settle(shapes.transposed(self._matrix(x.inputs[0], precision)))
+        return self._arranged(x, tuple(range(x.rank)))
 
     def _images(self, x: Node, precision: DType) -> Node:
         x = self._rounded(x, precision)

@@ -35,6 +35,7 @@ class Trace:
 
     def __init__(self, precision: DType, *, winograd: bool) -> None:
         self.precision, self.winograd = precision, winograd
+        self.memory_limit: int | None = None
         self.pinned: Device | None = None
         self.leaves: dict[Cell, Node] = {}
         self.values: dict[Cell, Node] = {}
@@ -58,6 +59,9 @@ class Trace:
                 f"{self.device.name} and {device.name}; move everything to one with .to()"
             )
         self.pinned = device
+
+    def limit_memory(self, limit: int | None) -> None:
+        self.memory_limit = min(filter(None, [self.memory_limit, limit]), default=None)
 
     def leaf(self, cell: Cell) -> Node:
         """The cell's value when the function is called."""

@@ -6,6 +6,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, overload
 
 import numpy as np
@@ -87,10 +88,15 @@ def _mapped(thing: Any, change: Callable[[Any], Any]) -> Any:
 
 class Compiled(Opaque):
     def __init__(
-        self, function: Callable[..., Any], precision: DType | None, winograd: bool
+        self,
+        function: Callable[..., Any],
+        precision: DType | None,
+        winograd: bool,
+        limit: int | None,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._precision, self._winograd = function, precision, winograd
+        self._memory_limit = limit
         self._traces: OrderedDict[Hashable, list[Specialised]] = OrderedDict()
         self._count = 0
 
@@ -103,6 +109,7 @@ class Compiled(Opaque):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if trace := active_trace.get():
+            trace.limit_memory(self._memory_limit)
             outer, trace.precision = trace.precision, self._precision or trace.precision
             result = self._function(*args, **kwargs)
             trace.precision = outer
@@ -154,6 +161,7 @@ class Compiled(Opaque):
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Specialised:
         trace = Trace(self._precision or DType.float32, winograd=self._winograd)
+        trace.limit_memory(self._memory_limit)
         arguments: list[Argument] = []
         others: list[object] = [self._function]
 
@@ -220,10 +228,7 @@ def _plan(specialised: Specialised, seconds: list[float] | None) -> Plan:
         )
         for number, step in enumerate(program.steps)
     )
-    results = sum(each.nbytes for each in program.results)
-    return Plan(
-        specialised.input_bytes + results + sum(program.kept) + sum(program.arenas), launches
-    )
+    return Plan(program.peak_bytes, launches)
 
 
 class _Bound(Opaque):
@@ -240,28 +245,45 @@ class _Bound(Opaque):
 
 @overload
 def compile(
-    function: Callable[..., Any], *, precision: str | DType | None = None, winograd: bool = True
+    function: Callable[..., Any],
+    *,
+    precision: str | DType | None = None,
+    winograd: bool = True,
+    memory_limit: float | None = None,
 ) -> Compiled: ...
 @overload
 def compile(
-    *, precision: str | DType | None = None, winograd: bool = True
+    *,
+    precision: str | DType | None = None,
+    winograd: bool = True,
+    memory_limit: float | None = None,
 ) -> Callable[[Callable[..., Any]], Compiled]: ...
 def compile(
     function: Callable[..., Any] | None = None,
     *,
     precision: str | DType | None = None,
     winograd: bool = True,
+    memory_limit: float | None = None,
 ) -> Any:
     """Make a function, such as a whole training step, run as one planned program.
 
     With `precision="bfloat16"`, matrix products and convolutions take and give bfloat16, while
     weights, sums, statistics and losses stay float32. Large float32 3x3 and 5x5 convolutions use
     Winograd's algorithm, which is good to about five digits; `winograd=False` keeps them direct.
+    To stay within `memory_limit` bytes, or within the device's memory, a step computes some
+    activations twice instead of keeping them. That changes no result.
     """
     chosen = getattr(precision, "value", precision)
     if chosen not in (None, "float32", "bfloat16"):
         raise ValueError(f"precision must be 'float32' or 'bfloat16', not {precision!r}")
+    if memory_limit is not None and not (
+        isinstance(memory_limit, Real) and 1 <= memory_limit < 2**63
+    ):
+        raise ValueError(f"memory_limit is a positive number of bytes, not {memory_limit!r}")
     wrap = functools.partial(
-        Compiled, precision=DType(chosen) if chosen else None, winograd=winograd
+        Compiled,
+        precision=DType(chosen) if chosen else None,
+        winograd=winograd,
+        limit=memory_limit and int(memory_limit),
     )
     return wrap if function is None else wrap(function)

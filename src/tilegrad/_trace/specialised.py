@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tilegrad._backends.interface import OutOfMemory
 from tilegrad._compiler.request import Write, make_request
 from tilegrad._compiler.shadows import with_shadows
 from tilegrad._graph.dtypes import DType
@@ -41,20 +42,37 @@ class Specialised:
         self.cells = {slot: x for slot, x in enumerate(inputs) if isinstance(x, Cell)}
         self.constants = {n: self._here(x) for n, x in enumerate(inputs) if isinstance(x, Storage)}
         self.arguments = [(n, inputs.index(x)) for n, x in enumerate(arguments) if x in inputs]
-        self.input_bytes = sum(leaf(x).nbytes for x in inputs)
         # Tiny cells, such as an optimizer's settings, change often and cost nothing to read.
         steady = {n for n, x in self.cells.items() if x not in self.written and leaf(x).size > 16}
         request = request._replace(winograd=trace.winograd, steady=frozenset(steady))
         request, originals = with_shadows(request)
         self.shadows = {self.cells[slot]: n for n, slot in enumerate(originals, len(inputs))}
-        self.input_bytes += sum(leaf(cell).nbytes // 2 for cell in self.shadows)
         for cell in *self.shadows, *(self.cells[slot] for slot in steady):
             cell.has_dependants = True
         self.derived_at = -1
         self._rounded: list[Storage] = []
-        self.executable = Executable(request, self.device)
+        trace.limit_memory(self.device.capacity)
+        self.executable = Executable(request._replace(memory_limit=trace.memory_limit), self.device)
+        self._check_memory(trace.memory_limit, arguments)
         self.scratch = self.context.scratch()
         self.bound_at = -1
+
+    def _check_memory(self, limit: int | None, arguments: Sequence[Argument]) -> None:
+        least = self.executable.program.peak_bytes
+        if limit is None or least <= limit:
+            return
+        state = sum(leaf(cell).nbytes for cell in self.cells.values())
+        batch = next((each.shape[0] for each in arguments if each.shape), 0)
+        fitting = int(0.9 * batch * (limit - state) / (least - state)) if least > state else 0
+        advice = f"a batch of about {fitting}" if fitting > 0 else "a smaller model"
+        if limit == self.device.capacity:
+            cause, advice = f"{self.device.name} has", f"use {advice}"
+        else:
+            cause, advice = "its memory limit is", f"raise the limit to {least}, or use {advice}"
+        raise OutOfMemory(
+            f"this step needs {least / 2**20:,.1f} MiB even if it recomputes all that it can, "
+            f"and {cause} {limit / 2**20:,.1f} MiB; {advice}"
+        )
 
     def _writes(self, trace: Trace) -> list[Write]:
         flag = veto = leaf(self.context.flag)

@@ -1,6 +1,7 @@
 """The CPU as a target and as a device."""
 
 import os
+import sys
 import time
 import weakref
 from collections import defaultdict
@@ -86,6 +87,8 @@ class CpuDevice(Device):
     def __init__(self) -> None:
         super().__init__("cpu", CpuTarget(jit.host(), min(os.cpu_count() or 1, 64)))
         self.pool = Pool(usable_cores())
+        if sys.platform != "win32":
+            self.capacity = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         self._loaded: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
     def driver(self) -> str:

@@ -30,6 +30,7 @@ class CudaDevice(Device):
 
     target: CudaTarget
     POOL_BYTES = 1 << 30
+    DRIVER_BYTES = 512 << 20  # About what a context takes for itself.
 
     def __init__(self, name: str, handle: Any) -> None:
         if (capability := _capability(handle)) < 75:
@@ -46,6 +47,7 @@ class CudaDevice(Device):
         self.context = checked(cu.cuDevicePrimaryCtxRetain(handle))
         checked(cu.cuCtxSetCurrent(self.context))
         self.stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+        self.capacity = int(checked(cu.cuDeviceTotalMem(handle))) - self.DRIVER_BYTES
         self._loaded: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
 
     def enter(self) -> Any:

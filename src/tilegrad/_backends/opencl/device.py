@@ -92,7 +92,7 @@ class _Program:
 class OpenClDevice(Device):
     def __init__(self, name: str, handle: Any) -> None:
         super().__init__(name, OpenClTarget(machine_of(handle)))
-        self.handle = handle
+        self.handle, self.capacity = handle, handle.global_mem_size
         self.context = cl.Context([handle])
         self.queue = cl.CommandQueue(self.context)
         self._programs: weakref.WeakValueDictionary[str, _Program] = weakref.WeakValueDictionary()
