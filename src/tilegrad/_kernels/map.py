@@ -22,6 +22,10 @@ def _on_gpu(fused: Fused, machine: Machine) -> tl.Kernel:
     repeats = 2 if vectors >= 16 * machine.units * threads else 1
     with tl.kernel(fused.name, ceil_div(vectors, threads * repeats), threads) as kernel:
         first = tl.group_index() * (threads * repeats) + tl.thread_index()
+        if fused.size == 1:  # Its loads have no guards, and would race with an update in place.
+            with tl.when(first.equals(0)):
+                fused.evaluate(()).store()
+            return kernel
         pending = []
         for repeat in range(repeats):
             vector = first + repeat * threads
