@@ -111,7 +111,7 @@ class CpuDevice(Device):
         for step in steps:
             library = self._loaded.get(step.source)
             if library is None:
-                library = self._loaded[step.source] = jit.load(step.source, "task")
+                library = self._loaded[step.source] = jit.Library(step.source, "task")
             libraries.append(library)
         return CpuReplay(self.pool, steps, libraries)
 

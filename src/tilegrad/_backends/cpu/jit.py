@@ -3,12 +3,16 @@
 import functools
 import itertools
 import os
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from tilegrad._backends import cache
+
+LIBRARIES_PER_LINKER = 64
+"""A linker keeps about 9 KB for each library that it ever held, so they take turns."""
 
 _libraries = itertools.count()
 
@@ -57,16 +61,23 @@ def code_generator(instructions: InstructionSet) -> Any:
     )
 
 
+@functools.cache
+def _passes() -> Any:
+    """Made once, since llvmlite never frees them."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_sccp_pass()
+    passes.add_aggressive_dce_pass()
+    return passes
+
+
 def prepared(source: str, instructions: InstructionSet) -> Any:
     """The module with its variables in registers. The kernels need no other optimisation."""
     generator = code_generator(instructions)
     module = llvm.parse_assembly(source)
     module.triple, module.data_layout = instructions.triple, str(generator.target_data)
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_sccp_pass()
-    passes.add_aggressive_dce_pass()
-    passes.run(module, llvm.create_pass_builder(generator, llvm.create_pipeline_tuning_options()))
+    builder = llvm.create_pass_builder(generator, llvm.create_pipeline_tuning_options())
+    _passes().run(module, builder)
     return module
 
 
@@ -77,16 +88,25 @@ def object_code(source: str, instructions: InstructionSet) -> bytes:
     return cache.cached(make, source, repr(instructions), str(llvm.llvm_version_info))
 
 
-@functools.cache
-def _linker() -> Any:
+@functools.lru_cache(maxsize=1)
+def _linker(turn: int) -> Any:
     code_generator(host())
     return llvm.create_lljit_compiler()
 
 
-def load(source: str, *symbols: str) -> Any:
-    """A library that maps each of `symbols` to its address. Dropping it frees the code."""
-    builder = llvm.JITLibraryBuilder().add_object_img(object_code(source, host()))
-    builder.add_current_process()
-    for symbol in symbols:
-        builder.export_symbol(symbol)
-    return builder.link(_linker(), f"library{next(_libraries)}")
+class Library:
+    """Maps each of `symbols` to its address. Dropping it frees the code."""
+
+    def __init__(self, source: str, *symbols: str) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(object_code(source, host()))
+        builder.add_current_process()
+        for symbol in symbols:
+            builder.export_symbol(symbol)
+        number = next(_libraries)
+        linker = _linker(number // LIBRARIES_PER_LINKER)
+        self._code = builder.link(linker, f"library{number}")
+        # The linker must outlive the code, and a garbage cycle is freed in no fixed order.
+        weakref.finalize(self, lambda code, _: code.close(), self._code, linker).atexit = False
+
+    def __getitem__(self, symbol: str) -> int:
+        return int(self._code[symbol])

@@ -72,7 +72,7 @@ class Pool:
     """The calling thread leads, and `threads - 1` others help."""
 
     def __init__(self, threads: int) -> None:
-        self.library = jit.load(runtime_source(jit.host()), "lead", "help")
+        self.library = jit.Library(runtime_source(jit.host()), "lead", "help")
         pointer, number = ctypes.c_void_p, ctypes.c_int64
         self.lead = ctypes.CFUNCTYPE(None, pointer, pointer, number, pointer, pointer)(
             self.library["lead"]
