@@ -2,17 +2,27 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n auto --dist worksteal
 
-.PHONY: train test test-slow lint
+.PHONY: train test test-slow test-oclgrind test-all lint
 
 train: .venv/with-tilegrad
 	$(BIN)/tilegrad train $(ARGS)
 
 test: .venv/with-test
-	$(BIN)/pytest -n auto --dist worksteal -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: .venv/with-test
-	$(BIN)/pytest -n auto --dist worksteal -m slow $(ARGS)
+	$(PYTEST) -m "slow and not exhaustive" $(ARGS)
+
+# The small OpenCL tests on a simulator, which finds races and compiles far faster than PoCL.
+test-oclgrind: .venv/with-test
+	oclgrind --data-races --max-wgsize 64 --local-mem-size 16384 \
+	    $(PYTEST) -m oclgrind -k opencl $(ARGS)
+
+# Every case on every device. Run it before a release, and on a GPU.
+test-all: .venv/with-test
+	$(PYTEST) $(ARGS)
 
 lint: .venv/with-lint .venv/with-test
 	$(BIN)/ruff check .

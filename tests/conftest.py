@@ -1,6 +1,7 @@
-"""The devices that tests run on, where their kernels are cached, and when a test may skip."""
+"""The devices that tests run on, which `make` target runs each test, and when one may skip."""
 
 import os
+from collections import Counter
 
 import pytest
 
@@ -8,12 +9,22 @@ from tilegrad._backends import registry
 from tilegrad._backends.interface import DeviceError
 
 DEVICES = os.environ.get("TILEGRAD_TEST_DEVICES", "cpu,opencl,cuda").replace(",", " ").split()
+MARKERS = {
+    "slow": "a long check, left to `make test-slow`",
+    "slow_on(*devices)": "slow where `device` is one of these",
+    "exhaustive": "repeats what others cover, and is left to `make test-all`",
+    "exhaustive_on(*devices)": "exhaustive where `device` is one of these",
+    "spread(step)": "of the slow cases on each device, all but one in `step` are exhaustive",
+    "oclgrind": "small enough for `make test-oclgrind`, and so exhaustive on other OpenCL drivers",
+    "gpu": "needs a GPU, and so may skip in CI",
+}
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: a long check, left to `make test-slow`")
-    config.addinivalue_line("markers", "gpu: needs a GPU, and so may skip in CI")
-    config.addinivalue_line("markers", "slow_on(*devices): slow where `device` is one of these")
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+    # Otherwise PoCL compiles each kernel a second time, at its first launch.
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
     if "TILEGRAD_CACHE" not in os.environ:
         os.environ["TILEGRAD_CACHE"] = str(config.rootpath / ".pytest_cache" / "d" / "tilegrad")
 
@@ -25,12 +36,22 @@ def _device_kind(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    turns = Counter()
     for item in items:
         kind = _device_kind(item)
         if kind == "cuda":
             item.add_marker(pytest.mark.gpu)
-        if any(kind in marker.args for marker in item.iter_markers("slow_on")):
-            item.add_marker(pytest.mark.slow)
+        for tier in "slow", "exhaustive":
+            if any(kind in marker.args for marker in item.iter_markers(f"{tier}_on")):
+                item.add_marker(tier)
+        if kind == "opencl" and item.get_closest_marker("oclgrind"):
+            item.add_marker("exhaustive")
+        if item.get_closest_marker("exhaustive"):
+            item.add_marker("slow")
+        elif item.get_closest_marker("slow") and (spread := item.get_closest_marker("spread")):
+            if turns[item.function, kind] % spread.args[0]:
+                item.add_marker("exhaustive")
+            turns[item.function, kind] += 1
 
 
 @pytest.fixture(params=DEVICES)
@@ -50,9 +71,19 @@ def _fail_if_skipped_in_ci(report):
     return report
 
 
+def _heed_oclgrind(report):
+    """Its findings go to standard error, and nowhere else."""
+    if report.passed and "\n\tKernel: " in report.capstderr:
+        report.outcome, report.longrepr = "failed", "Oclgrind found a fault in a kernel."
+    elif report.failed and "Undefined external function: llvm.abs." in report.capstderr:
+        report.outcome, report.wasxfail = "skipped", "Oclgrind cannot run an integer's abs"
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
+    if report.when == "call":
+        _heed_oclgrind(report)
     return report if item.get_closest_marker("gpu") else _fail_if_skipped_in_ci(report)
 
 

@@ -45,6 +45,7 @@ def test_a_dilated_kernel_wider_than_the_image_is_refused(tensor):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive_on("opencl")
 def test_a_convolution_over_more_window_elements_than_32_bits_count(device):
     """The 1.6 GB of images are made on the device. Two filters keep the arithmetic short."""
     samples = (np.arange(128) % 7).astype(np.float32).reshape(128, 1, 1, 1)

@@ -154,7 +154,7 @@ def contests_of(name, device):
     return list(tune.contests(request, device, lambda _: None).values())
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.exhaustive_on("opencl")
 @pytest.mark.parametrize(
     "name", ["matmul_batched", "conv_dilation_float32", "conv_groups_bfloat16"]
 )

@@ -79,6 +79,7 @@ def test_stems_restated_for_tensor_cores_are_the_same_convolutions(name, monkeyp
 QUICK = {"matmul_odd", "matmul_deep", "conv_stride_float32", "reduce_rows", "block"}
 
 
+@pytest.mark.spread(4)
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in CASES]
 )

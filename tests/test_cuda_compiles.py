@@ -121,12 +121,14 @@ def _cases():
 
 
 @pytest.mark.slow
+@pytest.mark.spread(7)
 @pytest.mark.parametrize(("card", "loop", "tile", "kind"), list(_cases()))
 def test_every_tile_compiles_cleanly(card, loop, tile, kind):
     assert faults(*matrix_kernel(card, loop, tile, kind), ALLOWED_SPILLS.get(tile, 0)) == []
 
 
 @pytest.mark.slow
+@pytest.mark.spread(3)
 @pytest.mark.parametrize("card", CARDS)
 def test_every_other_family_compiles(card, monkeypatch):
     device, target = registry.device("cpu"), CudaTarget(*CARDS[card])

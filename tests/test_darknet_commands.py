@@ -49,7 +49,7 @@ def probabilities(weights, paths):
     return infer(tg.darknet.load("net.cfg", weights), pixels.transpose(0, 3, 1, 2) / 255).numpy()
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.exhaustive_on("opencl")
 def test_train_predict_and_export(command, device):
     common = "--device", device, "--precision", "float32", "--json"
     trained = command(*TRAIN[:4], *common)
@@ -193,7 +193,7 @@ def test_letterboxing_gives_darknets_input():
     assert np.abs(found - expected).mean() < 1e-3  # JPEG decoders round differently.
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.exhaustive_on("opencl")
 def test_yolo_fastest_finds_the_dog_the_bicycle_and_the_car(command, device):
     files = [material(f"pretrained/yolo-fastest-1.1.{end}") for end in ("cfg", "weights")]
     options = "--names", material("pretrained/coco.names"), "--device", device, "--json"

@@ -28,7 +28,7 @@ def sigmoid(x):
     return 1 / (1 + np.exp(-x))
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.oclgrind
 @pytest.mark.parametrize("name", CASES)
 def test_a_layer_gives_darknets_output(name, device, tmp_path):
     weights, case = material(f"cases/{name}.weights"), np.load(material(f"cases/{name}.npz"))
@@ -54,7 +54,7 @@ def in_two_groups(x):
     return (powers / powers.sum(2, keepdims=True)).reshape(2, -1)
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.oclgrind
 @pytest.mark.parametrize(
     ("layers", "expected"),
     [
@@ -80,7 +80,7 @@ def test_layers_without_weights(layers, expected, device, tmp_path):
     np.testing.assert_allclose(output, expected, rtol=1e-5, atol=1e-6, strict=True)
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.oclgrind
 def test_groups_and_dilation_which_multiplies_the_padding(device, tmp_path):
     cfg = layers_cfg(
         tmp_path, "[conv] filters=2 groups=2 size=3 dilation=2 pad=1 activation=linear"
@@ -172,7 +172,7 @@ def descend(model, trace, device):
     return losses
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.oclgrind
 @pytest.mark.parametrize(
     "changes",
     [

@@ -112,7 +112,7 @@ def test_a_mistake_is_explained(code, kind, message):
     assert caught.typename == kind
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.oclgrind
 @pytest.mark.parametrize("wrap", [lambda f: f, tg.compile], ids=["eager", "compiled"])
 @pytest.mark.parametrize(("code", "message"), rows(OUT_OF_RANGE))
 def test_a_value_out_of_range_raises_at_the_next_synchronize(code, message, wrap, device):

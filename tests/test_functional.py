@@ -8,7 +8,7 @@ import tilegrad as tg
 import tilegrad.nn.functional as F
 
 pytestmark = [
-    pytest.mark.slow_on("opencl"),
+    pytest.mark.oclgrind,
     pytest.mark.filterwarnings("ignore:Using padding='same'"),
 ]
 

@@ -37,7 +37,7 @@ def with_pytorch():
     return train({}, "cpu", eager)
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.exhaustive_on("opencl")
 @pytest.mark.parametrize("wrap", [tg.compile, eager])
 def test_the_script_leaves_pytorchs_state(wrap, device):
     expected, history = with_pytorch(), train(IMPORTS, device, wrap)

@@ -31,7 +31,7 @@ ARRAYS = {
 }
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.oclgrind
 @table("""
     nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Linear(3, 2, bias=False)), rows
     nn.Conv2d(4, 6, (3, 2), 2, 1, groups=2), images
@@ -243,7 +243,7 @@ def test_a_compiled_model_notices_changes_to_its_tree():
     assert [*results, call(x).item()] == [-4, -2, -1, -4]
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.oclgrind
 @pytest.mark.parametrize("wrap", [eagerly, tg.compile])
 @table("""
     nn.utils.clip_grad_norm_(weights, 1)

@@ -157,6 +157,7 @@ LARGE = {"conv_stem_float32", "conv_72_groups_float32", "conv_256_pointwise_floa
 NAMES = [name for name, case in CASES.items() if name in LARGE or not case.large]
 
 
+@pytest.mark.spread(3)
 @pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in NAMES],
@@ -166,6 +167,7 @@ def test_values_and_gradients_match_the_reference(name, neon):
     assert neon.launched
 
 
+@pytest.mark.spread(3)
 @pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=[pytest.mark.slow] * (name != "relu_pool")) for name in SPARSE],

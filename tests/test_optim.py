@@ -88,13 +88,8 @@ def assert_same(ours, theirs, **tolerance):
         assert ours == theirs
 
 
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [
-        pytest.param(*each, marks=[pytest.mark.slow_on("opencl", "cuda")] * (number > 1))
-        for number, each in enumerate(OPTIMIZERS)
-    ],
-)
+@pytest.mark.oclgrind
+@pytest.mark.parametrize(("name", "settings"), OPTIMIZERS)
 def test_a_compiled_optimizer_follows_pytorch(torch, name, settings, device):
     ours, theirs = Descent(tg, name, settings, device, True), Descent(torch, name, settings)
     for descent in ours, theirs:

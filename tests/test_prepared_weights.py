@@ -120,7 +120,7 @@ def scores_of_a_copy(use, model, device):
     return use(copy, device)(IMAGES).numpy()
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.exhaustive_on("opencl")
 @pytest.mark.parametrize("changing", CHANGES)
 @pytest.mark.parametrize(
     "use", [inference, fine_tuning, pytest.param(mixed_inference, marks=pytest.mark.slow)]

@@ -6,7 +6,7 @@ from beside_pytorch import compare, eagerly, normal, table, whole
 
 import tilegrad as tg
 
-pytestmark = pytest.mark.slow_on("opencl")
+pytestmark = pytest.mark.oclgrind
 
 ARRAYS = {
     "x": normal(3, 5, 7),

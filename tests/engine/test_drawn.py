@@ -17,10 +17,8 @@ from tilegrad._graph.node import apply, cast, reshape, where, widen
 SOME_OR_MANY = pytest.mark.parametrize(
     "examples",
     [
-        pytest.param(
-            {"cpu": 8, "other": 2}, id="some", marks=pytest.mark.slow_on("opencl", "cuda")
-        ),
-        pytest.param({"cpu": 100, "other": 6}, id="many", marks=pytest.mark.slow),
+        pytest.param({"cpu": 8, "other": 3}, id="some", marks=pytest.mark.oclgrind),
+        pytest.param({"cpu": 100, "other": 12}, id="many", marks=pytest.mark.exhaustive),
     ],
 )
 

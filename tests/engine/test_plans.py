@@ -71,6 +71,7 @@ def _named(tiles, quick):
     ]
 
 
+@pytest.mark.spread(8)
 @pytest.mark.parametrize("tile", _named(simt.TILES, quick="32x32x64x4x4x4"))
 def test_every_tile_is_right_on_opencl(tile, opencl):
     machine = opencl.target.machine
@@ -81,6 +82,7 @@ def test_every_tile_is_right_on_opencl(tile, opencl):
     check_on(opencl, graph, lambda plan: plan.tile == tile, split=lambda each: each.transposed)
 
 
+@pytest.mark.spread(4)
 @pytest.mark.parametrize("patch", _named(direct.PATCHES, quick="32x32x4"))
 def test_every_patch_without_local_memory_is_right(patch, opencl):
     opencl.target.machine = replace(opencl.target.machine, fast_local_memory=False)
@@ -89,6 +91,7 @@ def test_every_patch_without_local_memory_is_right(patch, opencl):
 
 
 @pytest.mark.slow
+@pytest.mark.spread(3)
 @pytest.mark.parametrize("name", ["matmul_odd", "conv_stride_float32", "conv_groups_float32"])
 def test_other_operands_are_right_without_local_memory(name, opencl):
     opencl.target.machine = replace(opencl.target.machine, fast_local_memory=False)

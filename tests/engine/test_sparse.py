@@ -113,6 +113,7 @@ LOOKUPS = {
 }
 
 
+@pytest.mark.spread(4)
 @pytest.mark.parametrize(
     "name",
     [

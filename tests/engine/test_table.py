@@ -13,13 +13,14 @@ from tilegrad._compiler import recompute, rewrite
 from tilegrad._graph import layers, reference, shapes
 from tilegrad._graph.node import apply
 
-# PoCL compiles slowly, so most of OpenCL's share waits for the slow tests.
-QUICK_ON_OPENCL = {"unary", "take", "reduce_rows", "matmul_odd", "conv_stride_float32", "block"}
+# PoCL compiles slowly, so Oclgrind takes the cases that are small enough for it.
+QUICK_ON_OPENCL = {"unary", "take", "reduce_rows", "matmul_odd", "conv_stride_float32"}
 
 
 def _parameter(name):
     marks = [pytest.mark.slow] if CASES[name].large else []
-    marks += [] if name in QUICK_ON_OPENCL else [pytest.mark.slow_on("opencl")]
+    if name not in QUICK_ON_OPENCL:
+        marks.append(pytest.mark.exhaustive_on("opencl") if marks else pytest.mark.oclgrind)
     return pytest.param(name, marks=marks)
 
 
@@ -28,7 +29,7 @@ def test_values_and_gradients_match_the_reference(name, device):
     harness.check(CASES[name].graph(), device)
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.oclgrind
 @pytest.mark.parametrize(
     ("name", "count"),
     [("bfloat16_chain", 3), ("pooling", 6), ("conv_of_plain_layouts_with_bias", 1)],
@@ -46,7 +47,7 @@ def test_all_devices_draw_the_same_uniform_numbers(device):
     assert harness.run(graph, device)[0].tobytes() == harness.run(graph, "cpu")[0].tobytes()
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.exhaustive_on("opencl")
 @pytest.mark.parametrize(
     ("taps", "side", "padding"), [(3, 2, (0, 3)), (3, 4, 1), (5, 2, 2), (5, 4, (1, 0))]
 )
@@ -66,6 +67,7 @@ def test_winograd_is_good_to_five_digits(taps, side, padding, device, monkeypatc
 
 
 @pytest.mark.slow_on("opencl")
+@pytest.mark.spread(2)
 @pytest.mark.parametrize("precision", [table.F32, table.BF16], ids=lambda each: each.value)
 def test_activations_made_again_for_the_backward_pass_are_the_same(precision, device, monkeypatch):
     def two_layers(g):
