@@ -147,3 +147,11 @@ def test_what_cannot_be_exported_is_named_and_leaves_no_file(expression, message
     with pytest.raises(ValueError, match=message):
         tg.onnx.export(Applying(expression), normal(1, 4), tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_darknet_detector_matches(tmp_path):
+    files = shared("pretrained") / "yolo-fastest-1.1"
+    model = tg.darknet.load(f"{files}.cfg", f"{files}.weights")
+    x = RANDOM.random((2, 3, 64, 96), np.float32)
+    tg.onnx.export(model, x[:1], path := tmp_path / "detector.onnx")
+    assert_close(in_onnx_runtime(path, x), in_float64(model, x))
