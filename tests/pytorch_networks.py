@@ -6,7 +6,7 @@ from torch import nn
 
 def normalised(inputs, outputs, size, stride=1, groups=1):
     conv = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
-    return [conv, nn.BatchNorm2d(outputs)]
+    return [conv, nn.BatchNorm2d(outputs, momentum=None)]  # One batch sets its statistics.
 
 
 class Residual(nn.Module):

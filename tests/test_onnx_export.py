@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from darknet_files import material
 
 import tilegrad as tg
 import tilegrad.nn.functional as F
@@ -150,7 +151,7 @@ def test_what_cannot_be_exported_is_named_and_leaves_no_file(expression, message
 
 
 def test_a_darknet_detector_matches(tmp_path):
-    files = shared("pretrained") / "yolo-fastest-1.1"
+    files = material("pretrained") / "yolo-fastest-1.1"
     model = tg.darknet.load(f"{files}.cfg", f"{files}.weights")
     x = RANDOM.random((2, 3, 64, 96), np.float32)
     tg.onnx.export(model, x[:1], path := tmp_path / "detector.onnx")

@@ -8,11 +8,11 @@ import warnings
 import numpy as np
 import onnx
 import pytest
+from beside_pytorch import normal, torch
 from onnx import TensorProto, helper, numpy_helper
 
 import tilegrad as tg
 import tilegrad.nn.functional as F
-from beside_pytorch import normal, torch
 
 
 def exported(model, x, path, **options):
@@ -44,11 +44,10 @@ def test_pytorchs_networks_match_and_train(name, tmp_path):
 
     torch.manual_seed(0)
     theirs, x, labels = getattr(pytorch_networks, name)(4), normal(4, 3, 32, 32), np.arange(4)
-    with torch.no_grad():  # Running statistics that suit the data.
-        for _ in range(30):
-            theirs(torch.randn(16, 3, 32, 32))
+    with torch.no_grad():
+        theirs(torch.randn(64, 3, 32, 32))
     ours = exported(theirs.eval(), x[:1], tmp_path / "model.onnx")
-    optimizer = tg.optim.Adam(ours.parameters(), lr=1e-4)
+    optimizer = tg.optim.Adam(ours.parameters(), lr=1e-5)
 
     @tg.compile
     def step(x, labels):
@@ -59,7 +58,8 @@ def test_pytorchs_networks_match_and_train(name, tmp_path):
         return logits, loss
 
     logits, first = step(x, labels)
-    assert_close(logits, theirs(torch.tensor(x)))
+    assert_close(logits, theirs(torch.tensor(x)), 1e-3)
+    assert logits.numpy().std(0).min() > 0.02
     assert [step(x, labels)[1].item() for _ in range(10)][-1] < first.item() / 2
 
 

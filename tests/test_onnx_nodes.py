@@ -15,7 +15,13 @@ from tilegrad.onnx import backend
 from tilegrad.onnx._operators import OPERATORS
 
 MANUAL = Path(__file__).parents[1] / "docs" / "onnx.md"
-TYPES = {TensorProto.FLOAT, TensorProto.INT64, TensorProto.INT32, TensorProto.UINT8, TensorProto.BOOL}
+TYPES = {
+    TensorProto.FLOAT,
+    TensorProto.INT64,
+    TensorProto.INT32,
+    TensorProto.UINT8,
+    TensorProto.BOOL,
+}
 LEFT_OUT = {
     "windows of three dimensions": r"test_((average|max)pool_3d.*|convtranspose_3d|col2im_5d)",
     "NumPy's random numbers": r"test_training_dropout(_default)?(_mask)?",
@@ -46,7 +52,10 @@ def failure(case):
 def test_every_case_of_our_types_and_operators():
     with warnings.catch_warnings(action="ignore"):
         cases = list(filter(applies, load_model_tests(kind="node")))
-    assert {case.model.graph.node[0].op_type for case in cases} >= OPERATORS.keys() - {"Cast", "CastLike"}
+    assert {case.model.graph.node[0].op_type for case in cases} >= OPERATORS.keys() - {
+        "Cast",
+        "CastLike",
+    }
     counts, failures = Counter(), {}
     for case in cases:
         reason = next((x for x, names in LEFT_OUT.items() if re.fullmatch(names, case.name)), None)
@@ -58,7 +67,9 @@ def test_every_case_of_our_types_and_operators():
 
 
 def test_the_manual_lists_the_operators():
-    listed = MANUAL.read_text().partition("## Operators")[2].partition("\n\n|")[2].partition("\n\n")[0]
+    listed = (
+        MANUAL.read_text().partition("## Operators")[2].partition("\n\n|")[2].partition("\n\n")[0]
+    )
     assert sorted(re.findall(r"`(\w+)`", listed)) == sorted(OPERATORS)
 
 

@@ -115,6 +115,8 @@ class Device(ABC):
     """
 
     POOL_BYTES = 256 << 20
+    ALIGNMENT = 256
+    """Kernels can read memory that starts at a multiple of so many bytes."""
 
     def __init__(self, name: str, target: Target) -> None:
         self.name, self.target = name, target
@@ -166,6 +168,18 @@ class Device(ABC):
 
     def release(self, memory: Any) -> None:  # noqa: B027
         """Free memory, if dropping the last reference does not."""
+
+    def address(self, memory: Any) -> int:
+        """Where other libraries find `memory`."""
+        raise BufferError(f"memory on {self.name} cannot be shared; move the tensor with .cpu()")
+
+    def over(self, array: np.ndarray[Any, Any]) -> Any:
+        """Another library's memory, at the address of a packed `array`, in the form of ours."""
+        raise NotImplementedError
+
+    def stream_handle(self) -> int | None:
+        """What other libraries must make wait for their own work, if anything."""
+        return None
 
     @abstractmethod
     def upload(self, memory: Any, data: np.ndarray[Any, Any]) -> None:

@@ -1,6 +1,5 @@
 """`tilegrad export`."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -9,21 +8,30 @@ from typer import Argument
 from tilegrad import darknet
 from tilegrad._cli import _options as options
 from tilegrad._cli._output import say, say_json
+from tilegrad._cli._portable import portable
+from tilegrad._tensor.files import write_whole
 from tilegrad.darknet._network import Network
 from tilegrad.data._errors import InputError, listed
 from tilegrad.training import _runs
 
 
-def _darknet(run: _runs.Run, file: Path) -> None:
+def _darknet(run: _runs.Run, file: Path) -> dict[str, str]:
     if not isinstance(run.model, Network):
         raise InputError(
             f"this run's model is {run.name}, and only one trained from a .cfg has a .weights "
             f"form; use its {_runs.WEIGHTS}"
         )
     darknet.save(run.model, file)
+    return {}
 
 
-_WRITERS: dict[str, Callable[[_runs.Run, Path], None]] = {".weights": _darknet}
+def _onnx(run: _runs.Run, file: Path) -> dict[str, str]:
+    model, metadata = portable(run)
+    write_whole(file, model.SerializeToString())
+    return {"input": metadata["input"]}
+
+
+_WRITERS = {".onnx": _onnx, ".weights": _darknet}
 _ENDINGS = " or ".join(_WRITERS)
 
 
@@ -35,8 +43,11 @@ def export(
     """Write a run's model in another program's format."""
     if not (write := _WRITERS.get(file.suffix.lower())):
         raise InputError(f"cannot tell a format from the name {file}; end it in {_ENDINGS}")
-    write(run := _runs.load(folder), file)
+    notes = write(run := _runs.load(folder), file)
     if json:
-        say_json({"file": str(file), "classes": run.classes})
-    else:
-        say(f"Wrote {file}, for {run.name}. Its classes, in order, are {listed(run.classes)}")
+        say_json({"file": str(file), "classes": run.classes, **notes})
+        return
+    classes = f" Its classes, in order, are {listed(run.classes)}" if run.classes else ""
+    say(f"Wrote {file}, for {run.name}.{classes}")
+    for name, text in notes.items():
+        say(f"Its {name} is {text}")

@@ -79,10 +79,19 @@ class TensorBase:
         device: Device = value.device if isinstance(value, Cell) else value.data.device
         return device
 
-    def _download(self) -> Array:
+    def _readable(self) -> Node | Cell:
         refuse_while_tracing("a tensor's value is read", "Return the tensor, and read it outside.")
         value = self._value if self._trace is None else self._read()
         Context.of(self._device).raise_failed_check()
+        return value
+
+    def _snapshot(self) -> Node:
+        """A node whose data stays as it is for as long as the node is held."""
+        value = self._readable()
+        return value.snapshot() if isinstance(value, Cell) else value
+
+    def _download(self) -> Array:
+        value = self._readable()
         array: Array = (value.storage if isinstance(value, Cell) else value.data).download()
         return array
 

@@ -12,7 +12,8 @@ from tilegrad._graph.node import Node, apply, cast, constant, number
 from tilegrad._graph.ops import Shape
 from tilegrad._runtime import effects
 from tilegrad._runtime.storage import Array, Storage, leaf
-from tilegrad._runtime.trace import active_trace
+from tilegrad._runtime.trace import active_trace, refuse_while_tracing
+from tilegrad._tensor import exchange
 from tilegrad._tensor.core import checked_dtype, integers
 from tilegrad._tensor.devices import HostRandom, home
 from tilegrad._tensor.tensor import Tensor
@@ -75,6 +76,18 @@ def as_tensor(data: Any, dtype: DType | None = None, device: str | None = None) 
 def from_numpy(array: Array) -> Tensor:
     """A copy: unlike in PyTorch, later changes to `array` do not show."""
     return tensor(array)
+
+
+def from_dlpack(ext_tensor: Any, *, device: str | None = None, copy: bool | None = None) -> Tensor:
+    """Another library's array, in its own memory where that is possible.
+
+    tilegrad never writes to that memory, but sees what its owner writes there.
+    """
+    refuse_while_tracing("an array is imported", "Pass the tensor as an argument.")
+    shared = Tensor._holding(leaf(exchange.borrow(ext_tensor, copy)))
+    if (moved := shared.to(device)) is not shared and copy is False:
+        raise BufferError(f"the array is on {shared.device}, and only a copy can be on {device}")
+    return moved
 
 
 def full(size: Sequence[int], fill_value: float, **options: Unpack[Options]) -> Tensor:

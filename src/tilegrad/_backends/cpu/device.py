@@ -83,6 +83,7 @@ class CpuReplay(Replay):
 
 class CpuDevice(Device):
     POOL_BYTES = 32 << 20
+    ALIGNMENT = 1
 
     def __init__(self) -> None:
         super().__init__("cpu", CpuTarget(jit.host(), min(os.cpu_count() or 1, 64)))
@@ -96,6 +97,14 @@ class CpuDevice(Device):
 
     def reserve(self, nbytes: int) -> Memory:
         return Memory(nbytes)
+
+    def address(self, memory: Memory) -> int:
+        return memory.address
+
+    def over(self, array: np.ndarray[Any, Any]) -> Memory:
+        memory = Memory(0)
+        memory.bytes, memory.address = array.reshape(-1).view(np.uint8), array.ctypes.data
+        return memory
 
     def upload(self, memory: Memory, data: np.ndarray[Any, Any]) -> None:
         memory.bytes[: data.size] = data

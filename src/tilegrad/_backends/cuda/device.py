@@ -68,6 +68,15 @@ class CudaDevice(Device):
         cu.cuStreamSynchronize(self.enter())
         cu.cuMemFree(memory)
 
+    def address(self, memory: int) -> int:
+        return memory
+
+    def over(self, array: np.ndarray[Any, Any]) -> int:
+        return array.ctypes.data
+
+    def stream_handle(self) -> int:
+        return int(self.stream)
+
     def upload(self, memory: int, data: np.ndarray[Any, Any]) -> None:
         """The driver has taken a copy of pageable memory by the time this call returns."""
         checked(cu.cuMemcpyHtoDAsync(memory, data.ctypes.data, data.size, self.enter()))

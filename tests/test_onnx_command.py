@@ -1,0 +1,65 @@
+"""With nothing but an exported run, ONNX Runtime gives what `tilegrad predict` does."""
+
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from PIL import Image, ImageOps
+from test_command_line import FORMAT_1, tilegrad
+
+__all__ = ["tilegrad"]
+
+
+def exported(tilegrad, run):
+    assert "float32 [batch" in tilegrad("export", run, "model.onnx", "--json").json["input"]
+    session = onnxruntime.InferenceSession("model.onnx")
+    return session, session.get_modelmeta().custom_metadata_map
+
+
+def assert_same(probabilities, metadata, predictions):
+    classes = json.loads(metadata["classes"])
+    assert [classes[row.argmax()] for row in probabilities] == [x["label"] for x in predictions]
+    assert probabilities.max(1) == pytest.approx([x["probability"] for x in predictions], abs=1e-5)
+
+
+def test_pictures(tilegrad):
+    session, metadata = exported(tilegrad, FORMAT_1)
+    _, channels, height, width = session.get_inputs()[0].shape
+    paths, images = sorted(Path("data").glob("*/*"))[::5], []
+    for path in paths:
+        picture = Image.open(path).convert("RGB" if channels == 3 else "L")
+        picture = ImageOps.fit(picture, (width, height), Image.Resampling.BILINEAR)
+        images.append(np.float32(picture).reshape(height, width, -1).transpose(2, 0, 1) / 255)
+    (probabilities,) = session.run(["probabilities"], {"images": np.stack(images)})
+    assert_same(probabilities, metadata, tilegrad("predict", FORMAT_1, *paths, "--json").json)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("label", ["kind", "price"])
+def test_tables(label, tilegrad):
+    lines = [
+        f"{n if n % 7 else ''},{('Red', 'blue')[n % 2]},{'ab'[n > 9]},{n * 30}" for n in range(20)
+    ]
+    Path("t.csv").write_text("\n".join(["size,colour,kind,price", *lines]))
+    options = "--label", label, "--epochs", 1, "--out", "run", "--device", "cpu"
+    assert tilegrad("train", "mlp", "--data", "t.csv", *options).status == 0
+    session, metadata = exported(tilegrad, "run")
+
+    def feature(row, name):
+        column, _, value = name.partition("=")
+        return row[column].lower() == value if value else float(row[column] or "nan")
+
+    rows, names = (
+        csv.DictReader(Path("t.csv").read_text().splitlines()),
+        json.loads(metadata["features"]),
+    )
+    features = np.float32([[feature(row, name) for name in names] for row in rows])
+    (outputs,) = session.run(None, {"features": features})
+    predictions = tilegrad("predict", "run", "t.csv", "--json").json
+    if label == "kind":
+        assert_same(outputs, metadata, predictions)
+    else:
+        assert outputs[:, 0] == pytest.approx([x["value"] for x in predictions], abs=0.01)
