@@ -19,7 +19,10 @@ def _recipe(recipe: Recipe | CfgRecipe) -> str:
     if isinstance(recipe, CfgRecipe):
         passes = f" in {recipe.subdivisions} passes" * (recipe.subdivisions > 1)
         batches = f"{recipe.updates:,} {batches}{passes}"
-    return f"{batches}, peak rate {recipe.lr:.3g}" + ", shifts and flips" * recipe.augment
+    rate = f"peak rate {recipe.lr:.3g}"
+    if isinstance(recipe, Recipe) and recipe.head_lr:
+        rate += f" and {recipe.head_lr:.3g} for the head"
+    return f"{batches}, {rate}" + ", shifts and flips" * recipe.augment
 
 
 def _samples(samples: Samples) -> str:

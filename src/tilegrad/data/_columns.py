@@ -1,5 +1,6 @@
 """A table as it was written: named columns of text."""
 
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -77,6 +78,12 @@ class Table:
 
 def plain_name(name: str) -> str:
     return "_".join(name.casefold().split())
+
+
+def plain_value(value: str) -> str:
+    """What Yes, YES and yes. have in common. A single letter keeps its case."""
+    value = unicodedata.normalize("NFKC", value)
+    return value.casefold().removesuffix(".") if len(value) > 1 else value
 
 
 def find_name(name: str, names: Iterable[str]) -> str | None:

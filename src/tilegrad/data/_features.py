@@ -9,10 +9,10 @@ import numpy as np
 
 from tilegrad._runtime.storage import Array
 from tilegrad.data import _numbers, _words
-from tilegrad.data._columns import Column, Table
+from tilegrad.data._columns import Column, Table, plain_value
 
 MOST_CATEGORIES, MOST_WORDS = 256, 1024
-_IDENTIFIER = re.compile(r"(?i:|id|index|rowid|rownames|unnamed: \d+|.*[ _]id)|.*[a-z]I[dD]")
+_IDENTIFIER = re.compile(r"(?i:id|index|rowid|rownames|unnamed: \d+|.*[ _]id)|.*[a-z]I[dD]")
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Number:
 
 @dataclass(frozen=True)
 class Category:
-    """An input for each of `values`, which is 1 for the row's own. Case does not matter."""
+    """An input for each of `values`, which is 1 for the row's own."""
 
     name: str
     values: tuple[str, ...]
@@ -51,7 +51,7 @@ class Category:
 
     @staticmethod
     def measure(table: Table, name: str) -> "Category":
-        column = table[name].renamed(map(str.casefold, table[name].values))
+        column = table[name].renamed(map(plain_value, table[name].values))
         counts = dict(zip(column.values, column.counts(), strict=True))
         return Category(name, _words.commonest(counts, MOST_CATEGORIES, least_count=2))
 
@@ -61,7 +61,7 @@ class Category:
 
     def encode(self, table: Table) -> Array:
         column, places = table[self.name], {x: place for place, x in enumerate(self.values)}
-        found = np.array([places.get(value.casefold(), -1) for value in column.values])
+        found = np.array([places.get(plain_value(value), -1) for value in column.values])
         hot: Array = found[column.codes, None] == np.arange(self.width)
         return hot
 

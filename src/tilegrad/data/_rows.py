@@ -9,7 +9,7 @@ import numpy as np
 from tilegrad._graph.ops import Shape
 from tilegrad._runtime.storage import Array
 from tilegrad.data import _numbers
-from tilegrad.data._columns import Column, Table, find_name
+from tilegrad.data._columns import Column, Table, find_name, plain_value
 from tilegrad.data._encoding import Encoding
 from tilegrad.data._errors import InputError
 from tilegrad.data._features import Number, is_text
@@ -62,10 +62,13 @@ def _labelled(table: Table, label: str) -> Table:
     return table.subset(present)
 
 
-def _class_names(table: Table, label: str) -> Column:
-    """1 and 1.0 are one class."""
-    if not _numbers.is_numeric(table[label]):
-        return table[label]
+def _class_names(table: Table, label: str, classes: Sequence[str] = ()) -> Column:
+    """1 and 1.0 are one class. So are Yes and yes, spelled as in `classes` or as most often."""
+    column = table[label]
+    if not _numbers.is_numeric(column) or set(column.values) <= set(classes):
+        ranked = [column.values[code] for code in np.argsort(column.counts(), kind="stable")]
+        spellings = {plain_value(name): name for name in (*ranked, *classes)}
+        return column.renamed(spellings[plain_value(name)] for name in column.values)
     numbers, codes = np.unique(_numbers.read(table, label), return_inverse=True)
     return Column([f"{number:.15g}" for number in numbers], codes)
 
@@ -95,7 +98,7 @@ def _classes(table: Table, label: str, classify: bool) -> tuple[str, ...]:
 def _labels(table: Table, label: str, classes: Sequence[str]) -> Array:
     if not classes:
         return _numbers.read(table, label)
-    names = table[label] if set(table[label].values) <= set(classes) else _class_names(table, label)
+    names = _class_names(table, label, classes)
     return positions(names.values, classes, table.origin)[names.codes].astype(np.int32)
 
 

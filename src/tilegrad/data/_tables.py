@@ -1,5 +1,6 @@
 """Reads CSV and its relatives. DuckDB finds the delimiter and the quoting."""
 
+import re
 import tempfile
 import unicodedata
 from collections import Counter
@@ -14,11 +15,11 @@ from tilegrad.data._errors import InputError, extra
 
 SUFFIXES = ".csv", ".tsv", ".tab"
 MOST_BYTES, MOST_COLUMNS = 256_000_000, 4096
-_ROWS_BEFORE_HEADER = 50
+_LINES_BEFORE_HEADER = 50
 
 
 def _cells(text: str, path: Path) -> Iterator[Column]:
-    """Every row of every column, titles and header included."""
+    """Each column, with its name in the first row. Empty lines are no rows."""
     duckdb = extra("duckdb", "tables", "reading a table")
     with tempfile.TemporaryDirectory() as folder, duckdb.connect() as database:
         (copy := Path(folder, "table.csv")).write_text(text, "utf-8", newline="")
@@ -40,39 +41,46 @@ def _cells(text: str, path: Path) -> Iterator[Column]:
             yield column.renamed(unicodedata.normalize("NFC", x).strip() for x in column.values)
 
 
-def _header(columns: Sequence[Column], wanted: Sequence[str]) -> int:
-    """The first row that has the most of the `wanted` names and, of those, is half full."""
-    sought = set(map(plain_name, wanted))
+def _header_line(text: str, wanted: Sequence[str]) -> int:
+    """Of the lines with most of the `wanted` names, the first that is too wide for a title."""
+    lines = text[: 1 << 20].split("\n")[:_LINES_BEFORE_HEADER]
+    cells = [[plain_name(x.strip("\"' ")) for x in re.split(r"[,;\t|]", line)] for line in lines]
+    found = [len(set(map(plain_name, wanted)).intersection(row)) for row in cells]
+    widths = [sum(map(bool, row)) * (x == max(found)) for row, x in zip(cells, found, strict=True)]
+    least = max(widths) // 2 + 1 if any(found) else 2
+    return next((number for number, width in enumerate(widths) if width >= least), 0)
 
-    def merit(row: int) -> tuple[bool, int]:
-        cells = [plain_name(x.values[x.codes[row]]) for x in columns]
-        return 2 * sum(map(bool, cells)) > len(cells), len(sought.intersection(cells))
 
-    return max(range(min(len(columns[0].codes), _ROWS_BEFORE_HEADER)), key=merit)
+def _names(columns: Sequence[Column], place: str) -> list[str]:
+    names = [column.values[column.codes[0]] for column in columns]
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise InputError(
+            f"{place}: two columns are called {repeated[0]!r}; "
+            "begin the table with a header that gives each column its own name"
+        )
+    return [name or f"Unnamed: {number}" for number, name in enumerate(names)]
 
 
 def read(path: Path, wanted: Sequence[str]) -> Table:
     """`wanted` are names that the header should have. What stands above it is passed over."""
-    text = _text.read(path, "a table", MOST_BYTES).replace("\ufeff", "")
-    if max(text[: 1 << 20].partition("\n")[0].count(mark) for mark in ",;\t|") >= MOST_COLUMNS:
+    text = re.sub(r"\r+\n?", "\n", _text.read(path, "a table", MOST_BYTES).replace("\ufeff", ""))
+    text = text.split("\n", above := _header_line(text, wanted))[-1]
+    if max(map(text.partition("\n")[0].count, ",;\t|")) >= MOST_COLUMNS:
         raise InputError(f"{path} has more than the {MOST_COLUMNS:,} columns that a table may have")
     columns = [x for x in _cells(text, path) if any(x.values)] if text.strip() else []
     if not columns:
         raise InputError(f"{path} is empty; give a table with a header, and a row for each sample")
-    header = _header(columns, wanted)
-    names = [column.values[column.codes[header]] for column in columns]
-    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+    if not (last := columns[-1]).values[last.codes[0]]:
         raise InputError(
-            f"{path}, row {header + 1}: two columns are called {repeated[0]!r}; "
-            "begin the table with a header that gives each column its own name"
+            f"{path}, row {above + 1 + last.present().argmax()} has more cells than the header has "
+            "names; name every column, and put quotes around text that holds the delimiter"
         )
     filled = np.logical_or.reduce([column.present() for column in columns])
-    is_header = np.logical_and.reduce([x.codes == x.codes[header] for x in columns])
-    rows = header + np.flatnonzero((filled & ~is_header)[header:])
-    if not len(rows):
+    is_header = np.logical_and.reduce([x.codes == x.codes[0] for x in columns])
+    if not len(rows := np.flatnonzero(filled & ~is_header)):
         raise InputError(f"{path} has a header but no rows; add a row for each sample")
     found = {}
-    for name, whole in zip(names, columns, strict=True):
+    for name, whole in zip(_names(columns, f"{path}, row {above + 1}"), columns, strict=True):
         column = whole.subset(rows)
         found[name] = column.renamed("" if x.lower() in MISSING else x for x in column.values)
-    return Table(found, rows + 1, str(path), _numbers.decimal_mark(found.values()))
+    return Table(found, above + 1 + rows, str(path), _numbers.decimal_mark(found.values()))

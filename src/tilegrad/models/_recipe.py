@@ -11,12 +11,13 @@ _LEAST_BATCH, _LEAST_STEPS_TO_AN_EPOCH = 16, 16
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """`lr` is the peak of a one-cycle schedule."""
+    """`lr` is the peak of a one-cycle schedule. `head_lr`, if any, is that of the last layer."""
 
     optimizer: Literal["adamw", "nesterov"] = "adamw"
     epochs: int = 5
     batch_size: int = 128
     lr: float = 3e-3
+    head_lr: float | None = None
     weight_decay: float = 0.01
     label_smoothing: float = 0.0
     augment: bool = False
@@ -33,8 +34,8 @@ class Recipe:
         return self.batch_size
 
     def for_fine_tuning(self) -> "Recipe":
-        """Small steps, which keep what trained weights know."""
-        return Recipe(epochs=5, batch_size=64, lr=5e-4, augment=self.augment)
+        """Small steps, which keep what trained weights know, and larger ones for the head."""
+        return Recipe(epochs=4, batch_size=64, lr=3e-4, head_lr=1e-2, augment=self.augment)
 
     def adapted(
         self,
@@ -50,6 +51,7 @@ class Recipe:
             batch_size = max(_LEAST_BATCH, samples // _LEAST_STEPS_TO_AN_EPOCH)
             batch_size = min(batch_size, self.batch_size)
         batch_size = min(batch_size, samples)
+        head_lr = self.head_lr if lr is None else None
         if lr is None:
             scale = min(1, batch_size / self.batch_size) if self.optimizer == "nesterov" else 1
             lr = self.lr * scale
@@ -58,6 +60,7 @@ class Recipe:
             epochs=self.epochs if epochs is None else epochs,
             batch_size=batch_size,
             lr=lr,
+            head_lr=head_lr,
             augment=self.augment if augment is None else augment,
         )
 

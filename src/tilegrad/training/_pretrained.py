@@ -14,6 +14,7 @@ from tilegrad.data._encoding import Encoding
 from tilegrad.data._errors import InputError, extra, listed
 from tilegrad.data._images import spelled
 from tilegrad.data._preprocessing import Preprocessing
+from tilegrad.models._head import head_of
 from tilegrad.models._mobilenet import MobileNetV2, key_from_timm
 from tilegrad.training import _runs
 
@@ -97,12 +98,6 @@ def fetch(source: str) -> Pretrained:
         return replace(found, preprocessing=preprocessing)
     has_imagenets_head = model and any(x.shape == (1000,) for x in state.values())
     return replace(found, preprocessing=IMAGENET) if has_imagenets_head else found
-
-
-def head_of(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The parameters of the last layer that has a matrix or kernel, by name."""
-    layers = [dict(x.named_parameters(name, recurse=False)) for name, x in model.named_modules()]
-    return next((x for x in reversed(layers) if any(each.ndim > 1 for each in x.values())), {})
 
 
 def load(model: nn.Module, weights: Pretrained, classes: Sequence[str], *, partial: bool) -> str:

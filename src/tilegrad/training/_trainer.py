@@ -16,6 +16,7 @@ from tilegrad.data._order import batch_sizes, shuffled
 from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.data._samples import Samples
 from tilegrad.models._catalogue import logits_of
+from tilegrad.models._head import head_of
 from tilegrad.models._recipe import Recipe
 from tilegrad.optim.lr_scheduler import OneCycleLR
 from tilegrad.training._placement import Placement, compile_ahead
@@ -25,10 +26,16 @@ SECONDS_BETWEEN_READS = 0.25
 
 
 def _optimizer(model: nn.Module, recipe: Recipe) -> optim.Optimizer:
-    parameters, decay = [x for x in model.parameters() if x.requires_grad], recipe.weight_decay
+    head, decay = head_of(model) if recipe.head_lr else {}, recipe.weight_decay
+    learned = {name: x for name, x in model.named_parameters() if x.requires_grad}
+    groups: list[dict[str, Any]] = [
+        {"params": parameters, "lr": lr}
+        for in_head, lr in ((False, recipe.lr), (True, recipe.head_lr))
+        if (parameters := [x for name, x in learned.items() if (name in head) == in_head])
+    ]
     if recipe.optimizer == "nesterov":
-        return optim.SGD(parameters, recipe.lr, momentum=0.9, weight_decay=decay, nesterov=True)
-    return optim.AdamW(parameters, recipe.lr, weight_decay=decay)
+        return optim.SGD(groups, momentum=0.9, weight_decay=decay, nesterov=True)
+    return optim.AdamW(groups, weight_decay=decay)
 
 
 class EpochLoop(ABC):
@@ -116,7 +123,7 @@ class Trainer(EpochLoop):
         meter, optimizer = self._meter, _optimizer(model, recipe)
         self._schedule = OneCycleLR(
             optimizer,
-            recipe.lr,
+            [group["lr"] for group in optimizer.param_groups],
             total_steps=recipe.epochs * len(self._batch_sizes),
             pct_start=0.25,
             anneal_strategy="linear",
