@@ -227,7 +227,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("darknet", "data", "models", "onnx"):
+    if name in ("darknet", "data", "distributed", "models", "onnx"):
         return importlib.import_module(f"tilegrad.{name}")
     if name == "fit":
         return importlib.import_module("tilegrad.training").fit

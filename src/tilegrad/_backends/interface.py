@@ -181,6 +181,10 @@ class Device(ABC):
         """What other libraries must make wait for their own work, if anything."""
         return None
 
+    def host_bytes(self, memory: Any) -> np.ndarray[Any, Any] | None:
+        """The memory itself, if the host can use it directly."""
+        return None
+
     @abstractmethod
     def upload(self, memory: Any, data: np.ndarray[Any, Any]) -> None:
         """Copy bytes in. The caller may change `data` as soon as this returns."""

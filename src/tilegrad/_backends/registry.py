@@ -43,6 +43,11 @@ def _best() -> str:
     return "cpu"
 
 
+def kind_of(name: str) -> str:
+    """The kind that a name without a number stands for. A GPU is not opened to find out."""
+    return _best() if name == "auto" else name if name in KINDS else device(name).name
+
+
 @functools.cache
 def device(name: str) -> Device:
     if name == "auto":

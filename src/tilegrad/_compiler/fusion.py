@@ -6,7 +6,6 @@ root joins a group if it reads the group's values only at the element in hand, a
 that it needs has to wait for the group.
 """
 
-import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -49,6 +48,10 @@ class Group:
     @property
     def has_epilogue(self) -> bool:
         return self.head is not None and isinstance(self.head.op, ops.Contraction)
+
+    @property
+    def sends(self) -> bool:
+        return isinstance(self.members[0].op, ops.Outgoing | ops.Send) if self.members else False
 
     @property
     def tail_shape(self) -> Shape:
@@ -189,16 +192,16 @@ class Fuser:
                     later.ancestors |= group.ancestors
 
     def _ordered(self) -> list[Group]:
-        """The oldest group that can run goes next, which keeps close to the program's own order."""
-        waiting, done, result = list(range(len(self.groups))), 0, []
+        """The oldest group that can run goes next, which keeps close to the program's own order.
+
+        Messages to other ranks go before all else, so that they travel while the rest goes on.
+        """
+        waiting = sorted(self.groups, key=lambda group: not group.sends)
+        done, result = 0, []
         while waiting:
-            blocked = []
-            while self.groups[number := heapq.heappop(waiting)].ancestors & ~done:
-                blocked.append(number)
-            for each in blocked:
-                heapq.heappush(waiting, each)
-            result.append(self.groups[number])
-            done |= 1 << number
+            result.append(group := next(each for each in waiting if not each.ancestors & ~done))
+            waiting.remove(group)
+            done |= 1 << group.number
         return result
 
 

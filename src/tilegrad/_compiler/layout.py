@@ -101,7 +101,7 @@ class Layouts:
                 return CHANNELS_LAST, _FIRM
             case ops.ConvWeightGrad():
                 return cell_order(4), _FIRM
-            case ops.After():
+            case ops.After() | ops.Message():
                 return self._known[node.inputs[0]]
             case ops.Patches():
                 return (0, 2, 3, 4, 1), _FIRM

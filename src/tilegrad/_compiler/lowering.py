@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tilegrad import _lang as tl
 from tilegrad._backends.interface import Target
+from tilegrad._compiler.exchanges import exchange
 from tilegrad._compiler.fusion import Group
 from tilegrad._compiler.layout import Layouts
 from tilegrad._compiler.request import check_size
@@ -54,6 +55,11 @@ class Lowering:
                 self.views.setdefault(write.value, self.views[write.target])
         for node in read - self.views.keys():
             self.views[node] = self._new_view(node, "value")
+        self.messages: list[tl.Buffer] = []
+        for head in (group.head for group in groups):
+            if head and isinstance(head.op, ops.Message):
+                self.views[head] = self.views[head.inputs[0]]
+                self.messages += [self.views[head].buffer] * isinstance(head.op, ops.Send)
 
     def _new_view(self, node: Node, name: str) -> View:
         check_size(node.shape, node.size)
@@ -65,6 +71,8 @@ class Lowering:
         fused, head = self._fused(group), group.head
         if head is None:
             return self._sweep(fused)
+        if isinstance(head.op, ops.Message):
+            return [exchange(head.op, self.views[head].buffer)]
         evaluator = Evaluator(fused.sources, {})
         if isinstance(head.op, TileTransform):
             return [transform_kernel(head, evaluator, self.views[head], self.machine)]

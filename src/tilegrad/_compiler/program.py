@@ -7,6 +7,7 @@ from itertools import zip_longest
 from tilegrad import _lang as tl
 from tilegrad._backends.interface import Place, Step, Target
 from tilegrad._compiler import schedule
+from tilegrad._compiler.exchanges import Exchange
 from tilegrad._compiler.fitting import fitted
 from tilegrad._compiler.fusion import Fuser, Group
 from tilegrad._compiler.lowering import Lowering
@@ -31,7 +32,7 @@ class Result:
 class Program:
     """Slots are numbered through the inputs, the results, the `kept` buffers and the arenas.
 
-    The `preparation` fills the kept buffers from the request's steady inputs.
+    Kept buffers hold messages, or what the `preparation` makes of the request's steady inputs.
     The request's output i is `results[outputs[i]]`; equal outputs share a result.
     `peak_bytes` fills all slots. If it is over the request's limit, no lower limit would do.
     """
@@ -72,14 +73,16 @@ def compile_request(request: Request, target: Target) -> Program:
         if isinstance(node.op, ops.Input)
     }
     places |= {lowering.views[x].buffer: Place(inputs + n) for n, x in enumerate(results)}
+    first_kept = inputs + len(results)
+    places |= {buffer: Place(slot) for slot, buffer in enumerate(lowering.messages, first_kept)}
 
     preparation = Preparation((b for b in places if places[b].slot in request.steady), set(places))
     for group in groups:
         preparation.sort(lowering.kernels(group, preparation.steady))
-    kept = preparation.kept()
-    places |= {buffer: Place(slot) for slot, buffer in enumerate(kept, inputs + len(results))}
+    kept = lowering.messages + preparation.kept()
+    places |= {buffer: Place(slot) for slot, buffer in enumerate(kept, first_kept)}
 
-    first_arena = inputs + len(results) + len(kept)
+    first_arena = first_kept + len(kept)
     given = sum(math.prod(x.shape) * x.dtype.itemsize for x in arguments)
     fixed = given + sum(x.nbytes for x in results) + sum(buffer.nbytes for buffer in kept)
     room = math.inf if request.memory_limit is None else request.memory_limit - fixed
@@ -112,6 +115,6 @@ def _steps(
         for user in block.users:
             places[user][block.buffer] = Place(first_arena + block.arena, block.start)
     waits = [each | memory.waits[n] for n, each in enumerate(schedule.hazards(kernels))]
-    sources = {kernel: target.source(kernel) for kernel in dict.fromkeys(kernels)}
+    sources = {x: "" if isinstance(x, Exchange) else target.source(x) for x in set(kernels)}
     launches = zip(kernels, places, schedule.direct_only(waits), strict=True)
     return [Step(each, sources[each], own, after) for each, own, after in launches], memory.arenas

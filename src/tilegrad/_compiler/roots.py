@@ -44,7 +44,7 @@ def is_long_reduction(node: Node) -> bool:
 
 def reads_in_place(node: Node) -> bool:
     """Whether its operands must be in memory, as strided views of roots."""
-    return isinstance(node.op, ops.Contraction | SparsePass)
+    return isinstance(node.op, ops.Contraction | SparsePass | ops.Message)
 
 
 def has_own_kernel(node: Node) -> bool:

@@ -85,6 +85,28 @@ class Arrange(Op):
 
 
 @dataclass(frozen=True)
+class Outgoing(Arrange):
+    """The copy that is to be message `number`. Nothing else may read it."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Message(Op):
+    """A stage in summing an outgoing copy over all ranks, in place."""
+
+
+@dataclass(frozen=True)
+class Send(Message):
+    """(an outgoing copy, the Send before if there is one): all ranks must keep to one order."""
+
+
+@dataclass(frozen=True)
+class Receive(Message):
+    """A Send's sum."""
+
+
+@dataclass(frozen=True)
 class After(Op):
     """The first input, but not to be computed before the second."""
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from tilegrad._backends.interface import Allocation, Device, Replay, TooLarge
 from tilegrad._compiler.program import compile_request
 from tilegrad._compiler.request import Request
+from tilegrad._runtime.segments import record
 from tilegrad._runtime.storage import Storage
 
 
@@ -21,7 +22,7 @@ class Executable:
         device, target = self.device, self.device.target
         while True:
             try:
-                return device.record(self.program.preparation), device.record(self.program.steps)
+                return device.record(self.program.preparation), record(device, self.program.steps)
             except TooLarge as refusal:
                 if refusal.threads == 1:
                     raise

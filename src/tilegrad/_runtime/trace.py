@@ -47,6 +47,7 @@ class Trace:
         self.watched: dict[int, Any] = {}
         self.random = leaf(Argument((2,), DType.int32, (0,)))
         self.draws = 0
+        self.messages: list[Node] = []
 
     @property
     def device(self) -> Device:

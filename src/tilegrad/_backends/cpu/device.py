@@ -106,6 +106,9 @@ class CpuDevice(Device):
         memory.bytes, memory.address = array.reshape(-1).view(np.uint8), array.ctypes.data
         return memory
 
+    def host_bytes(self, memory: Memory) -> np.ndarray[Any, Any]:
+        return memory.bytes
+
     def upload(self, memory: Memory, data: np.ndarray[Any, Any]) -> None:
         memory.bytes[: data.size] = data
 

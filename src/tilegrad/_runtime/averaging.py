@@ -1,0 +1,46 @@
+"""Weighted averages over all ranks, as graph, so that their messages overlap the work around."""
+
+from collections.abc import Sequence
+
+from tilegrad._compiler.layout import cell_order
+from tilegrad._graph import ops, shapes
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import Node, detach, reshape, widen
+from tilegrad._kernels.machine import round_up
+from tilegrad._runtime.trace import active_trace
+
+OWN_MESSAGE, BUCKET, SPACING = 1 << 14, 16, 16
+"""A tensor of OWN_MESSAGE elements is sent from where it is written. Smaller ones go BUCKET to a
+message, each starting at a multiple of SPACING, so that copying them in takes whole vectors."""
+
+
+def averaged(values: Sequence[Node], weight: Node) -> list[Node]:
+    """Messages leave in the order of `values`, each as soon as it is ready, and small ones last."""
+    trace = active_trace.get()
+    sent = trace.messages if trace else []
+
+    def summed(x: Node) -> Node:
+        outgoing = Node(ops.Outgoing(cell_order(x.rank), len(sent)), [x], x.shape, DType.float32)
+        sent.append(Node(ops.Send(), [outgoing, *sent[-1:]], x.shape, DType.float32))
+        return sent[-1]
+
+    def received(x: Node) -> Node:
+        return Node(ops.Receive(), [x], x.shape, x.dtype)
+
+    terms = [*(widen(detach(x)) * weight for x in values), weight]
+    large = {n: summed(x) for n, x in enumerate(terms) if x.size >= OWN_MESSAGE}
+    small = [n for n in range(len(terms)) if n not in large]
+    buckets = [small[start : start + BUCKET] for start in range(0, len(small), BUCKET)]
+    joined = [summed(shapes.concat([_spaced(terms[n]) for n in each], 0)) for each in buckets]
+
+    sums = {n: received(x) for n, x in large.items()}
+    for bucket, message in zip(buckets, map(received, joined), strict=True):
+        start = 0
+        for n in bucket:
+            sums[n] = reshape(shapes.narrow(message, 0, start, terms[n].size), terms[n].shape)
+            start += round_up(terms[n].size, SPACING)
+    return [sums[n] / sums[len(values)] for n in range(len(values))]
+
+
+def _spaced(x: Node) -> Node:
+    return shapes.pad(reshape(x, [x.size]), [0], [round_up(x.size, SPACING)])
