@@ -1,6 +1,7 @@
 """The memory plan: what it takes, what a limit makes of it, and what is refused."""
 
 import gc
+import json
 import re
 import weakref
 from unittest import mock
@@ -13,6 +14,7 @@ import tilegrad as tg
 import tilegrad.nn.functional as F
 from tilegrad import nn, optim
 from tilegrad._backends import registry
+from tilegrad._cli import main
 from tilegrad._compiler import fitting, memory
 
 RANDOM = np.random.default_rng(0)
@@ -134,3 +136,21 @@ def test_frozen_layers_keep_no_activations():
 def test_a_limit_is_a_positive_number(limit):
     with pytest.raises(ValueError, match="positive number of bytes"):
         tg.compile(memory_limit=limit)
+
+
+def test_the_command_keeps_to_a_limit_or_names_the_least(tmp_path, capsys):
+    pixels = RANDOM.integers(0, 256, (2000, 8, 8), np.uint8)
+    np.savez(data := tmp_path / "pictures.npz", x=pixels, y=np.arange(2000) % 2)
+
+    def train(*options):
+        fixed = "--data", data, "--device", "cpu", "--epochs", 1, "--batch-size", 200, "--json"
+        with pytest.raises(SystemExit) as end:
+            main([str(x) for x in ("train", "lenet", *fixed, "--out", tmp_path / "run", *options)])
+        return end.value.code, *capsys.readouterr()
+
+    assert "like 512MB" in train("--memory-limit", "a lot")[2]
+    status, _, message = train("--memory-limit", "1.5 MiB")
+    assert status == 2 and "limit is 1.5 MiB" in message
+    least = int(re.search(r"limit to (\d+)", message)[1]) + pixels.nbytes * 2
+    limited, free = train("--memory-limit", least)[1], train("--overwrite")[1]
+    assert json.loads(limited)["loss"] == json.loads(free)["loss"]

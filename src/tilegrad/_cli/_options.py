@@ -1,9 +1,11 @@
 """Arguments and options that several commands share."""
 
+import math
+import re
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from tilegrad.models import _catalogue
 
@@ -13,6 +15,15 @@ DATA_KINDS = (
     "labelled text, or fashion-mnist."
 )
 
+
+def _bytes(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d*)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
+    if match is None or not float(match[1]):
+        raise BadParameter(f"{text!r} is not a size; write one like 512MB, 1.5GB or 2GiB")
+    unit = (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+    return min(math.ceil(float(match[1]) * unit), 1 << 62)
+
+
 RunFolder = Annotated[Path, Argument(metavar="RUN", help="A folder that `tilegrad train` wrote.")]
 Device = Annotated[str, Option(metavar="D", help="auto, cpu, cuda[:N] or opencl[:N].")]
 Precision = Annotated[
@@ -21,6 +32,14 @@ Precision = Annotated[
 ]
 BatchSize = Annotated[
     int | None, Option(min=1, metavar="N", help="Samples to a step. Default: the model's recipe.")
+]
+MemoryLimit = Annotated[
+    int | None,
+    Option(
+        metavar="SIZE",
+        parser=_bytes,
+        help="The most memory for a step, such as 512MB. Activations are recomputed to fit.",
+    ),
 ]
 Label = Annotated[str | None, Option(metavar="COLUMN", help="The column of a table to predict.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON value on standard output.")]

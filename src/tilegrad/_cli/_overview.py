@@ -7,6 +7,7 @@ from tilegrad.data._images import Images, spelled
 from tilegrad.data._rows import Rows
 from tilegrad.data._samples import Samples
 from tilegrad.data._stream import Stream
+from tilegrad.distributed import get_world_size
 from tilegrad.models._recipe import Recipe
 from tilegrad.training._placement import Placement
 from tilegrad.training._setup import Setup
@@ -52,7 +53,9 @@ def overview(setup: Setup, placement: Placement) -> str:
     if isinstance(train, Rows) and train.encoding.label:
         lines["Columns"] = _columns(train)
     lines["Model"] = (
-        f"{setup.run.name} on {placement.device.name} in {placement.precision}; "
+        f"{setup.run.name} on {placement.device.name} in {placement.precision}"
+        + f", on each of {get_world_size()} ranks" * (get_world_size() > 1)
+        + "; "
         + _recipe(setup.lesson.recipe)
     )
     return "\n".join(f"{name + ':':11} {text}" for name, text in {**lines, **setup.notes}.items())

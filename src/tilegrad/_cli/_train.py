@@ -1,5 +1,6 @@
 """`tilegrad train`."""
 
+import contextlib
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -10,11 +11,13 @@ from tilegrad._cli import _options as options
 from tilegrad._cli._output import messages, note, say, say_json
 from tilegrad._cli._overview import overview
 from tilegrad._cli._progress import Display, merit
+from tilegrad.distributed import get_rank
 from tilegrad.training import _reports as reports
 from tilegrad.training import _runs as runs
-from tilegrad.training._fit import follow
+from tilegrad.training._fit import Observer, follow
 from tilegrad.training._placement import Placement
 from tilegrad.training._setup import Job, prepare
+from tilegrad.training._sharing import in_step
 
 
 def train(
@@ -59,6 +62,7 @@ def train(
     ] = None,
     device: options.Device = "auto",
     precision: options.Precision = None,
+    memory_limit: options.MemoryLimit = None,
     epochs: Annotated[
         int | None, Option(min=1, metavar="N", help="Passes over the data. Default: the recipe.")
     ] = None,
@@ -75,7 +79,6 @@ def train(
     json: options.Json = False,
 ) -> None:
     """Train a model on images, a table or text, and save it as a run."""
-    placement = Placement.choose(device, precision)
     job = Job(
         model=model,
         data=data,
@@ -93,11 +96,18 @@ def train(
         augment=augment,
         seed=seed,
     )
-    with runs.reserved(out, overwrite=overwrite) as folder:
-        with messages.status("Reading the data"):
-            setup = prepare(job)
-        note(overview(setup, placement))
+    with contextlib.ExitStack() as stack:
+        with in_step():
+            placement = Placement.choose(device, precision, memory_limit)
+            if leads := get_rank() == 0:
+                folder = stack.enter_context(runs.reserved(out, overwrite=overwrite))
+            with messages.status("Reading the data") if leads else contextlib.nullcontext():
+                setup = prepare(job)
         lesson = setup.lesson
+        if not leads:
+            follow(lesson, placement, seed, Observer())
+            return
+        note(overview(setup, placement))
         display = Display(lesson.recipe.epochs, lesson.train)
         with display.bar:
             history = follow(lesson, placement, seed, display)

@@ -1,6 +1,7 @@
 """How batches reach a compiled step."""
 
 import contextlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any
@@ -93,20 +94,22 @@ class ResidentFeed(Feed):
 
 
 class StreamedFeed(Feed):
-    """A step's arguments are a batch's bytes, picks and labels."""
+    """A step's arguments are a batch's values, picks and labels."""
 
-    def __init__(self, pixels: Stream, labels: Array, *settings: Any) -> None:
+    def __init__(self, pixels: Stream | Array, labels: Array, *settings: Any) -> None:
         super().__init__(*settings)
         self._pixels, self._labels = pixels, labels
 
     def serve(self, batches: Sequence[Array]) -> Generator[Arguments, None, None]:
-        with contextlib.closing(self._pixels.batches(x[:, 0] for x in batches)) as decoded:
+        source, rows = self._pixels, (picks[:, 0] for picks in batches)
+        taken = source.batches(rows) if isinstance(source, Stream) else (source[x] for x in rows)
+        with contextlib.closing(taken) as decoded:
             for picks, pixels in zip(batches, decoded, strict=True):
                 yield pixels, picks, self._labels[picks[:, 0]]
 
     def examples(self, batches: Sequence[Array]) -> Iterable[tuple[int, Arguments]]:
         for size, picks in {len(batch): batch for batch in batches}.items():
-            blank = np.zeros((size, *self._pixels.image), np.uint8)
+            blank = np.zeros((size, *self._pixels.shape[1:]), self._pixels.dtype)
             yield size, (blank, picks, self._labels[picks[:, 0]])
 
     def unpack(self, *arguments: Any) -> tuple[Arguments, Tensor]:
@@ -143,14 +146,19 @@ def feed_for(
     *,
     augment: bool = False,
     length: int | None = None,
+    memory_limit: int | None = None,
 ) -> Feed:
-    """`length` is the most picks that are served at once, if that is more than the samples."""
+    """`length` is the most picks that are served at once, if that is more than the samples.
+
+    Samples stay on the device only if they leave most of it, or of `memory_limit`, to the model.
+    """
     assert isinstance(samples, Images | Rows)
     settings = preprocessing, device, augment
     if isinstance(samples, Rows) and samples.tokens:
         return TextFeed(samples, *settings)
     values = samples.pixels if isinstance(samples, Images) else samples.features
-    if isinstance(values, Stream):
+    room = memory_limit / 16 if memory_limit else (device.capacity or math.inf) / 4
+    if isinstance(values, Stream) or values.nbytes > room:
         return StreamedFeed(values, samples.labels, *settings)
     return ResidentFeed(values, samples.labels, length or len(samples), *settings)
 

@@ -15,10 +15,12 @@ from tilegrad.darknet._plain import Cost, Softmax
 from tilegrad.darknet._recipe import CfgRecipe
 from tilegrad.darknet._schedule import schedule
 from tilegrad.data._encoding import Encoding
-from tilegrad.data._feed import Arguments, feed_for
+from tilegrad.data._feed import Arguments
 from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.data._samples import Samples
+from tilegrad.distributed import average_gradients
 from tilegrad.training._placement import Placement
+from tilegrad.training._sharing import Sharing
 from tilegrad.training._trainer import EpochLoop
 
 
@@ -51,13 +53,22 @@ def _gain(network: Network) -> float:
 class Descent:
     """Darknet's update. Compile `learn` into a step, and call `finish` after a batch's passes."""
 
-    def __init__(self, network: Network, recipe: CfgRecipe, placement: Placement) -> None:
+    def __init__(
+        self,
+        network: Network,
+        recipe: CfgRecipe,
+        placement: Placement,
+        sharing: Sharing | None = None,
+    ) -> None:
         self._network, self._recipe, self._schedule = network, recipe, schedule(network.net)
         self._optimizer = optimizer = _optimizer(network, recipe)
         self.updates = 0
         self._set_rate()
 
+        self._sharing = sharing or Sharing(placement.device)
+
         def apply_sums() -> None:
+            average_gradients(network.parameters())
             optimizer.step()
             optimizer.zero_grad(set_to_none=False)
 
@@ -76,8 +87,10 @@ class Descent:
         """One pass. Returns its mean loss and its logits."""
         logits = self._network.logits(inputs)
         loss = F.cross_entropy(logits, labels, label_smoothing=self._recipe.label_smoothing)
-        (loss * (_gain(self._network) / self._recipe.subdivisions)).backward()
+        share = self._sharing.weighted(loss, len(labels), self._recipe.batch_size)
+        (share * _gain(self._network)).backward()
         if self._recipe.subdivisions == 1:
+            average_gradients(self._network.parameters())
             self._optimizer.step()
             self._optimizer.zero_grad()
         return loss, logits
@@ -102,11 +115,9 @@ class CfgTrainer(EpochLoop):
     ) -> None:
         self._recipe, self._to_an_epoch = recipe, math.ceil(len(images) / recipe.batch_size)
         length = self._to_an_epoch * recipe.batch_size
-        feed = feed_for(
-            images, preprocessing, placement.device, augment=recipe.augment, length=length
-        )
+        feed = placement.feed(images, preprocessing, augment=recipe.augment, length=length)
         super().__init__(network, images, feed, placement, recipe.lr)
-        self._descent = Descent(network, recipe, placement)
+        self._descent = Descent(network, recipe, placement, self._sharing)
         learn, meter = self._descent.learn, self._meter
 
         def step(*arguments: Any) -> None:

@@ -9,6 +9,7 @@ from tilegrad.darknet._recipe import CfgRecipe
 from tilegrad.data._images import Images
 from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.data._rows import Rows
+from tilegrad.distributed import broadcast_state
 from tilegrad.training._cfg_trainer import CfgTrainer
 from tilegrad.training._lesson import Lesson, plan
 from tilegrad.training._placement import Placement
@@ -48,7 +49,7 @@ class Observer:
 
 def follow(lesson: Lesson, placement: Placement, seed: int, observer: Observer) -> History:
     model, recipe, preprocessing = lesson.model, lesson.recipe, lesson.preprocessing
-    model.to(placement.device.name)
+    broadcast_state(model.to(placement.device.name))
     trainer: EpochLoop
     if isinstance(recipe, CfgRecipe):
         assert isinstance(model, Network)
@@ -65,6 +66,7 @@ def follow(lesson: Lesson, placement: Placement, seed: int, observer: Observer) 
     for epoch in range(1, recipe.epochs + 1):
         watch = functools.partial(observer.advanced, epoch)
         trained = trainer.epoch(trainer.batches(seed, epoch), watch)
+        broadcast_state(model)  # Each rank has its own running statistics.
         epochs.append((trained, evaluator.run()))
         observer.finished(epoch, *epochs[-1])
     return History(epochs, evaluator.guesses())
@@ -81,15 +83,17 @@ def fit(
     augment: bool | None = None,
     device: str = "auto",
     precision: str | None = None,
+    memory_limit: int | None = None,
     seed: int = 0,
 ) -> Result:
     """Train a model in place, and leave it on `device` in eval mode.
 
     What is left open comes from a built-in model's recipe, a Darknet network's cfg, or lenet's.
     `seed` fixes the order of the data, and is given to `tg.manual_seed` for all other draws.
+    Under mpiexec, every rank makes the same call and learns from its share of each batch.
     """
     lesson = plan(model, train, valid, epochs=epochs, batch_size=batch_size, lr=lr, augment=augment)
-    placement = Placement.choose(device, precision)
+    placement = Placement.choose(device, precision, memory_limit)
     history, given = follow(lesson, placement, seed, Observer()), lesson.preprocessing
     if isinstance(given, Preprocessing):
         mean, std = given.mean, given.std

@@ -9,8 +9,12 @@ from tilegrad._backends import registry
 from tilegrad._backends.interface import Device
 from tilegrad._runtime.storage import Array
 from tilegrad._trace.compiled import Compiled, compile
+from tilegrad.data._encoding import Encoding
 from tilegrad.data._errors import InputError
-from tilegrad.data._feed import Feed
+from tilegrad.data._feed import Feed, feed_for
+from tilegrad.data._preprocessing import Preprocessing
+from tilegrad.data._samples import Samples
+from tilegrad.distributed import get_device
 from tilegrad.models._own import blamed
 
 
@@ -18,18 +22,22 @@ from tilegrad.models._own import blamed
 class Placement:
     device: Device
     precision: str
+    memory_limit: int | None = None
 
     @staticmethod
-    def choose(device: str, precision: str | None) -> "Placement":
-        """Left open, the precision is bfloat16 where that is faster."""
+    def choose(device: str, precision: str | None, memory_limit: int | None = None) -> "Placement":
+        """Each rank takes its own device. The default precision is bfloat16 where it is faster."""
         if precision not in (None, "float32", "bfloat16"):
             raise InputError(f"no precision is called {precision!r}; use float32 or bfloat16")
-        opened = registry.device(device)
+        opened = registry.device(get_device(device))
         best = "bfloat16" if opened.target.tensor_cores else "float32"
-        return Placement(opened, precision or best)
+        return Placement(opened, precision or best, memory_limit)
+
+    def feed(self, samples: Samples, how: Preprocessing | Encoding, **options: Any) -> Feed:
+        return feed_for(samples, how, self.device, **options, memory_limit=self.memory_limit)
 
     def compile(self, function: Callable[..., Any]) -> Compiled:
-        return compile(function, precision=self.precision)
+        return compile(function, precision=self.precision, memory_limit=self.memory_limit)
 
 
 @contextlib.contextmanager

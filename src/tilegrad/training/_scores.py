@@ -18,12 +18,12 @@ from tilegrad._runtime.storage import Array
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.data._encoding import Encoding
 from tilegrad.data._errors import InputError
-from tilegrad.data._feed import feed_for
 from tilegrad.data._order import batch_sizes, in_order
 from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.data._samples import Samples
 from tilegrad.models._catalogue import logits_of
 from tilegrad.training._placement import Placement, compile_ahead
+from tilegrad.training._sharing import Sharing
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,10 @@ def loss_of(outputs: Tensor, labels: Tensor, samples: Samples, smoothing: float 
 
 
 class Meter:
-    def __init__(self, device: Device, samples: Samples) -> None:
+    """With `sharing`, it adds up over all ranks, which must then read it together."""
+
+    def __init__(self, device: Device, samples: Samples, sharing: Sharing | None = None) -> None:
+        self._sharing = sharing
         self._loss, self._correct = Cell(device, (), DType.float32), Cell(device, (), DType.int32)
         self._classified, self._unit = bool(samples.classes), samples.label_unit
         self._began = 0.0
@@ -92,12 +95,16 @@ class Meter:
         parts = {self._loss: mean_loss * labels.shape[0]}
         if self._classified:
             parts[self._correct] = (logits.argmax(1) == labels).sum()
+        if self._sharing:
+            parts = {cell: self._sharing.counted(part) for cell, part in parts.items()}
         effects.write({cell: effects.read(cell) + part._read() for cell, part in parts.items()})
 
     def read(self, samples: int) -> Score:
         """Waits for the device."""
         loss, accuracy = (Tensor._holding(x).item() / samples for x in (self._loss, self._correct))
         seconds = time.perf_counter() - self._began
+        if sharing := self._sharing:
+            loss, accuracy, seconds = sharing.total(loss, accuracy, seconds / sharing.size)
         if self._classified:
             return Score(loss, accuracy, None, samples, seconds)
         return Score(loss, None, math.sqrt(loss) * self._unit, samples, seconds)
@@ -115,7 +122,7 @@ class Evaluator:
         batch_size: int,
     ) -> None:
         self._model, self._batches = model, in_order(batch_sizes(len(samples), batch_size))
-        self._feed = feed = feed_for(samples, preprocessing, placement.device)
+        self._feed = feed = placement.feed(samples, preprocessing)
         self._meter = meter = Meter(placement.device, samples)
         self._guesses: list[Tensor] = []
 

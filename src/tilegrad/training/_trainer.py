@@ -11,16 +11,18 @@ from tilegrad._runtime.storage import Array
 from tilegrad._trace.compiled import Compiled
 from tilegrad.data._encoding import Encoding
 from tilegrad.data._errors import InputError
-from tilegrad.data._feed import Arguments, Feed, feed_for
+from tilegrad.data._feed import Arguments, Feed
 from tilegrad.data._order import batch_sizes, shuffled
 from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.data._samples import Samples
+from tilegrad.distributed import average_gradients
 from tilegrad.models._catalogue import logits_of
 from tilegrad.models._head import head_of
 from tilegrad.models._recipe import Recipe
 from tilegrad.optim.lr_scheduler import OneCycleLR
 from tilegrad.training._placement import Placement, compile_ahead
 from tilegrad.training._scores import Meter, Score, loss_of
+from tilegrad.training._sharing import Sharing
 
 SECONDS_BETWEEN_READS = 0.25
 
@@ -47,7 +49,8 @@ class EpochLoop(ABC):
         self, model: nn.Module, samples: Samples, feed: Feed, placement: Placement, lr: float
     ) -> None:
         self._model, self._count, self.feed, self._lr = model, len(samples), feed, lr
-        self._meter = Meter(placement.device, samples)
+        self._sharing = Sharing(placement.device)
+        self._meter = Meter(placement.device, samples, self._sharing)
         self._steps_between_reads, self._steps = 1, 0
 
     @abstractmethod
@@ -61,6 +64,9 @@ class EpochLoop(ABC):
     def _passes(self, batches: Sequence[Array]) -> Sequence[Array]:
         """The picks for each call of the step."""
         return batches
+
+    def _own_passes(self, batches: Sequence[Array]) -> Sequence[Array]:
+        return [self._sharing.share(picks) for picks in self._passes(batches)]
 
     def _set_mode(self) -> None:
         """Frozen batch norm keeps its statistics too."""
@@ -77,15 +83,16 @@ class EpochLoop(ABC):
     def compile(self, batches: Sequence[Array]) -> None:
         """Build the programs, so that epochs are timed without that."""
         self._set_mode()
-        compile_ahead(self.step, self.feed, self._passes(batches))
+        compile_ahead(self.step, self.feed, self._own_passes(batches))
 
     def epoch(self, batches: Sequence[Array], watch: Callable[[Score], None]) -> Score:
         """`watch` gets the score so far, a few times a second and at the end."""
         self._set_mode()
         self._meter.restart()
         samples, due = 0, self._steps_between_reads
-        with contextlib.closing(self.feed.serve(self._passes(batches))) as served:
+        with contextlib.closing(self.feed.serve(self._own_passes(batches))) as served:
             for steps, batch in enumerate(batches, 1):
+                self._sharing.begin(self._passes([batch])[0])
                 self._update(served)
                 self._steps += 1
                 samples += len(batch)
@@ -117,10 +124,10 @@ class Trainer(EpochLoop):
         placement: Placement,
         recipe: Recipe,
     ) -> None:
-        feed = feed_for(samples, preprocessing, placement.device, augment=recipe.augment)
+        feed = placement.feed(samples, preprocessing, augment=recipe.augment)
         super().__init__(model, samples, feed, placement, recipe.lr)
         self._batch_sizes = batch_sizes(len(samples), recipe.batch_size)
-        meter, optimizer = self._meter, _optimizer(model, recipe)
+        meter, sharing, optimizer = self._meter, self._sharing, _optimizer(model, recipe)
         self._schedule = OneCycleLR(
             optimizer,
             [group["lr"] for group in optimizer.param_groups],
@@ -135,7 +142,9 @@ class Trainer(EpochLoop):
             optimizer.zero_grad()
             outputs = logits_of(model, *inputs)
             loss = loss_of(outputs, labels, samples, recipe.label_smoothing)
-            (loss * (labels.shape[0] / recipe.batch_size)).backward()  # A short batch is noisier.
+            # A short batch is noisier, so it counts for less.
+            sharing.weighted(loss, labels.shape[0], recipe.batch_size).backward()
+            average_gradients(model.parameters())
             optimizer.step()
             optimizer.zero_grad()  # Gradients that do not outlive the step need no memory.
             meter.add(loss, outputs, labels)
