@@ -151,6 +151,7 @@ def test_the_command_keeps_to_a_limit_or_names_the_least(tmp_path, capsys):
     assert "like 512MB" in train("--memory-limit", "a lot")[2]
     status, _, message = train("--memory-limit", "1.5 MiB")
     assert status == 2 and "limit is 1.5 MiB" in message
-    least = int(re.search(r"limit to (\d+)", message)[1]) + pixels.nbytes * 2
-    limited, free = train("--memory-limit", least)[1], train("--overwrite")[1]
-    assert json.loads(limited)["loss"] == json.loads(free)["loss"]
+    least = int(re.search(r"limit to (\d+)", message)[1])
+    limited, free = train("--memory-limit", least), train("--overwrite")
+    assert limited[0] == 0, limited
+    assert json.loads(limited[1])["loss"] == json.loads(free[1])["loss"]

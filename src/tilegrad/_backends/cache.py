@@ -20,6 +20,10 @@ def _path(key: tuple[str, ...]) -> Path:
     return folder() / "kernels" / hashlib.sha256("\0".join(key).encode()).hexdigest()[:40]
 
 
+def holds(*key: str) -> bool:
+    return os.access(_path(key), os.R_OK)
+
+
 def read(*key: str) -> bytes | None:
     """An entry is its content's SHA-256 and then the content. A damaged one counts as missing."""
     path = _path(key)

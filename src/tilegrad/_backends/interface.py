@@ -24,6 +24,8 @@ class DeviceError(RuntimeError):
 class OutOfMemory(DeviceError, MemoryError):
     """A step's plan needs more memory than its limit, or than its device has."""
 
+    least = 0
+
 
 class TooLarge(DeviceError):
     """The driver has built a kernel that it cannot run with so many threads to a group."""

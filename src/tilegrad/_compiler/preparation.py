@@ -15,11 +15,13 @@ class Preparation:
 
     def __init__(self, steady: Iterable[tl.Buffer], outside: Collection[tl.Buffer]) -> None:
         self.steady, self.outside = set(steady), outside
+        self.kernels: list[tl.Kernel] = []
         self.once: list[tl.Kernel] = []
         self.always: list[tl.Kernel] = []
 
     def sort(self, kernels: Sequence[tl.Kernel]) -> None:
         """Take the next group's kernels."""
+        self.kernels += kernels
         writers = Counter(buffer for kernel in kernels for buffer in kernel.written)
         for kernel in kernels:
             reads = set(kernel.buffers) - kernel.written

@@ -1,8 +1,12 @@
 """The compiler's passes, in order."""
 
+import gc
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import NamedTuple
 
 from tilegrad import _lang as tl
 from tilegrad._backends.interface import Place, Step, Target
@@ -11,6 +15,7 @@ from tilegrad._compiler.exchanges import Exchange
 from tilegrad._compiler.fitting import fitted
 from tilegrad._compiler.fusion import Fuser, Group
 from tilegrad._compiler.lowering import Lowering
+from tilegrad._compiler.memory import MemoryPlan
 from tilegrad._compiler.preparation import Preparation
 from tilegrad._compiler.request import Request
 from tilegrad._compiler.rewrite import Rewriter
@@ -62,59 +67,85 @@ def fuse(request: Request, target: Target) -> tuple[list[Group], Lowering, list[
     return groups, Lowering(groups, results, layouts, target), outputs
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Kernels are millions of objects without cycles. Looking for some would double the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_no_collection()
 def compile_request(request: Request, target: Target) -> Program:
     groups, lowering, outputs = fuse(request, target)
     results = list(dict.fromkeys(outputs))
-    arguments = [entry for entry in request.entries if isinstance(entry.op, ops.Input)]
-    inputs = len(arguments)
-    places = {
-        view.buffer: Place(node.op.slot)
+    inputs = [entry for entry in request.entries if isinstance(entry.op, ops.Input)]
+    first_kept = len(inputs) + len(results)
+    slots = {
+        view.buffer: node.op.slot
         for node, view in lowering.views.items()
         if isinstance(node.op, ops.Input)
     }
-    places |= {lowering.views[x].buffer: Place(inputs + n) for n, x in enumerate(results)}
-    first_kept = inputs + len(results)
-    places |= {buffer: Place(slot) for slot, buffer in enumerate(lowering.messages, first_kept)}
+    slots |= {lowering.views[x].buffer: slot for slot, x in enumerate(results, len(inputs))}
 
-    preparation = Preparation((b for b in places if places[b].slot in request.steady), set(places))
+    steady = (buffer for buffer, slot in slots.items() if slot in request.steady)
+    preparation = Preparation(steady, {*slots, *lowering.messages})
     for group in groups:
         preparation.sort(lowering.kernels(group, preparation.steady))
-    kept = lowering.messages + preparation.kept()
-    places |= {buffer: Place(slot) for slot, buffer in enumerate(kept, first_kept)}
 
-    first_arena = first_kept + len(kept)
-    given = sum(math.prod(x.shape) * x.dtype.itemsize for x in arguments)
-    fixed = given + sum(x.nbytes for x in results) + sum(buffer.nbytes for buffer in kept)
-    room = math.inf if request.memory_limit is None else request.memory_limit - fixed
-    once, early_arenas = _steps(preparation.once, places, first_arena, target, room)
-    always, late_arenas = _steps(preparation.always, places, first_arena, target, room)
-    arenas = [max(sizes) for sizes in zip_longest(early_arenas, late_arenas, fillvalue=0)]
+    given = sum(math.prod(x.shape) * x.dtype.itemsize for x in inputs)
+    given += sum(x.nbytes for x in results)
+    limit = request.memory_limit or math.inf
+
+    def fit(kept: list[tl.Buffer], *stages: list[tl.Kernel]) -> _Fit:
+        fixed = given + sum(buffer.nbytes for buffer in kept)
+        plans = [fitted(x, {*slots, *kept}, target.machine, limit - fixed) for x in stages]
+        arenas = [max(x) for x in zip_longest(*(plan.arenas for _, plan in plans), fillvalue=0)]
+        return _Fit(fixed + sum(arenas), kept, arenas, plans)
+
+    best = fit(lowering.messages + preparation.kept(), preparation.once, preparation.always)
+    if best.peak_bytes > limit and preparation.once:
+        unprepared = fit(lowering.messages, [], preparation.kernels)
+        best = min(best, unprepared, key=lambda each: each.peak_bytes)
+    slots |= {buffer: slot for slot, buffer in enumerate(best.kept, first_kept)}
+    once, always = (_steps(*x, slots, first_kept + len(best.kept), target) for x in best.plans)
     return Program(
         steps=always,
         preparation=once,
-        inputs=inputs,
+        inputs=len(inputs),
         results=[Result(x.shape, x.dtype, lowering.layouts.order(x), x.nbytes) for x in results],
         outputs=[results.index(each) for each in outputs],
-        kept=[buffer.nbytes for buffer in kept],
-        arenas=arenas,
-        peak_bytes=fixed + sum(arenas),
+        kept=[buffer.nbytes for buffer in best.kept],
+        arenas=best.arenas,
+        peak_bytes=best.peak_bytes,
     )
+
+
+class _Fit(NamedTuple):
+    peak_bytes: int
+    kept: list[tl.Buffer]
+    arenas: list[int]
+    plans: list[tuple[list[tl.Kernel], MemoryPlan]]
 
 
 def _steps(
     kernels: list[tl.Kernel],
-    outside: dict[tl.Buffer, Place],
+    memory: MemoryPlan,
+    slots: dict[tl.Buffer, int],
     first_arena: int,
     target: Target,
-    room: float,
-) -> tuple[list[Step], list[int]]:
-    """Launches for `kernels`, and the sizes of the arenas that hold their other buffers."""
-    kernels, memory = fitted(kernels, outside, target.machine, room)
-    places = [{x: outside[x] for x in kernel.buffers if x in outside} for kernel in kernels]
+) -> list[Step]:
+    places = [{x: Place(slots[x]) for x in kernel.buffers if x in slots} for kernel in kernels]
     for block in memory.blocks:
         for user in block.users:
             places[user][block.buffer] = Place(first_arena + block.arena, block.start)
     waits = [each | memory.waits[n] for n, each in enumerate(schedule.hazards(kernels))]
     sources = {x: "" if isinstance(x, Exchange) else target.source(x) for x in set(kernels)}
+    for kernel in sources:
+        kernel.body.clear()  # The source says it all, in far less memory.
     launches = zip(kernels, places, schedule.direct_only(waits), strict=True)
-    return [Step(each, sources[each], own, after) for each, own, after in launches], memory.arenas
+    return [Step(each, sources[each], own, after) for each, own, after in launches]

@@ -72,7 +72,7 @@ class Rewriter:
         if isinstance(node.op, ops.Reduce):
             if node.op.kind == "variance":
                 self._normalised.add(inputs[0])
-            return sum_over_winners(node)
+            return sum_over_winners(node, thrifty=self.target.machine.gpu)
         if isinstance(node.op, ops.Concat):
             return _in_stages(inputs, node.op.axis)
         if isinstance(node.op, ops.ScatterAdd):

@@ -48,8 +48,12 @@ def _at_winners(x: Node, chosen: Node, window: ops.Window) -> Node:
     return reshape(shapes.reduce("max", candidates, [4]), shape)
 
 
-def sum_over_winners(node: Node) -> Node:
-    """The reduction `node`, restated if it has that form."""
+def sum_over_winners(node: Node, *, thrifty: bool) -> Node:
+    """The reduction `node`, restated if it has that form.
+
+    f[winner] is kept through the whole step. Behind overlapping windows it saves only about 2% of a
+    GPU's time, so a `thrifty` plan does without.
+    """
     (term,) = node.inputs
     if node.op != ops.Reduce("sum", (0, 2, 3)) or term.rank != 4:
         return node
@@ -57,6 +61,8 @@ def sum_over_winners(node: Node) -> Node:
     if (found := unpooled(factors[0])) is None:
         return node
     term, chosen, window = found
+    if thrifty and factors[1:] and window.taps > math.prod(window.stride):
+        return node
     for other in factors[1:]:
         term = term * _at_winners(other, chosen, window)
     return shapes.reduce("sum", term, (0, 2, 3))

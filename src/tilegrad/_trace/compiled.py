@@ -55,7 +55,7 @@ def _passed_by_value(thing: object) -> bool:
     return isinstance(thing, np.ndarray)
 
 
-def _signature(thing: Any, values: list[Storage | Array]) -> Hashable:
+def signature_of(thing: Any, values: list[Storage | Array]) -> Hashable:
     """What a trace depends on in an argument. Its tensors' data is appended to `values`."""
     if _passed_by_value(thing):
         if isinstance(thing, np.ndarray):
@@ -65,11 +65,11 @@ def _signature(thing: Any, values: list[Storage | Array]) -> Hashable:
         return data.shape, data.dtype, data.order, data.device
     if isinstance(thing, Ragged):
         parts = thing._values, thing._starts, thing._lengths
-        return Ragged, thing._steps, _signature(parts, values)
+        return Ragged, thing._steps, signature_of(parts, values)
     if isinstance(thing, list | tuple):
-        return type(thing), *[_signature(each, values) for each in thing]
+        return type(thing), *[signature_of(each, values) for each in thing]
     if isinstance(thing, dict):
-        return dict, *[(name, _signature(each, values)) for name, each in thing.items()]
+        return dict, *[(name, signature_of(each, values)) for name, each in thing.items()]
     signature: Hashable = fingerprint(thing)
     return signature
 
@@ -131,8 +131,8 @@ class Compiled(Opaque):
         self, args: tuple[Any, ...], kwargs: dict[str, Any], values: list[Storage | Array]
     ) -> Specialised:
         key = (
-            _signature(args, values),
-            (kwargs and _signature(kwargs, values)) or (),
+            signature_of(args, values),
+            (kwargs and signature_of(kwargs, values)) or (),
             grad_enabled.get(),
         )
         variants = self._traces.get(key)

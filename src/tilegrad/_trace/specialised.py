@@ -69,10 +69,12 @@ class Specialised:
             cause, advice = f"{self.device.name} has", f"use {advice}"
         else:
             cause, advice = "its memory limit is", f"raise the limit to {least}, or use {advice}"
-        raise OutOfMemory(
+        refusal = OutOfMemory(
             f"this step needs {least / 2**20:,.1f} MiB even if it recomputes all that it can, "
             f"and {cause} {limit / 2**20:,.1f} MiB; {advice}"
         )
+        refusal.least = least
+        raise refusal
 
     def _writes(self, trace: Trace) -> list[Write]:
         flag = veto = leaf(self.context.flag)

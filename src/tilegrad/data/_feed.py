@@ -150,14 +150,14 @@ def feed_for(
 ) -> Feed:
     """`length` is the most picks that are served at once, if that is more than the samples.
 
-    Samples stay on the device only if they leave most of it, or of `memory_limit`, to the model.
+    Samples stay on the device only if they leave most of it free, and there is no `memory_limit`.
     """
     assert isinstance(samples, Images | Rows)
     settings = preprocessing, device, augment
     if isinstance(samples, Rows) and samples.tokens:
         return TextFeed(samples, *settings)
     values = samples.pixels if isinstance(samples, Images) else samples.features
-    room = memory_limit / 16 if memory_limit else (device.capacity or math.inf) / 4
+    room = 0 if memory_limit else (device.capacity or math.inf) / 4
     if isinstance(values, Stream) or values.nbytes > room:
         return StreamedFeed(values, samples.labels, *settings)
     return ResidentFeed(values, samples.labels, length or len(samples), *settings)

@@ -1,14 +1,14 @@
 """Where a model runs, and in which precision."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tilegrad._backends import registry
-from tilegrad._backends.interface import Device
+from tilegrad._backends.interface import Device, OutOfMemory
 from tilegrad._runtime.storage import Array
-from tilegrad._trace.compiled import Compiled, compile
+from tilegrad._trace.compiled import Compiled, compile, signature_of
 from tilegrad.data._encoding import Encoding
 from tilegrad.data._errors import InputError
 from tilegrad.data._feed import Feed, feed_for
@@ -53,7 +53,17 @@ def batches_of(size: int) -> Iterator[None]:
 
 
 def compile_ahead(step: Compiled, feed: Feed, batches: Sequence[Array]) -> None:
-    """Build the programs for these batches now, so that epochs are timed without it."""
+    """Build the programs for these batches now, so that epochs are timed without it.
+
+    If some do not fit, the refusal is that of the hungriest, so that its advice holds for all.
+    """
+    refusals: dict[Hashable, OutOfMemory] = {}
     for size, arguments in feed.examples(batches):
-        with batches_of(size):
-            _ = step._specialised(arguments, {}, []).executable.replay
+        if (signature := signature_of(arguments, [])) not in refusals:
+            try:
+                with batches_of(size):
+                    _ = step._specialised(arguments, {}, []).executable.replay
+            except OutOfMemory as refusal:
+                refusals[signature] = refusal
+    if refusals:
+        raise max(refusals.values(), key=lambda each: each.least)

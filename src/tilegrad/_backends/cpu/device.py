@@ -13,6 +13,7 @@ from llvmlite.binding import llvm_version_info
 
 from tilegrad import _lang as tl
 from tilegrad._backends.cpu import jit, matmul
+from tilegrad._backends.cpu.helpers import helping_with
 from tilegrad._backends.cpu.pool import Memory, Pool, usable_cores
 from tilegrad._backends.cpu.printer import LlvmPrinter
 from tilegrad._backends.interface import Device, Replay, Step, Target
@@ -119,13 +120,12 @@ class CpuDevice(Device):
         target.bytes[:nbytes] = source.bytes[:nbytes]
 
     def record(self, steps: Sequence[Step]) -> Replay:
-        libraries = []
-        for step in steps:
-            library = self._loaded.get(step.source)
-            if library is None:
-                library = self._loaded[step.source] = jit.Library(step.source, "task")
-            libraries.append(library)
-        return CpuReplay(self.pool, steps, libraries)
+        libraries = {step.source: self._loaded.get(step.source) for step in steps}
+        missing = [source for source, library in libraries.items() if library is None]
+        with helping_with(missing, min(self.pool.threads, usable_cores())):
+            for source in missing:
+                libraries[source] = self._loaded[source] = jit.Library(source, "task")
+        return CpuReplay(self.pool, steps, [libraries[step.source] for step in steps])
 
     def synchronize(self) -> None:
         """Nothing to wait for: a run returns when it is done."""

@@ -81,11 +81,15 @@ def prepared(source: str, instructions: InstructionSet) -> Any:
     return module
 
 
+def key(source: str, instructions: InstructionSet) -> tuple[str, ...]:
+    return source, repr(instructions), str(llvm.llvm_version_info)
+
+
 def object_code(source: str, instructions: InstructionSet) -> bytes:
     def make() -> bytes:
         return bytes(code_generator(instructions).emit_object(prepared(source, instructions)))
 
-    return cache.cached(make, source, repr(instructions), str(llvm.llvm_version_info))
+    return cache.cached(make, *key(source, instructions))
 
 
 @functools.lru_cache(maxsize=1)
