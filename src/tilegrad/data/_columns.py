@@ -1,5 +1,6 @@
 """A table as it was written: named columns of text."""
 
+import itertools
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,8 +22,9 @@ class Column:
 
     @staticmethod
     def of(cells: Iterable[str]) -> "Column":
-        places: dict[str, int] = {}
-        codes = np.fromiter((places.setdefault(cell, len(places)) for cell in cells), np.int32)
+        cells = list(cells)
+        places = dict(zip(dict.fromkeys(cells), itertools.count()))
+        codes = np.fromiter(map(places.__getitem__, cells), np.int32, len(cells))
         return Column(list(places), codes)
 
     def renamed(self, values: Iterable[str]) -> "Column":
@@ -32,7 +34,7 @@ class Column:
 
     def subset(self, rows: Array) -> "Column":
         used, codes = np.unique(self.codes[rows], return_inverse=True)
-        return Column([self.values[code] for code in used], codes.astype(np.int32))
+        return Column([self.values[code] for code in used.tolist()], codes.astype(np.int32))
 
     def counts(self) -> Array:
         return np.bincount(self.codes, minlength=len(self.values))

@@ -66,7 +66,7 @@ class Images(Samples):
         return replace(self, pixels=self.pixels[rows], labels=self.labels[rows])
 
 
-def spelled(shape: Sequence[int]) -> str:
+def spelled(shape: Sequence[int | str]) -> str:
     return "x".join(map(str, shape))
 
 

@@ -1,5 +1,7 @@
 """Numbers as spreadsheets write them, with either decimal mark."""
 
+import contextlib
+import functools
 import math
 import re
 from collections.abc import Iterable
@@ -22,10 +24,12 @@ _PATTERNS = {
 _TO_PYTHON = {x: str.maketrans(x, ".", other + _SPACERS) for x, other in _OTHER_MARK.items()}
 _WITHOUT_UNITS = str.maketrans("\u2212", "-", "$€£¥%")
 _BLANKS = frozenset({"", "-", "--", "\u2013", "\u2014", ".", "none"})
+_NOT_PLAIN, _LARGEST = re.compile(r"[^-+.0-9eE]"), np.finfo(np.float32).max.item()
 _LEAST_SHARE = 0.9
 """A column with fewer numbers than this among its different values holds names."""
 
 
+@functools.lru_cache(1 << 12)
 def _parse(text: str, mark: str) -> float | None:
     """NaN for a missing value, and None for what is no number."""
     if (text := text.translate(_WITHOUT_UNITS).strip()).lower() in _BLANKS:
@@ -58,12 +62,17 @@ def is_numeric(column: Column) -> bool:
 def read(table: Table, name: str) -> Array:
     """A column as float64, with NaN for what is missing."""
     column = table[name]
+    if table.decimal_mark != "," and not _NOT_PLAIN.search("".join(column.values)):
+        with contextlib.suppress(ValueError):  # The slow way below finds the culprit.
+            plain = np.array([value or "nan" for value in column.values], float)
+            if not (abs(plain) > _LARGEST).any():
+                return plain[column.codes]
     shown = _marks_shown(column.values)
     mark = min(shown, key=".,".index) if shown else table.decimal_mark
     numbers = []
     for value in column.values:
         number = _parse(value, mark or ".")
-        if number is None or abs(number) > np.finfo(np.float32).max.item():
+        if number is None or abs(number) > _LARGEST:
             raise InputError(
                 f"{table.place(name, value)}: {value[:60]!r} is not a number like the others; "
                 "correct it, or leave it empty"

@@ -56,6 +56,9 @@ class Preprocessing:
         return shapes.permute(widen(pixels) * scale - offset, (0, 3, 1, 2))
 
 
+IMAGENET = Preprocessing((3, 224, 224), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+
+
 def _by_channel(values: list[float]) -> Node:
     channel, result = shapes.iota((len(values),), 0), constant(values[0])
     for number, value in enumerate(values[1:], 1):

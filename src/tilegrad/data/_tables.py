@@ -1,5 +1,6 @@
 """Reads CSV and its relatives. DuckDB finds the delimiter and the quoting."""
 
+import os
 import re
 import tempfile
 import unicodedata
@@ -16,29 +17,38 @@ from tilegrad.data._errors import InputError, extra
 SUFFIXES = ".csv", ".tsv", ".tab"
 MOST_BYTES, MOST_COLUMNS = 256_000_000, 4096
 _LINES_BEFORE_HEADER = 50
+_APOSTROPHE = "\uffff"
+"""Stands in for them, since DuckDB would take all from 'tis to boys' for one quoted cell."""
 
 
 def _cells(text: str, path: Path) -> Iterator[Column]:
     """Each column, with its name in the first row. Empty lines are no rows."""
     duckdb = extra("duckdb", "tables", "reading a table")
     with tempfile.TemporaryDirectory() as folder, duckdb.connect() as database:
-        (copy := Path(folder, "table.csv")).write_text(text, "utf-8", newline="")
+        header, copy = Path(folder, "header.csv"), Path(folder, "table.csv")
+        header.write_text(text.partition("\n")[0], "utf-8")
+        copy.write_text(text.replace("'", _APOSTROPHE), "utf-8", newline="")
         try:
             database.execute("SET enable_progress_bar = false")
+            # In the rows, decimal commas and missing cells could mislead it about the delimiter.
+            delimiter = database.execute(
+                "SELECT Delimiter FROM sniff_csv(?)", [str(header)]
+            ).fetchone()
             database.execute(
-                "CREATE TABLE cells AS FROM read_csv(?, header = false, skip = 0, comment = '', "
-                "all_varchar = true, null_padding = true, parallel = false, sample_size = -1)",
-                [str(copy)],
+                "CREATE TABLE cells AS FROM read_csv(?, delim = ?, header = false, skip = 0, "
+                "comment = '', all_varchar = true, null_padding = true, parallel = false, "
+                "sample_size = -1)",
+                [str(copy), *delimiter],
             )
         except duckdb.Error as error:
-            cause = str(error).splitlines()[0].replace(str(copy), str(path))
+            cause = str(error).splitlines()[0].replace(folder + os.sep, "")
             raise InputError(
                 f"cannot read {path} as a table ({cause}); save it again as CSV"
             ) from error
         for name in database.table("cells").columns:
-            found = database.execute(f"SELECT coalesce({name}, '') AS x FROM cells").fetchnumpy()
-            column = Column.of(found["x"])
-            yield column.renamed(unicodedata.normalize("NFC", x).strip() for x in column.values)
+            cells = f"SELECT replace(trim(coalesce({name}, ''), ?), ?, ?) AS x FROM cells"
+            found = database.execute(cells, [" \t\n\u00a0", _APOSTROPHE, "'"]).fetchnumpy()
+            yield Column.of(found["x"])
 
 
 def _header_line(text: str, wanted: Sequence[str]) -> int:
@@ -63,7 +73,8 @@ def _names(columns: Sequence[Column], place: str) -> list[str]:
 
 def read(path: Path, wanted: Sequence[str]) -> Table:
     """`wanted` are names that the header should have. What stands above it is passed over."""
-    text = re.sub(r"\r+\n?", "\n", _text.read(path, "a table", MOST_BYTES).replace("\ufeff", ""))
+    text = unicodedata.normalize("NFC", _text.read(path, "a table", MOST_BYTES))
+    text = re.sub(r"\r+\n?", "\n", text.replace("\ufeff", ""))
     text = text.split("\n", above := _header_line(text, wanted))[-1]
     if max(map(text.partition("\n")[0].count, ",;\t|")) >= MOST_COLUMNS:
         raise InputError(f"{path} has more than the {MOST_COLUMNS:,} columns that a table may have")

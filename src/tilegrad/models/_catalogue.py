@@ -53,7 +53,7 @@ CATALOGUE = {
         TextCNN, Recipe(epochs=7, batch_size=32), TextShape(20_000, 128, 0), 6, takes=("text",)
     ),
 }
-MODEL_NAMES = f"{', '.join(CATALOGUE)}, a Darknet .cfg file, or file.py:name"
+MODEL_NAMES = f"{', '.join(CATALOGUE)}, a Darknet .cfg, an .onnx file, or file.py:name"
 
 
 def entry(name: str) -> Entry:

@@ -34,22 +34,26 @@ def blamed() -> Iterator[None]:
 
 
 def _run(source: bytes, path: Path) -> types.ModuleType:
-    """As when Python runs the file, it can import those beside it."""
     try:
         code = compile(source, str(path), "exec", dont_inherit=True)
     except (SyntaxError, ValueError) as error:
         raise InputError(f"{path} is not valid Python: {error}") from error
     module = sys.modules[_MODULE_NAME] = types.ModuleType(_MODULE_NAME)
     module.__file__ = str(path)
-    if (folder := str(path.absolute().parent)) not in sys.path:
-        sys.path.append(folder)
     with blamed():
         exec(code, vars(module))
     return module
 
 
-def build(source: bytes, path: Path, name: str, shape: Shape, classes: int) -> nn.Module:
-    """`name` is a module, or a class or function that makes one and may take the data's sizes."""
+def build(
+    source: bytes, path: Path, home: Path, name: str, shape: Shape, classes: int
+) -> nn.Module:
+    """`name` is a module, or a class or function that makes one and may take the data's sizes.
+
+    The source can import the files in `home`, where it was written.
+    """
+    if str(home) not in sys.path:
+        sys.path.append(str(home))
     names = vars(_run(source, path))
     if name not in names:
         own = (key for key, x in names.items() if getattr(x, "__module__", "") == _MODULE_NAME)

@@ -13,14 +13,13 @@ from tilegrad._tensor.tensor import Tensor
 from tilegrad.data._encoding import Encoding
 from tilegrad.data._errors import InputError, extra, listed
 from tilegrad.data._images import spelled
-from tilegrad.data._preprocessing import Preprocessing
+from tilegrad.data._preprocessing import IMAGENET, Preprocessing
 from tilegrad.models._head import head_of
 from tilegrad.models._mobilenet import MobileNetV2, key_from_timm
 from tilegrad.training import _runs
 
 MOST_BYTES = 4_000_000_000
 BACKBONE = "backbone"
-IMAGENET = Preprocessing((3, 224, 224), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 _HUB, _CONFIG = "hf:", "config.json"
 _TELLTALES = {
     "layer4.2.conv3.weight": "resnet50",

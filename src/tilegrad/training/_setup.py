@@ -74,10 +74,9 @@ def _reading(job: Job, design: Design | None, weights: Pretrained | None) -> Rea
         label=job.label,
         classify=job.classify,
         fine_labels=job.fine_labels,
-        embedding_width=_vectors.width(Path(job.vectors))
-        if job.vectors
-        else Reading.embedding_width,
     )
+    if job.vectors:
+        reading = replace(reading, embedding_width=_vectors.width(Path(job.vectors)))
     match weights and weights.preprocessing:
         case Preprocessing(shape) if isinstance(reading.shape, int):
             return replace(reading, shape=shape)
@@ -89,10 +88,8 @@ def _reading(job: Job, design: Design | None, weights: Pretrained | None) -> Rea
 def _seed_embedding(model: nn.Module, train: Samples, vectors: Path) -> str:
     if not (isinstance(model, TextCNN) and isinstance(train, Rows)):
         raise InputError("--vectors are for textcnn; give that as the model, or leave them out")
-    found, matrix = (
-        _vectors.read(vectors, words := train.encoding.vocabulary),
-        model.embed.weight.numpy(),
-    )
+    words, matrix = train.encoding.vocabulary, model.embed.weight.numpy()
+    found = _vectors.read(vectors, words)
     matrix[[1 + place for place in found]] = list(found.values())
     model.embed.load_state_dict({"weight": matrix})
     return f"{vectors} has {len(found):,} of the {len(words):,} words"
@@ -136,8 +133,8 @@ def prepare(job: Job) -> Setup:
         model,
         train,
         valid,
-        trained_with=weights.preprocessing if weights else None,
-        fine_tuning=bool(weights),
+        trained_with=weights.preprocessing if weights else design.preprocessing,
+        fine_tuning=bool(weights or design.preprocessing),
         epochs=job.epochs,
         batch_size=job.batch_size,
         lr=job.lr,

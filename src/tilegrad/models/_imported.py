@@ -1,0 +1,121 @@
+"""An ONNX file as a model to train: fitted to the data's layout, and to its number of outputs."""
+
+import copy
+import itertools
+import math
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import numpy_helper
+
+from tilegrad import empty, nn
+from tilegrad._graph.ops import Shape
+from tilegrad._tensor.tensor import Tensor
+from tilegrad.data._encoding import TextShape
+from tilegrad.data._errors import InputError
+from tilegrad.data._images import ImageShape, spelled
+from tilegrad.data._preprocessing import IMAGENET, Preprocessing
+from tilegrad.onnx import _file
+from tilegrad.onnx._network import Network, program_of
+from tilegrad.onnx._program import Program
+
+_PRODUCTS = "Gemm", "MatMul", "Conv"
+
+
+def _head(graph: onnx.GraphProto) -> list[tuple[onnx.TensorProto, int]]:
+    """The last product's weight and bias, each with the axis that runs over its outputs."""
+    stored = {each.name: each for each in graph.initializer}
+    nodes = (x for x in reversed(graph.node) if x.op_type in _PRODUCTS and x.input[1] in stored)
+    if (node := next(nodes, None)) is None:
+        return []
+    outputs_first = node.op_type == "Conv" or any(
+        x.name == "transB" and x.i for x in node.attribute
+    )
+    sums = [x for x in graph.node if x.op_type == "Add" and node.output[0] in x.input]
+    biases = [stored[x] for x in (*node.input[2:], *(sums[0].input if sums else ())) if x in stored]
+    found = [(stored[node.input[1]], 0 if outputs_first else -1)]
+    return found + [(x, list(x.dims).index(max(x.dims))) for x in biases if x.dims]
+
+
+class Imported(Network):
+    """Takes [batch, channels, height, width] or [batch, features], and gives logits.
+
+    Values that come before the first product, such as a mean and a deviation, stay fixed.
+    """
+
+    def __init__(self, model: onnx.ModelProto, origin: str, *, channels_last: bool) -> None:
+        super().__init__(Program(model, origin, None))
+        self._channels_last, places = channels_last, self._places
+        self.head_names = [places[x.name] for x, _ in _head(model.graph) if x.name in places]
+        leading = itertools.takewhile(lambda x: x.op_type not in _PRODUCTS, model.graph.node)
+        scalings = [x for x in leading if x.op_type in ("Add", "Sub", "Mul", "Div")]
+        fixed = {places.get(name) for node in scalings for name in node.input}
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad = name not in fixed
+
+    def forward(self, *inputs: Tensor) -> Any:
+        (x,), (declared,) = inputs, self.shapes
+        if len(declared) == 2:
+            x = x.flatten(1)
+        return self.logits(x.permute(0, 2, 3, 1) if self._channels_last else x).flatten(1)
+
+
+class OnnxFile:
+    """`contents` is the model with its external data brought in."""
+
+    def __init__(self, path: Path) -> None:
+        self._origin, shapes = str(path), list(program_of(path).shapes.values())
+        if len(shapes) != 1 or len(shapes[0]) not in (2, 4):
+            raise InputError(
+                f"{path} has inputs of {[list(each) for each in shapes]}; the command line trains "
+                "a model with one input, of images or rows. For others, use tg.onnx.load"
+            )
+        self._model = _file.parsed(path)
+        _file.complete(self._model.graph, path.parent)
+        self.contents: bytes = self._model.SerializeToString()
+        self._metadata = {each.key for each in self._model.metadata_props}
+        if {"input", "classes", "features"} <= self._metadata:
+            raise InputError(
+                f"{path} was exported from a run on a table; give that run as --weights instead"
+            )
+        _, first, *rest = shapes[0]
+        self._channels_last = bool(rest) and first not in (1, 3) and rest[1] in (1, 3)
+        self._shape = (rest[1], first, rest[0]) if self._channels_last else (first, *rest)
+        self._outputs = next((x.dims[axis] for x, axis in _head(self._model.graph)), None)
+
+    @property
+    def images(self) -> ImageShape | None:
+        match self._shape:
+            case (1 | 3 as channels, int(height), int(width)):
+                return channels, height, width
+        return None
+
+    @property
+    def preprocessing(self) -> Preprocessing | None:
+        """Our exports normalise for themselves, and 1,000 classes are taken for ImageNet's."""
+        if self.images and {"input", "classes"} <= self._metadata:
+            return Preprocessing.plain(self.images)
+        if self._outputs == 1000 and len(self._shape) == self._shape[0] == 3:
+            return Preprocessing(self.images or IMAGENET.shape, IMAGENET.mean, IMAGENET.std)
+        return None
+
+    def build(self, shape: Shape, outputs: int) -> nn.Module:
+        """With a new head, if the file's has another number of outputs."""
+        given = (math.prod(shape),) if len(self._shape) == 1 else shape
+        fits = len(given) == len(self._shape) and not isinstance(shape, TextShape)
+        if not fits or any(x not in (None, y) for x, y in zip(self._shape, given, strict=True)):
+            raise InputError(
+                f"{self._origin} takes inputs of {spelled([x or 'any' for x in self._shape])}, "
+                f"and the data gives {spelled(shape)}; use data of that size, or another model"
+            )
+        model = copy.deepcopy(self._model)
+        if self._outputs not in (None, outputs):
+            (weight, axis), *_ = head = _head(model.graph)
+            bound = math.sqrt(weight.dims[axis] / math.prod(weight.dims))
+            for stored, axis in head:
+                sizes = list(stored.dims)
+                sizes[axis] = outputs
+                values = nn.init.uniform_(empty(*sizes), -bound, bound).numpy()
+                stored.CopyFrom(numpy_helper.from_array(values, stored.name))
+        return Imported(model, self._origin, channels_last=self._channels_last).train()
