@@ -17,6 +17,7 @@ from tilegrad._kernels.tiles import TileTransform
 from tilegrad._kernels.views import dense_strides, regrouped
 
 CHANNELS_LAST = (0, 2, 3, 1)
+_COLUMNS = (0, 1, 4, 2, 3)  # Windows as `F.fold` takes them, with the positions innermost.
 _ANY, _WEAK, _FIRM = range(3)
 
 
@@ -105,6 +106,8 @@ class Layouts:
                 return self._known[node.inputs[0]]
             case ops.Patches():
                 return (0, 2, 3, 4, 1), _FIRM
+            case ops.Fold() if self._known[node.inputs[0]] == (_COLUMNS, _WEAK):
+                return plain, _WEAK
             case ops.Fold():
                 return CHANNELS_LAST, _FIRM
             case (
