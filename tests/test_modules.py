@@ -55,6 +55,10 @@ ARRAYS = {
     nn.CrossEntropyLoss(T.arange(4.0), ignore_index=3, label_smoothing=0.1), rows, labels
     nn.NLLLoss(reduction='sum'), rows, labels
     nn.MSELoss(reduction='none'), rows, chances
+    nn.HuberLoss('sum', 2.0), rows, chances
+    nn.KLDivLoss(reduction='batchmean'), rows, chances
+    nn.KLDivLoss(reduction='none', log_target=True), rows, chances
+    nn.Sequential(nn.ReflectionPad2d((1, 0, 2, 1)), nn.PixelShuffle(2)), images
     nn.L1Loss(), rows, chances
     nn.SmoothL1Loss(beta=3), rows, chances
     nn.BCELoss(T.arange(4.0)), chances, chances

@@ -29,6 +29,8 @@ OPTIMIZERS = [
 SCHEDULES = [
     ("StepLR", {"step_size": 3, "gamma": 0.5}),
     ("MultiStepLR", {"milestones": [0, 4, 4, 11]}),
+    ("ExponentialLR", {"gamma": 0.9}),
+    ("LinearLR", {"start_factor": 0.1, "end_factor": 0.8, "total_iters": 7}),
     ("CosineAnnealingLR", {"T_max": 7, "eta_min": 0.001}),
     ("LambdaLR", {"lr_lambda": [lambda step: 0.9**step, lambda step: 1 / (1 + step)]}),
     ("OneCycleLR", {"max_lr": [0.5, 0.1], "total_steps": STEPS}),
@@ -158,6 +160,29 @@ def test_a_run_resumed_from_a_file_repeats_exactly(name, settings, tmp_path):
             parameter.copy_(value)
     run(second, schedules[1], range(3, 12))
     assert_same(second.state(), first.state(), rtol=0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"mode": "max", "cooldown": 2, "min_lr": [0.02, 0]},
+        {"threshold": 0.2, "threshold_mode": "abs"},
+    ],
+)
+def test_a_plateau_lowers_the_rates_as_in_pytorch(torch, settings):
+    ours, theirs = (
+        library.optim.lr_scheduler.ReduceLROnPlateau(
+            Descent(library, "SGD", {"lr": 0.1}).optimizer, factor=0.3, patience=1, **settings
+        )
+        for library in (tg, torch)
+    )
+    for metric in np.random.default_rng(0).random(STEPS):
+        ours.step(tg.tensor(metric))
+        theirs.step(metric)
+        ours.load_state_dict(ours.state_dict())
+        assert ours.get_last_lr() == theirs.get_last_lr()
+    assert ours.optimizer.param_groups[1]["lr"] < 0.03
 
 
 def test_a_compiled_step_notices_changes_of_structure(torch):

@@ -196,7 +196,8 @@ class Device(ABC):
         """Wait for earlier work, and copy bytes out."""
 
     @abstractmethod
-    def copy(self, target: Any, source: Any, nbytes: int) -> None: ...
+    def copy(self, target: Any, source: Any, nbytes: int, offset: int = 0) -> None:
+        """`offset` counts bytes into `source`."""
 
     @abstractmethod
     def record(self, steps: Sequence[Step]) -> Replay:

@@ -58,6 +58,13 @@ class Storage:
             self.device.copy(other.allocation.memory, self.allocation.memory, self.nbytes)
         return other
 
+    def rows(self, start: int, shape: Shape) -> "Storage":
+        """A copy of `shape`'s elements, from row `start` on. Both are in row-major order."""
+        other = Storage.empty(self.device, shape, self.dtype, tuple(range(len(shape))))
+        offset = start * (self.nbytes // self.shape[0])
+        self.device.copy(other.allocation.memory, self.allocation.memory, other.nbytes, offset)
+        return other
+
 
 def leaf(data: Any) -> Node:
     """The input node for anything with a shape and a dtype."""

@@ -14,6 +14,7 @@ from tilegrad._graph.node import Node, Operand
 from tilegrad._graph.ops import Shape
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.storage import Array, Storage, leaf
+from tilegrad._tensor import devices
 from tilegrad._tensor.base import TensorBase
 
 if TYPE_CHECKING:
@@ -37,8 +38,12 @@ class Core(TensorBase):
         return self._value.dtype
 
     @property
-    def device(self) -> str:
-        return self._device.name
+    def device(self) -> devices.device:
+        return devices.device(self._device.name)
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
 
     @property
     def ndim(self) -> int:
@@ -49,6 +54,8 @@ class Core(TensorBase):
 
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    nelement = numel
 
     def element_size(self) -> int:
         return self.dtype.itemsize

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -10,6 +10,26 @@ from tilegrad._backends import registry
 from tilegrad._backends.interface import Device, DeviceError
 from tilegrad._runtime.context import Context
 from tilegrad._runtime.trace import active_trace, refuse_while_tracing
+
+
+class device(str):
+    """A device's name, with PyTorch's attributes. It equals the plain string."""
+
+    __slots__ = ()
+
+    def __new__(cls, type: str, index: int | None = None) -> Self:
+        name = registry.device("auto").name if type == "auto" else type
+        return super().__new__(
+            cls, (name if index is None else f"{name}:{index}").removesuffix(":0")
+        )
+
+    @property
+    def type(self) -> str:
+        return self.partition(":")[0]
+
+    @property
+    def index(self) -> int | None:  # type: ignore[override]
+        return None if self == "cpu" else int(self.partition(":")[2] or 0)
 
 
 def named(device: str) -> Device:
@@ -50,14 +70,27 @@ def set_num_threads(threads: int) -> None:
     vars(named("cpu"))["pool"].threads = threads
 
 
+class Generator:
+    """A stream of its own for shuffling and splitting data."""
+
+    def __init__(self) -> None:
+        self.manual_seed(0)
+
+    def manual_seed(self, seed: int) -> Self:
+        self._stream = np.random.default_rng(operator.index(seed) % 2**64)
+        return self
+
+
 class HostRandom:
     """Draws initial weights and permutations, which are made once and need no kernel."""
 
     _generator: ClassVar["np.random.Generator | None"] = None
 
     @classmethod
-    def generator(cls) -> "np.random.Generator":
+    def generator(cls, own: Generator | None = None) -> "np.random.Generator":
         refuse_while_tracing("random numbers are drawn on the host", "Use tg.rand or tg.randn.")
+        if own is not None:
+            return own._stream
         if cls._generator is None:
             cls._generator = np.random.default_rng()
         return cls._generator

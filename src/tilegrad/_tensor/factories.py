@@ -15,7 +15,7 @@ from tilegrad._runtime.storage import Array, Storage, leaf
 from tilegrad._runtime.trace import active_trace, refuse_while_tracing
 from tilegrad._tensor import exchange
 from tilegrad._tensor.core import checked_dtype, integers
-from tilegrad._tensor.devices import HostRandom, home
+from tilegrad._tensor.devices import Generator, HostRandom, home
 from tilegrad._tensor.tensor import Tensor
 
 Sizes = int | Sequence[int]
@@ -172,8 +172,8 @@ def randint(
     return _made(cast(values, _dtype(options, DType.int64)), options)
 
 
-def randperm(n: int, **options: Unpack[Options]) -> Tensor:
-    return tensor(HostRandom.generator().permutation(n), **options)
+def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+    return tensor(HostRandom.generator(generator).permutation(n), **options)
 
 
 def full_like(input: Tensor, fill_value: float, **options: Unpack[Options]) -> Tensor:

@@ -56,3 +56,26 @@ class enable_grad(_GradMode):
     """Undoes an enclosing `no_grad`."""
 
     enabled = True
+
+
+class set_grad_enabled:
+    """Takes effect at once and, as a context manager, lasts for its block."""
+
+    def __init__(self, mode: bool) -> None:
+        self._earlier = grad_enabled.get()
+        grad_enabled.set(bool(mode))
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *details: object) -> None:
+        grad_enabled.set(self._earlier)
+
+
+def inference_mode(mode: bool | Callable[..., Any] = True) -> Any:
+    """`no_grad`, whose results here carry no further restrictions."""
+    return no_grad(mode) if callable(mode) else no_grad() if mode else enable_grad()
+
+
+def is_grad_enabled() -> bool:
+    return grad_enabled.get()

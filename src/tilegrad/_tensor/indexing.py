@@ -7,7 +7,7 @@ index into the rows of a table, whose first axis is all the axes that they addre
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from tilegrad._graph.node import Node, cast, constant, expand, reshape, where
 from tilegrad._graph.ops import Shape
 from tilegrad._runtime import effects
 from tilegrad._runtime.storage import Storage, leaf
+from tilegrad._runtime.trace import active_trace
 from tilegrad._tensor.core import Core, Other, axis_of, read, result
 from tilegrad._tensor.updates import Updates
 
@@ -46,18 +47,22 @@ def selected(x: Node, axis: int, indices: Node) -> Node:
     return shapes.permute(taken, [*range(new, end), *range(new), *range(end, taken.rank)])
 
 
-def gathered(x: Node, axis: int, indices: Node) -> Node:
-    """For each of `indices`, the element at its own place but for `axis`."""
+def _places(x: Node, axis: int, indices: Node) -> Node:
+    """Where each of `indices` points in flattened `x`: to its own place, but for `axis`."""
     sizes = enumerate(zip(indices.shape, x.shape, strict=False))
     if indices.rank != x.rank or any(n > size for each, (n, size) in sizes if each != axis):
         raise ValueError(
-            f"indices of shape {list(indices.shape)} cannot gather from {list(x.shape)}: "
+            f"indices of shape {list(indices.shape)} cannot address {list(x.shape)}: "
             f"they need as many dimensions, and no larger sizes but in dimension {axis}"
         )
     place = constant(0, (), DType.int32)
     for each, size in enumerate(x.shape):
         place = place * size + (indices if each == axis else shapes.iota(indices.shape, each))
-    return shapes.take(reshape(x, [x.size]), place)
+    return place
+
+
+def gathered(x: Node, axis: int, indices: Node) -> Node:
+    return shapes.take(reshape(x, [x.size]), _places(x, axis, indices))
 
 
 def _is_mask(item: object) -> bool:
@@ -164,6 +169,16 @@ class _Subscript:
     def _sliced(self, x: Node) -> Node:
         return reshape(shapes.strided(x, self.starts, self.steps, self.sizes), self.shape)
 
+    def copied(self, x: Node) -> Node | None:
+        """Whole rows of a stored tensor, without the kernel that each start would need anew."""
+        source = x.data
+        if self.indices or x.tracked or active_trace.get() or not isinstance(source, Storage):
+            return None
+        whole = self.sizes[1:] == list(x.shape[1:]) and set(self.steps) == {1}
+        if not whole or source.order != tuple(range(x.rank)) or not math.prod(self.shape):
+            return None
+        return leaf(source.rows(self.starts[0], tuple(self.shape)))
+
     def get(self, x: Node) -> Node:
         if not self.indices:
             return self._sliced(x)
@@ -216,7 +231,7 @@ def _fitted(values: Node, shape: Sequence[int]) -> Node:
 class Indexing(Updates):
     def __getitem__(self, key: object) -> "Tensor":
         subscript = _Subscript(key, self.shape, self._device)
-        node = subscript.get(self._read())
+        node = subscript.copied(x := self._read()) or subscript.get(x)
         copies = any(indices.rank for indices in subscript.indices.values())
         return result(node, self) if copies else self._view(node)
 
@@ -248,3 +263,26 @@ class Indexing(Updates):
         axis = axis_of(dim, self.shape, scalar=False)
         picks = checked_indices(read(index), self.shape[axis], self._device)
         return result(gathered(self._read(), axis, picks), self)
+
+    def scatter(self, dim: int, index: "Tensor", src: Other) -> "Tensor":
+        """The inverse of `gather`. `src` is a tensor or one number."""
+        x, axis = self._read(), axis_of(dim, self.shape, scalar=False)
+        places = _places(x, axis, checked_indices(read(index), x.shape[axis], self._device))
+        given = self._operand(src)
+        values = given if isinstance(given, Node) else constant(given, (), self.dtype)
+        if values.rank:
+            for each, size in enumerate(index.shape):
+                values = result(values, self, src).narrow(each, 0, size)._read()
+        subscript = _Subscript(result(places, self, index), (x.size,), self._device)
+        changed = subscript.set(reshape(x, [x.size]), cast(values, self.dtype))
+        return result(reshape(changed, x.shape), self, index)
+
+    def scatter_(self, dim: int, index: "Tensor", src: Other) -> Self:
+        return self._update(lambda _: self.scatter(dim, index, src)._read())
+
+    def nonzero(self, *, as_tuple: bool = False) -> Any:
+        """The result's shape depends on the values, so they are read on the host."""
+        found = np.argwhere(self._download())
+        if as_tuple:
+            return tuple(result(leaf(Storage.of(each, self._device)), self) for each in found.T)
+        return result(leaf(Storage.of(found, self._device)), self)

@@ -63,6 +63,17 @@ def log_sum_exp(x: Node, axes: Axes) -> Node:
     return apply("log", shapes.reduce("sum", apply("exp", x - top), axes)) + top
 
 
+def product(x: Node, axes: Axes) -> Node:
+    """Halves are multiplied until one element is left."""
+    for axis in axes:
+        while (size := x.shape[axis]) != 1:
+            half = max(1, -(-size // 2))
+            shape = [2 * half if each == axis else n for each, n in enumerate(x.shape)]
+            even = shapes.pad(x, [0] * x.rank, shape, fill=1)
+            x = shapes.narrow(even, axis, 0, half) * shapes.narrow(even, axis, half, half)
+    return x
+
+
 def _variance(x: Node, axes: Axes, unbiased: bool | None, correction: float | None) -> Node:
     if correction is None:
         correction = 1 if unbiased is None else int(unbiased)
@@ -91,12 +102,22 @@ class Reductions(Core):
     def _read_as(self, dtype: DType | None) -> Node:
         return cast(self._read(), checked_dtype(dtype or self.dtype))
 
+    def _sum_type(self, x: Node) -> DType:
+        return _statistic_type(x.dtype) if x.dtype.is_floating_point else DType.int64
+
     def sum(
         self, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
     ) -> "Tensor":
         x, axes = self._read_as(dtype), axes_of(dim, self.shape)
-        dtype = dtype or (_statistic_type(x.dtype) if self.is_floating_point() else DType.int64)
-        return self._reduced(shapes.reduce("sum", x, axes), axes, keepdim, dtype)
+        total = shapes.reduce("sum", x, axes)
+        return self._reduced(total, axes, keepdim, dtype or self._sum_type(x))
+
+    def prod(
+        self, dim: int | None = None, keepdim: bool = False, *, dtype: DType | None = None
+    ) -> "Tensor":
+        x, axes = self._read_as(dtype), axes_of(dim, self.shape)
+        dtype = dtype or self._sum_type(x)
+        return self._reduced(product(cast(x, dtype), axes), axes, keepdim, dtype)
 
     def mean(
         self, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None

@@ -15,13 +15,12 @@ from tilegrad._runtime.context import Context
 from tilegrad._runtime.storage import Array, Storage, leaf
 from tilegrad._runtime.trace import active_trace
 from tilegrad._tensor import exchange
-from tilegrad._tensor.arithmetic import Arithmetic
 from tilegrad._tensor.core import checked_dtype, integers, result
 from tilegrad._tensor.devices import named
 from tilegrad._tensor.grad_mode import no_grad
 from tilegrad._tensor.indexing import Indexing
-from tilegrad._tensor.reductions import Reductions
-from tilegrad._tensor.reshaping import Reshaping
+from tilegrad._tensor.ordering import Ordering
+from tilegrad._tensor.shorthands import Shorthands
 
 
 def destination(
@@ -47,7 +46,7 @@ def _carried(x: Node, source: Device, target: Device) -> Node:
     return with_derivative(there, [x], lambda g: [_carried(detach(g), target, source)])
 
 
-class Tensor(Arithmetic, Indexing, Reductions, Reshaping):
+class Tensor(Shorthands, Indexing, Ordering):
     """An array on a device. Make one with `tg.tensor` or a factory such as `tg.zeros`."""
 
     def __init__(self, *data: Any) -> None:

@@ -17,6 +17,7 @@ from tilegrad.nn._activations import (
     Softplus,
     Tanh,
 )
+from tilegrad.nn._class_losses import CrossEntropyLoss, NLLLoss
 from tilegrad.nn._containers import ModuleDict, ModuleList, Sequential
 from tilegrad.nn._convolution import Conv1d, Conv2d, ConvTranspose2d
 from tilegrad.nn._dropout import Dropout, Dropout2d
@@ -24,15 +25,15 @@ from tilegrad.nn._linear import Embedding, Linear
 from tilegrad.nn._losses import (
     BCELoss,
     BCEWithLogitsLoss,
-    CrossEntropyLoss,
+    HuberLoss,
+    KLDivLoss,
     L1Loss,
     MSELoss,
-    NLLLoss,
     SmoothL1Loss,
 )
 from tilegrad.nn._module import Module
 from tilegrad.nn._normalisation import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm
-from tilegrad.nn._padding import ZeroPad2d
+from tilegrad.nn._padding import ReflectionPad2d, ZeroPad2d
 from tilegrad.nn._parameter import Parameter
 from tilegrad.nn._pooling import (
     AdaptiveAvgPool1d,
@@ -46,7 +47,7 @@ from tilegrad.nn._pooling import (
 )
 from tilegrad.nn._recurrent import GRU, LSTM, RNN
 from tilegrad.nn._resizing import Upsample
-from tilegrad.nn._shaping import Flatten, Identity, Unflatten
+from tilegrad.nn._shaping import Flatten, Identity, PixelShuffle, Unflatten
 
 __all__ = [
     "ELU",
@@ -75,7 +76,9 @@ __all__ = [
     "GroupNorm",
     "Hardsigmoid",
     "Hardswish",
+    "HuberLoss",
     "Identity",
+    "KLDivLoss",
     "L1Loss",
     "LayerNorm",
     "LeakyReLU",
@@ -90,8 +93,10 @@ __all__ = [
     "ModuleList",
     "NLLLoss",
     "Parameter",
+    "PixelShuffle",
     "ReLU",
     "ReLU6",
+    "ReflectionPad2d",
     "Sequential",
     "SiLU",
     "Sigmoid",

@@ -1,6 +1,7 @@
 """Padding and cropping."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from tilegrad._graph import shapes
 from tilegrad._graph.node import Node, expand
@@ -67,10 +68,20 @@ def pad(
     return result(padded(x, pad, mode, value or 0), input)
 
 
-class ZeroPad2d(Layer):
+class _Pad2d(Layer):
+    _mode: ClassVar[str]
+
     def __init__(self, padding: Size) -> None:
         super().__init__()
         self.padding = per_axis(padding, 4, "padding")
 
     def forward(self, input: Tensor) -> Tensor:
-        return pad(input, self.padding)
+        return pad(input, self.padding, self._mode)
+
+
+class ZeroPad2d(_Pad2d):
+    _mode = "constant"
+
+
+class ReflectionPad2d(_Pad2d):
+    _mode = "reflect"

@@ -17,16 +17,17 @@ from tilegrad.nn._activations import (
     softplus,
     tanh,
 )
+from tilegrad.nn._class_losses import cross_entropy, nll_loss
 from tilegrad.nn._convolution import conv1d, conv2d, conv_transpose2d, fold, unfold
 from tilegrad.nn._dropout import dropout, dropout2d
 from tilegrad.nn._linear import embedding, linear, one_hot
 from tilegrad.nn._losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
-    cross_entropy,
+    huber_loss,
+    kl_div,
     l1_loss,
     mse_loss,
-    nll_loss,
     smooth_l1_loss,
 )
 from tilegrad.nn._normalisation import batch_norm, group_norm, layer_norm, normalize
@@ -43,6 +44,7 @@ from tilegrad.nn._pooling import (
     max_pool2d,
 )
 from tilegrad.nn._resizing import interpolate
+from tilegrad.nn._shaping import pixel_shuffle
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -67,7 +69,9 @@ __all__ = [
     "group_norm",
     "hardsigmoid",
     "hardswish",
+    "huber_loss",
     "interpolate",
+    "kl_div",
     "l1_loss",
     "layer_norm",
     "leaky_relu",
@@ -84,6 +88,7 @@ __all__ = [
     "normalize",
     "one_hot",
     "pad",
+    "pixel_shuffle",
     "relu",
     "relu6",
     "sigmoid",

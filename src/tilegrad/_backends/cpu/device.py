@@ -116,8 +116,8 @@ class CpuDevice(Device):
     def download(self, memory: Memory, data: np.ndarray[Any, Any]) -> None:
         data[:] = memory.bytes[: data.size]
 
-    def copy(self, target: Memory, source: Memory, nbytes: int) -> None:
-        target.bytes[:nbytes] = source.bytes[:nbytes]
+    def copy(self, target: Memory, source: Memory, nbytes: int, offset: int = 0) -> None:
+        target.bytes[:nbytes] = source.bytes[offset : offset + nbytes]
 
     def record(self, steps: Sequence[Step]) -> Replay:
         libraries = {step.source: self._loaded.get(step.source) for step in steps}

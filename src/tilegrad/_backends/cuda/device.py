@@ -85,8 +85,8 @@ class CudaDevice(Device):
         checked(cu.cuMemcpyDtoHAsync(data.ctypes.data, memory, data.size, self.enter()))
         self.synchronize()
 
-    def copy(self, target: int, source: int, nbytes: int) -> None:
-        checked(cu.cuMemcpyDtoDAsync(target, source, nbytes, self.enter()))
+    def copy(self, target: int, source: int, nbytes: int, offset: int = 0) -> None:
+        checked(cu.cuMemcpyDtoDAsync(target, source + offset, nbytes, self.enter()))
 
     def synchronize(self) -> None:
         checked(cu.cuStreamSynchronize(self.enter()))

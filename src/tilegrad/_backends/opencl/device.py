@@ -122,8 +122,10 @@ class OpenClDevice(Device):
     def download(self, memory: _Memory, data: np.ndarray[Any, Any]) -> None:
         cl.enqueue_copy(self.queue, data, memory.buffer)
 
-    def copy(self, target: _Memory, source: _Memory, nbytes: int) -> None:
-        cl.enqueue_copy(self.queue, target.buffer, source.buffer, byte_count=nbytes)
+    def copy(self, target: _Memory, source: _Memory, nbytes: int, offset: int = 0) -> None:
+        cl.enqueue_copy(
+            self.queue, target.buffer, source.buffer, byte_count=nbytes, src_offset=offset
+        )
 
     def synchronize(self) -> None:
         self.queue.finish()

@@ -18,7 +18,7 @@ from tilegrad._graph.node import (
     with_derivative,
 )
 from tilegrad._tensor.core import axes_of, axis_of
-from tilegrad._tensor.reductions import log_sum_exp, reversed_order, vector_norm
+from tilegrad._tensor.reductions import log_sum_exp, product, reversed_order, vector_norm
 from tilegrad._tensor.reshaping import flipped
 from tilegrad.onnx._operators.shaping import flatten
 from tilegrad.onnx._scope import Scope
@@ -53,17 +53,6 @@ def _max(x: Node, axes: Axes) -> Node:
     if not x.size and (x.dtype.is_floating_point or x.dtype is DType.bool):
         return constant(-math.inf if x.dtype.is_floating_point else 0, _sum(x, axes).shape, x.dtype)
     return shapes.reduce("max", x, axes)
-
-
-def _product(x: Node, axes: Axes) -> Node:
-    """Halves are multiplied until one element is left."""
-    for axis in axes:
-        while (size := x.shape[axis]) != 1:
-            half = max(1, -(-size // 2))
-            shape = [2 * half if each == axis else n for each, n in enumerate(x.shape)]
-            even = shapes.pad(x, [0] * x.rank, shape, fill=1)
-            x = shapes.narrow(even, axis, 0, half) * shapes.narrow(even, axis, half, half)
-    return x
 
 
 def arg_max(x: Node, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Node:
@@ -109,7 +98,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ReduceMax": _reduction(_max),
     "ReduceMean": _reduction(_mean),
     "ReduceMin": _reduction(lambda x, axes: reversed_order(_max(reversed_order(x), axes))),
-    "ReduceProd": _reduction(_product),
+    "ReduceProd": _reduction(product),
     "ReduceSum": _reduction(_sum),
     "ReduceSumSquare": _reduction(lambda x, axes: _sum(x * x, axes)),
     "Softmax": _along(layers.softmax),

@@ -1,0 +1,46 @@
+"""What PyTorch scripts ask of `torch.cuda`. To use any kind of GPU, name the device `auto`."""
+
+import contextlib
+
+from tilegrad._backends import registry
+from tilegrad._backends.interface import DeviceError
+from tilegrad._tensor import devices
+
+__all__ = [
+    "device_count",
+    "get_device_name",
+    "is_available",
+    "manual_seed",
+    "manual_seed_all",
+    "synchronize",
+]
+
+
+def _name(device: str | int | None) -> str:
+    return device if isinstance(device, str) else f"cuda:{device or 0}"
+
+
+def device_count() -> int:
+    with contextlib.suppress(DeviceError):
+        return len(registry.describe("cuda"))
+    return 0
+
+
+def is_available() -> bool:
+    return devices.named("auto").name == "cuda" if device_count() else False
+
+
+def get_device_name(device: str | int | None = None) -> str:
+    return devices.named(_name(device)).description.partition(",")[0]
+
+
+def synchronize(device: str | int | None = None) -> None:
+    devices.synchronize(_name(device))
+
+
+def manual_seed(seed: int) -> None:
+    """All devices share one seed, so this is `tg.manual_seed`."""
+    devices.manual_seed(seed)
+
+
+manual_seed_all = manual_seed

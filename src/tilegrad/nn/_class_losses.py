@@ -1,0 +1,148 @@
+"""Losses over a score for each class."""
+
+from tilegrad._graph import layers, shapes
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import (
+    Node,
+    apply,
+    constant,
+    reshape,
+    where,
+    widen,
+)
+from tilegrad._runtime import effects
+from tilegrad._tensor.core import device_of, read, result
+from tilegrad._tensor.tensor import Tensor
+from tilegrad.nn._losses import WeightedLoss, reduced
+
+
+class _Classes:
+    """Scores of shape [classes] or [batch, classes, ...], and the weight of each class."""
+
+    def __init__(self, input: Tensor, weight: Tensor | None) -> None:
+        self.scores = x = read(input)
+        if not x.rank or not x.dtype.is_floating_point:
+            raise ValueError(
+                f"scores must be floats [batch, classes], not {list(x.shape)} {x.dtype}"
+            )
+        self.input, self.axis = input, min(x.rank - 1, 1)
+        self.count = x.shape[self.axis]
+        self.samples = x.shape[: self.axis] + x.shape[self.axis + 1 :]
+        if weight is not None and weight.shape != (self.count,):
+            raise ValueError(f"{self.count} classes need as many weights, not {list(weight.shape)}")
+        vector = constant(1, [self.count]) if weight is None else widen(read(weight))
+        self.weighted = weight is not None
+        self.weights = reshape(vector, (self.count,) + (1,) * (x.rank - 1 - self.axis))
+
+    def summed(self, values: Node) -> Node:
+        return reshape(shapes.reduce("sum", values, [self.axis]), self.samples)
+
+    def labels(self, target: Tensor, ignore_index: int) -> Node:
+        """The labels, checked, and shaped to broadcast against the scores."""
+        labels, shape = read(target), self.scores.shape
+        if labels.dtype.is_floating_point or labels.dtype is DType.bool:
+            raise TypeError(
+                f"labels of shape {list(labels.shape)} for scores {list(shape)} must be integers, "
+                f"not {labels.dtype}; convert with .long()"
+            )
+        if labels.shape != self.samples:
+            raise ValueError(
+                f"scores of shape {list(shape)} need labels of shape {list(self.samples)}, one "
+                f"class number for each sample, not {list(labels.shape)}"
+            )
+        effects.check(
+            ((labels < 0) | (labels >= self.count)) & apply("ne", labels, ignore_index),
+            f"a label is out of range: {self.count} classes take labels 0 to {self.count - 1}; "
+            "number the classes from 0, or give the last layer more outputs",
+            device_of(self.input, target),
+        )
+        return reshape(labels, (*shape[: self.axis], 1, *shape[self.axis + 1 :]))
+
+    def loss(
+        self, logs: Node, target: Tensor, ignore_index: int, reduction: str, smoothing: float = 0
+    ) -> Node:
+        """The negative log likelihood of class numbers."""
+        labels = self.labels(target, ignore_index)
+        counted = apply("ne", labels, ignore_index)
+        chosen = apply("eq", shapes.iota(logs.shape, self.axis), labels) & counted
+        terms = logs * self.weights
+        picked = where(chosen, terms, 0)
+        if smoothing:
+            picked = picked * (1 - smoothing) + where(counted, terms, 0) * (smoothing / self.count)
+        shares = where(chosen, self.weights, 0) if self.weighted else widen(counted)
+        return reduced(-self.summed(picked), reduction, shapes.total(shares))
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """`input` holds unnormalised scores, and `target` class numbers or probabilities."""
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing lies between 0 and 1, unlike {label_smoothing}")
+    classes, given = _Classes(input, weight), read(target)
+    logs = layers.log_softmax(classes.scores, classes.axis)
+    if given.shape != logs.shape or not given.dtype.is_floating_point:
+        loss = classes.loss(logs, target, ignore_index, reduction, label_smoothing)
+        return result(loss, input, target)
+    if ignore_index >= 0:
+        raise ValueError("ignore_index needs class numbers as the target, not probabilities")
+    wanted = widen(given) * (1 - label_smoothing) + label_smoothing / classes.count
+    losses = -classes.summed(logs * wanted * classes.weights)
+    return result(reduced(losses, reduction), input, target)
+
+
+def nll_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Tensor:
+    """`input` holds log probabilities, and `target` class numbers."""
+    classes = _Classes(input, weight)
+    return result(
+        classes.loss(widen(classes.scores), target, ignore_index, reduction), input, target
+    )
+
+
+class NLLLoss(WeightedLoss):
+    def __init__(
+        self, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
+    ) -> None:
+        super().__init__(weight, reduction=reduction)
+        self.ignore_index = ignore_index
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return nll_loss(
+            input, target, self.weight, ignore_index=self.ignore_index, reduction=self.reduction
+        )
+
+
+class CrossEntropyLoss(WeightedLoss):
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+    ) -> None:
+        super().__init__(weight, reduction=reduction)
+        self.ignore_index, self.label_smoothing = ignore_index, label_smoothing
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return cross_entropy(
+            input,
+            target,
+            self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+        )
