@@ -1,6 +1,5 @@
 """Reads CSV and its relatives. DuckDB finds the delimiter and the quoting."""
 
-import os
 import re
 import tempfile
 import unicodedata
@@ -16,12 +15,22 @@ from tilegrad.data._errors import InputError, extra
 
 SUFFIXES = ".csv", ".tsv", ".tab"
 MOST_BYTES, MOST_COLUMNS = 256_000_000, 4096
-_LINES_BEFORE_HEADER = 50
+_LINES_BEFORE_HEADER, _DELIMITERS = 50, ",;\t|"
+_QUOTING = "name every column, and put quotes around text that holds the delimiter"
 _APOSTROPHE = "\uffff"
 """Stands in for them, since DuckDB would take all from 'tis to boys' for one quoted cell."""
 
 
-def _cells(text: str, path: Path) -> Iterator[Column]:
+def _fault(text: str, above: int) -> str:
+    header, *lines = text.split("\n")
+    mark = max(_DELIMITERS, key=header.count)
+    for number, line in enumerate(lines, above + 2):
+        if '"' not in line and line.count(mark) > header.count(mark):
+            return f"row {number} has more cells than the header has names"
+    return "its quotes do not pair up, or a row has too many cells"
+
+
+def _cells(text: str, path: Path, above: int) -> Iterator[Column]:
     """Each column, with its name in the first row. Empty lines are no rows."""
     duckdb = extra("duckdb", "tables", "reading a table")
     with tempfile.TemporaryDirectory() as folder, duckdb.connect() as database:
@@ -41,9 +50,8 @@ def _cells(text: str, path: Path) -> Iterator[Column]:
                 [str(copy), *delimiter],
             )
         except duckdb.Error as error:
-            cause = str(error).splitlines()[0].replace(folder + os.sep, "")
             raise InputError(
-                f"cannot read {path} as a table ({cause}); save it again as CSV"
+                f"cannot read {path} as a table: {_fault(text, above)}; {_QUOTING}"
             ) from error
         for name in database.table("cells").columns:
             cells = f"SELECT replace(trim(coalesce({name}, ''), ?), ?, ?) AS x FROM cells"
@@ -54,7 +62,9 @@ def _cells(text: str, path: Path) -> Iterator[Column]:
 def _header_line(text: str, wanted: Sequence[str]) -> int:
     """Of the lines with most of the `wanted` names, the first that is too wide for a title."""
     lines = text[: 1 << 20].split("\n")[:_LINES_BEFORE_HEADER]
-    cells = [[plain_name(x.strip("\"' ")) for x in re.split(r"[,;\t|]", line)] for line in lines]
+    cells = [
+        [plain_name(x.strip("\"' ")) for x in re.split(f"[{_DELIMITERS}]", line)] for line in lines
+    ]
     found = [len(set(map(plain_name, wanted)).intersection(row)) for row in cells]
     widths = [sum(map(bool, row)) * (x == max(found)) for row, x in zip(cells, found, strict=True)]
     least = max(widths) // 2 + 1 if any(found) else 2
@@ -76,15 +86,15 @@ def read(path: Path, wanted: Sequence[str]) -> Table:
     text = unicodedata.normalize("NFC", _text.read(path, "a table", MOST_BYTES))
     text = re.sub(r"\r+\n?", "\n", text.replace("\ufeff", ""))
     text = text.split("\n", above := _header_line(text, wanted))[-1]
-    if max(map(text.partition("\n")[0].count, ",;\t|")) >= MOST_COLUMNS:
+    if max(map(text.partition("\n")[0].count, _DELIMITERS)) >= MOST_COLUMNS:
         raise InputError(f"{path} has more than the {MOST_COLUMNS:,} columns that a table may have")
-    columns = [x for x in _cells(text, path) if any(x.values)] if text.strip() else []
+    columns = [x for x in _cells(text, path, above) if any(x.values)] if text.strip() else []
     if not columns:
         raise InputError(f"{path} is empty; give a table with a header, and a row for each sample")
     if not (last := columns[-1]).values[last.codes[0]]:
         raise InputError(
             f"{path}, row {above + 1 + last.present().argmax()} has more cells than the header has "
-            "names; name every column, and put quotes around text that holds the delimiter"
+            f"names; {_QUOTING}"
         )
     filled = np.logical_or.reduce([column.present() for column in columns])
     is_header = np.logical_and.reduce([x.codes == x.codes[0] for x in columns])
