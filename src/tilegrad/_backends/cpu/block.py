@@ -6,7 +6,7 @@ from tilegrad import _lang as tl
 from tilegrad._backends.cpu.registers import Accumulators, RegisterTile
 from tilegrad._graph.dtypes import DType
 from tilegrad._kernels.accumulators import Running
-from tilegrad._kernels.machine import Machine
+from tilegrad._kernels.machine import Machine, ceil_div
 from tilegrad._kernels.matmul.epilogue import Epilogue, Site
 
 LINE = 16
@@ -35,6 +35,21 @@ class Block:
             for column in range(0, tile.columns, LINE):
                 site = self.corner.moved(strip * tile.rows + row, panel * tile.columns + column)
                 self.epilogue.prefetch(site)
+
+    def prefetch_part(
+        self, tile: RegisterTile, strip: tl.Index, panel: tl.Index, part: tl.Index, parts: int
+    ) -> None:
+        """One of so many parts of the same, as straight code for the main loop.
+
+        A core has only about ten lines under way at once. Where the sum is short, asking for all
+        together holds up the multiplication that should hide them.
+        """
+        lines = ceil_div(tile.columns, LINE)
+        each = ceil_div(tile.rows * lines, parts)
+        for number in range(each):
+            row, line = divmod(part * each + number, lines)
+            site = self.corner.moved(strip * tile.rows + row, panel * tile.columns + line * LINE)
+            self.epilogue.prefetch(site)
 
     def finish(self, slot: tl.Index, machine: Machine) -> None:
         """Sweep by rows, as memory runs; or by columns, if their totals must stay in registers."""

@@ -6,6 +6,7 @@ strips of A stream past it. When the block is complete the epilogue sweeps it.
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -115,6 +116,8 @@ class CpuPlan:
             panels = packed or tl.local(DType.float32, feed.chunk * self.columns, "panels")
             a = (RowsCopied if feed.copies_a else RowsInPlace)(feed, corner, self.rows)
 
+            runs = feed.chunk // feed.run
+            spreads = feed.chunks == 1 and runs >= 8
             share = max(1, ceil_div(feed.chunks, self.splits))
             turns = tl.least(max(1, feed.chunks) - split * share, share)
             with tl.loop("chunk", turns) as turn:
@@ -129,12 +132,15 @@ class CpuPlan:
                     with tl.loop("strip", (block.height + (tile.rows - 1)) // tile.rows) as strip:
                         with tl.when(panel.equals(0)):
                             a.prefetch(strip + 2, chunk)
-                        with tl.when(turn >= turns - 1):
+                        with tl.when(not spreads and turn >= turns - 1):
                             block.prefetch(tile, strip, panel)
                         sums = block.tile(tile, strip, panel, resume=turn >= 1)
                         if product.k:
                             start = first_panel + panel * (feed.chunk * tile.columns)
-                            self._walk_chunk(sums, chunk, a, a.strip(strip), (panels, start))
+                            rows = a.strip(strip)
+                            for run in self._walk_chunk(sums, chunk, a, rows, (panels, start)):
+                                if spreads:
+                                    block.prefetch_part(tile, strip, panel, run, runs)
                         sums.store()
             block.finish(slot, self.machine)
         kernel.operations = product.operations
@@ -147,10 +153,12 @@ class CpuPlan:
         a: RowsInPlace | RowsCopied,
         rows: list[tl.Index],
         panel: tuple[tl.Buffer, tl.Index],
-    ) -> None:
+    ) -> Iterator[tl.Index]:
+        """Yields inside the loop over runs, for whatever should be spread among them."""
         feed, run, runs = self.feed, self.feed.run, self.feed.chunk // self.feed.run
         unroll = run if run <= 8 else next(each for each in (4, 3, 5, 7, 2, 1) if run % each == 0)
         with tl.loop("run", tl.least(feed.depth.size // run - chunk * runs, runs)) as number:
+            yield number
             run_start = a.run_start(chunk, number)
             with tl.loop("step", run // unroll) as step:
                 for word in (step * unroll + each for each in range(unroll)):
