@@ -18,7 +18,7 @@ test-slow: .venv/with-test
 # The small OpenCL tests on a simulator, which finds races and compiles far faster than PoCL.
 test-oclgrind: .venv/with-test
 	oclgrind --data-races --max-wgsize 64 --local-mem-size 16384 \
-	    $(PYTEST) -m oclgrind -k opencl $(ARGS)
+	    $(PYTEST) -m oclgrind -k 'opencl and not many' $(ARGS)
 
 # Every case on every device. Run it before a release, and on a GPU.
 test-all: .venv/with-test

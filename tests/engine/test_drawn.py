@@ -17,7 +17,7 @@ from tilegrad._graph.node import apply, cast, reshape, where, widen
 SOME_OR_MANY = pytest.mark.parametrize(
     "examples",
     [
-        pytest.param({"cpu": 8, "other": 3}, id="some", marks=pytest.mark.oclgrind),
+        pytest.param({"cpu": 8, "other": 8}, id="some"),
         pytest.param({"cpu": 100, "other": 12}, id="many", marks=pytest.mark.exhaustive),
     ],
 )
@@ -178,16 +178,19 @@ GRAPHS = st.builds(
 
 
 @SOME_OR_MANY
+@pytest.mark.exhaustive_on("opencl")
 def test_convolutions_of_any_geometry_are_exact(device, examples):
     check_drawn(convolutions(), device, examples, whole=True)
 
 
 @SOME_OR_MANY
+@pytest.mark.oclgrind
 def test_pooling_of_any_geometry_is_exact(device, examples):
     check_drawn(pools(), device, examples, whole=True)
 
 
 @SOME_OR_MANY
+@pytest.mark.oclgrind
 def test_small_graphs_match_the_reference(device, examples):
     check_drawn(GRAPHS, device, examples, whole=False)
 
@@ -210,6 +213,7 @@ UPDATES = {
 
 
 @SOME_OR_MANY
+@pytest.mark.oclgrind
 def test_cells_are_overwritten_only_after_their_last_reader(device, examples):
     def check(drawn):
         size, program = drawn

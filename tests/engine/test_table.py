@@ -15,15 +15,20 @@ from tilegrad._graph.node import apply
 
 # PoCL compiles slowly, so Oclgrind takes the cases that are small enough for it.
 QUICK_ON_OPENCL = {"unary", "take", "reduce_rows", "matmul_odd", "conv_stride_float32"}
+TOO_LONG_FOR_OCLGRIND = "matmul", "dense", "conv", "block", "pooled", "reduce_split", "largest_with"
 
 
 def _parameter(name):
     marks = [pytest.mark.slow] if CASES[name].large else []
-    if name not in QUICK_ON_OPENCL:
-        marks.append(pytest.mark.exhaustive_on("opencl") if marks else pytest.mark.oclgrind)
+    if marks:
+        marks.append(pytest.mark.exhaustive_on("opencl"))
+    elif name not in QUICK_ON_OPENCL:
+        is_long = name.startswith(TOO_LONG_FOR_OCLGRIND)
+        marks.append(pytest.mark.slow_on("opencl") if is_long else pytest.mark.oclgrind)
     return pytest.param(name, marks=marks)
 
 
+@pytest.mark.spread(6)
 @pytest.mark.parametrize("name", [_parameter(name) for name in CASES])
 def test_values_and_gradients_match_the_reference(name, device):
     harness.check(CASES[name].graph(), device)
