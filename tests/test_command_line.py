@@ -96,7 +96,13 @@ def test_runs_are_numbered_and_never_overwritten_unasked(tilegrad):
     assert contents("runs/1") == before
     assert tilegrad(*again, "--overwrite").status == 0
     changed = [name for name, content in contents("runs/1").items() if content != before[name]]
-    assert sorted(changed) == ["curves.png", "metrics.csv", "model.safetensors", "run.json"]
+    assert sorted(changed) == [
+        "checkpoint.safetensors",
+        "curves.png",
+        "metrics.csv",
+        "model.safetensors",
+        "run.json",
+    ]
 
 
 def test_a_full_disk_keeps_the_old_run(tilegrad, monkeypatch):

@@ -12,14 +12,14 @@ from tilegrad._cli._portable import portable
 from tilegrad._tensor.files import write_whole
 from tilegrad.darknet._network import Network
 from tilegrad.data._errors import InputError, listed
-from tilegrad.training import _runs
+from tilegrad.training import _folders, _runs
 
 
 def _darknet(run: _runs.Run, file: Path) -> dict[str, str]:
     if not isinstance(run.model, Network):
         raise InputError(
             f"this run's model is {run.name}, and only one trained from a .cfg has a .weights "
-            f"form; use its {_runs.WEIGHTS}"
+            f"form; use its {_folders.WEIGHTS}"
         )
     darknet.save(run.model, file)
     return {}

@@ -1,23 +1,45 @@
 """`tilegrad train`."""
 
 import contextlib
+import shlex
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from tilegrad._cli import _options as options
 from tilegrad._cli._output import messages, note, say, say_json
 from tilegrad._cli._overview import overview
 from tilegrad._cli._progress import Display, merit
 from tilegrad.distributed import get_rank
+from tilegrad.training import _folders as folders
 from tilegrad.training import _reports as reports
 from tilegrad.training import _runs as runs
 from tilegrad.training._fit import Observer, follow
-from tilegrad.training._placement import Placement
-from tilegrad.training._setup import Job, prepare
-from tilegrad.training._sharing import in_step
+from tilegrad.training._keeper import Keeper, Stopped
+from tilegrad.training._resuming import begin, checkpoint_to_resume
+from tilegrad.training._sharing import in_step, of_first_rank
+
+
+@contextlib.contextmanager
+def _saying_how_to_go_on(keeper: Keeper, folder: Path) -> Iterator[None]:
+    def advice() -> None:
+        if keeper.steps:
+            command = shlex.join(["tilegrad", "train", "--resume", "--out", str(folder)])
+            note(f"The run is kept up to step {keeper.steps}. To go on: {command}")
+
+    if keeper.steps:
+        note(f"Resuming:   {folder}, after step {keeper.steps}")
+    try:
+        yield
+    except Stopped as stop:
+        advice()
+        raise Exit(128 + stop.number) from None
+    except BaseException:
+        advice()
+        raise
 
 
 def train(
@@ -60,7 +82,9 @@ def train(
         list[str] | None,
         Option(metavar="PREFIX", help="Keep these parameters fixed; backbone is all but the head."),
     ] = None,
-    device: options.Device = "auto",
+    device: Annotated[
+        str | None, Option(metavar="D", help="auto (the default), cpu, cuda[:N] or opencl[:N].")
+    ] = None,
     precision: options.Precision = None,
     memory_limit: options.MemoryLimit = None,
     epochs: Annotated[
@@ -70,63 +94,79 @@ def train(
     lr: Annotated[
         float | None, Option(metavar="X", help="The peak learning rate. Default: the recipe.")
     ] = None,
-    seed: Annotated[int, Option(min=0, metavar="N", help="Fixes all that is random.")] = 0,
+    seed: Annotated[
+        int | None, Option(min=0, metavar="N", help="Fixes all that is random. Default: 0.")
+    ] = None,
     augment: Annotated[
         bool | None,
         Option("--augment/--no-augment", help="Shift and flip images. Default: the recipe."),
     ] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on with the run in --out, or the last one in runs/.")
+    ] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a run in --out.")] = False,
     json: options.Json = False,
 ) -> None:
     """Train a model on images, a table or text, and save it as a run."""
-    job = Job(
-        model=model,
-        data=data,
-        valid=valid,
-        label=label,
-        classify=classify,
-        fine_labels=fine_labels,
-        vectors=vectors,
-        weights=weights,
-        partial_weights=partial_weights,
-        freeze=freeze or (),
-        epochs=epochs,
-        batch_size=batch_size,
-        lr=lr,
-        augment=augment,
-        seed=seed,
-    )
+    choices = {
+        "model": model,
+        "data": data,
+        "valid": valid,
+        "label": label,
+        "classify": classify or None,
+        "fine_labels": fine_labels or None,
+        "vectors": vectors,
+        "weights": weights,
+        "partial_weights": partial_weights or None,
+        "freeze": freeze or None,
+        "epochs": epochs,
+        "batch_size": batch_size,
+        "lr": lr,
+        "augment": augment,
+        "seed": seed,
+        "device": device,
+        "precision": precision,
+        "memory_limit": memory_limit,
+    }
+    given = {name: x for name, x in choices.items() if x is not None}
     with contextlib.ExitStack() as stack:
+        saved = None
         with in_step():
-            placement = Placement.choose(device, precision, memory_limit)
             if leads := get_rank() == 0:
-                folder = stack.enter_context(runs.reserved(out, overwrite=overwrite))
-            with messages.status("Reading the data") if leads else contextlib.nullcontext():
-                setup = prepare(job)
-        lesson = setup.lesson
+                out = out or (folders.last_with_checkpoint() if resume else None)
+                folder = stack.enter_context(
+                    folders.reserved(out, overwrite=overwrite, resume=resume)
+                )
+                saved = checkpoint_to_resume(out, given) if resume else None
+        saved = of_first_rank(saved)
+        with in_step(), messages.status("Reading the data") if leads else contextlib.nullcontext():
+            sitting = begin(given, saved)
+        setup, placement, lesson = sitting.setup, sitting.placement, sitting.setup.lesson
+        keeper = Keeper(sitting.checkpoint, folder if leads else None)
         if not leads:
-            follow(lesson, placement, seed, Observer())
+            with contextlib.suppress(Stopped):
+                follow(lesson, placement, sitting.job.seed, Observer(), keeper)
             return
         note(overview(setup, placement))
         display = Display(lesson.recipe.epochs, lesson.train)
-        with display.bar:
-            history = follow(lesson, placement, seed, display)
-
-        figures = {
-            **history.held_out.figures,
-            "samples_per_second": history.samples_per_second,
-            "device": placement.device.name,
-        }
-        record = {
-            **asdict(lesson.recipe),
-            "seed": seed,
-            "precision": placement.precision,
-            **figures,
-        }
-        files = reports.files(history, lesson.valid)
-        saved = runs.save(setup.run, folder, record, overwrite=overwrite, reports=files)
+        with _saying_how_to_go_on(keeper, folder):
+            with display.bar:
+                history = follow(lesson, placement, sitting.job.seed, display, keeper)
+            figures = {
+                **history.held_out.figures,
+                "samples_per_second": history.samples_per_second,
+                "device": placement.device.name,
+            }
+            record = {
+                **asdict(lesson.recipe),
+                "seed": sitting.job.seed,
+                "precision": placement.precision,
+                **figures,
+            }
+            files = reports.files(history, lesson.valid)
+            run = runs.save(setup.run, folder, record, overwrite=overwrite or resume, reports=files)
     if json:
-        say_json({**figures, "run": str(saved)})
+        say_json({**figures, "run": str(run)})
     else:
         score = " ".join(merit(history.held_out))
-        say(f"{score} on held-out {lesson.valid.noun}. The run is in {saved}")
+        say(f"{score} on held-out {lesson.valid.noun}. The run is in {run}")

@@ -61,9 +61,8 @@ class Descent:
         sharing: Sharing | None = None,
     ) -> None:
         self._network, self._recipe, self._schedule = network, recipe, schedule(network.net)
-        self._optimizer = optimizer = _optimizer(network, recipe)
-        self.updates = 0
-        self._set_rate()
+        self.optimizer = optimizer = _optimizer(network, recipe)
+        self.seek(0)
 
         self._sharing = sharing or Sharing(placement.device)
 
@@ -78,9 +77,11 @@ class Descent:
             for parameter in network.parameters():
                 parameter.grad = zeros_like(parameter) if parameter.requires_grad else None
 
-    def _set_rate(self) -> None:
-        rate = self._recipe.lr * self._schedule((self.updates + 1) * self._recipe.pace)
-        for group in self._optimizer.param_groups:
+    def seek(self, updates: int) -> None:
+        """Set the rate for the update that follows so many."""
+        self.updates = updates
+        rate = self._recipe.lr * self._schedule((updates + 1) * self._recipe.pace)
+        for group in self.optimizer.param_groups:
             group["lr"] = rate
 
     def learn(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -91,15 +92,14 @@ class Descent:
         (share * _gain(self._network)).backward()
         if self._recipe.subdivisions == 1:
             average_gradients(self._network.parameters())
-            self._optimizer.step()
-            self._optimizer.zero_grad()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
         return loss, logits
 
     def finish(self) -> None:
         if self._recipe.subdivisions > 1:
             self._apply_sums()
-        self.updates += 1
-        self._set_rate()
+        self.seek(self.updates + 1)
 
 
 class CfgTrainer(EpochLoop):
@@ -118,6 +118,7 @@ class CfgTrainer(EpochLoop):
         feed = placement.feed(images, preprocessing, augment=recipe.augment, length=length)
         super().__init__(network, images, feed, placement, recipe.lr)
         self._descent = Descent(network, recipe, placement, self._sharing)
+        self._optimizer = self._descent.optimizer
         learn, meter = self._descent.learn, self._meter
 
         def step(*arguments: Any) -> None:
@@ -129,6 +130,9 @@ class CfgTrainer(EpochLoop):
     def _sizes(self, epoch: int) -> list[int]:
         left = self._recipe.updates - (epoch - 1) * self._to_an_epoch
         return [self._recipe.batch_size] * min(self._to_an_epoch, left)
+
+    def _seek(self, steps: int) -> None:
+        self._descent.seek(steps)
 
     def _passes(self, batches: Sequence[Array]) -> Sequence[Array]:
         return [part for batch in batches for part in np.split(batch, self._recipe.subdivisions)]

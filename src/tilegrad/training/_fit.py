@@ -1,7 +1,11 @@
 """A whole training run: epochs of training, each followed by a score on held-out data."""
 
-import functools
-from dataclasses import dataclass
+import contextlib
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
 
 from tilegrad import manual_seed, nn
 from tilegrad.darknet._network import Network
@@ -11,6 +15,7 @@ from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.data._rows import Rows
 from tilegrad.distributed import broadcast_state
 from tilegrad.training._cfg_trainer import CfgTrainer
+from tilegrad.training._keeper import Keeper
 from tilegrad.training._lesson import Lesson, plan
 from tilegrad.training._placement import Placement
 from tilegrad.training._scores import Evaluator, History, Score
@@ -47,29 +52,70 @@ class Observer:
         """Called after each epoch."""
 
 
-def follow(lesson: Lesson, placement: Placement, seed: int, observer: Observer) -> History:
-    model, recipe, preprocessing = lesson.model, lesson.recipe, lesson.preprocessing
+def _trainer(lesson: Lesson, placement: Placement) -> EpochLoop:
+    model, recipe = lesson.model, lesson.recipe
     broadcast_state(model.to(placement.device.name))
-    trainer: EpochLoop
     if isinstance(recipe, CfgRecipe):
         assert isinstance(model, Network)
         model.header = model.header._replace(seen=recipe.updates * recipe.batch_size)
-        trainer = CfgTrainer(model, lesson.train, preprocessing, placement, recipe)
-    else:
-        trainer = Trainer(model, lesson.train, preprocessing, placement, recipe)
-    trainer.compile(trainer.batches(seed, 1))
-    evaluator = Evaluator(model, lesson.valid, preprocessing, placement, recipe.pass_size)
-    observer.compiled()
+        return CfgTrainer(model, lesson.train, lesson.preprocessing, placement, recipe)
+    return Trainer(model, lesson.train, lesson.preprocessing, placement, recipe)
 
+
+def _progress(trainer: EpochLoop, history: History) -> dict[str, Any]:
+    return {
+        "steps": trainer.steps,
+        "position": trainer.position,
+        "epochs": [[asdict(score) for score in scores] for scores in history.epochs],
+        "guesses": history.guesses,
+        "state": trainer.state(),
+    }
+
+
+def _take_up(progress: dict[str, Any], trainer: EpochLoop) -> History:
+    """The state is taken out of `progress`, so that the host need not keep it."""
+    trainer.restore(progress.pop("state"), progress["steps"], progress["position"])
+    epochs = [(Score(**trained), Score(**held_out)) for trained, held_out in progress["epochs"]]
+    return History(epochs, progress["guesses"])
+
+
+def follow(
+    lesson: Lesson,
+    placement: Placement,
+    seed: int,
+    observer: Observer,
+    keeper: Keeper | None = None,
+) -> History:
+    trainer, history = _trainer(lesson, placement), History([], np.empty(0))
     manual_seed(seed)
-    epochs = []
-    for epoch in range(1, recipe.epochs + 1):
-        watch = functools.partial(observer.advanced, epoch)
-        trained = trainer.epoch(trainer.batches(seed, epoch), watch)
-        broadcast_state(model)  # Each rank has its own running statistics.
-        epochs.append((trained, evaluator.run()))
-        observer.finished(epoch, *epochs[-1])
-    return History(epochs, evaluator.guesses())
+    if keeper and keeper.earlier:
+        history = _take_up(keeper.earlier, trainer)
+    epochs = range(len(history.epochs) + 1, lesson.recipe.epochs + 1)
+    if not epochs:
+        return history
+    trainer.compile(trainer.batches(seed, epochs[0]))
+    evaluator = Evaluator(
+        lesson.model, lesson.valid, lesson.preprocessing, placement, lesson.recipe.pass_size
+    )
+
+    def watch(so_far: Score) -> None:
+        observer.advanced(len(history.epochs) + 1, so_far)
+        if keeper and keeper.is_due():
+            keeper.keep(_progress(trainer, history))
+
+    with keeper.on_duty() if keeper else contextlib.nullcontext():
+        observer.compiled()
+        for epoch in epochs:
+            trained = trainer.epoch(trainer.batches(seed, epoch), watch)
+            broadcast_state(lesson.model)  # Each rank has its own running statistics.
+            held_out = evaluator.run()
+            if not math.isfinite(held_out.loss):
+                raise trainer.diverged(f"the held-out loss is {held_out.loss}", trainer.steps)
+            history = History([*history.epochs, (trained, held_out)], evaluator.guesses())
+            if keeper:
+                keeper.keep(_progress(trainer, history))
+            observer.finished(epoch, trained, held_out)
+    return history
 
 
 def fit(

@@ -1,7 +1,6 @@
 """Run folders: a trained model's weights, and all else that is needed to use them."""
 
 import contextlib
-import itertools
 import json
 import tempfile
 import warnings
@@ -20,11 +19,17 @@ from tilegrad.data._encoding import Encoding
 from tilegrad.data._errors import InputError
 from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.models import _designs
-from tilegrad.training import _reports
+from tilegrad.training import _checkpoints, _reports
+from tilegrad.training._folders import (
+    DEFAULT_PARENT,
+    DESCRIPTION,
+    STAGING,
+    WEIGHTS,
+    holds_run,
+    new_folder,
+)
 
 FORMAT = 1
-WEIGHTS, DESCRIPTION = "model.safetensors", "run.json"
-DEFAULT_PARENT = Path("runs")
 _ADVICE = "restore it, or train again"
 
 
@@ -39,46 +44,6 @@ class Run:
     files: Mapping[str, bytes] = field(default_factory=dict)
 
 
-def _holds_run(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (WEIGHTS, DESCRIPTION))
-
-
-def _new_folder(parent: Path) -> Path:
-    """The next number. Making the folder claims it, even against another process."""
-    parent.mkdir(parents=True, exist_ok=True)
-    taken = [int(path.name) for path in parent.iterdir() if path.name.isdecimal()]
-    for number in itertools.count(max(taken, default=0) + 1):
-        with contextlib.suppress(FileExistsError):
-            (parent / str(number)).mkdir()
-            break
-    return parent / str(number)
-
-
-@contextlib.contextmanager
-def reserved(folder: Path | None, *, overwrite: bool) -> Iterator[Path]:
-    """A folder that is known to be writable before training. A new one goes if it stays empty."""
-    if folder and _holds_run(folder) and not overwrite:
-        raise InputError(
-            f"{folder} already holds a run; give another --out, or --overwrite to replace it"
-        )
-    is_new = not (folder and folder.exists())
-    try:
-        folder = folder or _new_folder(DEFAULT_PARENT)
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise InputError(
-            f"cannot write a run to {folder or DEFAULT_PARENT} ({error.strerror}); "
-            "give --out a folder that you can write to"
-        ) from error
-    try:
-        yield folder
-    finally:
-        if is_new:
-            with contextlib.suppress(OSError):
-                folder.rmdir()
-
-
 def save(
     run: Run,
     folder: Path,
@@ -91,8 +56,8 @@ def save(
 
     Returns the folder, which is a numbered one beside it if another run has got there first.
     """
-    if _holds_run(folder) and not overwrite:
-        folder = _new_folder(folder.absolute().parent)
+    if holds_run(folder) and not overwrite:
+        folder = new_folder(folder.absolute().parent)
     description: dict[str, Any] = {
         "format": FORMAT,
         "model": run.name,
@@ -107,15 +72,16 @@ def save(
     files = {**run.files, **(reports or {})}
     files[DESCRIPTION] = f"{json.dumps(description, indent=2)}\n".encode()
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
+    with tempfile.TemporaryDirectory(prefix=STAGING, dir=folder) as staging:
         tg.save(run.model.state_dict(), Path(staging, WEIGHTS))
         for name, content in files.items():
             write_whole(Path(staging, name), content)
-        if _holds_run(folder):  # Its pictures would describe another model.
+        if holds_run(folder):  # Its pictures would describe another model.
             for name in _reports.NAMES:
                 (folder / name).unlink(missing_ok=True)
         for name in WEIGHTS, *files:
             Path(staging, name).replace(folder / name)
+    (folder / _checkpoints.PREVIOUS).unlink(missing_ok=True)
     return folder
 
 
@@ -124,6 +90,10 @@ def _description(folder: Path) -> Iterator[Mapping[str, Any]]:
     """What goes wrong while it is being used is put down to the file."""
     for name in DESCRIPTION, WEIGHTS:
         if not (folder / name).is_file():
+            if _checkpoints.exists(folder):
+                raise InputError(
+                    f"{folder} is not finished; go on with: tilegrad train --resume --out {folder}"
+                )
             raise InputError(
                 f"{folder} is not a run: it has no {name}; give a folder that "
                 f"`tilegrad train` wrote, such as {DEFAULT_PARENT / '1'}"

@@ -23,7 +23,7 @@ from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.data._samples import Samples
 from tilegrad.models._catalogue import logits_of
 from tilegrad.training._placement import Placement, compile_ahead
-from tilegrad.training._sharing import Sharing
+from tilegrad.training._sharing import Sharing, of_each_rank
 
 
 @dataclass(frozen=True)
@@ -81,15 +81,29 @@ class Meter:
     """With `sharing`, it adds up over all ranks, which must then read it together."""
 
     def __init__(self, device: Device, samples: Samples, sharing: Sharing | None = None) -> None:
-        self._sharing = sharing
-        self._loss, self._correct = Cell(device, (), DType.float32), Cell(device, (), DType.int32)
+        self._sharing, self._loss = sharing, Cell(device, (), DType.float32)
+        self._correct, self._sound = (Cell(device, (), DType.int32) for _ in range(2))
         self._classified, self._unit = bool(samples.classes), samples.label_unit
         self._began = 0.0
 
-    def restart(self) -> None:
-        for cell in self._loss, self._correct:
-            cell.load(np.zeros(()))
-        self._began = time.perf_counter()
+    def restart(self, loss: float = 0, correct: int = 0, seconds: float = 0) -> None:
+        """From nothing, or from what `totals` gave."""
+        if self._sharing and self._sharing.rank:
+            loss = correct = 0
+        for cell, value in (self._loss, loss), (self._correct, correct), (self._sound, 0):
+            cell.load(np.array(value))
+        self._began = time.perf_counter() - seconds
+
+    def totals(self) -> dict[str, Any]:
+        loss, correct = (Tensor._holding(x).item() for x in (self._loss, self._correct))
+        if self._sharing:
+            loss, correct = self._sharing.total(loss, correct)
+        return {"loss": loss, "correct": int(correct), "seconds": time.perf_counter() - self._began}
+
+    def sound_passes(self) -> int:
+        """How many were added since the restart, before the loss stopped being finite."""
+        own = Tensor._holding(self._sound).item()
+        return int(min(of_each_rank(own)) if self._sharing else own)
 
     def add(self, mean_loss: Tensor, logits: Tensor, labels: Tensor) -> None:
         parts = {self._loss: mean_loss * labels.shape[0]}
@@ -97,6 +111,7 @@ class Meter:
             parts[self._correct] = (logits.argmax(1) == labels).sum()
         if self._sharing:
             parts = {cell: self._sharing.counted(part) for cell, part in parts.items()}
+        parts[self._sound] = (Tensor._holding(self._loss) + parts[self._loss]).abs() < math.inf
         effects.write({cell: effects.read(cell) + part._read() for cell, part in parts.items()})
 
     def read(self, samples: int) -> Score:

@@ -1,7 +1,9 @@
 """How the ranks that mpiexec started share a run. With one rank, nothing here does anything."""
 
 import contextlib
+import pickle
 from collections.abc import Iterator
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,6 +17,8 @@ from tilegrad.distributed import get_rank, get_world_size
 
 LEAST_SHARE = 2
 """Batch norm cannot train on fewer samples."""
+
+_T = TypeVar("_T")
 
 
 class Sharing:
@@ -49,6 +53,21 @@ class Sharing:
     def total(self, *numbers: float) -> list[float]:
         """Sums over the ranks."""
         return ranks.total(*numbers) if (ranks := world()) else list(numbers)
+
+
+def of_each_rank(number: float) -> list[float]:
+    if (ranks := world()) is None:
+        return [number]
+    return ranks.total(*(number * (rank == ranks.rank) for rank in range(ranks.size)))
+
+
+def of_first_rank(thing: _T) -> _T:
+    if (ranks := world()) is None:
+        return thing
+    own = np.frombuffer(bytearray(pickle.dumps(thing)), np.uint8)
+    size = int(of_each_rank(own.size)[0])
+    ranks.broadcast(content := np.empty(size, np.uint8) if ranks.rank else own)
+    return pickle.loads(content.data) if ranks.rank else thing
 
 
 @contextlib.contextmanager

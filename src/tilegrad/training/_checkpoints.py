@@ -1,0 +1,100 @@
+"""A run's checkpoint, and the one before it, which stands in if the latest is damaged."""
+
+import warnings
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tilegrad as tg
+from tilegrad.data._errors import InputError
+
+FORMAT = 1
+LATEST, PREVIOUS = NAMES = "checkpoint.safetensors", "checkpoint.previous.safetensors"
+STAGED = ".checkpoint.partial"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """`choices` are the user's, typed in the folder `started_in`. `identity` is what they led to
+    and no later sitting may change. `tuned` holds the plans in use on `hardware`.
+
+    `progress` is None until something has been learned.
+    """
+
+    choices: Mapping[str, Any]
+    started_in: str
+    identity: Mapping[str, Any]
+    hardware: str
+    tuned: Mapping[str, str]
+    progress: dict[str, Any] | None = None
+
+
+def _checksum(thing: object, so_far: int = 0) -> int:
+    if isinstance(thing, np.ndarray):
+        return zlib.crc32(thing.tobytes(), _checksum((thing.shape, thing.dtype.name), so_far))
+    if isinstance(thing, Mapping | list | tuple):
+        for part in thing.items() if isinstance(thing, Mapping) else thing:
+            so_far = _checksum(part, so_far)
+        return so_far
+    return zlib.crc32(str(thing).encode("unicode_escape"), so_far)
+
+
+def exists(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in NAMES)
+
+
+def write(checkpoint: Checkpoint, folder: Path) -> None:
+    """At every moment the folder holds a whole checkpoint, if it held one before."""
+    fields = vars(checkpoint)
+    try:
+        tg.save({"format": FORMAT, "crc32": _checksum(fields), **fields}, folder / STAGED)
+        if (folder / LATEST).exists():
+            (folder / LATEST).replace(folder / PREVIOUS)
+        (folder / STAGED).replace(folder / LATEST)
+    finally:
+        (folder / STAGED).unlink(missing_ok=True)
+
+
+def withdraw(folder: Path) -> None:
+    """Drop the latest checkpoint. The one before it takes its place."""
+    (folder / LATEST).unlink(missing_ok=True)
+    if (folder / PREVIOUS).exists():
+        (folder / PREVIOUS).replace(folder / LATEST)
+
+
+def _whole(path: Path) -> Checkpoint | None:
+    try:
+        content = tg.load(path)
+    except (ValueError, FileNotFoundError):
+        return None
+    match content:
+        case {"format": int(version)} if version > FORMAT:
+            raise InputError(
+                f"{path} has format {version}, and this tilegrad reads format {FORMAT}; "
+                "upgrade tilegrad"
+            )
+        case {"format": 1, "crc32": int(crc), **fields} if crc == _checksum(fields):
+            return Checkpoint(**{str(name): x for name, x in fields.items()})
+    return None
+
+
+def read(folder: Path) -> Checkpoint | None:
+    """The newest that is whole, or None if the folder has none at all."""
+    if not exists(folder):
+        return None
+    if latest := _whole(folder / LATEST):
+        return latest
+    damaged = [folder / name for name in NAMES if (folder / name).exists()]
+    if not (previous := _whole(folder / PREVIOUS)):
+        raise InputError(
+            f"{damaged[0]} is damaged, and there is no earlier checkpoint to go back to; "
+            "restore it, or start again with --overwrite in place of --resume"
+        )
+    if len(damaged) > 1:
+        warnings.warn(f"{damaged[0]} is damaged; going on from the one before it", stacklevel=2)
+    withdraw(folder)
+    return previous

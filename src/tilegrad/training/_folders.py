@@ -1,0 +1,106 @@
+"""Finds and claims the folder that a run is written to."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from tilegrad.data._errors import InputError
+from tilegrad.training import _checkpoints
+
+WEIGHTS, DESCRIPTION = "model.safetensors", "run.json"
+STAGING = ".saving-"
+DEFAULT_PARENT = Path("runs")
+
+
+def holds_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (WEIGHTS, DESCRIPTION))
+
+
+def _numbered(parent: Path) -> list[Path]:
+    found = (path for path in parent.glob("*") if path.name.isdecimal())
+    return sorted(found, key=lambda path: int(path.name))
+
+
+def new_folder(parent: Path) -> Path:
+    """The next number. Making the folder claims it, even against another process."""
+    parent.mkdir(parents=True, exist_ok=True)
+    taken = _numbered(parent)
+    for number in itertools.count(int(taken[-1].name) + 1 if taken else 1):
+        with contextlib.suppress(FileExistsError):
+            (parent / str(number)).mkdir()
+            break
+    return parent / str(number)
+
+
+def last_with_checkpoint() -> Path | None:
+    return next(filter(_checkpoints.exists, reversed(_numbered(DEFAULT_PARENT))), None)
+
+
+@contextlib.contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """The system drops the lock however the process ends. Some file systems have no locks."""
+    with contextlib.ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            with contextlib.suppress(OSError):
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise InputError(
+                        f"another process is training in {folder}; stop it, or give another --out"
+                    ) from None
+        yield
+
+
+def _sweep(folder: Path) -> None:
+    """Remove the half-written files of a process that was killed."""
+    for path in folder.glob(f".{'[0-9a-f]' * 16}.partial"):
+        path.unlink()
+    for path in folder.glob(f"{STAGING}*"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _check_unused(folder: Path, *, resume: bool) -> None:
+    is_resumable = _checkpoints.exists(folder)
+    if resume and holds_run(folder) and not is_resumable:
+        raise InputError(
+            f"{folder} holds a finished run with no checkpoint; "
+            f"to train it further, give --weights {folder} and another --out"
+        )
+    if not resume and (holds_run(folder) or is_resumable):
+        raise InputError(
+            f"{folder} already holds a run; give another --out, "
+            f"{'--resume to go on with it, ' * is_resumable}or --overwrite to replace it"
+        )
+
+
+@contextlib.contextmanager
+def reserved(folder: Path | None, *, overwrite: bool, resume: bool) -> Iterator[Path]:
+    """A folder that is known to be writable before training. A new one goes if it stays empty."""
+    is_new = not (folder and folder.exists())
+    try:
+        folder = folder or new_folder(DEFAULT_PARENT)
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(
+            f"cannot write a run to {folder or DEFAULT_PARENT} ({error.strerror}); "
+            "give --out a folder that you can write to"
+        ) from error
+    with _alone_in(folder):
+        try:
+            if not overwrite:
+                _check_unused(folder, resume=resume)
+            _sweep(folder)
+            yield folder
+        finally:
+            if is_new:
+                with contextlib.suppress(OSError):
+                    folder.rmdir()

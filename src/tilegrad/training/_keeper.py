@@ -1,0 +1,98 @@
+"""When checkpoints are written: after each epoch, every few minutes, and on a signal to stop."""
+
+import contextlib
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tilegrad.training import _checkpoints as checkpoints
+from tilegrad.training._checkpoints import Checkpoint
+from tilegrad.training._sharing import of_each_rank
+
+SECONDS_BETWEEN_CHECKPOINTS = 180
+
+
+class Stopped(Exception):
+    """Training has ended early, because the signal `number` asked it to."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+class Keeper:
+    """Keeps a run's progress in its folder. All ranks act together, and only one has a folder.
+
+    `earlier` is the progress to go on from, and `steps` the updates in the last checkpoint.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, folder: Path | None) -> None:
+        self._outline, self._folder = replace(checkpoint, progress=None), folder
+        self.earlier = checkpoint.progress
+        self.steps: int = checkpoint.progress["steps"] if checkpoint.progress else 0
+        self._last_tried = time.monotonic()
+        self._signal = 0
+
+    @contextlib.contextmanager
+    def on_duty(self) -> Iterator[None]:
+        """A new run's choices are kept from the start, unless it fails before it has progress."""
+        announced = not self.steps and self._write(self._outline)
+        try:
+            with self._catching_signals():
+                yield
+        except Exception:
+            if self._folder and announced and not self.steps:
+                checkpoints.withdraw(self._folder)
+            raise
+
+    @contextlib.contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        """The first is only noted, and a second has its usual effect."""
+        usual: dict[int, Any] = {}
+
+        def restore() -> None:
+            for number, handler in usual.items():
+                signal.signal(number, handler)
+
+        def note(number: int, frame: object) -> None:
+            self._signal = number
+            restore()
+
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.SIGINT, signal.SIGTERM:
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    usual[number] = signal.signal(number, note)
+        try:
+            yield
+        finally:
+            restore()
+
+    def is_due(self) -> bool:
+        waited = time.monotonic() - self._last_tried
+        return any(of_each_rank(self._signal or waited >= SECONDS_BETWEEN_CHECKPOINTS))
+
+    def keep(self, progress: dict[str, Any]) -> None:
+        if self._write(replace(self._outline, progress=progress)):
+            self.steps = progress["steps"]
+        if number := int(max(of_each_rank(self._signal))):
+            raise Stopped(number)
+
+    def _write(self, checkpoint: Checkpoint) -> bool:
+        """Training outlives a failure, since there may be room again by its end."""
+        try:
+            if self._folder:
+                checkpoints.write(checkpoint, self._folder)
+        except OSError as error:
+            warnings.warn(
+                f"cannot write a checkpoint to {self._folder} ({error.strerror or error}); "
+                "make room there. Training goes on, and earlier checkpoints are safe",
+                stacklevel=1,
+            )
+            return False
+        finally:
+            self._last_tried = time.monotonic()
+        return bool(self._folder)
