@@ -61,6 +61,17 @@ def test_a_training_step_compiles_to_vector_instructions(name, monkeypatch):
         assert name == "avx512" or "%zmm" not in assembly
 
 
+@pytest.mark.parametrize("name", ["avx512", "avx2"])
+def test_a_main_loop_keeps_its_sums_in_registers(name, monkeypatch):
+    monkeypatch.setattr(registry.device("cpu"), "target", CpuTarget(SETS[name], cores=2))
+    operands = np.zeros((2, 1020, 1024), np.float32)
+    source = tg.compile(lambda a, b: a @ b.T).plan(*operands).launches[-1].source
+    assembly = jit.code_generator(SETS[name]).emit_assembly(jit.prepared(source, SETS[name]))
+    block = max(assembly.split("\n.LBB"), key=lambda each: each.count("vfmadd"))
+    loop = block[: block.rindex("vfmadd")]
+    assert loop.count("vfmadd") >= 90 and not re.findall(r"mm.*%rsp|%rsp.*mm", loop)
+
+
 @pytest.fixture(scope="module", params=[("avx512", 1), ("avx2", 64), ("neon", 6)], ids=str)
 def other_cpu(request):
     """The host, with the tiles of an instruction set and work cut up for a number of cores."""

@@ -57,6 +57,10 @@ def _literal(register: Register) -> str:
     return str((register.constant + half) % (2 * half) - half)
 
 
+# Tuned for Intel's cores, LLVM hoists loads until a main loop's sums no longer fit in registers.
+_ATTRIBUTES = '"min-legal-vector-width"="512" "prefer-vector-width"="512" "tune-cpu"="generic"'
+
+
 class LlvmPrinter:
     def __init__(self, kernel: ir.Kernel) -> None:
         self.kernel = kernel
@@ -93,7 +97,7 @@ class LlvmPrinter:
                 f"  call void @body({parameters})",
                 "  ret void\n}\n",
                 *sorted(self.declarations),
-                'attributes #0 = { "min-legal-vector-width"="512" "prefer-vector-width"="512" }\n',
+                f"attributes #0 = {{ {_ATTRIBUTES} }}\n",
             ]
         )
 
