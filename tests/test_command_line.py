@@ -207,7 +207,7 @@ def test_with_no_arguments_it_learns_the_sample(tmp_path):
     assert in_a_process("train", "--out", tmp_path)["accuracy"] >= 0.85
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_lenet_learns_fashion_mnist(tmp_path):
     if not _fashion.INSTALLED.is_dir():
         pytest.skip("needs Debian's dataset-fashion-mnist")

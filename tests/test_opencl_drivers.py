@@ -1,6 +1,7 @@
 """OpenCL devices that are not at hand: their property records, and their limits on a simulator."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -11,8 +12,8 @@ import pytest
 
 import tilegrad as tg
 from tilegrad._backends import registry
-from tilegrad._backends.opencl.device import OpenClTarget
 from tilegrad._backends.opencl.hardware import machine_of
+from tilegrad._backends.opencl.target import OpenClTarget
 from tilegrad._compiler.program import compile_request
 from tilegrad._diagnostics import families
 from tilegrad._diagnostics.choices import main_loop, products_of
@@ -42,6 +43,14 @@ RECORDS = {
     "unknown": record(0x1234, 1, 48, 16),
 }
 
+NOT_PORTABLE = "|".join(
+    [
+        r"double|\bhalf\d*\b|sub_group|atom(?:ic)?_|EXTENSION|asm",
+        r"\b\d+(?:\.\d*|(?=e))(?:e[-+]?\d+)?(?![\d.ef])",  # A float with no suffix.
+        r"(?m:^ {3,}__local \w+ \w+\[)",  # A local array in an inner scope.
+    ]
+)
+
 
 @pytest.mark.parametrize("name", RECORDS)
 def test_kernels_keep_within_what_a_device_reports(name, monkeypatch):
@@ -58,6 +67,7 @@ def test_kernels_keep_within_what_a_device_reports(name, monkeypatch):
             assert step.kernel.threads <= (64 if name == "mali" else properties.max_work_group_size)
             assert step.kernel.local_bytes <= properties.local_mem_size
             assert 16 * len(step.kernel.buffers) <= 1024
+            assert re.findall(NOT_PORTABLE, re.sub("//.*", "", step.source)) == []
     assert loops == {"direct" if name == "mali" else "simt"}
 
 
@@ -83,6 +93,46 @@ def test_no_family_races_or_strays_under_small_limits(threads, tmp_path):
     assert "Oclgrind" in report["description"]
     assert (report["machine"]["threads"], report["machine"]["local_bytes"]) == (threads, 16384)
     assert report["passed"]
+    assert (tmp_path / "log").read_text()[:2000] == ""
+
+
+TRAINING = """
+import sys
+from dataclasses import replace
+import numpy as np
+import tilegrad as tg
+from tilegrad import nn, optim
+from tilegrad._backends import registry
+
+target = registry.device("opencl").target
+target.machine = replace(target.machine, fast_local_memory=sys.argv[1] == "simt")
+
+def train(device):
+    tg.manual_seed(0)
+    layers = nn.Linear(5, 9, False), nn.BatchNorm1d(9), nn.Dropout(), nn.Linear(9, 3)
+    model = nn.Sequential(*layers).to(device)
+    optimizer = optim.AdamW(model.parameters(), 0.1)
+
+    @tg.compile
+    def step(inputs, labels):
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(model(inputs), labels)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        return loss
+
+    batch = np.random.default_rng(0).standard_normal((70, 5), np.float32), np.arange(70) % 3
+    return [step(*batch).item() for _ in range(3)]
+
+np.testing.assert_allclose(train("opencl"), train("cpu"), rtol=1e-4)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("threads", "loop"), [(256, "simt"), (64, "direct"), (1, "direct")])
+def test_updates_in_place_do_not_race(threads, loop, tmp_path):
+    simulated(["-c", TRAINING, loop], tmp_path / "log", threads)
     assert (tmp_path / "log").read_text()[:2000] == ""
 
 

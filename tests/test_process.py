@@ -1,12 +1,16 @@
 """The disk cache, fork, Ctrl-C and idle threads. Each test starts processes of its own."""
 
+import errno
 import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+
+from tilegrad._backends import cache
 
 PRODUCT = """
 import sys
@@ -93,8 +97,10 @@ def run(script, device="cpu", **environment):
     return done.stderr
 
 
-def entries(cache):
-    return {path: (path.stat().st_ino, path.read_bytes()) for path in (cache / "kernels").iterdir()}
+def entries(folder):
+    return {
+        path: (path.stat().st_ino, path.read_bytes()) for path in (folder / "kernels").iterdir()
+    }
 
 
 @pytest.mark.slow_on("opencl", "cuda")
@@ -115,6 +121,29 @@ def test_a_warm_cache_is_only_read_and_a_damaged_one_is_mended(tmp_path, device)
 def test_a_cache_that_cannot_be_written_only_warns(tmp_path):
     (tmp_path / "file").touch()
     assert "set TILEGRAD_CACHE" in run(PRODUCT, TILEGRAD_CACHE=str(tmp_path / "file"))
+
+
+def test_a_full_disk_leaves_no_part_of_an_entry(tmp_path, monkeypatch):
+    def fill(path, content, write=Path.write_bytes):
+        write(path, content[:9])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setenv("TILEGRAD_CACHE", str(tmp_path))
+    monkeypatch.setattr(Path, "write_bytes", fill)
+    with pytest.warns(UserWarning, match="No space left"):
+        assert cache.cached(lambda: b"a binary", "a source") == b"a binary"
+    assert entries(tmp_path) == {}
+
+
+@pytest.mark.slow
+def test_processes_can_fill_one_cache_together(tmp_path):
+    with ThreadPoolExecutor(3) as threads:
+        errors = threads.map(lambda _: run(PRODUCT, TILEGRAD_CACHE=str(tmp_path)), range(3))
+        assert list(errors) == [""] * 3
+    filled = entries(tmp_path)
+    assert run(PRODUCT, TILEGRAD_CACHE=str(tmp_path)) == ""
+    assert entries(tmp_path) == filled
+    assert not any(path.suffix for path in filled)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")

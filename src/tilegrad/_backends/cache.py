@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -40,9 +39,12 @@ def read(*key: str) -> bytes | None:
 def replace_file(path: Path, content: bytes) -> None:
     """Atomic, so that processes can share the cache."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-        file.write(content)
-    Path(file.name).replace(path)
+    partial = path.with_name(f".{os.urandom(8).hex()}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write(content: bytes, *key: str) -> None:
@@ -52,7 +54,7 @@ def write(content: bytes, *key: str) -> None:
     except OSError as error:
         warnings.warn(
             f"kernels will be compiled again next time: cannot write to {path.parent} "
-            f"({error.strerror}); set TILEGRAD_CACHE to a writable folder",
+            f"({error.strerror}); set TILEGRAD_CACHE to a writable folder with room",
             stacklevel=1,
         )
 

@@ -11,7 +11,7 @@ from tilegrad._compiler.layout import CHANNELS_LAST, cell_order
 from tilegrad._compiler.request import Request, make_request
 from tilegrad._compiler.winograd import winograd
 from tilegrad._diagnostics.choices import main_loop, products_of
-from tilegrad._graph import dtypes, gradients, layers, ops, shapes
+from tilegrad._graph import dtypes, gradients, layers, ops, recurrent, runs, shapes
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, apply, cast, detach, where
 from tilegrad._runtime.storage import Array, Storage, leaf
@@ -96,6 +96,25 @@ def _random(g: Graph) -> list[Node]:
     ]
 
 
+def _runs(g: Graph) -> runs.Runs:
+    """Of 40 rows. One is empty, and there is filler between and after them."""
+    starts, lengths = np.array([[0, 3, 5, 14, 15], [3, 0, 9, 1, 20]])
+    return runs.Runs(g.fixed(starts, DType.int32), g.fixed(lengths, DType.int32), 40)
+
+
+def _ragged(g: Graph) -> list[Node]:
+    x, sequences = g.new(40, 12), _runs(g)
+    gapped, _ = runs.spaced(x, sequences, 3, 2, (1, 1))
+    results = gapped, runs.total(x, sequences), runs.largest(x, sequences)
+    return [node for result in results for node in g.with_gradients(result)]
+
+
+def _scan(g: Graph) -> list[Node]:
+    operands = g.new(40, 4 * 6), g.new(4 * 6, 6) * 0.3, g.new(4 * 6), g.new(5, 2, 6)
+    _, outputs, _ = recurrent.recur(recurrent.LSTM, *operands, _runs(g), reverse=False)
+    return g.with_gradients(outputs)
+
+
 def _passes(g: Graph, weights: ops.Shape, *, stride: int = 1, groups: int = 1) -> list[Node]:
     """A convolution, its input gradient and its weight gradient."""
     x, weight = g.new(2, weights[1] * groups, 11, 9), g.new(*weights, order=cell_order(4))
@@ -160,6 +179,8 @@ def families(device: Device) -> list[Family]:
         Family("windows", _windows),
         Family("gather", _gather),
         Family("random", _random),
+        Family("ragged", _ragged),
+        Family("scan", _scan),
         Family("depthwise", _depthwise),
         Family("winograd", _winograd, tolerance=5e-5),
     ]

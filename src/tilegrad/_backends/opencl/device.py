@@ -1,6 +1,11 @@
 """OpenCL devices, through PyOpenCL. GPUs are numbered first."""
 
+import atexit
+import contextlib
+import ctypes
 import functools
+import os
+import sys
 import warnings
 import weakref
 from collections import defaultdict
@@ -13,13 +18,9 @@ import pyopencl
 
 from tilegrad import _lang as tl
 from tilegrad._backends import cache
-from tilegrad._backends.interface import Device, DeviceError, Replay, Step, Target, TooLarge
+from tilegrad._backends.interface import Device, DeviceError, Replay, Step, TooLarge
 from tilegrad._backends.opencl.hardware import is_gpu, machine_of
-from tilegrad._backends.opencl.printer import MOST_GROUPS, OpenClPrinter
-from tilegrad._kernels.machine import ceil_div
-from tilegrad._kernels.matmul import direct, simt
-from tilegrad._kernels.matmul.epilogue import Plan
-from tilegrad._kernels.matmul.problem import Product
+from tilegrad._backends.opencl.target import OpenClTarget
 
 cl: Any = pyopencl
 
@@ -27,34 +28,27 @@ MOST_QUEUED = 2048
 """Launches in flight. Display drivers reset a GPU whose queue grows too long."""
 
 
-class OpenClTarget(Target):
-    def plans(self, product: Product) -> Sequence[Plan]:
-        if self.machine.fast_local_memory:
-            return simt.plans(product, self.machine)
-        return direct.plans(product, self.machine)
-
-    def source(self, kernel: tl.Kernel) -> str:
-        return OpenClPrinter(kernel).source()
-
-
 class OpenClReplay(Replay):
     """Each launch has a kernel object of its own, which keeps its arguments between runs."""
 
     def __init__(self, device: "OpenClDevice", steps: Sequence[Step], programs: list[Any]) -> None:
         self.device, self.programs = device, programs
-        self.launches = []
+        self.launches: list[tuple[Any, ...]] = []
+        self.owners: list[int] = []
         self.users: defaultdict[int, list[tuple[Any, int]]] = defaultdict(list)
         self.bound: dict[int, Any] = {}
-        for step, program in zip(steps, programs, strict=True):
+        for owner, (step, program) in enumerate(zip(steps, programs, strict=True)):
             kernel = cl.Kernel(program.built, "run")
             device.check_fit(kernel, step.kernel)
             for number, buffer in enumerate(step.kernel.buffers):
                 place = step.places[buffer]
                 self.users[place.slot].append((kernel, 2 * number))
                 kernel.set_arg(2 * number + 1, np.uint32(place.offset // 256))
-            rows, threads = ceil_div(step.kernel.groups, MOST_GROUPS), step.kernel.threads
-            size = ceil_div(step.kernel.groups, rows) * threads, rows
-            self.launches.append((kernel, size, (threads, 1)))
+            threads = step.kernel.threads
+            for groups in device.target.slices(step.kernel):
+                offset = (groups.start * threads,) if groups.start else None
+                self.launches.append((kernel, (len(groups) * threads,), (threads,), offset))
+                self.owners.append(owner)
 
     def bind(self, slot: int, memory: "_Memory") -> None:
         if self.bound.get(slot) is not memory.identity:
@@ -74,7 +68,8 @@ class OpenClReplay(Replay):
         queue = cl.CommandQueue(self.device.context, properties=timed)
         events = [cl.enqueue_nd_range_kernel(queue, *launch) for launch in self.launches]
         queue.finish()
-        return [(event.profile.end - event.profile.start) * 1e-9 for event in events]
+        seconds = [(event.profile.end - event.profile.start) * 1e-9 for event in events]
+        return [float(each) for each in np.bincount(self.owners, seconds)]
 
 
 class _Memory:
@@ -90,14 +85,36 @@ class _Program:
 
 
 class OpenClDevice(Device):
+    target: OpenClTarget
+
     def __init__(self, name: str, handle: Any) -> None:
         super().__init__(name, OpenClTarget(machine_of(handle)))
         self.handle, self.capacity = handle, handle.global_mem_size
         self.context = cl.Context([handle])
-        self.queue = cl.CommandQueue(self.context)
+        self._queue, self._is_forked = cl.CommandQueue(self.context), False
         self._programs: weakref.WeakValueDictionary[str, _Program] = weakref.WeakValueDictionary()
         self._queued, self._milestone = 0, None
         self._uploads: list[Any] = []
+        atexit.register(self._abandon)
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=lambda: setattr(self, "_is_forked", True))
+
+    @property
+    def queue(self) -> Any:
+        if self._is_forked:  # The driver's threads have stayed behind, so a call would hang.
+            raise DeviceError(
+                f"{self.name} was opened before this process was forked; "
+                "start the process with multiprocessing's spawn method"
+            )
+        return self._queue
+
+    def _abandon(self) -> None:
+        """Some drivers crash if work is running or programs are released as the process ends."""
+        if not self._is_forked:
+            with contextlib.suppress(cl.Error):
+                self.synchronize()
+        kept = [self.context, self._queue, *self._programs.values()]
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
 
     def driver(self) -> str:
         return f"{self.handle.platform.version.strip()}, driver {self.handle.driver_version}"
@@ -162,10 +179,18 @@ class OpenClDevice(Device):
         if binary := cache.read(*key):
             try:
                 built = cl.Program(self.context, [handle], [binary]).build()
+                cl.Kernel(built, "run")
                 return _Program(built, key, saved=True)
             except cl.Error:
                 pass  # The driver has changed its mind about its own binary: build it again.
-        return _Program(cl.Program(self.context, source).build(cache_dir=False), key, saved=False)
+        try:
+            built = cl.Program(self.context, source).build(cache_dir=False)
+        except cl.Error as error:
+            raise DeviceError(
+                f"the driver of {self.name} cannot build a kernel; use another device, and report "
+                f"this with the output of `tilegrad check --device {self.name}`. {error}"
+            ) from error
+        return _Program(built, key, saved=False)
 
     def check_fit(self, built: Any, kernel: tl.Kernel) -> None:
         """A driver may allow a kernel fewer threads than the device has, once it is built."""
@@ -178,10 +203,12 @@ class OpenClDevice(Device):
 
 @functools.cache
 def _handles() -> list[Any]:
-    try:
-        handles = [each for platform in cl.get_platforms() for each in platform.get_devices()]
-    except cl.Error:
-        handles = []
+    """One broken driver does not hide the others."""
+    handles = []
+    with contextlib.suppress(cl.Error):
+        for platform in cl.get_platforms():
+            with contextlib.suppress(cl.Error):
+                handles += platform.get_devices()
     if not handles:
         raise DeviceError(
             "no OpenCL driver was found. Install your GPU maker's (on Linux: intel-opencl-icd, "

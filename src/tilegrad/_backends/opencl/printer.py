@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 
 from tilegrad._lang.c_printer import ELEMENTS, CPrinter
-from tilegrad._lang.ir import Buffer
-
-MOST_GROUPS = 65535
-"""Some drivers take no more along one dimension, so larger launches use two."""
+from tilegrad._lang.ir import Buffer, Kernel
 
 
 class OpenClPrinter(CPrinter):
-    """Each buffer comes as a memory object and an offset, in units of 256 bytes."""
+    """Each buffer comes as a memory object and an offset, in units of 256 bytes.
+
+    A kernel that runs `in_slices` finds a slice's first group in the launch's global offset.
+    """
 
     barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
     prelude = """\
@@ -23,6 +23,10 @@ uint to_bfloat16(float x) {
 uint pack_bfloat16(float low, float high) { return to_bfloat16(low) | to_bfloat16(high) << 16; }
 """
 
+    def __init__(self, kernel: Kernel, *, in_slices: bool) -> None:
+        super().__init__(kernel)
+        self.in_slices = in_slices
+
     def opening(self) -> Iterator[str]:
         kernel = self.kernel
         names = [self.names[buffer] for buffer in kernel.buffers]
@@ -31,10 +35,9 @@ uint pack_bfloat16(float low, float high) { return to_bfloat16(low) | to_bfloat1
         yield f"void run({','.join(parameters)}) {{"
         if kernel.locals:
             yield f"  __local uint4 scratch[{-(-kernel.local_bytes // 16)}];"
-        yield "  const int group = get_group_id(1) * get_num_groups(0) + get_group_id(0);"
+        first = f"get_global_offset(0) / {kernel.threads} + " * self.in_slices
+        yield f"  const int group = {first}get_group_id(0);"
         yield "  const int thread = get_local_id(0);"
-        if kernel.groups > MOST_GROUPS:
-            yield f"  if (group >= {kernel.groups}) return;"
         for buffer, name in self.names.items():
             pointer = self.pointer(buffer, ELEMENTS[buffer.dtype])
             if buffer.local_at is None:
