@@ -68,18 +68,16 @@ def withdraw(folder: Path) -> None:
 
 def _whole(path: Path) -> Checkpoint | None:
     try:
-        content = tg.load(path)
-    except (ValueError, FileNotFoundError):
+        fields = dict(tg.load(path))
+    except (ValueError, TypeError, FileNotFoundError):
         return None
-    match content:
-        case {"format": int(version)} if version > FORMAT:
-            raise InputError(
-                f"{path} has format {version}, and this tilegrad reads format {FORMAT}; "
-                "upgrade tilegrad"
-            )
-        case {"format": 1, "crc32": int(crc), **fields} if crc == _checksum(fields):
-            return Checkpoint(**{str(name): x for name, x in fields.items()})
-    return None
+    version, crc = fields.pop("format", None), fields.pop("crc32", None)
+    if isinstance(version, int) and version > FORMAT:
+        raise InputError(
+            f"{path} has format {version}, and this tilegrad reads format {FORMAT}; "
+            "upgrade tilegrad"
+        )
+    return Checkpoint(**fields) if crc == _checksum(fields) else None
 
 
 def read(folder: Path) -> Checkpoint | None:
