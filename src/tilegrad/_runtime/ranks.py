@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from tilegrad._backends import registry
-from tilegrad._backends.cpu.pool import usable_cores
 from tilegrad._backends.interface import DeviceError
 from tilegrad._runtime.storage import Array
 
@@ -28,6 +27,8 @@ class World:
     """`local_rank` counts among the ranks of one machine."""
 
     def __init__(self, mpi: Any) -> None:
+        from tilegrad._backends.cpu.pool import usable_cores
+
         self._mpi, self._all = mpi, mpi.COMM_WORLD.Dup()
         self.rank: int = self._all.rank
         self.size: int = self._all.size
