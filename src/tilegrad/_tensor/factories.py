@@ -13,7 +13,7 @@ from tilegrad._graph.ops import Shape
 from tilegrad._runtime import effects
 from tilegrad._runtime.storage import Array, Storage, leaf
 from tilegrad._runtime.trace import active_trace, refuse_while_tracing
-from tilegrad._tensor import exchange
+from tilegrad._tensor import dlpack
 from tilegrad._tensor.core import checked_dtype, integers
 from tilegrad._tensor.devices import Generator, HostRandom, home
 from tilegrad._tensor.tensor import Tensor
@@ -84,7 +84,7 @@ def from_dlpack(ext_tensor: Any, *, device: str | None = None, copy: bool | None
     tilegrad never writes to that memory, but sees what its owner writes there.
     """
     refuse_while_tracing("an array is imported", "Pass the tensor as an argument.")
-    shared = Tensor._holding(leaf(exchange.borrow(ext_tensor, copy)))
+    shared = Tensor._holding(leaf(dlpack.borrow(ext_tensor, copy)))
     if (moved := shared.to(device)) is not shared and copy is False:
         raise BufferError(f"the array is on {shared.device}, and only a copy can be on {device}")
     return moved

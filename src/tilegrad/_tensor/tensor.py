@@ -7,19 +7,19 @@ from typing import Any, Self
 import numpy as np
 
 from tilegrad._backends.interface import Device
-from tilegrad._graph.dtypes import DType, to_numpy
+from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, cast, detach, with_derivative
 from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.context import Context
 from tilegrad._runtime.storage import Array, Storage, leaf
 from tilegrad._runtime.trace import active_trace
-from tilegrad._tensor import exchange
 from tilegrad._tensor.core import checked_dtype, integers, result
 from tilegrad._tensor.devices import named
 from tilegrad._tensor.grad_mode import no_grad
 from tilegrad._tensor.indexing import Indexing
 from tilegrad._tensor.ordering import Ordering
+from tilegrad._tensor.sharing import Sharing
 from tilegrad._tensor.shorthands import Shorthands
 
 
@@ -46,7 +46,7 @@ def _carried(x: Node, source: Device, target: Device) -> Node:
     return with_derivative(there, [x], lambda g: [_carried(detach(g), target, source)])
 
 
-class Tensor(Shorthands, Indexing, Ordering):
+class Tensor(Shorthands, Indexing, Ordering, Sharing):
     """An array on a device. Make one with `tg.tensor` or a factory such as `tg.zeros`."""
 
     def __init__(self, *data: Any) -> None:
@@ -166,37 +166,6 @@ class Tensor(Shorthands, Indexing, Ordering):
             )
         value = self._download().item()
         return builtins.float(value) if self.is_floating_point() else value
-
-    def __array__(self, dtype: Any = None, copy: builtins.bool | None = None) -> Array:
-        """A copy or, with `copy=False`, a read-only view of the present values."""
-        if copy is not False:
-            return np.asarray(self._download(), dtype)
-        if self.device != "cpu":
-            raise ValueError(f"NumPy can only copy from {self.device}; leave out copy=False")
-        view = exchange.described((value := self._snapshot()).data, value)
-        return np.asarray(view.view(to_numpy(self.dtype)), dtype, copy=False)
-
-    def __dlpack_device__(self) -> tuple[builtins.int, builtins.int]:
-        return exchange.device_code(self._device)
-
-    def __dlpack__(
-        self,
-        *,
-        stream: object = None,
-        max_version: tuple[builtins.int, builtins.int] | None = None,
-        dl_device: tuple[builtins.int, builtins.int] | None = None,
-        copy: builtins.bool | None = None,
-    ) -> Any:
-        """The present values, for good. The device finishes its work, so any `stream` may read."""
-        storage = (value := self._snapshot()).data
-        if dl_device in (None, self.__dlpack_device__()):
-            storage = storage.copy() if copy else storage
-        elif dl_device == exchange.HOST and copy is not False:
-            storage = Storage.of(storage.download(), named("cpu"))
-        else:
-            raise BufferError(f"the tensor is on {self.device}; move it with .to() first")
-        is_copy = storage is not value.data
-        return exchange.lend(storage, storage if is_copy else value, max_version, is_copy=is_copy)
 
     def __bool__(self) -> builtins.bool:
         return builtins.bool(self.item())

@@ -15,7 +15,7 @@ from tilegrad._runtime.storage import Array
 from tilegrad._runtime.trace import active_trace, refuse_while_tracing
 from tilegrad._tensor.tensor import Tensor, destination
 from tilegrad._trace.surroundings import Tracked
-from tilegrad.nn._hooks import Hooks, RemovableHandle
+from tilegrad.nn._hooks import Hooked
 from tilegrad.nn._parameter import Parameter, check_state_dtype
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -51,7 +51,7 @@ def _rebind(cell: Cell, value: Node) -> None:
     effects.write({cell: value})
 
 
-class Module(Tracked):
+class Module(Hooked, Tracked):
     """Subclass it, assign parameters and modules as attributes, and define `forward`."""
 
     training: bool
@@ -59,12 +59,10 @@ class Module(Tracked):
     _buffers: dict[str, Tensor | None]
     _modules: dict[str, "Module | None"]
     _unsaved_buffers: set[str]
-    _forward_pre_hooks: Hooks
-    _forward_hooks: Hooks
 
     def __init__(self) -> None:
         vars(self).update({name: {} for name in _REGISTRIES}, training=True, _unsaved_buffers=set())
-        vars(self).update(_forward_pre_hooks={}, _forward_hooks={})
+        super().__init__()
 
     def _undefined_forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} cannot be called: define its forward()")
@@ -73,21 +71,7 @@ class Module(Tracked):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._join_trace()
-        for hook in list(self._forward_pre_hooks.values()):
-            if (changed := hook(self, args)) is not None:
-                args = changed if isinstance(changed, tuple) else (changed,)
-        output = self.forward(*args, **kwargs)
-        for hook in list(self._forward_hooks.values()):
-            output = output if (changed := hook(self, args, output)) is None else changed
-        return output
-
-    def register_forward_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        """`hook(module, inputs)` may return other inputs."""
-        return RemovableHandle(self._forward_pre_hooks, hook)
-
-    def register_forward_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        """`hook(module, inputs, output)` may return another output."""
-        return RemovableHandle(self._forward_hooks, hook)
+        return self._forward_between_hooks(args, kwargs)
 
     def _join_trace(self) -> None:
         """Make the active trace depend on this module's attributes."""
