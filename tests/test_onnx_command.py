@@ -14,8 +14,9 @@ __all__ = ["tilegrad"]
 
 
 def exported(tilegrad, run):
-    assert "float32 [batch" in tilegrad("export", run, "model.onnx", "--json").json["input"]
+    described = tilegrad("export", run, "model.onnx", "--json").json["input"]
     session = onnxruntime.InferenceSession("model.onnx")
+    assert f"[{session.get_inputs()[0].shape[0]}" in described
     return session, session.get_modelmeta().custom_metadata_map
 
 
@@ -63,3 +64,16 @@ def test_tables(label, tilegrad):
         assert_same(outputs, metadata, predictions)
     else:
         assert outputs[:, 0] == pytest.approx([x["value"] for x in predictions], abs=0.01)
+
+
+@pytest.mark.slow
+def test_texts_of_any_length(tilegrad):
+    Path("t.txt").write_text("good a fine day\nbad a poor night\n" * 5)
+    options = "--epochs", 1, "--out", "run", "--device", "cpu"
+    assert tilegrad("train", "textcnn", "--data", "t.txt", *options).status == 0
+    session, metadata = exported(tilegrad, "run")
+    places = {word: place for place, word in enumerate(json.loads(metadata["vocabulary"]))}
+    texts = "Fine", "a poor odd day", "night day a a fine poor day"
+    tokens = [np.array([places.get(word, 0) for word in text.lower().split()]) for text in texts]
+    probabilities = np.concatenate([session.run(None, {"tokens": each})[0] for each in tokens])
+    assert_same(probabilities, metadata, tilegrad("predict", "run", *texts, "--json").json)

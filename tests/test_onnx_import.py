@@ -38,7 +38,9 @@ def training_step(model, optimizer, library=tg):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["resnet18", "mobilenet_v2"])
+@pytest.mark.parametrize(
+    "name", ["resnet18", pytest.param("mobilenet_v2", marks=pytest.mark.exhaustive)]
+)
 def test_pytorchs_networks_match_and_train(name, tmp_path):
     import pytorch_networks
 

@@ -7,17 +7,21 @@ from typing import Any
 import numpy as np
 
 import tilegrad as tg
+import tilegrad.nn.functional as F
+from tilegrad._graph.shapes import iota
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.data._encoding import Encoding
 from tilegrad.data._errors import InputError, extra
 from tilegrad.data._features import Number
 from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.models._catalogue import logits_of
+from tilegrad.models._text import TextCNN
+from tilegrad.nn import Module
 from tilegrad.training._runs import Run
 
 
 class _Pictures:
-    name = "images"
+    name, axis, dtype = "images", "batch", np.float32
 
     def __init__(self, preprocessing: Preprocessing) -> None:
         self.preprocessing, self.shape = preprocessing, preprocessing.shape
@@ -28,21 +32,16 @@ class _Pictures:
             f"cover {width}x{height} pixels and cropped at the centre"
         }
 
-    def normalised(self, images: Tensor) -> Tensor:
+    def logits(self, model: Module, images: Tensor) -> Tensor:
         statistics = self.preprocessing.mean, self.preprocessing.std
         mean, std = (np.reshape(each, (-1, 1, 1)) for each in statistics)
-        return (images - mean) / std
+        return logits_of(model, (images - mean) / std)
 
 
 class _Rows:
-    name = "features"
+    name, axis, dtype = "features", "batch", np.float32
 
     def __init__(self, encoding: Encoding) -> None:
-        if encoding.texts:
-            raise InputError(
-                "this run reads texts of any length, which its ONNX form cannot; use "
-                "`tilegrad predict`, or train an mlp on a table, which reads text as a bag of words"
-            )
         self.features = encoding.features
         self.columns = [
             [x.name] if isinstance(x, Number) else [f"{x.name}={value}" for value in x.values]
@@ -57,7 +56,7 @@ class _Rows:
             "features": json.dumps(names),
         }
 
-    def normalised(self, rows: Tensor) -> Tensor:
+    def logits(self, model: Module, rows: Tensor) -> Tensor:
         parts = []
         for feature, x in zip(self.features, rows.split([*map(len, self.columns)], 1), strict=True):
             if isinstance(feature, Number):
@@ -66,25 +65,58 @@ class _Rows:
                 parts += [missing.float()] * feature.gaps
             else:
                 parts.append(x)
-        return tg.cat(parts, 1)
+        return logits_of(model, tg.cat(parts, 1))
+
+
+class _Text:
+    """ONNX has no ragged batches, so this takes one text, of any length."""
+
+    name, axis, dtype, shape = "tokens", "length", np.int64, ()
+
+    def __init__(self, encoding: Encoding) -> None:
+        self.metadata = {
+            "input": "int64 [length], one text: for each word in lower case, and each punctuation "
+            "mark, its place in the metadata's `vocabulary`, or 0 if it has none",
+            "vocabulary": json.dumps(["", *encoding.vocabulary]),
+        }
+
+    def logits(self, model: Module, tokens: Tensor) -> Tensor:
+        if not isinstance(model, TextCNN) or model.columns is not None:
+            raise ValueError("of the models for text, only a textcnn without other columns can be")
+        x, parts = model.embed(tokens).T[None], []
+        places = Tensor._result(iota(tokens.shape, 0), tokens._device)
+        for conv in model.convs:
+            (width,) = conv.kernel_size
+            counts = (places + width <= len(tokens)) | (places == 0)  # A short text has one window.
+            windows = conv(F.pad(x, (0, width - 1)))
+            parts.append(tg.where(counts, windows, -np.inf).amax(2))
+        logits: Tensor = model.head(tg.cat(parts, 1).relu())
+        return logits
+
+
+def _inputs(given: Preprocessing | Encoding) -> _Pictures | _Rows | _Text:
+    if not isinstance(given, Encoding):
+        return _Pictures(given)
+    return _Text(given) if given.texts else _Rows(given)
 
 
 def portable(run: Run) -> tuple[Any, dict[str, str]]:
     """The model, and the metadata that it holds."""
     given = run.preprocessing
-    inputs = _Rows(given) if isinstance(given, Encoding) else _Pictures(given)
+    inputs = _inputs(given)
     scale = given.scale if isinstance(given, Encoding) else None
 
     def forward(x: Tensor) -> Tensor:
-        y = logits_of(run.model, inputs.normalised(x))
+        y = inputs.logits(run.model, x)
         return y * scale.std + scale.mean if scale else y.softmax(1)
 
     helper = extra("onnx.helper", "onnx", "exporting to ONNX")
     from tilegrad.onnx._export import model_of
 
     names = inputs.name, "values" if scale else "probabilities"
+    example = np.zeros((1, *inputs.shape), inputs.dtype)
     try:
-        model = model_of(run.model, forward, [np.zeros((1, *inputs.shape), np.float32)], names)
+        model = model_of(run.model, forward, [example], names, inputs.axis)
     except ValueError as error:
         raise InputError(f"cannot export {run.name}: {error}") from error
     metadata = {**inputs.metadata, "classes": json.dumps(run.classes)}

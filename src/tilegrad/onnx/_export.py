@@ -103,10 +103,10 @@ class _Translation:
         graph.nodes[-1].output[0] = name
 
 
-def _declared(name: str, nodes: Sequence[Node]) -> onnx.ValueInfoProto:
+def _declared(name: str, nodes: Sequence[Node], axis: str) -> onnx.ValueInfoProto:
     """From the node's shape at each batch size."""
     sizes = zip(*(node.shape for node in nodes), strict=True)
-    shape = [n[0] if len(set(n)) == 1 else "batch" if n == batches.SIZES else None for n in sizes]
+    shape = [n[0] if len(set(n)) == 1 else axis if n == batches.SIZES else None for n in sizes]
     return helper.make_tensor_value_info(name, code_of(nodes[0].dtype), shape)
 
 
@@ -127,8 +127,9 @@ def model_of(
     forward: Callable[..., Any],
     examples: Sequence[Example],
     names: tuple[str, str] = ("input", "output"),
+    axis: str = "batch",
 ) -> onnx.ModelProto:
-    """`forward` uses `model`, whose weights keep their names."""
+    """`forward` uses `model`, whose weights keep their names. `axis` names the free size."""
     refuse_while_tracing("a model is exported", "Export it outside.")
     state = {x._cell(): (name, False) for name, x in model.named_buffers()}
     state |= {x._cell(): (name, True) for name, x in model.named_parameters()}
@@ -147,8 +148,8 @@ def model_of(
     graph = helper.make_graph(
         batches.freed([each.graph for each in translations], next(iter(inputs))),
         type(model).__name__,
-        [_declared(name, [each[name] for each in ends]) for name in inputs],
-        [_declared(name, [each[name] for each in ends]) for name in outputs],
+        [_declared(name, [each[name] for each in ends], axis) for name in inputs],
+        [_declared(name, [each[name] for each in ends], axis) for name in outputs],
         [
             numpy_helper.from_array(_host(x.storage), name)
             for name, x in translation.weights.items()

@@ -25,7 +25,7 @@ from tilegrad.onnx._scope import Scope
 def _untie(program: Program) -> None:
     """Exporters store equal tensors once, but a new layer's zeros must not be learned as one."""
     arrays, steps = program.arrays, []
-    uses = Counter(name for step in program.steps for name in step.inputs)
+    uses = Counter(name for x in program.steps if x.operator != "Identity" for name in x.inputs)
     for step in program.steps:
         if step.operator == "Identity" and step.inputs[0] in arrays:
             arrays[step.outputs[0]] = arrays[step.inputs[0]]

@@ -8,6 +8,7 @@ from tilegrad._graph import layers, shapes
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, apply, cast, constant, reshape, where, widen
 from tilegrad._runtime import effects
+from tilegrad._runtime.cell import Cell
 from tilegrad._tensor.core import axis_of
 from tilegrad._tensor.reductions import vector_norm
 from tilegrad._tensor.tensor import Tensor
@@ -42,7 +43,10 @@ def batch_normalization(
     training_mode: int = 0,
     spatial: int = 1,
 ) -> list[Node]:
-    """ONNX's running variance, unlike PyTorch's, follows the biased one."""
+    """ONNX's running variance, unlike PyTorch's, follows the biased one.
+
+    Statistics that the file holds as constants stay as they are.
+    """
     if not spatial:
         raise ValueError("spatial=0 is not supported; export with a newer opset")
     running = running_mean, running_variance
@@ -63,7 +67,8 @@ def batch_normalization(
     statistics = [old * momentum + reshape(new, old.shape) * (1 - momentum) for old, new in pairs]
     y = scope.tensor(layers.normalise(x, *latest, scale, bias, epsilon))._read()
     if scope.training:
-        effects.write({each._cell(): new for each, new in zip(running, statistics, strict=True)})
+        held = zip((each._value for each in running), statistics, strict=True)
+        effects.write({cell: new for cell, new in held if isinstance(cell, Cell)})
     return [y, *statistics]
 
 

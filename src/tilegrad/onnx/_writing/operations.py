@@ -201,5 +201,5 @@ def spelled(node: Node) -> Form:
         case ops.Conv() | ops.ConvInputGrad():
             return convolution(node)
     uses = {ops.Random: "random numbers", ops.ScatterAdd: "an assignment through indices"}
-    what = uses.get(type(node.op), f"the operation {type(node.op).__name__}")
+    what = uses.get(type(node.op), "a recurrent layer or a ragged batch")
     raise ValueError(f"the model uses {what} in eval mode, which cannot be exported")
