@@ -24,6 +24,7 @@ def test_ordering_and_scattering(expression, device):
     T.einsum('bij,jk->bki', x, matrix), T.einsum('...j,...j', x, row), T.einsum('ji', matrix)
     T.einsum('bij,bij,j->i', x, y, row), T.einsum('i,j', [row, row])
     T.einsum('ij,ij->', column, x[0]), x.detach().scatter(2, places[:, :, :1], y.detach())
+    F.cosine_similarity(x, row, -1), F.conv_transpose1d(x[0], y.transpose(0, 1), stride=2)
     x.roll(2), x.roll((1, -8), (0, 2)), x.repeat_interleave(2, 1), row.repeat_interleave(3)
     x.clamp_min(0), x.clip(max=1), positive.reciprocal(), positive.log2(), positive.log10()
     n.logical_not(), n.logical_and(mask), mask.logical_or(n), n.new_ones(2), x.new_zeros((2, 1))

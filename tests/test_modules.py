@@ -38,6 +38,8 @@ ARRAYS = {
     nn.Conv2d(4, 2, (3, 2), padding='same', padding_mode='reflect', bias=False), images
     nn.Conv1d(4, 3, 3, padding=2, dilation=2, padding_mode='circular'), sequences
     nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, 2), images
+    nn.ConvTranspose1d(4, 2, 3, 2, 1, 1), sequences
+    nn.Sequential(nn.PReLU(4), nn.InstanceNorm2d(4, affine=True), nn.PReLU(init=0.5)), images
     nn.BatchNorm2d(4), images
     nn.BatchNorm1d(4, momentum=None, affine=False), sequences
     nn.BatchNorm1d(4, 0.1, track_running_stats=False), rows

@@ -17,9 +17,10 @@ from tilegrad.nn._activations import (
     Softplus,
     Tanh,
 )
+from tilegrad.nn._batch_norm import BatchNorm1d, BatchNorm2d
 from tilegrad.nn._class_losses import CrossEntropyLoss, NLLLoss
 from tilegrad.nn._containers import ModuleDict, ModuleList, Sequential
-from tilegrad.nn._convolution import Conv1d, Conv2d, ConvTranspose2d
+from tilegrad.nn._convolution import Conv1d, Conv2d
 from tilegrad.nn._dropout import Dropout, Dropout2d
 from tilegrad.nn._linear import Embedding, Linear
 from tilegrad.nn._losses import (
@@ -32,7 +33,7 @@ from tilegrad.nn._losses import (
     SmoothL1Loss,
 )
 from tilegrad.nn._module import Module
-from tilegrad.nn._normalisation import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm
+from tilegrad.nn._normalisation import GroupNorm, InstanceNorm2d, LayerNorm
 from tilegrad.nn._padding import ReflectionPad2d, ZeroPad2d
 from tilegrad.nn._parameter import Parameter
 from tilegrad.nn._pooling import (
@@ -45,9 +46,11 @@ from tilegrad.nn._pooling import (
     MaxPool1d,
     MaxPool2d,
 )
+from tilegrad.nn._prelu import PReLU
 from tilegrad.nn._recurrent import GRU, LSTM, RNN
 from tilegrad.nn._resizing import Upsample
 from tilegrad.nn._shaping import Flatten, Identity, PixelShuffle, Unflatten
+from tilegrad.nn._transposed import ConvTranspose1d, ConvTranspose2d
 
 __all__ = [
     "ELU",
@@ -67,6 +70,7 @@ __all__ = [
     "BatchNorm2d",
     "Conv1d",
     "Conv2d",
+    "ConvTranspose1d",
     "ConvTranspose2d",
     "CrossEntropyLoss",
     "Dropout",
@@ -78,6 +82,7 @@ __all__ = [
     "Hardswish",
     "HuberLoss",
     "Identity",
+    "InstanceNorm2d",
     "KLDivLoss",
     "L1Loss",
     "LayerNorm",
@@ -92,6 +97,7 @@ __all__ = [
     "ModuleDict",
     "ModuleList",
     "NLLLoss",
+    "PReLU",
     "Parameter",
     "PixelShuffle",
     "ReLU",

@@ -1,9 +1,9 @@
-"""Convolutions, their transposes, and the windows that they see (im2col and col2im)."""
+"""Convolutions, and the windows that they see (im2col and col2im)."""
 
 from collections.abc import Sequence
 from typing import ClassVar, cast
 
-from tilegrad._graph import layers, ops, shapes
+from tilegrad._graph import layers, shapes
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, reshape
 from tilegrad._graph.ops import Pair
@@ -34,7 +34,7 @@ def _margins(
     return [span // 2 for span in spans], [span - span // 2 for span in spans]
 
 
-def _filters(
+def filters(
     images: Images | RaggedImages, weight: Tensor, groups: int, *, transposed: bool
 ) -> Node:
     """The weight with four axes, once it is known to fit the input."""
@@ -54,7 +54,7 @@ def _filters(
     return reshape(w, (*w.shape[:2], *images.pair(w.shape[2:], "the kernel")))
 
 
-def _biased(y: Node, bias: Tensor | None) -> Node:
+def biased(y: Node, bias: Tensor | None) -> Node:
     if bias is None:
         return y
     if bias.shape != y.shape[1:2]:
@@ -74,7 +74,7 @@ def _convolve(
     groups: int,
 ) -> Batch:
     images = as_images(input, dimensions, what)
-    w = _filters(images, weight, groups, transposed=False)
+    w = filters(images, weight, groups, transposed=False)
     settings = (
         per_axis(each, images.dimensions, "stride or dilation") for each in (stride, dilation)
     )
@@ -83,7 +83,7 @@ def _convolve(
     stride, dilation = images.pair(stride, "stride"), images.pair(dilation, "dilation")
     window = images.slide((w.shape[2], w.shape[3]), stride, before, after, dilation)
     y = layers.conv(images.node, w, window, groups, effects.precision())
-    return cast(Batch, images.restored(_biased(y, bias), weight))
+    return cast(Batch, images.restored(biased(y, bias), weight))
 
 
 def conv1d(
@@ -113,42 +113,6 @@ def conv2d(
     Over ragged items [length, in, height], the rows slide along the length.
     """
     return _convolve("conv2d", 2, input, weight, bias, stride, padding, dilation, groups)
-
-
-def conv_transpose2d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Size = 1,
-    padding: Size = 0,
-    output_padding: Size = 0,
-    groups: int = 1,
-    dilation: Size = 1,
-) -> Tensor:
-    """[n, in, height, width] with a weight [in, out / groups, rows, columns]."""
-    images = Images(input, 2, "conv_transpose2d")
-    w = _filters(images, weight, groups, transposed=True)
-    kernel = w.shape[2], w.shape[3]
-    stride, dilation = images.pair(stride, "stride"), images.pair(dilation, "dilation")
-    padding, extra = images.pair(padding, "padding"), images.pair(output_padding, "output_padding")
-    if not all(0 <= extra[axis] < max(stride[axis], dilation[axis]) for axis in range(2)):
-        raise ValueError(f"output_padding {extra} must be below stride {stride} or the dilation")
-    height, width = (
-        (images.size[a] - 1) * stride[a]
-        + dilation[a] * (kernel[a] - 1)
-        + 1
-        + extra[a]
-        - 2 * padding[a]
-        for a in range(2)
-    )
-    if min(height, width, *stride, *dilation) < 1 or min(padding) < 0:
-        raise ValueError(
-            f"with stride {stride}, dilation {dilation} and padding {padding}, the input "
-            f"{list(input.shape)} gives a {height}x{width} output; all must be positive"
-        )
-    window = ops.Window(kernel, stride, padding, dilation, images.size)
-    y = layers.conv_transpose(images.node, w, window, (height, width), groups, effects.precision())
-    return images.restored(_biased(y, bias), weight)
 
 
 def _pair(value: Size, name: str) -> Pair:
@@ -196,7 +160,7 @@ def fold(
     return result(reshape(y, (*batch, channels, *image)), input)
 
 
-class _Convolution(Layer):
+class Convolution(Layer):
     _dimensions: ClassVar[int]
     _transposed: ClassVar[bool] = False
 
@@ -254,39 +218,9 @@ class _Convolution(Layer):
         return _convolve(type(self).__name__, self._dimensions, input, *settings)
 
 
-class Conv1d(_Convolution):
+class Conv1d(Convolution):
     _dimensions = 1
 
 
-class Conv2d(_Convolution):
+class Conv2d(Convolution):
     _dimensions = 2
-
-
-class ConvTranspose2d(_Convolution):
-    _dimensions, _transposed = 2, True
-
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: Size,
-        stride: Size = 1,
-        padding: Size = 0,
-        output_padding: Size = 0,
-        groups: int = 1,
-        bias: bool = True,
-        dilation: Size = 1,
-        padding_mode: str = "zeros",
-        device: str | None = None,
-        dtype: DType | None = None,
-    ) -> None:
-        window = kernel_size, stride, per_axis(padding, 2, "padding"), dilation
-        super().__init__(
-            in_channels, out_channels, *window, groups, bias, padding_mode, device, dtype
-        )
-        self.output_padding = per_axis(output_padding, 2, "output_padding")
-
-    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
-        assert not isinstance(self.padding, str)
-        settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
-        return conv_transpose2d(input, self.weight, self.bias, *settings)

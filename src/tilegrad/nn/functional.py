@@ -17,8 +17,9 @@ from tilegrad.nn._activations import (
     softplus,
     tanh,
 )
+from tilegrad.nn._batch_norm import batch_norm
 from tilegrad.nn._class_losses import cross_entropy, nll_loss
-from tilegrad.nn._convolution import conv1d, conv2d, conv_transpose2d, fold, unfold
+from tilegrad.nn._convolution import conv1d, conv2d, fold, unfold
 from tilegrad.nn._dropout import dropout, dropout2d
 from tilegrad.nn._linear import embedding, linear, one_hot
 from tilegrad.nn._losses import (
@@ -30,7 +31,7 @@ from tilegrad.nn._losses import (
     mse_loss,
     smooth_l1_loss,
 )
-from tilegrad.nn._normalisation import batch_norm, group_norm, layer_norm, normalize
+from tilegrad.nn._normalisation import cosine_similarity, group_norm, layer_norm, normalize
 from tilegrad.nn._over_time import max_over_time, mean_over_time
 from tilegrad.nn._padding import pad
 from tilegrad.nn._pooling import (
@@ -43,8 +44,10 @@ from tilegrad.nn._pooling import (
     max_pool1d,
     max_pool2d,
 )
+from tilegrad.nn._prelu import prelu
 from tilegrad.nn._resizing import interpolate
 from tilegrad.nn._shaping import pixel_shuffle
+from tilegrad.nn._transposed import conv_transpose1d, conv_transpose2d
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -58,7 +61,9 @@ __all__ = [
     "binary_cross_entropy_with_logits",
     "conv1d",
     "conv2d",
+    "conv_transpose1d",
     "conv_transpose2d",
+    "cosine_similarity",
     "cross_entropy",
     "dropout",
     "dropout2d",
@@ -89,6 +94,7 @@ __all__ = [
     "one_hot",
     "pad",
     "pixel_shuffle",
+    "prelu",
     "relu",
     "relu6",
     "sigmoid",
