@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ from tilegrad.data._errors import InputError, listed
 from tilegrad.data._images import Images, check_size, named, spelled
 
 SUFFIX = ".npz"
+_DAMAGE = zipfile.BadZipFile, zlib.error, tokenize.TokenError
 _NAMES = (
     ("x", "y"),
     ("images", "labels"),
@@ -34,7 +36,7 @@ def _opened(path: Path) -> Iterator[Any]:
             yield archive
     except InputError:
         raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, MemoryError) as error:
+    except (*_DAMAGE, EOFError, MemoryError, OSError, RuntimeError, ValueError) as error:
         raise InputError(
             f"cannot read {path} ({error}); write plain arrays to it with numpy.savez"
         ) from error

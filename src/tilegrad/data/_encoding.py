@@ -1,5 +1,6 @@
 """How a table's rows, or lines of text, become a model's input."""
 
+import math
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -28,6 +29,12 @@ class TextShape(NamedTuple):
     tokens: int
     width: int
     features: int
+
+
+def _text(given: object) -> str:
+    if not isinstance(given, str):
+        raise TypeError(f"{given!r} stands in the place of a name")
+    return given
 
 
 @dataclass(frozen=True)
@@ -75,17 +82,20 @@ class Encoding:
         """The inverse of `dataclasses.asdict`."""
 
         def feature(fields: Mapping[str, Any]) -> Any:
+            name = _text(fields["name"])
             if "values" in fields:
-                return KINDS[fields["kind"]](**{**fields, "values": tuple(fields["values"])})
-            return Number(
-                fields["name"], float(fields["mean"]), float(fields["std"]), fields["gaps"]
-            )
+                kind: Any = KINDS[fields["kind"]]
+                return kind(name, tuple(map(_text, fields["values"])))
+            mean, std = float(fields["mean"]), float(fields["std"])
+            if not (math.isfinite(mean) and 0 < std < math.inf):
+                raise ValueError(f"{name!r} must have a mean and a positive std")
+            return Number(name, mean, std, bool(fields["gaps"]))
 
         return Encoding(
-            given["label"],
+            None if given["label"] is None else _text(given["label"]),
             tuple(map(feature, given["features"])),
-            tuple(given["texts"]),
-            tuple(given["vocabulary"]),
+            tuple(map(_text, given["texts"])),
+            tuple(map(_text, given["vocabulary"])),
             int(given["embedding_width"]),
             given["scale"] and feature(given["scale"]),
             bool(given["fine_labels"]),
