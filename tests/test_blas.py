@@ -44,7 +44,7 @@ def tensor(device):
         yield lambda values: tg.tensor(np.asarray(values, np.float32), device=device)
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.oclgrind
 def test_values_and_gradients(device):
     ours = {name: to_tilegrad(np.asarray(x), device) for name, x in ARRAYS.items()}
     theirs = {name: to_torch(np.asarray(x)) for name, x in ARRAYS.items()}

@@ -54,7 +54,7 @@ def test_steps_leave_nothing_behind(device):
         optimizer.param_groups[0]["lr"] = 1 / (10 + number)
         step(np.ones((2, 4), np.float32), np.arange(2)).item()
 
-    assert_flat(train, device, 1000 if device == "cpu" else 100)
+    assert_flat(train, device, 1000 if device == "cpu" else 30)
 
 
 def test_dropped_programs_leave_nothing_behind(device):

@@ -54,7 +54,7 @@ CONVOLUTIONS = [
 ]
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.oclgrind
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize(("name", "features", "size", "options"), CONVOLUTIONS)
 def test_convolution_and_pooling_follow_each_sequence(device, name, features, size, options):
@@ -82,7 +82,7 @@ def test_convolution_and_pooling_follow_each_sequence(device, name, features, si
     assert_matches(tg.tensor(found), torch.cat([item.grad for item in items]), "inputs")
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.oclgrind
 @pytest.mark.parametrize("wrap", [tg.compile, eagerly])
 def test_a_text_network_has_pytorchs_gradients(device, wrap):
     pairs = [

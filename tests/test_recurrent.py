@@ -68,9 +68,9 @@ def leaves_of(arrays, device):
 @pytest.mark.parametrize(
     ("name", "shape", "wrap"),
     [
-        pytest.param("lstm", (7, 4, 5), tg.compile, marks=pytest.mark.slow_on("opencl")),
+        pytest.param("lstm", (7, 4, 5), tg.compile, marks=pytest.mark.oclgrind),
         pytest.param("gru", (3, 15, 5), tg.compile, marks=pytest.mark.slow),
-        pytest.param("relu", (6, 5), eagerly, marks=pytest.mark.slow_on("opencl")),
+        pytest.param("relu", (6, 5), eagerly, marks=pytest.mark.oclgrind),
         pytest.param("deep_tanh", (1, 2, 5), tg.compile, marks=pytest.mark.slow),
     ],
 )
@@ -94,7 +94,7 @@ def test_padded_batches_match_pytorch(device, name, shape, wrap):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param("gru", marks=pytest.mark.slow_on("opencl")),
+        pytest.param("gru", marks=pytest.mark.oclgrind),
         pytest.param("deep_lstm", marks=pytest.mark.slow),
     ],
 )
