@@ -1,4 +1,4 @@
-"""ResNet-18 and MobileNetV2 in PyTorch, as their papers describe them."""
+"""ResNet-18, ResNet-50 and MobileNetV2 in PyTorch, as their papers describe them."""
 
 import torch.nn.functional as F
 from torch import nn
@@ -45,3 +45,14 @@ def mobilenet_v2(classes):
             layers += [Residual(body)] if (width, stride) == (outputs, 1) else body
             width = outputs
     return nn.Sequential(*layers, *normalised(width, 1280, 1), nn.ReLU6(), Head(1280, classes))
+
+
+def resnet50(classes):
+    layers, width = [*normalised(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)], 64
+    for inner in [64] * 3 + [128] * 4 + [256] * 6 + [512] * 3:
+        stride = 2 if width == 2 * inner else 1
+        body = [*normalised(width, inner, 1), nn.ReLU(), *normalised(inner, inner, 3, stride)]
+        body += [nn.ReLU(), *normalised(inner, 4 * inner, 1)]
+        shortcut = normalised(width, 4 * inner, 1, stride) if width != 4 * inner else ()
+        layers, width = [*layers, Residual(body, shortcut), nn.ReLU()], 4 * inner
+    return nn.Sequential(*layers, Head(2048, classes))

@@ -22,13 +22,15 @@ class Column:
 
     @staticmethod
     def of(cells: Iterable[str]) -> "Column":
-        cells = list(cells)
-        places = dict(zip(dict.fromkeys(cells), itertools.count()))
-        codes = np.fromiter(map(places.__getitem__, cells), np.int32, len(cells))
-        return Column(list(places), codes)
+        first_rows: dict[str, int] = {}
+        found = np.fromiter(map(first_rows.setdefault, cells, itertools.count()), np.int32)
+        codes = np.cumsum(found == np.arange(len(found)), dtype=np.int32) - 1
+        return Column(list(first_rows), codes[found])
 
     def renamed(self, values: Iterable[str]) -> "Column":
         """With a new spelling for each value. Those that become the same are merged."""
+        if (values := list(values)) == self.values:
+            return self
         merged = Column.of(values)
         return Column(merged.values, merged.codes[self.codes])
 

@@ -30,7 +30,7 @@ def blamed() -> Iterator[None]:
         if not own:
             raise
         file, line = own[-1]
-        raise InputError(f"{file}, line {line}: {type(error).__name__}: {error}") from error
+        raise InputError(f"{file}, line {line}: {error} ({type(error).__name__})") from error
 
 
 def _run(source: bytes, path: Path) -> types.ModuleType:
