@@ -45,6 +45,7 @@ def padded(data, rows):
 
 
 def in_pytorch(state, recipe, train, valid, seed, compiled):
+    torch.set_flush_denormal(True)  # Late in training, tiny gradients would slow it severalfold.
     torch.manual_seed(seed)
     model, sizes = PaddedCNN(state), batch_sizes(len(train), recipe.batch_size)
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=recipe.weight_decay, fused=True)
