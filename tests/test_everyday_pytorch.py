@@ -9,7 +9,7 @@ import tilegrad as tg
 from tilegrad import nn
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.exhaustive_on("opencl")
 @table("""
     *x.topk(3), *special.sort(descending=True), ties.argsort(stable=True), x.cumsum(1)
     x.scatter(2, places[:, :, :1], y[:2, :4, :1]), n.scatter(0, places[0], 1), x.prod(1)

@@ -39,7 +39,9 @@ def losses(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("library", ["tilegrad", "torch"])
+@pytest.mark.parametrize(
+    "library", ["tilegrad", pytest.param("torch", marks=pytest.mark.exhaustive)]
+)
 def test_the_loss_falls(name, library, losses):
     compiled = ["--compile"] if library == "tilegrad" and name in ("resnet", "unet") else []
     found = losses(name, library, "--epochs", "3", *compiled)
