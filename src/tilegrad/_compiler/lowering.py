@@ -23,7 +23,7 @@ from tilegrad._kernels.map import map_kernel
 from tilegrad._kernels.matmul.epilogue import FusedEpilogue, PartialSums
 from tilegrad._kernels.matmul.problem import Product, products
 from tilegrad._kernels.pointwise import Evaluator, narrowed
-from tilegrad._kernels.scan import TiledScan, scan_kernel
+from tilegrad._kernels.scan import Scanner, TiledScan
 from tilegrad._kernels.scatter import Sort, SortByRow
 from tilegrad._kernels.sparse import SparsePass, sparse_kernel
 from tilegrad._kernels.sparse_rare import rare_kernel
@@ -77,7 +77,7 @@ class Lowering:
         if isinstance(head.op, TileTransform):
             return [transform_kernel(head, evaluator, self.views[head], self.machine)]
         if isinstance(head.op, TiledScan):
-            return [scan_kernel(head, evaluator, self.views[head])]
+            return [Scanner(head, evaluator, self.views[head]).kernel()]
         if isinstance(head.op, SparsePass):
             gradient, dense = map(self._operand, head.inputs)
             build = rare_kernel if head.op.rare else sparse_kernel

@@ -52,7 +52,8 @@ def bundled(kernels: Sequence[tl.Kernel], machine: Machine) -> list[tl.Kernel]:
 
 def _can_share(kernel: tl.Kernel, machine: Machine) -> bool:
     small = sum(each.nbytes for each in kernel.buffers) <= SMALL_BYTES
-    return small and kernel.threads == machine.threads and not (machine.emulated and kernel.locals)
+    miscompiled = machine.emulated and (kernel.has_barriers or kernel.locals)
+    return small and kernel.threads == machine.threads and not miscompiled
 
 
 def _first_and_last(kernels: Sequence[tl.Kernel], machine: Machine) -> list[list[tl.Kernel]]:

@@ -8,6 +8,8 @@ and all of the tile's sequences, stay in registers, and the cell is applied to t
 before is read back from the output, where this group has just put it.
 """
 
+import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -22,19 +24,24 @@ from tilegrad._lang import maths
 
 @dataclass(frozen=True)
 class Tile:
-    """So many sequences, by so many vectors of each gate for each thread."""
+    """So many sequences, by so many vectors of each gate for each thread.
+
+    A GPU has few threads here to hide its loads behind, so each asks for `unroll` rows at once.
+    """
 
     sequences: int
     vectors: int
     lanes: int
     threads: int
+    unroll: int = 2
 
     @staticmethod
     def choose(count: int, gates: int, hidden: int, machine: Machine) -> "Tile":
         each = ceil_div(count, machine.units)
         if machine.gpu:
             threads = min(machine.threads, power_of_two_above(hidden))
-            return Tile(min(each, 1 if machine.emulated else 4), 1, 1, threads)
+            sequences, unroll = (1, 2) if machine.emulated else (min(each, 4), 8)
+            return Tile(sequences, 1, 1, threads, unroll)
         lanes = min(machine.lanes, power_of_two_above(hidden))
         vectors = 2 if gates <= 2 and hidden % (2 * lanes) == 0 else 1
         most = min(8, (machine.registers - 1) // (gates * vectors + 1))
@@ -83,67 +90,78 @@ class _Sequence:
         return running, own, _index(before, self.rows + self.count)
 
 
-def scan_kernel(node: Node, inputs: Evaluator, out: View) -> tl.Kernel:
-    assert isinstance(node.op, TiledScan)
-    scan, tile, (weights, bias, given, initial, *_) = node.op.scan, node.op.tile, node.inputs
-    blocks, read_fields, hidden, gates, _ = weights.shape
-    count, fields, _ = initial.shape
+class Scanner:
+    def __init__(self, node: Node, inputs: Evaluator, out: View) -> None:
+        assert isinstance(node.op, TiledScan)
+        self.node, self.inputs, self.out = node, inputs, out
+        self.scan, self.tile = node.op.scan, node.op.tile
+        self.weights, self.bias, self.given, self.initial, *_ = node.inputs
+        self.blocks, self.multiplied, self.hidden, self.gates, _ = self.weights.shape
+        self.rows, (self.count, self.fields, _) = self.given.shape[0], self.initial.shape
 
-    def load(row: tl.Index, field: tl.Integer, column: tl.Index) -> tl.Value:
-        return tl.load(out.buffer, out.locate((row, field, column)))
+    def kernel(self) -> tl.Kernel:
+        tile, depth, width = self.tile, self.multiplied * self.hidden, self.gates * self.hidden
+        name = f"scan_{self.count}_runs_{depth}_to_{width}"
+        with tl.kernel(name, ceil_div(self.count, tile.sequences), tile.threads) as kernel:
+            first = tl.group_index() * tile.sequences
+            with tl.loop("slot", tl.least(first + tile.sequences, self.count), start=first) as slot:
+                self._copy_initial_row(_Sequence(self.node, self.inputs, slot).run)
+            own = [_Sequence(self.node, self.inputs, first + n) for n in range(tile.sequences)]
+            longest = functools.reduce(maths.maximum, [each.length for each in own])
+            with tl.loop("step", _index(longest, self.rows + 1)) as step:
+                tl.barrier()
+                places = [each.rows_at(step, reverse=self.scan.reverse) for each in own]
+                with tl.loop("block", self.blocks) as block:
+                    sums = self._multiply(block, [before for _, _, before in places])
+                    for (running, row, before), totals in zip(places, sums, strict=True):
+                        with tl.when(running):
+                            for column, gates in zip(self._columns(), totals, strict=True):
+                                self._apply_cell(gates, row, before, block * tile.width + column)
+        kernel.operations = 2 * self.rows * depth * width
+        return kernel
 
-    def cell(
-        sums: Sequence[tl.Value], row: tl.Index, before: tl.Index, at: tl.Index
-    ) -> list[tl.Value]:
-        values = [
-            sums,
-            [load(before, field, at) for field in range(fields)],
-            [inputs.at(given, (row, tl.Index(each), at)) for each in range(given.shape[1])],
+    def _columns(self) -> list[tl.Index]:
+        """This thread's vectors within a block."""
+        vectors, lanes = self.tile.vectors, self.tile.lanes
+        return [(tl.thread_index() * vectors + n) * lanes + tl.lane(lanes) for n in range(vectors)]
+
+    def _load(self, *at: tl.Integer) -> tl.Value:
+        return tl.load(self.out.buffer, self.out.locate(at))
+
+    def _copy_initial_row(self, run: tl.Index) -> None:
+        with tl.loop("block", self.blocks) as block:
+            for field, column in itertools.product(range(self.fields), self._columns()):
+                at = tl.Index(field), block * self.tile.width + column
+                value = self.inputs.at(self.initial, (run, *at))
+                tl.store(self.out.buffer, self.out.locate((run + self.rows, *at)), value)
+
+    def _multiply(self, block: tl.Index, rows: Sequence[tl.Index]) -> list[list[list[tl.Value]]]:
+        """A block of `rows` times the weights, plus the bias, as [row][vector][gate]."""
+        tile, read = self.tile, self.inputs.at
+        parts = list(itertools.product(self._columns(), map(tl.Index, range(self.gates))))
+        biases = [read(self.bias, (gate, block * tile.width + at)) for at, gate in parts]
+        sums = [[tl.Variable(bias.spread(tile.lanes), "sum") for bias in biases] for _ in rows]
+        with tl.loop("field", self.multiplied) as field:
+            with tl.loop("k", self.hidden, unroll=tile.unroll) as k:
+                weights = [read(self.weights, (block, field, k, gate, at)) for at, gate in parts]
+                for row, totals in zip(rows, sums, strict=True):
+                    state = self._load(row, field, k)
+                    for total, weight in zip(totals, weights, strict=True):
+                        total.set(tl.fma(state, weight, total.get()))
+        starts = range(0, len(parts), self.gates)
+        return [[[x.get() for x in each[n : n + self.gates]] for n in starts] for each in sums]
+
+    def _apply_cell(
+        self, sums: Sequence[tl.Value], row: tl.Index, before: tl.Index, column: tl.Index
+    ) -> None:
+        """The step is a graph: it is built on stand-ins, whose values are in registers."""
+        earlier = [self._load(before, field, column) for field in range(self.fields)]
+        places = [(row, tl.Index(field), column) for field in range(self.given.shape[1])]
+        given = [self.inputs.at(self.given, each) for each in places]
+        stand_ins = [
+            {Node(ops.Input(), (), (), self.node.dtype): value for value in part}
+            for part in (sums, earlier, given)
         ]
-        stand_ins = [{Node(ops.Input(), (), (), node.dtype): x for x in part} for part in values]
-        evaluator = Evaluator({}, {x: value for part in stand_ins for x, value in part.items()})
-        return [evaluator.at(x, ()) for x in scan.step(*map(list, stand_ins))]
-
-    name = f"scan_{count}_runs_{read_fields * hidden}_to_{gates * hidden}"
-    with tl.kernel(name, ceil_div(count, tile.sequences), tile.threads) as kernel:
-        first = tl.group_index() * tile.sequences
-        sequences = [_Sequence(node, inputs, first + each) for each in range(tile.sequences)]
-        own = tl.thread_index() * (tile.vectors * tile.lanes) + tl.lane(tile.lanes)
-        columns = [own + vector * tile.lanes for vector in range(tile.vectors)]
-
-        tl.comment("The initial rows")
-        with tl.loop("slot", tl.least(first + tile.sequences, count), start=first) as slot:
-            run = _Sequence(node, inputs, slot).run
-            with tl.loop("block", blocks) as block:
-                for field in map(tl.Index, range(fields)):
-                    for at in (block * tile.width + column for column in columns):
-                        value = inputs.at(initial, (run, field, at))
-                        tl.store(out.buffer, out.locate((run + given.shape[0], field, at)), value)
-
-        longest = sequences[0].length
-        for each in sequences[1:]:
-            longest = maths.maximum(longest, each.length)
-        with tl.loop("step", _index(longest, given.shape[0] + 1)) as step:
-            tl.barrier()
-            places = [each.rows_at(step, reverse=scan.reverse) for each in sequences]
-            with tl.loop("block", blocks) as block:
-                parts = [(column, tl.Index(gate)) for column in columns for gate in range(gates)]
-                starts = [inputs.at(bias, (gate, block * tile.width + at)) for at, gate in parts]
-                sums = [[tl.Variable(x.spread(tile.lanes), "sum") for x in starts] for _ in places]
-                with tl.loop("field", read_fields) as field, tl.loop("k", hidden, unroll=2) as k:
-                    factors = [
-                        inputs.at(weights, (block, field, k, gate, at)) for at, gate in parts
-                    ]
-                    for (_, _, before), totals in zip(places, sums, strict=True):
-                        state = load(before, field, k)
-                        for total, factor in zip(totals, factors, strict=True):
-                            total.set(tl.fma(state, factor, total.get()))
-                for (running, row, before), totals in zip(places, sums, strict=True):
-                    with tl.when(running):
-                        for number, column in enumerate(columns):
-                            at = block * tile.width + column
-                            z = [each.get() for each in totals[number * gates :][:gates]]
-                            for place, value in enumerate(cell(z, row, before, at)):
-                                tl.store(out.buffer, out.locate((row, place, at)), value)
-    kernel.operations = 2 * given.shape[0] * read_fields * hidden * gates * hidden
-    return kernel
+        evaluator = Evaluator({}, stand_ins[0] | stand_ins[1] | stand_ins[2])
+        for field, x in enumerate(self.scan.step(*map(list, stand_ins))):
+            tl.store(self.out.buffer, self.out.locate((row, field, column)), evaluator.at(x, ()))

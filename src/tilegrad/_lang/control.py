@@ -86,6 +86,7 @@ def otherwise() -> Iterator[None]:
 def barrier() -> None:
     """Wait for the whole group, and see what it wrote."""
     if building.get().kernel.threads > 1:
+        building.get().kernel.has_barriers = True
         emit(ir.Barrier())
 
 

@@ -180,6 +180,7 @@ class Kernel:
     written: set[Buffer] = field(default_factory=set)
     locals: list[Buffer] = field(default_factory=list)
     operations: int = 0
+    has_barriers: bool = False
 
     @property
     def buffers(self) -> list[Buffer]:
