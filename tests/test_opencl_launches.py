@@ -126,3 +126,12 @@ else:
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
 def test_a_forked_child_is_refused_and_its_parent_ends_cleanly():
     assert run(PRODUCT + FORKED, "opencl").endswith("multiprocessing's spawn method\n")
+
+
+def test_a_home_folder_that_cannot_be_written_only_warns(tmp_path, monkeypatch):
+    """PoCL gets a folder of its own, without which it hides its device."""
+    (tmp_path / "file").touch()
+    monkeypatch.delenv("TILEGRAD_CACHE")
+    monkeypatch.delenv("PYOPENCL_NO_CACHE")
+    folders = {"XDG_CACHE_HOME": str(tmp_path / "file"), "POCL_CACHE_DIR": str(tmp_path / "pocl")}
+    assert "set TILEGRAD_CACHE" in run(PRODUCT, "opencl", **folders)
