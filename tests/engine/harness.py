@@ -119,7 +119,7 @@ def run_unfused(graph, name):
     return [each.data.download() for each in outputs]
 
 
-def check(graph, device, *, sharp=True):
+def check(graph, device, *, sharp=True, run=run):
     """With `sharp`, the bounds must also be tight enough for the comparison to mean something."""
     expected = bounds.evaluate(graph.outputs, graph.given)
     for number, (got, (value, bound)) in enumerate(zip(run(graph, device), expected, strict=True)):

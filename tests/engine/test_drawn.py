@@ -41,9 +41,9 @@ def for_each_drawn(strategy, device, examples, check):
     run()
 
 
-def check_drawn(builders, device, examples, *, whole):
+def check_drawn(builders, device, examples, *, whole, run=harness.run):
     def check(build):
-        harness.check(harness.Graph(build, whole=whole), device, sharp=False)
+        harness.check(harness.Graph(build, whole=whole), device, sharp=False, run=run)
 
     for_each_drawn(builders, device, examples, check)
 
@@ -191,8 +191,9 @@ def test_pooling_of_any_geometry_is_exact(device, examples):
 
 @SOME_OR_MANY
 @pytest.mark.oclgrind
-def test_small_graphs_match_the_reference(device, examples):
-    check_drawn(GRAPHS, device, examples, whole=False)
+@pytest.mark.parametrize("run", [harness.run, harness.run_unfused], ids=["fused", "unfused"])
+def test_small_graphs_match_the_reference(device, examples, run):
+    check_drawn(GRAPHS, device, examples, whole=False, run=run)
 
 
 def _small(x):
