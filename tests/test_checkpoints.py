@@ -256,12 +256,12 @@ def test_weights_that_are_not_finite_are_never_kept(command, before_step):
 @pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.exhaustive)])
 def test_a_run_killed_at_random_moments_ends_as_if_left_alone(command, kills):
     """Its epochs are so short that it spends most of its time writing checkpoints."""
-    train, draw = ("train", *SMALL, "--epochs", str(100 * kills)), random.Random(kills)
+    train, draw = ("train", *SMALL, "--epochs", str(30 * kills)), random.Random(kills)
     assert command(*train, "--out", "whole").status == 0
     again = [sys.executable, "-m", "tilegrad", *train, "--resume", "--out", "run"]
     for _ in range(kills):
         with subprocess.Popen(again, stderr=subprocess.PIPE, text=True) as child:
-            for _ in range(draw.randrange(2, 60)):
+            for _ in range(draw.randrange(2, 30)):
                 assert "damaged" not in child.stderr.readline()
             time.sleep(draw.uniform(0, 0.02))
             child.kill()

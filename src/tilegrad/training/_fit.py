@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -66,7 +66,7 @@ def _progress(trainer: EpochLoop, history: History) -> dict[str, Any]:
     return {
         "steps": trainer.steps,
         "position": trainer.position,
-        "epochs": [[asdict(score) for score in scores] for scores in history.epochs],
+        "epochs": history.table(),
         "guesses": history.guesses,
         "state": trainer.state(),
     }
@@ -75,8 +75,7 @@ def _progress(trainer: EpochLoop, history: History) -> dict[str, Any]:
 def _take_up(progress: dict[str, Any], trainer: EpochLoop) -> History:
     """The state is taken out of `progress`, so that the host need not keep it."""
     trainer.restore(progress.pop("state"), progress["steps"], progress["position"])
-    epochs = [(Score(**trained), Score(**held_out)) for trained, held_out in progress["epochs"]]
-    return History(epochs, progress["guesses"])
+    return History.from_table(progress["epochs"], progress["guesses"])
 
 
 def follow(

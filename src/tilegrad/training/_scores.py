@@ -52,6 +52,18 @@ class History:
     epochs: Sequence[tuple[Score, Score]]
     guesses: Array
 
+    def table(self) -> Array:
+        """[epochs, 2, fields of a score], with NaN for None."""
+        return np.array([[[*vars(x).values()] for x in pair] for pair in self.epochs], np.float64)
+
+    @staticmethod
+    def from_table(table: Array, guesses: Array) -> "History":
+        def score(loss: float, accuracy: float, rmse: float, count: float, seconds: float) -> Score:
+            merit = (accuracy, None) if math.isnan(rmse) else (None, rmse)
+            return Score(loss, *merit, int(count), seconds)
+
+        return History([(score(*a), score(*b)) for a, b in table.tolist()], guesses)
+
     @property
     def held_out(self) -> Score:
         return self.epochs[-1][1]
