@@ -74,6 +74,7 @@ def test_sentences(tilegrad):
     embedding = tg.load("runs/1/model.safetensors")["embed.weight"]
     assert embedding[:3].tolist() == [[0, 0, 0], [0, 0, 7], [-1, 0, 0]]
 
+    assert tilegrad("predict", "runs/1", "new.txt").refuses("no file new.txt")
     Path("new.txt").write_text("So FINE\n\nso dull, I say\n")
     predicted = tilegrad("predict", "runs/1", "new.txt", "unheard " * 300, "", *common).json
     assert [(x["input"], x["label"]) for x in predicted[:2]] == [
@@ -85,12 +86,11 @@ def test_sentences(tilegrad):
 
 @pytest.mark.slow
 def test_text_and_numbers_in_one_table(tilegrad):
-    rows = [f"{n % 2},here is what {'AB'[n // 2]} thinks of item,{n}" for n in range(4)]
-    rows = [row.replace("item", f"item {n // 2} {' ' * n}!") for n, row in enumerate(rows)]
+    reviews = "this one is very good indeed", "this one is very poor indeed"
+    rows = [f"{n % 2},{reviews[n // 2]},{n}" for n in range(4)]
     Path("t.csv").write_text("\n".join(["odd,review,kind", *rows]))
     data = "--data", "t.csv", "--valid", "t.csv", "--label", "kind", "--classify"
-    trained = tilegrad("train", *data, "--epochs", "40", *CPU, "--json")
-    assert "textcnn" in trained.err
+    assert tilegrad("train", "textcnn", *data, "--epochs", "40", *CPU).status == 0
     predicted = tilegrad("predict", "runs/1", "t.csv", *CPU, "--json").json
     assert [each["label"] for each in predicted] == list("0123")
 

@@ -88,13 +88,14 @@ def test_the_shape_follows_the_pictures(tmp_path, sizes, mode, shape):
         (Image.new("L", (4, 4), 90), "png", (90, 90, 90)),
         (Image.new("1", (4, 4), 1), "bmp", (255, 255, 255)),
         (Image.new("I;16", (4, 4), 90 * 257), "png", (90, 90, 90)),
+        (Image.new("F", (4, 4), 90 / 255), "tif", (90, 90, 90)),
         (Image.new("RGB", (4, 4), (51, 102, 204)).convert("P"), "gif", (51, 102, 204)),
         (Image.new("RGBA", (4, 4), (9, 9, 9, 0)), "png", (255, 255, 255)),
         (Image.new("LA", (4, 4), (0, 128)), "png", (127, 127, 127)),
         (Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "jpg", (255, 0, 0)),
         (Image.new("RGB", (900, 700), (10, 200, 90)), "jpg", (10, 200, 90)),
     ],
-    ids=["grey", "one bit", "16 bits", "palette", "clear", "half clear", "CMYK", "large"],
+    ids=["grey", "one bit", "16 bits", "floats", "palette", "clear", "half clear", "CMYK", "large"],
 )
 def test_colours_survive(tmp_path, picture, suffix, expected):
     picture.save(path := tmp_path / f"picture.{suffix}")

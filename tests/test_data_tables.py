@@ -13,6 +13,7 @@ from tilegrad.data._errors import InputError
 from tilegrad.data._features import Category, Number, Words
 from tilegrad.data._sources import Reading, load_held_out, read
 
+pytestmark = pytest.mark.filterwarnings("ignore:.* occur only once")
 HEADER = "kind,town,length,mass"
 ROWS = ["a,Zürich,1.5,1200", "b,Genève,2.25,3400", "a,Zürich,NA,1000", "b,Genève,3.75,3400"]
 CLEAN = "\n".join([HEADER, *ROWS]) + "\n"
@@ -120,6 +121,13 @@ def test_labels_are_matched_in_any_case_and_missing_ones_left_out(load):
     with pytest.warns(UserWarning, match="1 of 5 rows.* row 4"):
         rows = load("kind,x\nYes,1\nno,2\n,3\nYES,4\nYes,5\n")
     assert (rows.classes, rows.labels.tolist()) == (("Yes", "no"), [0, 1, 0, 0])
+
+
+def test_a_footnote_is_no_class_and_a_total_is_pointed_out(load):
+    with pytest.warns(UserWarning, match="1 of 5 rows.* nothing else; the first is row 6"):
+        assert load(CLEAN + "Source: our own survey\n").classes == ("a", "b")
+    with pytest.warns(UserWarning, match="only once: 'Total'"):
+        load(CLEAN + "Total,,7.5,9000\n")
 
 
 def test_columns_that_only_name_the_rows_are_left_out(load):

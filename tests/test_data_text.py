@@ -7,6 +7,7 @@ from tilegrad.data._encoding import UNKNOWN, TextShape
 from tilegrad.data._errors import InputError
 from tilegrad.data._sources import Reading, load_held_out, read
 
+pytestmark = pytest.mark.filterwarnings("ignore:.* occur only once")
 PLAIN = "HUM Who is Zoë?\nLOC Where is it\n"
 
 

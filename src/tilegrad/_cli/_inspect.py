@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
 from tilegrad._backends import registry
 from tilegrad._backends.interface import DeviceError
@@ -62,9 +62,7 @@ def _cfg_summary(cfg: str, placement: Placement, batch_size: int | None, json: b
 
 def summary(
     model: Annotated[str, Argument(help=f"{options.MODEL_NAMES}.")],
-    data: Annotated[
-        str | None, Option(metavar="PATH", help=f"Data to size the model to. {options.DATA_KINDS}")
-    ] = None,
+    data: options.SizingData = None,
     label: options.Label = None,
     device: options.Device = "auto",
     precision: options.Precision = None,

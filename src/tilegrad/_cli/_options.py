@@ -41,5 +41,8 @@ MemoryLimit = Annotated[
         help="The most memory for a step, such as 512MB. Activations are recomputed to fit.",
     ),
 ]
+SizingData = Annotated[
+    str | None, Option(metavar="PATH", help=f"Data to size the model to. {DATA_KINDS}")
+]
 Label = Annotated[str | None, Option(metavar="COLUMN", help="The column of a table to predict.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON value on standard output.")]

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 from tilegrad._backends import tunings
 from tilegrad._cli import _options as options
@@ -37,9 +37,7 @@ def _sized(model: str, data: str | None, label: str | None, size: int | None) ->
 
 def tune(
     model: Annotated[str, Argument(help=f"{options.MODEL_NAMES}.")],
-    data: Annotated[
-        str | None, Option(metavar="PATH", help=f"Data to size the model to. {options.DATA_KINDS}")
-    ] = None,
+    data: options.SizingData = None,
     label: options.Label = None,
     device: options.Device = "auto",
     precision: options.Precision = None,

@@ -27,8 +27,6 @@ class Images(Samples):
     classes: Sequence[str]
     origin: str = "memory"
 
-    noun = "images"
-
     def __post_init__(self) -> None:
         pixels = self.pixels if isinstance(self.pixels, Stream) else np.asarray(self.pixels)
         labels = np.asarray(self.labels)
@@ -55,6 +53,10 @@ class Images(Samples):
 
     def __repr__(self) -> str:
         return f"Images({len(self)} of {spelled(self.shape)}, {len(self.classes)} classes)"
+
+    @property
+    def noun(self) -> str:
+        return "images"
 
     @property
     def shape(self) -> ImageShape:

@@ -89,6 +89,10 @@ def upright(path: Path, mode: str = "RGB", side: int | None = None) -> Image.Ima
         ImageOps.exif_transpose(picture, in_place=True)
         if picture.mode.startswith("I"):  # Pillow would clip 16 bits, not scale them.
             picture = Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
+        if picture.mode == "F":
+            if not 0 <= (values := np.asarray(picture)).min() <= values.max() <= 1:
+                raise ValueError("its values are floats outside 0 to 1")
+            picture = Image.fromarray(np.rint(values * 255).astype(np.uint8))
         if picture.has_transparency_data:
             white = Image.new("RGBA", picture.size, "white")
             picture = Image.alpha_composite(white, picture.convert("RGBA"))

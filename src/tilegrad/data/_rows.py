@@ -11,7 +11,7 @@ from tilegrad._runtime.storage import Array
 from tilegrad.data import _numbers
 from tilegrad.data._columns import Column, Table, find_name, plain_value
 from tilegrad.data._encoding import Encoding
-from tilegrad.data._errors import InputError
+from tilegrad.data._errors import InputError, listed
 from tilegrad.data._features import Number, is_text
 from tilegrad.data._samples import Samples, check_several, held_out, positions
 
@@ -32,10 +32,12 @@ class Rows(Samples):
     encoding: Encoding
     origin: str
 
-    noun = "rows"
-
     def __repr__(self) -> str:
         return f"Rows({len(self)} from {self.origin})"
+
+    @property
+    def noun(self) -> str:
+        return "rows" if self.encoding.label else "texts"
 
     @property
     def shape(self) -> Shape:
@@ -50,13 +52,17 @@ def _labelled(table: Table, label: str) -> Table:
     present = table[label].present()
     if _numbers.is_numeric(table[label]):
         present = ~np.isnan(_numbers.read(table, label))
+    if len(others := [x for x in table.columns.values() if x is not table[label]]) > 1:
+        present &= np.logical_or.reduce([x.present() for x in others])  # Else it is a footnote.
     if not present.any():
-        raise InputError(f"{table.origin} has no row with a value for {label!r}; give other data")
+        raise InputError(
+            f"{table.origin} has no row with a value for {label!r} and another; give other data"
+        )
     if present.all():
         return table
     warnings.warn(
         f"{table.origin}: leaving out {(~present).sum():,} of {len(table):,} rows, which have no "
-        f"{label!r}; the first is row {table.numbers[~present][0]}",
+        f"{label!r} or nothing else; the first is row {table.numbers[~present][0]}",
         stacklevel=2,
     )
     return table.subset(present)
@@ -74,8 +80,8 @@ def _class_names(table: Table, label: str, classes: Sequence[str] = ()) -> Colum
 
 
 def _classes(table: Table, label: str, classify: bool) -> tuple[str, ...]:
-    """None for numbers, unless there are just two."""
-    names = _class_names(table, label).values
+    """There are none for numbers, unless there are just two."""
+    names = (found := _class_names(table, label)).values
     if not _numbers.is_numeric(table[label]):
         names = sorted(names)
     elif len(names) > 2 and not classify:
@@ -91,6 +97,12 @@ def _classes(table: Table, label: str, classify: bool) -> tuple[str, ...]:
         raise InputError(
             f"{table.origin} has {len(names):,} different labels, and there may be "
             f"{MOST_CLASSES:,} classes; check that {label!r} holds the labels"
+        )
+    if lone := [
+        name for name, count in zip(found.values, found.counts(), strict=True) if count == 1
+    ]:
+        warnings.warn(
+            f"{table.origin}: check the classes that occur only once: {listed(lone)}", stacklevel=2
         )
     return tuple(names)
 
@@ -131,7 +143,7 @@ class RowReading:
 def _measured(table: Table, target: str, reading: RowReading) -> Encoding:
     names = [name for name in table.columns if name != target]
     texts = [name for name in names if reading.label is None or is_text(table[name])]
-    if (sequences := reading.sequences) is None:
+    if (sequences := reading.sequences) is None or reading.label is None:
         sequences = texts == names or any(_is_prose(table[name]) for name in texts)
     if sequences and not texts:
         texts = [name for name in names if not _numbers.is_numeric(table[name])]

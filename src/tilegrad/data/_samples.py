@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import ClassVar
 
 import numpy as np
 
@@ -17,7 +16,6 @@ HELD_OUT_PERCENT = 10
 class Samples(ABC):
     """`labels` index `classes`. Without classes, they are values to regress on."""
 
-    noun: ClassVar[str]
     labels: Array
     classes: Sequence[str]
     origin: str
@@ -29,6 +27,11 @@ class Samples(ABC):
     @abstractmethod
     def shape(self) -> Shape:
         """What a model is sized by."""
+
+    @property
+    @abstractmethod
+    def noun(self) -> str:
+        """What the samples are called in messages."""
 
     @property
     def outputs(self) -> int:

@@ -15,6 +15,7 @@ from tilegrad.data._rows import LABEL, TEXT
 
 MOST_BYTES = 256_000_000
 _MARKED = re.compile(r"(?<!\S)__label__(\S+)")
+_TEXT_FILE = re.compile(r"\S{1,200}\.txt")
 _TWO_LEVELS = re.compile(r"[^:]+:[^:]+")
 
 
@@ -50,7 +51,8 @@ def unlabelled(inputs: Sequence[str], column: str) -> tuple[list[str], Table]:
     """The texts, each given itself or as a line of a file, and a table of them."""
     texts: list[str] = []
     for given in inputs:
-        if os.path.isfile(given):  # noqa: PTH113 (Path raises if a text is too long for a name)
+        # Path.is_file would raise for a text that is too long to be a name.
+        if os.path.isfile(given) or _TEXT_FILE.fullmatch(given):  # noqa: PTH113
             lines = _text.lines(_text.read(Path(given), "a file of text", MOST_BYTES))
             if not lines:
                 raise InputError(f"{given} is empty; write one text on each line")
