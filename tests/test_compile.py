@@ -243,7 +243,7 @@ def test_an_array_may_change_as_soon_as_the_call_returns(device):
 # Repeatability
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.exhaustive_on("opencl")
 def test_the_same_seed_gives_the_same_bits(device):
     def train():
         trainer = Trainer(device, dropout=0.5)

@@ -60,6 +60,9 @@ def assert_same(ours, theirs, results, leaves):
         assert_matches(got.grad, wanted.grad, name)
 
 
+LONG = pytest.mark.slow, pytest.mark.exhaustive_on("opencl")
+
+
 def leaves_of(arrays, device):
     ours = [tg.tensor(x, device=device, requires_grad=True) for x in arrays]
     return ours, [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in arrays]
@@ -69,9 +72,9 @@ def leaves_of(arrays, device):
     ("name", "shape", "wrap"),
     [
         pytest.param("lstm", (7, 4, 5), tg.compile, marks=pytest.mark.oclgrind),
-        pytest.param("gru", (3, 15, 5), tg.compile, marks=pytest.mark.slow),
+        pytest.param("gru", (3, 15, 5), tg.compile, marks=LONG),
         pytest.param("relu", (6, 5), eagerly, marks=pytest.mark.oclgrind),
-        pytest.param("deep_tanh", (1, 2, 5), tg.compile, marks=pytest.mark.slow),
+        pytest.param("deep_tanh", (1, 2, 5), tg.compile, marks=LONG),
     ],
 )
 def test_padded_batches_match_pytorch(device, name, shape, wrap):
@@ -95,7 +98,7 @@ def test_padded_batches_match_pytorch(device, name, shape, wrap):
     "name",
     [
         pytest.param("gru", marks=pytest.mark.oclgrind),
-        pytest.param("deep_lstm", marks=pytest.mark.slow),
+        pytest.param("deep_lstm", marks=LONG),
     ],
 )
 def test_each_ragged_sequence_matches_pytorch_on_it_alone(device, name):

@@ -23,7 +23,7 @@ def test_the_text_cnn_learns(device, monkeypatch):
     assert run("ragged_text_cnn.py", device, monkeypatch)["accuracy"].item() > 0.95
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.exhaustive_on("opencl")
 def test_conjugate_gradients_converge(device, monkeypatch):
     names = run("blas_on_opencl.py", device, monkeypatch)
     np.testing.assert_allclose(names["x"].numpy(), names["wanted"], atol=1e-4)

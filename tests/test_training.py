@@ -20,7 +20,7 @@ def small_model():
 TRAIN, VALID = colour_images(42, (8, 8)), colour_images(11, (8, 8))
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.exhaustive_on("opencl")
 def test_the_result_describes_the_trained_model(device):
     model = small_model()
     result = tg.fit(model, TRAIN, VALID, epochs=4, lr=0.02, device=device, precision="float32")

@@ -59,8 +59,9 @@ class History:
     @staticmethod
     def from_table(table: Array, guesses: Array) -> "History":
         def score(loss: float, accuracy: float, rmse: float, count: float, seconds: float) -> Score:
-            merit = (accuracy, None) if math.isnan(rmse) else (None, rmse)
-            return Score(loss, *merit, int(count), seconds)
+            if math.isnan(rmse):
+                return Score(loss, accuracy, None, int(count), seconds)
+            return Score(loss, None, rmse, int(count), seconds)
 
         return History([(score(*a), score(*b)) for a, b in table.tolist()], guesses)
 
