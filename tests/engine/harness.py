@@ -7,8 +7,8 @@ import numpy as np
 
 from engine import bounds
 from tilegrad._backends import registry
-from tilegrad._compiler.layout import CHANNELS_LAST, cell_order
-from tilegrad._compiler.request import make_request
+from tilegrad._compiler.layout import CHANNELS_LAST
+from tilegrad._compiler.request import cell_order, make_request
 from tilegrad._graph import dtypes, gradients, ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, ancestry

@@ -1,5 +1,7 @@
 """What the compiler and the runtime ask of a back end."""
 
+from __future__ import annotations
+
 import os
 import sys
 import threading
@@ -7,14 +9,16 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilegrad import _lang as tl
 from tilegrad._kernels.machine import Machine, round_up
-from tilegrad._kernels.matmul.epilogue import Plan
-from tilegrad._kernels.matmul.problem import Product
+
+if TYPE_CHECKING:
+    from tilegrad import _lang as tl
+    from tilegrad._kernels.matmul.epilogue import Plan
+    from tilegrad._kernels.matmul.problem import Product
 
 
 class DeviceError(RuntimeError):
@@ -102,7 +106,7 @@ class Allocation:
 
     __slots__ = ("__weakref__", "device", "memory", "nbytes")
 
-    def __init__(self, device: "Device", memory: Any, nbytes: int) -> None:
+    def __init__(self, device: Device, memory: Any, nbytes: int) -> None:
         self.device, self.memory, self.nbytes = device, memory, nbytes
 
     def __del__(self) -> None:

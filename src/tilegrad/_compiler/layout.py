@@ -6,24 +6,20 @@ convolutions never transposes.
 
 from dataclasses import dataclass
 
+from tilegrad._compiler.request import cell_order
 from tilegrad._graph import ops
 from tilegrad._graph.node import Node
 from tilegrad._graph.ops import Shape
-from tilegrad._graph.shapes import squeezed
+from tilegrad._graph.shapes import dense_strides, squeezed
 from tilegrad._kernels.scan import TiledScan
 from tilegrad._kernels.scatter import SortByRow, SumRows
 from tilegrad._kernels.sparse import SparsePass
 from tilegrad._kernels.tiles import TileTransform
-from tilegrad._kernels.views import dense_strides, regrouped
+from tilegrad._kernels.views import regrouped
 
 CHANNELS_LAST = (0, 2, 3, 1)
 _COLUMNS = (0, 1, 4, 2, 3)  # Windows as `F.fold` takes them, with the positions innermost.
 _ANY, _WEAK, _FIRM = range(3)
-
-
-def cell_order(rank: int) -> Shape:
-    """How state is held. Convolution weights lie as [r, s, inputs, outputs], on every device."""
-    return (*range(2, rank), 1, 0) if rank > 2 else tuple(range(rank))
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,11 @@ def unpack(request: Request, made: Mapping[int, Node]) -> tuple[list[Node], list
     return [made[each] for each in request.outputs], writes
 
 
+def cell_order(rank: int) -> ops.Shape:
+    """How state is held. Convolution weights lie as [r, s, inputs, outputs], on every device."""
+    return (*range(2, rank), 1, 0) if rank > 2 else tuple(range(rank))
+
+
 def check_size(shape: ops.Shape, size: int) -> None:
     if size > MOST_ELEMENTS:
         raise ValueError(

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilegrad._backends.interface import Device
-from tilegrad._compiler.layout import CHANNELS_LAST, cell_order
-from tilegrad._compiler.request import Request, make_request
+from tilegrad._compiler.layout import CHANNELS_LAST
+from tilegrad._compiler.request import Request, cell_order, make_request
 from tilegrad._compiler.winograd import winograd
 from tilegrad._diagnostics.choices import main_loop, products_of
 from tilegrad._graph import dtypes, gradients, layers, ops, recurrent, runs, shapes

@@ -25,6 +25,15 @@ def inverse(axes: Sequence[int]) -> ops.Shape:
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 
 
+def dense_strides(shape: ops.Shape, order: Sequence[int]) -> ops.Shape:
+    """Strides that pack `shape` with its axes in `order`, outermost first."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= shape[axis]
+    return tuple(strides)
+
+
 def iota(shape: Sequence[int], axis: int, dtype: DType = DType.int32) -> Node:
     return Node(ops.Iota(axis), (), shape, dtype)
 

@@ -13,9 +13,10 @@ from tilegrad import _lang as tl
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node
+from tilegrad._graph.shapes import dense_strides
 from tilegrad._kernels import random, scatter
 from tilegrad._kernels.accumulators import Running, State, Totals
-from tilegrad._kernels.views import Coordinates, View, behind_view, dense_strides
+from tilegrad._kernels.views import Coordinates, View, behind_view
 from tilegrad._lang import maths
 
 _FUNCTIONS: dict[str, Callable[..., tl.Value]] = {

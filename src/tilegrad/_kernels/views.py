@@ -7,7 +7,7 @@ from tilegrad import _lang as tl
 from tilegrad._graph import ops
 from tilegrad._graph.node import Node
 from tilegrad._graph.ops import Shape
-from tilegrad._graph.shapes import squeezed
+from tilegrad._graph.shapes import dense_strides, squeezed
 
 Coordinates = tuple[tl.Index, ...]
 
@@ -23,15 +23,6 @@ class View:
 
     def locate(self, at: Sequence[tl.Integer], copy: tl.Integer = 0) -> tl.Index:
         return tl.dot(at, self.strides) + self.offset + copy * (self.buffer.size // self.copies)
-
-
-def dense_strides(shape: Shape, order: Sequence[int]) -> Shape:
-    """Strides that pack `shape` with its axes in `order`, outermost first."""
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(order):
-        strides[axis] = step
-        step *= shape[axis]
-    return tuple(strides)
 
 
 def unsqueeze(at: Sequence[tl.Index], shape: Shape) -> Coordinates:

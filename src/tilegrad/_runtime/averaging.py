@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tilegrad._compiler.layout import cell_order
+from tilegrad._compiler.request import cell_order
 from tilegrad._graph import ops, shapes
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, detach, reshape, widen

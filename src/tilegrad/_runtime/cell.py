@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from tilegrad._backends.interface import Device
-from tilegrad._compiler.layout import cell_order
+from tilegrad._compiler.request import cell_order
 from tilegrad._graph import dtypes
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node

@@ -1,24 +1,29 @@
-"""A compiled program on its device."""
+"""A compiled program on its device. The compiler loads with the first, to keep imports quick."""
 
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tilegrad._backends.interface import Allocation, Device, Replay, TooLarge
-from tilegrad._compiler.program import compile_request
 from tilegrad._compiler.request import Request
-from tilegrad._runtime.segments import record
 from tilegrad._runtime.storage import Storage
 
 
 class Executable:
     def __init__(self, request: Request, device: Device) -> None:
         self.request, self.device = request, device
-        self.program = compile_request(request, device.target)
+        self._compile()
+
+    def _compile(self) -> None:
+        from tilegrad._compiler.program import compile_request
+
+        self.program = compile_request(self.request, self.device.target)
 
     @functools.cached_property
     def _replays(self) -> tuple[Replay, Replay]:
         """If the driver turns a kernel down, all are generated again for smaller groups."""
+        from tilegrad._runtime.segments import record
+
         device, target = self.device, self.device.target
         while True:
             try:
@@ -27,7 +32,7 @@ class Executable:
                 if refusal.threads == 1:
                     raise
                 target.machine = replace(target.machine, threads=refusal.threads // 2)
-                self.program = compile_request(self.request, target)
+                self._compile()
 
     @functools.cached_property
     def replay(self) -> Replay:

@@ -18,7 +18,7 @@ from tilegrad._backends.interface import Allocation, Device
 from tilegrad._compiler.request import check_size
 from tilegrad._graph import dtypes
 from tilegrad._graph.dtypes import DType
-from tilegrad._kernels.views import dense_strides
+from tilegrad._graph.shapes import dense_strides
 from tilegrad._runtime.storage import Array, Storage
 
 VERSION = 1, 0
