@@ -174,7 +174,7 @@ def test_only_the_same_run_is_resumed_and_none_is_overwritten_unasked(command):
 def test_a_run_and_its_files_may_move(command, monkeypatch):
     monkeypatch.chdir("data")
     resume = "train", "--resume", "--out", Path("../run").rename("moved")
-    assert command(*resume).refuses("net.py", f"start from {Path.cwd().parent}")
+    assert command(*resume).refuses("data.npz", f"start from {Path.cwd().parent}")
     assert command(*resume, "../net.py:net", "--data", "../data.npz").status == 0
     assert outcome("moved") == outcome("../whole")
 

@@ -42,6 +42,8 @@ def test_a_table_with_values(tilegrad, table):
     Path("new.csv").write_text("shop\nb\n")
     assert tilegrad("predict", "runs/1", "new.csv").refuses("no column 'size'")
     assert tilegrad("eval", "runs/1", "--data", "data").refuses("holds images")
+    leak = tilegrad("train", *table, "--label", "shop", "--weights", "runs/1")
+    assert leak.refuses("read 'shop' as an input")
     assert "valid_rmse" in Path("runs/1/metrics.csv").read_text()
 
 

@@ -193,7 +193,12 @@ def test_an_onnx_file_gets_a_new_head_and_stays_with_the_run(tilegrad):
     before, after = tg.onnx.load("whole.onnx").state_dict(), tg.load("runs/1/model.safetensors")
     assert changed(before, after) == {"9.weight", "9.bias"}
 
+    layers = tilegrad("summary", "given/net.onnx", "--data", "two", *CPU, "--json").json["layers"]
+    convs = [(x["output_shape"], x["parameters"]) for x in layers if x["type"] == "Conv"]
+    assert convs == [([32, 6, 6], 2432), ([64, 3, 3], 51264)]
+
     shutil.rmtree("given")
+    assert tilegrad("train", "--resume", "--epochs", "21", "--json").json["accuracy"] == 1
     assert tilegrad("predict", "runs/1", "two/red/0.png", *CPU, "--json").json[0]["label"] == "red"
     Path("t.csv").write_text("y,x\n" + "a,1\nb,2\n" * 2)
     wrong = tilegrad("train", "whole.onnx", "--data", "t.csv", "--label", "y")

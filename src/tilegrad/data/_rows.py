@@ -160,6 +160,11 @@ def prepare(table: Table, valid: Table | None, reading: RowReading, seed: int) -
     if valid is None:
         held, words = held_out(_labels(table, target, classes), seed, table.origin)
         table, valid = table.subset(~held), table.subset(held, words)
+    if reading.encoding and find_name(target, reading.encoding.names):
+        raise InputError(
+            f"the weights read {target!r} as an input, so they cannot learn to predict it; "
+            "leave out --weights"
+        )
     encoding = replace(
         reading.encoding or _measured(table, target, reading),
         label=label and target,

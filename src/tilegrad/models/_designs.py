@@ -32,35 +32,39 @@ class Design:
     preprocessing: Preprocessing | None = None
 
 
-def named(model: str) -> Design:
-    return _design(model, None)
+def named(model: str, kept: Mapping[str, bytes] | None = None) -> Design:
+    """`kept` are the `files` of an earlier design, which stand in for a file that has gone."""
+    return _design(
+        model, lambda path, copy: (path, None if path.is_file() else (kept or {}).get(copy))
+    )
 
 
 def stored(model: str, folder: Path) -> Design:
     """The design of a run, from the files in its folder."""
-    return _design(model, folder)
+    return _design(model, lambda path, copy: (folder / copy, None))
 
 
-def _from_onnx(model: str, path: Path) -> Design:
+def _from_onnx(model: str, path: Path, contents: bytes | None) -> Design:
     extra("onnx", "onnx", f"reading {path}")
     from tilegrad.models._imported import OnnxFile
 
-    file = OnnxFile(path)
+    file = OnnxFile(path, contents)
     images = file.preprocessing.shape if file.preprocessing else file.images or Design.images
     return Design(model, file.build, images, {ONNX_COPY: file.contents}, file.preprocessing)
 
 
-def _design(model: str, folder: Path | None) -> Design:
+def _design(model: str, find: Callable[[Path, str], tuple[Path, bytes | None]]) -> Design:
+    """From a file's path and its copy's name, `find` gives the path to use, and maybe contents."""
     if model.lower().endswith(".onnx"):
-        return _from_onnx(model, folder / ONNX_COPY if folder else Path(model).expanduser())
+        return _from_onnx(model, *find(Path(model).expanduser(), ONNX_COPY))
     file, colon, attribute = model.rpartition(":")
     if model.lower().endswith(".py"):
         raise InputError(f"say which model in {model} to train, as in {model}:Net")
     if colon and file.lower().endswith(".py"):
-        original = Path(file).expanduser().absolute()
-        if not (path := folder / PYTHON_COPY if folder else Path(file).expanduser()).is_file():
+        path, source = find(Path(file).expanduser(), PYTHON_COPY)
+        if not (source or path.is_file()):
             raise InputError(f"there is no file {path}; check the path")
-        source = path.read_bytes()
+        source, original = source or path.read_bytes(), Path(file).expanduser().absolute()
         build = functools.partial(_own.build, source, path, original.parent, attribute)
         return Design(f"{original}:{attribute}", build, files={PYTHON_COPY: source})
     return Design(model, functools.partial(catalogue.build, model), catalogue.entry(model).side)

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from tilegrad.data._errors import InputError
 from tilegrad.data._images import ImageShape, spelled
 from tilegrad.data._preprocessing import IMAGENET, Preprocessing
 from tilegrad.onnx import _file
-from tilegrad.onnx._network import Network, program_of
+from tilegrad.onnx._network import Network
 from tilegrad.onnx._program import Program
 
 _PRODUCTS = "Gemm", "MatMul", "Conv"
@@ -54,24 +55,41 @@ class Imported(Network):
         for name, parameter in self.named_parameters():
             parameter.requires_grad = name not in fixed
 
+    def _laid_out(self, x: Tensor) -> Tensor:
+        if len(self.shapes[0]) == 2:
+            return x.flatten(1)
+        return x.permute(0, 2, 3, 1) if self._channels_last else x
+
     def forward(self, *inputs: Tensor) -> Any:
-        (x,), (declared,) = inputs, self.shapes
-        if len(declared) == 2:
-            x = x.flatten(1)
-        return self.logits(x.permute(0, 2, 3, 1) if self._channels_last else x).flatten(1)
+        return self.logits(*map(self._laid_out, inputs)).flatten(1)
+
+    def operations(self, x: Tensor) -> Iterator[tuple[str, str, Shape, int]]:
+        """The name, operator, shape and parameter count of each result that depends on `x`."""
+        steps, reached = [], set(self._program.types)
+        for step in self._program.steps:
+            if step.operator != "Shape" and reached.intersection(step.inputs):
+                reached.update(step.outputs)
+                steps.append(step)
+        names = [step.outputs[0] for step in steps]
+        results = self._run((self._laid_out(x),), [*names, names[-1]])  # Always a tuple.
+        sizes = {name: each.numel() for name, each in self.named_parameters()}
+        for step, name, result in zip(steps, names, results, strict=False):
+            count = sum(sizes.get(self._places.get(each, ""), 0) for each in step.inputs)
+            yield name, step.operator, result.shape[1:], count
 
 
 class OnnxFile:
     """`contents` is the model with its external data brought in."""
 
-    def __init__(self, path: Path) -> None:
-        self._origin, shapes = str(path), list(program_of(path).shapes.values())
+    def __init__(self, path: Path, contents: bytes | None) -> None:
+        self._model = onnx.load_model_from_string(contents) if contents else _file.parsed(path)
+        self._origin = str(path)
+        shapes = list(Program(copy.deepcopy(self._model), str(path), path.parent).shapes.values())
         if len(shapes) != 1 or len(shapes[0]) not in (2, 4):
             raise InputError(
                 f"{path} has inputs of {[list(each) for each in shapes]}; the command line trains "
                 "a model with one input, of images or rows. For others, use tg.onnx.load"
             )
-        self._model = _file.parsed(path)
         _file.complete(self._model.graph, path.parent)
         self.contents: bytes = self._model.SerializeToString()
         self._metadata = {each.key for each in self._model.metadata_props}

@@ -3,13 +3,14 @@
 import warnings
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import tilegrad as tg
+from tilegrad._runtime.storage import Array
 from tilegrad.data._errors import InputError
 
 FORMAT = 1
@@ -22,7 +23,7 @@ class Checkpoint:
     """`choices` are the user's, typed in the folder `started_in`. `identity` is what they led to
     and no later sitting may change. `tuned` holds the plans in use on `hardware`.
 
-    `progress` is None until something has been learned.
+    `files` are the run's, as bytes. `progress` is None until something has been learned.
     """
 
     choices: Mapping[str, Any]
@@ -30,6 +31,7 @@ class Checkpoint:
     identity: Mapping[str, Any]
     hardware: str
     tuned: Mapping[str, str]
+    files: Mapping[str, Array] = field(default_factory=dict)
     progress: dict[str, Any] | None = None
 
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tilegrad.data._errors import InputError
 from tilegrad.data._images import spelled
 from tilegrad.data._samples import Samples
@@ -91,8 +93,9 @@ def begin(given: Mapping[str, Any], saved: Checkpoint | None) -> Sitting:
     )
     job = Job(**{x.name: choices[x.name] for x in fields(Job) if x.name in choices})
     device, here = placement.device, os.fspath(Path.cwd())
+    kept = {name: x.tobytes() for name, x in saved.files.items()} if saved else {}
     try:
-        setup = prepare(job)
+        setup = prepare(job, kept if "model" not in given else None)
     except InputError as error:
         if saved and saved.started_in != here:
             raise InputError(f"{error}. The run's paths start from {saved.started_in}") from error
@@ -105,6 +108,7 @@ def begin(given: Mapping[str, Any], saved: Checkpoint | None) -> Sitting:
         identity=_identity(job, setup),
         hardware=device.description,
         tuned=device.target.tuned,
+        files={name: np.frombuffer(x, np.uint8) for name, x in setup.run.files.items()},
         progress=saved.progress if saved else None,
     )
     if saved:

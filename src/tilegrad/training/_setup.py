@@ -101,8 +101,11 @@ def _frozen_share(model: nn.Module) -> str:
     return f"all but {learned:,} of {sum(count for count, _ in counts):,} parameters"
 
 
-def prepare(job: Job) -> Setup:
-    """The same job gives the same setup, down to the initial weights."""
+def prepare(job: Job, kept: Mapping[str, bytes] | None = None) -> Setup:
+    """The same job gives the same setup, down to the initial weights.
+
+    `kept` are the files of a run that is resumed.
+    """
     if job.partial_weights and not job.weights:
         raise InputError("--partial-weights says how to load --weights; give that too")
     if job.vectors and job.weights:
@@ -113,7 +116,7 @@ def prepare(job: Job) -> Setup:
     if catalogue.is_cfg(job.model):
         design, weights = _from_cfg(job.model, job, notes), None
     else:
-        design = designs.named(job.model) if job.model else None
+        design = designs.named(job.model, kept) if job.model else None
         weights = pretrained.fetch(job.weights) if job.weights else None
         if not design and weights and weights.model in catalogue.CATALOGUE:
             design = designs.named(weights.model)

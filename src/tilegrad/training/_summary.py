@@ -45,8 +45,14 @@ def summarise(rehearsal: Rehearsal, placement: Placement) -> Summary:
 
         return record
 
+    def record_graph(x: Any, forward: Callable[..., Any] = rehearsal.model.forward) -> Any:
+        layers.extend(Layer(*each) for each in rehearsal.model.operations(x))
+        return forward(x)
+
     for name, module in rehearsal.model.named_modules():
-        if not list(module.children()):
+        if callable(getattr(module, "operations", None)):  # An ONNX graph has no layers to call.
+            vars(module)["forward"] = record_graph
+        elif not list(module.children()):
             vars(module)["forward"] = recording(name, module)
 
     step, arguments = rehearsal.step(placement)
