@@ -88,6 +88,10 @@ def _error(node, value, values, errors):
             count = x.shape[-1] if isinstance(node.op, ops.Fold) else len(x)
             own = _summing(count, _unrounded(node, [abs(x), *indices], node.op), x)
             return own + _unrounded(node, [errors[0], *indices], node.op)
+        case ops.ReduceRuns() | ops.Scan():
+            is_exact = all(np.array_equal(x, x.round()) for x in (value, *values))
+            assert is_exact and not any(map(np.any, errors)), "only small integers are bounded"
+            return 0
         case ops.Contraction():
             return _contraction(node, values, errors)
     return _unrounded(node, errors, node.op)

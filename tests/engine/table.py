@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from engine.harness import Graph
-from tilegrad._graph import layers, ops, shapes
+from tilegrad._graph import layers, ops, recurrent, runs, shapes
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, apply, cast, constant, detach, expand, reshape, where
 
@@ -253,6 +253,26 @@ def pooling(g):
         layers.max_pool(apply("relu", x), slide(x, 3, 2, 1)),
         layers.sum_pool(x, slide(x, 3, 2, 1)),
     ]
+
+
+# Runs of rows
+
+
+def _runs(g):
+    """Of 17 rows. One is empty, and there is filler between and after them."""
+    return runs.Runs(g.fixed([0, 3, 5, 9], DType.int32), g.fixed([3, 0, 4, 1], DType.int32), 17)
+
+
+@case(whole=True, smooth=False)
+def reduce_runs(g):
+    x, sequences = g.new(17, 21), _runs(g)
+    return [runs.total(x, sequences), runs.largest(x, sequences)]
+
+
+@case(whole=True, smooth=False)
+def scan(g):
+    operands = g.new(17, 3), g.new(3, 3), g.new(3), g.new(4, 1, 3)
+    return recurrent.recur(recurrent.RELU, *operands, _runs(g), reverse=True)[1:]
 
 
 # Matrix products

@@ -30,7 +30,8 @@ def test_the_table_holds_every_operation():
     used = {node.op for case in CASES.values() for node in ancestry(case.graph().outputs)}
     kinds = {x for x in vars(ops).values() if isinstance(x, type) and issubclass(x, ops.Op)}
     never_traced = {ops.Arrange, ops.After, ops.Released}
-    final = {kind for kind in kinds if not kind.__subclasses__()} - never_traced
+    between_ranks = {ops.Outgoing, ops.Send, ops.Receive}
+    final = {kind for kind in kinds if not kind.__subclasses__()} - never_traced - between_ranks
     assert final <= {type(op) for op in used}
     assert {ops.Elementwise(name) for name in reference._FUNCTIONS} <= used
 
