@@ -219,6 +219,8 @@ class _GpuSkeleton:
         self.blocks = ceil_div(self.columns, self.across)
         turns = ceil_div(self.steps, self.down)
         pieces = min(ceil_div(4 * machine.units, self.blocks), turns // 3) if turns > 24 else 1
+        if not r.along_kept:  # On a device with few units too, few roundings follow each other.
+            pieces = max(pieces, ceil_div(turns, 64))
         self.unroll = min(4 if r.lanes < 8 else 2, power_of_two_above(turns))
         self.turns = ceil_div(turns, pieces * self.unroll)
         self.pieces = ceil_div(turns, self.turns * self.unroll)
