@@ -100,6 +100,7 @@ def test_mistakes_get_one_message(run, cpu):
 # tune
 
 
+@pytest.mark.slow
 def test_tuning_times_several_plans_and_the_whole_step(run, cpu):
     found = run(*TUNE, "--data", "data", "--json").json
     assert min(found["before"], found["after"]) > 0

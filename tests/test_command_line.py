@@ -216,6 +216,7 @@ def test_lenet_learns_fashion_mnist(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.spread(2)
 @pytest.mark.parametrize("model", ["resnet9", "resnet18"])
 def test_the_resnets_learn(tilegrad, model):
     write_classes(Path("large"), 36, size=(12, 12))

@@ -169,6 +169,7 @@ def test_gradients_can_be_clipped_inside_a_step(device):
 
 
 @pytest.mark.parametrize("writer", ["eager", "load", "compiled", "other shape"])
+@pytest.mark.oclgrind
 def test_a_bfloat16_step_sees_weights_that_changed_elsewhere(writer, device):
     layer = nn.Linear(16, 16, bias=False).to(device)
     optimizer = optim.SGD(layer.parameters(), lr=1)
@@ -218,6 +219,7 @@ def test_views_are_not_writable(wrap):
     assert weight.tolist() == [[1, 1], [1, 1]]
 
 
+@pytest.mark.oclgrind
 def test_state_dicts_gradients_and_outputs_survive_later_calls(device):
     trainer = Trainer(device)
     for _ in range(2):

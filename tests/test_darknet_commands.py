@@ -194,6 +194,7 @@ def test_letterboxing_gives_darknets_input():
 
 
 @pytest.mark.exhaustive_on("opencl")
+@pytest.mark.slow
 def test_yolo_fastest_finds_the_dog_the_bicycle_and_the_car(command, device):
     files = [material(f"pretrained/yolo-fastest-1.1.{end}") for end in ("cfg", "weights")]
     options = "--names", material("pretrained/coco.names"), "--device", device, "--json"

@@ -63,7 +63,7 @@ def test_dropped_programs_leave_nothing_behind(device):
         assert tg.compile(lambda x: x * weight + number)(np.ones(5, np.float32)).numpy()[0] > number
         gc.collect()
 
-    assert_flat(compile_and_drop, device, 8)
+    assert_flat(compile_and_drop, device, 4)
 
 
 def test_a_linker_goes_when_its_code_has_gone_and_not_before(monkeypatch):

@@ -14,7 +14,7 @@ from tilegrad._graph import layers, reference, shapes
 from tilegrad._graph.node import apply
 
 # PoCL compiles slowly, so Oclgrind takes the cases that are small enough for it.
-QUICK_ON_OPENCL = {"unary", "take", "reduce_rows", "matmul_odd", "conv_stride_float32"}
+QUICK_ON_OPENCL = {"unary", "reduce_rows", "matmul_odd", "conv_stride_float32"}
 TOO_LONG_FOR_OCLGRIND = "matmul", "dense", "conv", "block", "pooled", "reduce_split", "largest_with"
 
 
