@@ -26,7 +26,12 @@ def cpu(monkeypatch):
     return device
 
 
-def test_winograd_sparse_passes_and_split_sums_have_the_same_bits_on_any_threads(cpu, monkeypatch):
+@pytest.mark.parametrize(
+    ("sparse", "window"), [("sparse", 2), pytest.param("rare", 4, marks=pytest.mark.slow)]
+)
+def test_winograd_sparse_passes_and_split_sums_have_the_same_bits_on_any_threads(
+    sparse, window, cpu, monkeypatch
+):
     def choose_tile(node, op, machine):
         return 4 if op.window.size == (3, 3) else None
 
@@ -39,7 +44,8 @@ def test_winograd_sparse_passes_and_split_sums_have_the_same_bits_on_any_threads
     monkeypatch.setattr(cpu.target, "plan_product", plan_product)
     model = nn.Sequential(
         *(nn.Conv2d(4, 16, 1), nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()),
-        *(nn.Conv2d(16, 32, 4), nn.ReLU(), nn.MaxPool2d(4), nn.Flatten(), nn.Linear(1568, 10)),
+        *(nn.Conv2d(16, 32, 4), nn.ReLU(), nn.MaxPool2d(window)),
+        *(nn.Flatten(), nn.Linear(32 * (29 // window) ** 2, 10)),
     )
     optimizer = optim.SGD(model.parameters(), lr=0.01)
     start = {name: x.clone() for name, x in model.state_dict().items()}
@@ -61,9 +67,8 @@ def test_winograd_sparse_passes_and_split_sums_have_the_same_bits_on_any_threads
         return [each.numpy().tobytes() for each in model.state_dict().values()]
 
     names = " ".join(launch.name for launch in step.plan(images, labels).launches)
-    assert all(kind in names for kind in ("untile", "sparse_input_grad", "sparse_weight_grad")), (
-        names
-    )
+    for kind in "untile", f"{sparse}_input_grad", f"{sparse}_weight_grad":
+        assert kind in names
     assert any(plan.splits > 1 for plan in plans)
     alone = train(1)
     assert alone != [each.numpy().tobytes() for each in start.values()]
