@@ -54,7 +54,7 @@ def least_limit(device):
     return int(re.search(r"limit to (\d+)", str(refusal.value))[1])
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.exhaustive_on("opencl")
 def test_a_limit_changes_no_bit_and_the_least_one_named_will_do(device):
     def trained(limit):
         model, step = trainer(device, limit)

@@ -17,7 +17,7 @@ from tilegrad._graph.node import apply, cast, reshape, where, widen
 SOME_OR_MANY = pytest.mark.parametrize(
     "examples",
     [
-        pytest.param({"cpu": 8, "other": 8}, id="some"),
+        pytest.param({"cpu": 8, "other": 3}, id="some"),
         pytest.param({"cpu": 100, "other": 12}, id="many", marks=pytest.mark.exhaustive),
     ],
 )

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import ctypes
 import functools
+import linecache
 import os
 import sys
 import warnings
@@ -138,6 +139,7 @@ class OpenClDevice(Device):
 
     def download(self, memory: _Memory, data: np.ndarray[Any, Any]) -> None:
         cl.enqueue_copy(self.queue, data, memory.buffer)
+        self._uploads.clear()
 
     def copy(self, target: _Memory, source: _Memory, nbytes: int, offset: int = 0) -> None:
         cl.enqueue_copy(
@@ -161,6 +163,8 @@ class OpenClDevice(Device):
             warnings.simplefilter("ignore", cl.CompilerWarning)
             programs = dict(zip(sources, pool.map(self._program, sources), strict=True))
         replay = OpenClReplay(self, steps, [programs[step.source] for step in steps])
+        for name in [each for each in list(linecache.cache) if "pyopencl invoker" in each]:
+            linecache.cache.pop(name, None)  # PyOpenCL leaves some source there for each kernel.
         for program in programs.values():  # Some drivers have no binary until a kernel exists.
             if not program.saved:
                 program.saved = True
