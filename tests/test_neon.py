@@ -174,7 +174,7 @@ def test_values_and_gradients_match_the_reference(name, neon):
 )
 def test_backward_passes_that_skip_zeros_match_the_reference(name, neon):
     harness.check(SPARSE[name].graph(), neon)
-    assert sum(each.startswith("sparse_") for each in neon.launched) == 2
+    assert sum(each.startswith(("sparse_", "rare_")) for each in neon.launched) == 2
 
 
 @pytest.mark.parametrize(
