@@ -65,7 +65,7 @@ def spoil(monkeypatch, wanted):
 # check
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.exhaustive_on("opencl")
 def test_every_family_passes(run, device):
     report = run("check", "--device", device, "--json").json
     assert report["passed"]

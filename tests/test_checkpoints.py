@@ -289,6 +289,7 @@ main(sys.argv[1:])
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("command")
+@pytest.mark.exhaustive
 def test_ranks_stop_and_resume_together():
     from test_distributed import launch, succeed
 

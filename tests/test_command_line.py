@@ -57,7 +57,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.exhaustive_on("opencl")
 def test_train_then_eval_then_predict(tilegrad, device):
     write_classes(Path("new"), 2, size=(11, 20))
     common = "--device", device, "--json"
@@ -215,8 +215,7 @@ def test_lenet_learns_fashion_mnist(tmp_path):
     assert in_a_process("train", *arguments)["accuracy"] >= 0.91
 
 
-@pytest.mark.slow
-@pytest.mark.spread(2)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("model", ["resnet9", "resnet18"])
 def test_the_resnets_learn(tilegrad, model):
     write_classes(Path("large"), 36, size=(12, 12))

@@ -152,7 +152,11 @@ def test_streaming_changes_no_bit(tilegrad, monkeypatch):
     ("arguments", "least"),
     [
         ("mlp --data {}/penguins/penguins.csv --label species", 0.95),
-        ("textcnn --data {0}/trec/train_5500.label --valid {0}/trec/TREC_10.label", 0.89),
+        pytest.param(
+            "textcnn --data {0}/trec/train_5500.label --valid {0}/trec/TREC_10.label",
+            0.89,
+            marks=pytest.mark.exhaustive,
+        ),
     ],
     ids=["penguins", "TREC"],
 )

@@ -29,7 +29,7 @@ def succeed(ranks, *arguments):
     return done
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.exhaustive_on("opencl")
 @pytest.mark.parametrize("mode", ["compiled", pytest.param("eager", marks=pytest.mark.exhaustive)])
 def test_two_ranks_with_uneven_shares_follow_one(device, mode, tmp_path):
     for ranks in 1, 2:
