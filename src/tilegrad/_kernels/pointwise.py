@@ -203,7 +203,7 @@ class Evaluator:
         table, indices = node.inputs
         rows = table.shape[0]
         row = maths.clamp(self.at(indices, at[: indices.rank], guard), 0, rows - 1)
-        return self.at(table, (tl.symbol(row.to(tl.Type.INDEX), rows), *at[indices.rank :]), guard)
+        return self.at(table, (tl.symbol(row, rows), *at[indices.rank :]), guard)
 
     def _lane_by_lane(self, node: Node, at: Coordinates, guard: tl.Condition) -> tl.Value:
         lanes = range(max(at[0].lanes, 1 if isinstance(guard, bool) else guard.lanes))
@@ -215,7 +215,7 @@ class Evaluator:
         (values, *bounds), (run, column) = node.inputs, at
         start, length = (tl.where(guard, self.at(each, (run,), guard), 0) for each in bounds)
         rows = values.shape[0]
-        first, stop = (tl.symbol(x.to(tl.Type.INDEX), rows + 1) for x in (start, start + length))
+        first, stop = (tl.symbol(x, rows + 1) for x in (start, start + length))
         reduction = Node(ops.Reduce(kind, (0,)), (values,), (), node.dtype)
         running = Running(Totals([reduction]), column.lanes)
         with tl.loop("row", stop, start=first) as row:

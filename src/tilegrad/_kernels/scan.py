@@ -64,10 +64,6 @@ class TiledScan(ops.Op):
     tile: Tile
 
 
-def _index(value: tl.Value, count: int) -> tl.Index:
-    return tl.symbol(value.to(tl.Type.INDEX), count)
-
-
 class _Sequence:
     """One of a tile's. Once it has ended, it computes on its initial row and stores nothing."""
 
@@ -75,7 +71,7 @@ class _Sequence:
         *_, given, _, starts, lengths, order = node.inputs
         self.rows, self.count = given.shape[0], order.size
         self.exists = slot < self.count
-        self.run = _index(inputs.at(order, (tl.least(slot, self.count - 1),)), self.count)
+        self.run = tl.symbol(inputs.at(order, (tl.least(slot, self.count - 1),)), self.count)
         self.start = inputs.at(starts, (self.run,))
         self.length = tl.where(self.exists, inputs.at(lengths, (self.run,)), 0)
 
@@ -86,8 +82,8 @@ class _Sequence:
         row = self.start + (self.length - 1 - t if reverse else t)
         initial = (self.run + self.rows).value().to(tl.Type.I32)
         before = tl.where(running & (t > 0), row + (1 if reverse else -1), initial)
-        own = _index(tl.where(running, row, 0), self.rows)
-        return running, own, _index(before, self.rows + self.count)
+        own = tl.symbol(tl.where(running, row, 0), self.rows)
+        return running, own, tl.symbol(before, self.rows + self.count)
 
 
 class Scanner:
@@ -108,7 +104,7 @@ class Scanner:
                 self._copy_initial_row(_Sequence(self.node, self.inputs, slot).run)
             own = [_Sequence(self.node, self.inputs, first + n) for n in range(tile.sequences)]
             longest = functools.reduce(maths.maximum, [each.length for each in own])
-            with tl.loop("step", _index(longest, self.rows + 1)) as step:
+            with tl.loop("step", tl.symbol(longest, self.rows + 1)) as step:
                 tl.barrier()
                 places = [each.rows_at(step, reverse=self.scan.reverse) for each in own]
                 with tl.loop("block", self.blocks) as block:

@@ -40,15 +40,11 @@ def sum_row(
 ) -> tl.Value:
     """`shape` is (rows, count). `entry` reads the sorted table, and `term` a row of the values."""
     rows, count = shape
-    start, stop = (_index(entry(row + each), count + 1) for each in range(2))
+    start, stop = (tl.symbol(entry(row + each), count + 1) for each in range(2))
     total = tl.zeros(lanes, "total")
     with tl.loop("term", stop, start=start, unroll=2) as place:
-        total.set(total.get() + term(_index(entry(place + rows + 1), count)))
+        total.set(total.get() + term(tl.symbol(entry(place + rows + 1), count)))
     return total.get()
-
-
-def _index(value: tl.Value, count: int) -> tl.Index:
-    return tl.symbol(value.to(tl.Type.INDEX), count)
 
 
 def _zero() -> tl.Value:
@@ -74,10 +70,10 @@ class Sort:
         return kernel
 
     def _row(self, position: tl.Index, guard: tl.Condition = True) -> tl.Index:
-        return _index(maths.clamp(self.index(position, guard), 0, self.rows - 1), self.rows)
+        return tl.symbol(maths.clamp(self.index(position, guard), 0, self.rows - 1), self.rows)
 
     def _put(self, area: int, place: tl.Value, position: tl.Index) -> None:
-        offset = _index(place, self.count) + self.rows + 1 + area * self.count
+        offset = tl.symbol(place, self.count) + self.rows + 1 + area * self.count
         tl.store(self.out, offset, position.value().to(tl.Type.I32))
 
     def _on_cpu(self) -> None:
@@ -123,7 +119,7 @@ class Sort:
                 place.set(place.get() + 1)
 
         tl.comment("Deal")
-        collected = _index(base.get(), self.count + 1), _index(size.get(), self.count + 1)
+        collected = tl.symbol(base.get(), self.count + 1), tl.symbol(size.get(), self.count + 1)
         place.set(base.get())
         for _, row in self._recall(*collected, shared):
             place.set(place.get() + _count(row < first + thread))
@@ -155,7 +151,7 @@ class Sort:
             tl.barrier()
             with tl.loop("each", tl.least(size - batch * threads, threads), unroll=8) as each:
                 pair = tl.load(shared, each * 2 + tl.lane(2))
-                yield _index(pair[0], self.count), _index(pair[1], self.rows)
+                yield tl.symbol(pair[0], self.count), tl.symbol(pair[1], self.rows)
 
 
 def _count(*conditions: tl.Condition) -> tl.Value:

@@ -220,7 +220,8 @@ def as_index(number: Integer) -> Index:
 
 
 def symbol(value: Value, count: int) -> Index:
-    """The index for a run-time `value` that lies in [0, count)."""
+    """The index for a run-time integer `value` that lies in [0, count)."""
+    value = value.to(Type.INDEX)
     if value.constant is not None:
         return Index(value.constant)
     return ZERO if count == 1 else Index(0, [(Symbol(value, count - 1), 1)])

@@ -159,7 +159,7 @@ class RowsInPlace:
     def strip(self, number: tl.Index) -> list[tl.Index]:
         count = self.feed.tile.rows
         offsets = (tl.load(self.starts, number * count + row) for row in range(count))
-        return [tl.symbol(each.to(tl.Type.INDEX), self.buffer.size + 1) for each in offsets]
+        return [tl.symbol(each, self.buffer.size + 1) for each in offsets]
 
     def run_start(self, chunk: tl.Index, number: tl.Index) -> tl.Index:
         return self.feed.depth.locate(chunk * self.feed.chunk + number * self.feed.run)
