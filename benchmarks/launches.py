@@ -15,14 +15,13 @@ from workloads import WORKLOADS, build
 import tilegrad as tg
 
 
-def training_step(name: str, device: str, precision: str) -> tuple[Any, tuple[Any, ...]]:
-    workload = WORKLOADS[name]
-    batch = workload.batch(workload.cpu_batch if device == "cpu" else workload.gpu_batch)
+def trainer(name: str, device: str, **options: Any) -> tuple[Any, Any]:
+    """A workload's model, and its step compiled with `options`."""
     tg.manual_seed(0)
     model = build(name, tg).to(device)
     optimizer = tg.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
 
-    @tg.compile(precision=precision)
+    @tg.compile(**options)
     def step(inputs: Any, labels: Any) -> Any:
         optimizer.zero_grad()
         loss = tg.nn.functional.cross_entropy(model(inputs), labels)
@@ -30,6 +29,13 @@ def training_step(name: str, device: str, precision: str) -> tuple[Any, tuple[An
         optimizer.step()
         return loss
 
+    return model, step
+
+
+def training_step(name: str, device: str, precision: str) -> tuple[Any, tuple[Any, ...]]:
+    workload = WORKLOADS[name]
+    batch = workload.batch(workload.cpu_batch if device == "cpu" else workload.gpu_batch)
+    _, step = trainer(name, device, precision=precision)
     return step, tuple(tg.tensor(array, device=device) for array in batch)
 
 

@@ -5,28 +5,10 @@ import argparse
 import json
 import statistics
 import time
-from typing import Any
 
 import numpy as np
-from workloads import WORKLOADS, build
-
-import tilegrad as tg
-
-
-def trainer(name: str, device: str, limit: int | None) -> tuple[Any, Any]:
-    tg.manual_seed(0)
-    model = build(name, tg).to(device)
-    optimizer = tg.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
-
-    @tg.compile(memory_limit=limit)
-    def step(inputs: Any, labels: Any) -> Any:
-        optimizer.zero_grad()
-        loss = tg.nn.functional.cross_entropy(model(inputs), labels)
-        loss.backward()
-        optimizer.step()
-        return loss
-
-    return model, step
+from launches import trainer
+from workloads import WORKLOADS
 
 
 def main() -> None:
@@ -37,9 +19,12 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     batch = WORKLOADS[options.workload].batch(options.batch)
-    runs = {1.0: trainer(options.workload, options.device, None)}
+    runs = {1.0: trainer(options.workload, options.device)}
     usual = runs[1.0][1].plan(*batch).peak_bytes
-    runs |= {x: trainer(options.workload, options.device, int(x * usual)) for x in options.shares}
+    runs |= {
+        x: trainer(options.workload, options.device, memory_limit=int(x * usual))
+        for x in options.shares
+    }
     times: dict[float, list[float]] = {share: [] for share in runs}
     for _ in range(6):
         for share, (_, step) in runs.items():
