@@ -18,16 +18,16 @@ from test_command_line import FORMAT_1, contents, tilegrad  # noqa: F401
 
 import tilegrad as tg
 from tilegrad._backends import registry
+from tilegrad._training import checkpoints, folders, keeper, trainer
+from tilegrad._training.cfg_trainer import CfgTrainer
+from tilegrad._training.trainer import Trainer
 from tilegrad.data import _stream
-from tilegrad.training import _checkpoints, _folders, _keeper, _trainer
-from tilegrad.training._cfg_trainer import CfgTrainer
-from tilegrad.training._trainer import Trainer
 
 FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint-format-1"
 SMALL = "net.py:net", "--data", "data.npz", "--batch-size", "9", "--augment", "--device", "cpu"
 TRAIN = "train", *SMALL, "--epochs", "3"  # Of six steps each.
 RESUME = "train", "--resume", "--out", "run"
-LATEST, PREVIOUS = (Path("run", name) for name in _checkpoints.NAMES)
+LATEST, PREVIOUS = (Path("run", name) for name in checkpoints.NAMES)
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="signals and locks differ")
 
@@ -37,7 +37,7 @@ def command(tilegrad, monkeypatch):  # noqa: F811
     """The loss is read after every step, and nothing is plotted."""
     for name in "net.py", "data.npz":
         shutil.copy(FIXTURE / name, name)
-    monkeypatch.setattr(_trainer, "SECONDS_BETWEEN_READS", 1e-9)
+    monkeypatch.setattr(trainer, "SECONDS_BETWEEN_READS", 1e-9)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     monkeypatch.setattr(registry.device("cpu").target, "tuned", {})
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -117,7 +117,7 @@ def test_a_run_stopped_again_and_again_ends_as_if_left_alone(
 
 
 def test_a_long_epoch_is_saved_by_the_clock(command, before_step, monkeypatch):
-    before_step[4] = lambda _: monkeypatch.setattr(_keeper, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    before_step[4] = lambda _: monkeypatch.setattr(keeper, "SECONDS_BETWEEN_CHECKPOINTS", 0)
     seen = []
     for step in 3, 5, 6:
         before_step[step] = lambda _: seen.append(tg.load(LATEST)["progress"])
@@ -157,7 +157,7 @@ def test_only_the_same_run_is_resumed_and_none_is_overwritten_unasked(command):
     assert command(*RESUME, "--batch-size", "8").refuses("--batch-size was 9")
     assert command(*RESUME, "--data", "data").refuses("training data was 54 samples of 3x4x4")
     assert command(*RESUME, "--epochs", "1").refuses("--epochs 2 or more")
-    with _folders.reserved(Path("run"), overwrite=False, resume=True):
+    with folders.reserved(Path("run"), overwrite=False, resume=True):
         assert command(*RESUME).refuses("another process")
     Path("net.py").write_text(Path("net.py").read_text().replace("Dropout()", "Linear(8, 8)"))
     assert command(*RESUME).refuses("the model has changed", "4.weight")
@@ -225,7 +225,7 @@ def test_a_full_disk_keeps_the_checkpoint_and_training_goes_on(command, before_s
         before_step[8] = lambda _: disk.setattr(os, "fsync", full)
         ended = command(*TRAIN, "--out", "run")
     assert ended.refuses("cannot write a checkpoint", "No space", "up to step 6")
-    assert sorted(contents("run")) == sorted(_checkpoints.NAMES)
+    assert sorted(contents("run")) == sorted(checkpoints.NAMES)
     assert command(*RESUME).status == 0
     assert outcome("run") == outcome("whole")
 
@@ -236,7 +236,7 @@ def spoil(trainer):
 
 @pytest.mark.parametrize("seconds", [1e-9, 1e9], ids=["read at once", "read later"])
 def test_a_loss_that_is_not_finite_names_its_step(command, before_step, seconds, monkeypatch):
-    monkeypatch.setattr(_trainer, "SECONDS_BETWEEN_READS", seconds)
+    monkeypatch.setattr(trainer, "SECONDS_BETWEEN_READS", seconds)
     before_step[9] = spoil
     assert command(*TRAIN, "--out", "run").refuses("the loss is nan at step 9", "up to step 6")
     assert "schedule for --lr 0.001" in command(*RESUME, "--lr", "1e-3").err
@@ -275,14 +275,14 @@ ONE_RANK_IS_STOPPED = """
 import signal, sys
 from tilegrad import distributed
 from tilegrad._cli import main
-from tilegrad.training import _trainer
+from tilegrad._training import trainer
 
-def update(self, served, real=_trainer.Trainer._update):
+def update(self, served, real=trainer.Trainer._update):
     if (distributed.get_rank(), self.steps) == (1, 8):
         signal.raise_signal(signal.SIGTERM)
     real(self, served)
 
-_trainer.Trainer._update, _trainer.SECONDS_BETWEEN_READS = update, 1e-9
+trainer.Trainer._update, trainer.SECONDS_BETWEEN_READS = update, 1e-9
 main(sys.argv[1:])
 """
 

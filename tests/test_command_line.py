@@ -15,8 +15,8 @@ import tilegrad as tg
 from tilegrad._backends import registry
 from tilegrad._backends.interface import DeviceError
 from tilegrad._cli import main
+from tilegrad._training import runs
 from tilegrad.data import _fashion
-from tilegrad.training import _runs
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "run-format-1"
 QUICK = "lenet", "--data", "data", "--device", "cpu", "--epochs", "3"
@@ -118,10 +118,10 @@ def test_a_full_disk_keeps_the_old_run(tilegrad, monkeypatch):
 
 def test_a_run_that_appears_during_training_is_kept(tmp_path):
     shutil.copytree(FORMAT_1, tmp_path / "out")
-    saved = _runs.save(_runs.load(FORMAT_1), tmp_path / "out", {}, overwrite=False)
+    saved = runs.save(runs.load(FORMAT_1), tmp_path / "out", {}, overwrite=False)
     assert saved == tmp_path / "1"
     assert contents(tmp_path / "out") == contents(FORMAT_1)
-    assert _runs.load(saved).classes == tuple(COLOURS)
+    assert runs.load(saved).classes == tuple(COLOURS)
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from PIL import Image
 from test_command_line import QUICK, in_a_process, tilegrad
 
 import tilegrad as tg
+from tilegrad._training import plots, reports
 from tilegrad.data import _stream
-from tilegrad.training import _plots, _reports
 
 __all__ = ["tilegrad"]
 CPU = "--device", "cpu"
@@ -126,14 +126,14 @@ def test_metrics_pictures_and_results_by_class(tilegrad):
 
 
 def test_without_matplotlib_there_are_no_pictures(tilegrad, monkeypatch):
-    monkeypatch.setattr(_reports, "find_spec", lambda name: None)
+    monkeypatch.setattr(reports, "find_spec", lambda name: None)
     assert tilegrad("train", *QUICK).status == 0
     assert [path.name for path in Path("runs/1").glob("*.[cp]??")] == ["metrics.csv"]
 
 
 def test_names_stay_text_in_a_picture_of_many_classes():
     classes, labels = [f"$\\nonsense{{{n}$\n" for n in range(90)], np.arange(90)
-    assert _plots.confusion(classes, labels, labels[::-1]).startswith(b"\x89PNG")
+    assert plots.confusion(classes, labels, labels[::-1]).startswith(b"\x89PNG")
 
 
 @pytest.mark.slow

@@ -8,13 +8,13 @@ import pytest
 from darknet_files import infer, layers_cfg, material, weights_bytes, write_cfg
 
 import tilegrad as tg
+from tilegrad._training.cfg_trainer import Descent
+from tilegrad._training.placement import Placement
 from tilegrad.darknet import _recipe
 from tilegrad.darknet._activations import ACTIVATIONS
 from tilegrad.darknet._cfg import parse
 from tilegrad.darknet._files import describe
 from tilegrad.darknet._schedule import schedule
-from tilegrad.training._cfg_trainer import Descent
-from tilegrad.training._placement import Placement
 
 CASES = (
     *("avgpool_softmax", "connected", "conv_bn_leaky", "conv_default_activation", "reorg"),

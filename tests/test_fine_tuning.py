@@ -12,11 +12,11 @@ from test_command_line import FORMAT_1, tilegrad
 
 import tilegrad as tg
 from tilegrad import nn
+from tilegrad._training import pretrained, runs
+from tilegrad._training.setup import Job, prepare
 from tilegrad.data._errors import InputError
 from tilegrad.data._preprocessing import IMAGENET
 from tilegrad.models._mobilenet import key_from_timm
-from tilegrad.training import _pretrained, _runs
-from tilegrad.training._setup import Job, prepare
 
 __all__ = ["tilegrad"]
 CPU = "--device", "cpu"
@@ -64,7 +64,7 @@ def test_an_own_module_is_trained_and_kept_with_the_run(tilegrad, own):
     assert (tuned.json["accuracy"], "with a new head" in tuned.err) == (1, True)
     states = (tg.load(f"runs/{number}/model.safetensors") for number in (1, 2))
     assert changed(*states) == {"3.weight", "3.bias"}
-    assert _runs.outline(Path("runs/1"))[1] == _runs.outline(Path("runs/2"))[1]
+    assert runs.outline(Path("runs/1"))[1] == runs.outline(Path("runs/2"))[1]
 
     Path("net.py").unlink()
     assert tilegrad("predict", "runs/2", "two/red/0.png", *CPU, "--json").json[0]["label"] == "red"
@@ -117,14 +117,14 @@ def test_a_file_from_elsewhere_brings_its_normalisation(tilegrad):
 
 
 def test_weights_past_the_limit_are_refused(monkeypatch):
-    monkeypatch.setattr(_pretrained, "MOST_BYTES", 1000)
+    monkeypatch.setattr(pretrained, "MOST_BYTES", 1000)
     with pytest.raises(InputError, match="use a smaller model"):
-        _pretrained.fetch(str(FORMAT_1))
+        pretrained.fetch(str(FORMAT_1))
 
 
 def test_a_prefix_is_whole_parts_of_a_name():
     model = nn.Sequential(*(nn.Linear(1, 1) for _ in range(11)))
-    _pretrained.freeze(model, ["1", "2.bias"])
+    pretrained.freeze(model, ["1", "2.bias"])
     frozen = [name for name, x in model.named_parameters() if not x.requires_grad]
     assert frozen == ["1.weight", "1.bias", "2.bias"]
 
@@ -168,9 +168,9 @@ def test_logits_match_pytorchs(name):
 
     model = tg.models.build(name, (3, 64, 64), 1000)
     if name.startswith("resnet"):
-        weights = _pretrained.fetch(f"hf:timm/{name}.a1_in1k")
+        weights = pretrained.fetch(f"hf:timm/{name}.a1_in1k")
         assert (weights.model, weights.preprocessing) == (name, IMAGENET)
-        assert "new head" not in _pretrained.load(model, weights, [""] * 1000, partial=False)
+        assert "new head" not in pretrained.load(model, weights, [""] * 1000, partial=False)
     else:
         for module in model.modules():
             if isinstance(module, nn.Conv2d):  # Its own start shrinks the signal to nothing.

@@ -18,12 +18,12 @@ from made_up_data import COLOURS, write_classes, write_idx, write_listing
 import tilegrad as tg
 from tilegrad import nn
 from tilegrad._backends import registry, tunings
+from tilegrad._training import checkpoints, pretrained, runs
+from tilegrad._training.placement import batches_of
+from tilegrad._training.setup import Job, prepare
 from tilegrad.darknet._schedule import schedule
 from tilegrad.data import _sources, _vectors
 from tilegrad.data._errors import InputError
-from tilegrad.training import _checkpoints, _pretrained, _runs
-from tilegrad.training._placement import batches_of
-from tilegrad.training._setup import Job, prepare
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SECONDS_TO_A_HANG = 600
@@ -160,16 +160,16 @@ def word_vectors():
 @reader
 def run_on_images():
     shutil.copytree(FIXTURES / "run-format-1", "run")
-    return ["run/run.json"], lambda: _runs.load(Path("run"))
+    return ["run/run.json"], lambda: runs.load(Path("run"))
 
 
 @reader
 def run_on_a_table():
     write_table()
-    _runs.save(training_on("set.csv", label="price")().run, Path("run"), {}, overwrite=False)
+    runs.save(training_on("set.csv", label="price")().run, Path("run"), {}, overwrite=False)
 
     def read():
-        run = _runs.load(Path("run"))
+        run = runs.load(Path("run"))
         _sources.load_held_out("set.csv", run.preprocessing, run.classes)
 
     return ["run/run.json"], read
@@ -178,15 +178,15 @@ def run_on_a_table():
 @reader
 def pretrained_weights():
     tg.save(nn.BatchNorm1d(2).state_dict(), "model.safetensors")
-    given = {"input_size": [3, 8, 8], **asdict(_pretrained.IMAGENET)}
+    given = {"input_size": [3, 8, 8], **asdict(pretrained.IMAGENET)}
     Path("config.json").write_text(json.dumps({"pretrained_cfg": given}))
-    return ["model.safetensors", "config.json"], lambda: _pretrained.fetch(".")
+    return ["model.safetensors", "config.json"], lambda: pretrained.fetch(".")
 
 
 @reader
 def checkpoint():
     shutil.copytree(FIXTURES / "checkpoint-format-1" / "run", "run")
-    return [Path("run", _checkpoints.LATEST)], lambda: _checkpoints.read(Path("run"))
+    return [Path("run", checkpoints.LATEST)], lambda: checkpoints.read(Path("run"))
 
 
 @reader

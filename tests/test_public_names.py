@@ -17,7 +17,7 @@ OBJECTS = {
     "a compiled function": lambda: type(tg.compile(print)),
     "a plan": lambda: type(tg.compile(tg.relu).plan(tg.ones(2))),
     "a launch": lambda: type(tg.compile(tg.relu).plan(tg.ones(2)).launches[0]),
-    "fit's result": lambda: importlib.import_module("tilegrad.training").Result,
+    "fit's result": lambda: importlib.import_module("tilegrad._training.fit").Result,
 }
 SECTIONS = Path(__file__).with_name("public_names.txt").read_text().split("[")[1:]
 PINNED = {title: set(names.split()) for title, names in (each.split("]") for each in SECTIONS)}

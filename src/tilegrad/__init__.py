@@ -54,7 +54,7 @@ from tilegrad._trace.compiled import compile
 
 if TYPE_CHECKING:
     from tilegrad import cuda, data, models, utils
-    from tilegrad.training import fit
+    from tilegrad._training.fit import fit
 
 Size = tuple  # type: ignore[type-arg]
 bool = dtype.bool
@@ -314,7 +314,7 @@ def __getattr__(name: str) -> Any:
     if name in ("cuda", "darknet", "data", "distributed", "models", "onnx", "utils"):
         return importlib.import_module(f"tilegrad.{name}")
     if name == "fit":
-        return importlib.import_module("tilegrad.training").fit
+        return importlib.import_module("tilegrad._training.fit").fit
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("tilegrad")
     if name in ("amp", "autocast"):

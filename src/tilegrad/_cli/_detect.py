@@ -14,13 +14,13 @@ from tilegrad._cli._drawing import annotated
 from tilegrad._cli._output import messages, note, say, say_json, say_table
 from tilegrad._tensor.files import write_whole
 from tilegrad._tensor.tensor import Tensor
+from tilegrad._training.placement import Placement, batches_of
 from tilegrad.darknet import _files
 from tilegrad.darknet._detection import detections, letterbox
 from tilegrad.darknet._network import Network
 from tilegrad.darknet._recipe import check_takes_pictures
 from tilegrad.data import _pictures, _text
 from tilegrad.data._errors import InputError
-from tilegrad.training._placement import Placement, batches_of
 
 
 def _class_names(network: Network, file: Path | None) -> Sequence[str]:

@@ -10,22 +10,22 @@ from tilegrad._cli import _options as options
 from tilegrad._cli._output import say, say_json
 from tilegrad._cli._portable import portable
 from tilegrad._tensor.files import write_whole
+from tilegrad._training import folders, runs
 from tilegrad.darknet._network import Network
 from tilegrad.data._errors import InputError, listed
-from tilegrad.training import _folders, _runs
 
 
-def _darknet(run: _runs.Run, file: Path) -> dict[str, str]:
+def _darknet(run: runs.Run, file: Path) -> dict[str, str]:
     if not isinstance(run.model, Network):
         raise InputError(
             f"this run's model is {run.name}, and only one trained from a .cfg has a .weights "
-            f"form; use its {_folders.WEIGHTS}"
+            f"form; use its {folders.WEIGHTS}"
         )
     darknet.save(run.model, file)
     return {}
 
 
-def _onnx(run: _runs.Run, file: Path) -> dict[str, str]:
+def _onnx(run: runs.Run, file: Path) -> dict[str, str]:
     model, metadata = portable(run)
     write_whole(file, model.SerializeToString())
     return {"input": metadata["input"]}
@@ -43,7 +43,7 @@ def export(
     """Write a run's model in another program's format."""
     if not (write := _WRITERS.get(file.suffix.lower())):
         raise InputError(f"cannot tell a format from the name {file}; end it in {_ENDINGS}")
-    notes = write(run := _runs.load(folder), file)
+    notes = write(run := runs.load(folder), file)
     if json:
         say_json({"file": str(file), "classes": run.classes, **notes})
         return

@@ -9,14 +9,14 @@ from tilegrad._backends import registry
 from tilegrad._backends.interface import DeviceError
 from tilegrad._cli import _options as options
 from tilegrad._cli._output import messages, say, say_json, say_table
+from tilegrad._training.cfg_summary import summarise_cfg
+from tilegrad._training.placement import Placement
+from tilegrad._training.rehearsal import Rehearsal
+from tilegrad._training.summary import summarise
 from tilegrad.darknet._files import describe
 from tilegrad.data._errors import InputError
 from tilegrad.data._images import spelled
 from tilegrad.models import _catalogue as catalogue
-from tilegrad.training._cfg_summary import summarise_cfg
-from tilegrad.training._placement import Placement
-from tilegrad.training._rehearsal import Rehearsal
-from tilegrad.training._summary import summarise
 
 
 def devices(json: options.Json = False) -> None:

@@ -1,5 +1,7 @@
 """What is about to be trained, in words."""
 
+from tilegrad._training.placement import Placement
+from tilegrad._training.setup import Setup
 from tilegrad.darknet._recipe import CfgRecipe
 from tilegrad.data._errors import listed
 from tilegrad.data._features import Category, Number, Words
@@ -9,8 +11,6 @@ from tilegrad.data._samples import Samples
 from tilegrad.data._stream import Stream
 from tilegrad.distributed import get_world_size
 from tilegrad.models._recipe import Recipe
-from tilegrad.training._placement import Placement
-from tilegrad.training._setup import Setup
 
 _KINDS = {Number: "numbers", Category: "categories", Words: "bags of words"}
 

@@ -10,6 +10,7 @@ import tilegrad as tg
 import tilegrad.nn.functional as F
 from tilegrad._graph.shapes import iota
 from tilegrad._tensor.tensor import Tensor
+from tilegrad._training.runs import Run
 from tilegrad.data._encoding import Encoding
 from tilegrad.data._errors import InputError, extra
 from tilegrad.data._features import Number
@@ -17,7 +18,6 @@ from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.models._catalogue import logits_of
 from tilegrad.models._text import TextCNN
 from tilegrad.nn import Module
-from tilegrad.training._runs import Run
 
 
 class _Pictures:

@@ -5,9 +5,9 @@ import time
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from tilegrad._cli._output import messages, note
+from tilegrad._training.fit import Observer
+from tilegrad._training.scores import Score
 from tilegrad.data._samples import Samples
-from tilegrad.training._fit import Observer
-from tilegrad.training._scores import Score
 
 
 def merit(score: Score) -> tuple[str, str]:

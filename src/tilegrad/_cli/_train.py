@@ -13,14 +13,12 @@ from tilegrad._cli import _options as options
 from tilegrad._cli._output import messages, note, say, say_json
 from tilegrad._cli._overview import overview
 from tilegrad._cli._progress import Display, merit
+from tilegrad._training import folders, reports, runs
+from tilegrad._training.fit import Observer, follow
+from tilegrad._training.keeper import Keeper, Stopped
+from tilegrad._training.resuming import begin, checkpoint_to_resume
+from tilegrad._training.sharing import in_step, of_first_rank
 from tilegrad.distributed import get_rank
-from tilegrad.training import _folders as folders
-from tilegrad.training import _reports as reports
-from tilegrad.training import _runs as runs
-from tilegrad.training._fit import Observer, follow
-from tilegrad.training._keeper import Keeper, Stopped
-from tilegrad.training._resuming import begin, checkpoint_to_resume
-from tilegrad.training._sharing import in_step, of_first_rank
 
 
 @contextlib.contextmanager

@@ -10,12 +10,12 @@ from tilegrad._cli import _options as options
 from tilegrad._cli._output import messages, note, say, say_json, say_table
 from tilegrad._diagnostics import tune as tuning
 from tilegrad._diagnostics.contest import Outcome
+from tilegrad._training.placement import Placement
+from tilegrad._training.rehearsal import Rehearsal
 from tilegrad.darknet._files import allocate, describe
 from tilegrad.darknet._recipe import batching, check_trainable
 from tilegrad.data._errors import InputError
 from tilegrad.models import _catalogue as catalogue
-from tilegrad.training._placement import Placement
-from tilegrad.training._rehearsal import Rehearsal
 
 
 def _row(outcome: Outcome) -> list[str]:

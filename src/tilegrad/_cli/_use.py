@@ -8,11 +8,11 @@ from typer import Argument, Option
 from tilegrad._cli import _options as options
 from tilegrad._cli._output import messages, say, say_json, say_table
 from tilegrad._cli._progress import merit
+from tilegrad._training import prediction, reports, runs
+from tilegrad._training.placement import Placement
+from tilegrad._training.scores import Evaluator
 from tilegrad.data._sources import load_held_out
 from tilegrad.models._catalogue import recipe_for
-from tilegrad.training import _predict, _reports, _runs
-from tilegrad.training._placement import Placement
-from tilegrad.training._scores import Evaluator
 
 
 def _percent(share: float | None) -> str:
@@ -28,7 +28,7 @@ def evaluate(
     json: options.Json = False,
 ) -> None:
     """Score a run on the data's validation part, or on all of it."""
-    run, placement = _runs.load(folder), Placement.choose(device, precision)
+    run, placement = runs.load(folder), Placement.choose(device, precision)
     with messages.status("Reading the data") as status:
         samples = load_held_out(data, run.preprocessing, run.classes)
         status.update("Scoring")
@@ -37,7 +37,7 @@ def evaluate(
         evaluator = Evaluator(model, samples, run.preprocessing, placement, size)
         score = evaluator.run()
     classes = (
-        _reports.by_class(run.classes, samples.labels, evaluator.guesses()) if run.classes else []
+        reports.by_class(run.classes, samples.labels, evaluator.guesses()) if run.classes else []
     )
     speed, where = score.samples / score.seconds, placement.device.name
     if json:
@@ -67,9 +67,9 @@ def predict(
     json: options.Json = False,
 ) -> None:
     """Give the class, or the value, of each picture, row or sentence."""
-    run, placement = _runs.load(folder), Placement.choose(device, precision)
+    run, placement = runs.load(folder), Placement.choose(device, precision)
     with messages.status("Predicting"):
-        predictions = list(_predict.predict(run, inputs, placement))
+        predictions = list(prediction.predict(run, inputs, placement))
     if json:
         say_json(predictions)
     elif run.classes:

@@ -12,8 +12,8 @@ from tilegrad._compiler.program import fuse
 from tilegrad._compiler.request import Request
 from tilegrad._diagnostics.choices import choosing, compiled_together
 from tilegrad._diagnostics.contest import Contest, Outcome
-from tilegrad.training._placement import Placement, batches_of
-from tilegrad.training._rehearsal import Rehearsal
+from tilegrad._training.placement import Placement, batches_of
+from tilegrad._training.rehearsal import Rehearsal
 
 ROUNDS, ROUND_SECONDS = 5, 0.1
 

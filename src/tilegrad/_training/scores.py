@@ -16,14 +16,14 @@ from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.storage import Array
 from tilegrad._tensor.tensor import Tensor
+from tilegrad._training.placement import Placement, compile_ahead
+from tilegrad._training.sharing import Sharing, of_each_rank
 from tilegrad.data._encoding import Encoding
 from tilegrad.data._errors import InputError
 from tilegrad.data._order import batch_sizes, in_order
 from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.data._samples import Samples
 from tilegrad.models._catalogue import logits_of
-from tilegrad.training._placement import Placement, compile_ahead
-from tilegrad.training._sharing import Sharing, of_each_rank
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,9 @@ import numpy as np
 from tilegrad import nn
 from tilegrad._graph.ops import Shape
 from tilegrad._trace.compiled import Compiled
+from tilegrad._training.lesson import plan
+from tilegrad._training.placement import Placement
+from tilegrad._training.trainer import Trainer
 from tilegrad.data._encoding import Encoding, TextShape
 from tilegrad.data._feed import Arguments
 from tilegrad.data._images import Images, check_size
@@ -15,9 +18,6 @@ from tilegrad.data._rows import Rows
 from tilegrad.data._sources import Reading, read
 from tilegrad.models import _catalogue as catalogue
 from tilegrad.models import _designs as designs
-from tilegrad.training._lesson import plan
-from tilegrad.training._placement import Placement
-from tilegrad.training._trainer import Trainer
 
 WORDS = 20
 """The length of each made-up text."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilegrad import nn
-from tilegrad.training._placement import Placement, batches_of
-from tilegrad.training._rehearsal import Rehearsal
+from tilegrad._training.placement import Placement, batches_of
+from tilegrad._training.rehearsal import Rehearsal
 
 
 @dataclass(frozen=True)

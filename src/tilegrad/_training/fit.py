@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 
 from tilegrad import manual_seed, nn
+from tilegrad._training.cfg_trainer import CfgTrainer
+from tilegrad._training.keeper import Keeper
+from tilegrad._training.lesson import Lesson, plan
+from tilegrad._training.placement import Placement
+from tilegrad._training.scores import Evaluator, History, Score
+from tilegrad._training.trainer import EpochLoop, Trainer
 from tilegrad.darknet._network import Network
 from tilegrad.darknet._recipe import CfgRecipe
 from tilegrad.data._images import Images
 from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.data._rows import Rows
 from tilegrad.distributed import broadcast_state
-from tilegrad.training._cfg_trainer import CfgTrainer
-from tilegrad.training._keeper import Keeper
-from tilegrad.training._lesson import Lesson, plan
-from tilegrad.training._placement import Placement
-from tilegrad.training._scores import Evaluator, History, Score
-from tilegrad.training._trainer import EpochLoop, Trainer
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from tilegrad._training import checkpoints
+from tilegrad._training.checkpoints import Checkpoint
+from tilegrad._training.folders import DEFAULT_PARENT
+from tilegrad._training.placement import Placement
+from tilegrad._training.setup import Job, Setup, prepare
 from tilegrad.data._errors import InputError
 from tilegrad.data._images import spelled
 from tilegrad.data._samples import Samples
-from tilegrad.training import _checkpoints as checkpoints
-from tilegrad.training._checkpoints import Checkpoint
-from tilegrad.training._folders import DEFAULT_PARENT
-from tilegrad.training._placement import Placement
-from tilegrad.training._setup import Job, Setup, prepare
 
 _ADVICE = "give what it began with, or leave out --resume and give another --out"
 

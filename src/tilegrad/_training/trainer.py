@@ -12,6 +12,9 @@ from tilegrad import nn, optim
 from tilegrad._runtime.context import Context
 from tilegrad._runtime.storage import Array
 from tilegrad._trace.compiled import Compiled
+from tilegrad._training.placement import Placement, compile_ahead
+from tilegrad._training.scores import Meter, Score, loss_of
+from tilegrad._training.sharing import Sharing
 from tilegrad.data._encoding import Encoding
 from tilegrad.data._errors import InputError
 from tilegrad.data._feed import Arguments, Feed
@@ -23,9 +26,6 @@ from tilegrad.models._catalogue import logits_of
 from tilegrad.models._head import head_of
 from tilegrad.models._recipe import Recipe
 from tilegrad.optim.lr_scheduler import OneCycleLR
-from tilegrad.training._placement import Placement, compile_ahead
-from tilegrad.training._scores import Meter, Score, loss_of
-from tilegrad.training._sharing import Sharing
 
 SECONDS_BETWEEN_READS = 0.25
 

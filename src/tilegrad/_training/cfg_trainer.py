@@ -10,6 +10,9 @@ import tilegrad.nn.functional as F
 from tilegrad import optim, zeros_like
 from tilegrad._runtime.storage import Array
 from tilegrad._tensor.tensor import Tensor
+from tilegrad._training.placement import Placement
+from tilegrad._training.sharing import Sharing
+from tilegrad._training.trainer import EpochLoop
 from tilegrad.darknet._network import Network
 from tilegrad.darknet._plain import Cost, Softmax
 from tilegrad.darknet._recipe import CfgRecipe
@@ -19,9 +22,6 @@ from tilegrad.data._feed import Arguments
 from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.data._samples import Samples
 from tilegrad.distributed import average_gradients
-from tilegrad.training._placement import Placement
-from tilegrad.training._sharing import Sharing
-from tilegrad.training._trainer import EpochLoop
 
 
 def _optimizer(network: Network, recipe: CfgRecipe) -> optim.SGD:

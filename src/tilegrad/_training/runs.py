@@ -13,14 +13,8 @@ import tilegrad as tg
 from tilegrad import nn
 from tilegrad._graph.ops import Shape
 from tilegrad._tensor.files import write_whole
-from tilegrad.darknet._files import allocate
-from tilegrad.darknet._network import Header, Network
-from tilegrad.data._encoding import Encoding
-from tilegrad.data._errors import InputError
-from tilegrad.data._preprocessing import Preprocessing
-from tilegrad.models import _designs
-from tilegrad.training import _checkpoints, _reports
-from tilegrad.training._folders import (
+from tilegrad._training import checkpoints
+from tilegrad._training.folders import (
     DEFAULT_PARENT,
     DESCRIPTION,
     STAGING,
@@ -28,6 +22,13 @@ from tilegrad.training._folders import (
     holds_run,
     new_folder,
 )
+from tilegrad._training.reports import NAMES as REPORTS
+from tilegrad.darknet._files import allocate
+from tilegrad.darknet._network import Header, Network
+from tilegrad.data._encoding import Encoding
+from tilegrad.data._errors import InputError
+from tilegrad.data._preprocessing import Preprocessing
+from tilegrad.models import _designs
 
 FORMAT = 1
 _ADVICE = "restore it, or train again"
@@ -77,11 +78,11 @@ def save(
         for name, content in files.items():
             write_whole(Path(staging, name), content)
         if holds_run(folder):  # Its pictures would describe another model.
-            for name in _reports.NAMES:
+            for name in REPORTS:
                 (folder / name).unlink(missing_ok=True)
         for name in WEIGHTS, *files:
             Path(staging, name).replace(folder / name)
-    (folder / _checkpoints.PREVIOUS).unlink(missing_ok=True)
+    (folder / checkpoints.PREVIOUS).unlink(missing_ok=True)
     return folder
 
 
@@ -90,7 +91,7 @@ def _description(folder: Path) -> Iterator[Mapping[str, Any]]:
     """What goes wrong while it is being used is put down to the file."""
     for name in DESCRIPTION, WEIGHTS:
         if not (folder / name).is_file():
-            if _checkpoints.exists(folder):
+            if checkpoints.exists(folder):
                 raise InputError(
                     f"{folder} is not finished; go on with: tilegrad train --resume --out {folder}"
                 )

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from tilegrad._runtime.storage import Array
-from tilegrad.training._scores import History
+from tilegrad._training.scores import History
 
 MOST_CLASSES_SHOWN, _LONGEST_NAME = 30, 24
 _TITLES = {"loss": "Loss", "accuracy": "Accuracy", "rmse": "Root mean squared error"}

@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tilegrad.training import _checkpoints as checkpoints
-from tilegrad.training._checkpoints import Checkpoint
-from tilegrad.training._sharing import of_each_rank
+from tilegrad._training import checkpoints
+from tilegrad._training.checkpoints import Checkpoint
+from tilegrad._training.sharing import of_each_rank
 
 SECONDS_BETWEEN_CHECKPOINTS = 180
 

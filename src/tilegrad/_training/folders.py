@@ -9,8 +9,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from tilegrad._training import checkpoints
 from tilegrad.data._errors import InputError
-from tilegrad.training import _checkpoints
 
 WEIGHTS, DESCRIPTION = "model.safetensors", "run.json"
 STAGING = ".saving-"
@@ -38,7 +38,7 @@ def new_folder(parent: Path) -> Path:
 
 
 def last_with_checkpoint() -> Path | None:
-    return next(filter(_checkpoints.exists, reversed(_numbered(DEFAULT_PARENT))), None)
+    return next(filter(checkpoints.exists, reversed(_numbered(DEFAULT_PARENT))), None)
 
 
 @contextlib.contextmanager
@@ -68,7 +68,7 @@ def _sweep(folder: Path) -> None:
 
 
 def _check_unused(folder: Path, *, resume: bool) -> None:
-    is_resumable = _checkpoints.exists(folder)
+    is_resumable = checkpoints.exists(folder)
     if resume and holds_run(folder) and not is_resumable:
         raise InputError(
             f"{folder} holds a finished run with no checkpoint; "

@@ -5,6 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tilegrad import manual_seed, nn
+from tilegrad._training import pretrained
+from tilegrad._training.lesson import Lesson, plan
+from tilegrad._training.pretrained import Pretrained
+from tilegrad._training.runs import Run
 from tilegrad.darknet import _files
 from tilegrad.darknet._recipe import check_takes_pictures, check_trainable
 from tilegrad.data import _vectors
@@ -18,10 +22,6 @@ from tilegrad.models import _catalogue as catalogue
 from tilegrad.models import _designs as designs
 from tilegrad.models._designs import Design
 from tilegrad.models._text import TextCNN
-from tilegrad.training import _pretrained as pretrained
-from tilegrad.training._lesson import Lesson, plan
-from tilegrad.training._pretrained import Pretrained
-from tilegrad.training._runs import Run
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,13 +10,13 @@ from typing import Any
 import tilegrad as tg
 from tilegrad import nn
 from tilegrad._tensor.tensor import Tensor
+from tilegrad._training import folders, runs
 from tilegrad.data._encoding import Encoding
 from tilegrad.data._errors import InputError, extra, listed
 from tilegrad.data._images import spelled
 from tilegrad.data._preprocessing import IMAGENET, Preprocessing
 from tilegrad.models._head import head_of
 from tilegrad.models._mobilenet import MobileNetV2, key_from_timm
-from tilegrad.training import _folders, _runs
 
 MOST_BYTES = 4_000_000_000
 BACKBONE = "backbone"
@@ -44,11 +44,11 @@ def _downloaded(repository: str) -> Path:
     hub = extra("huggingface_hub", "hub", f"{_HUB}{repository}")
     try:
         hub.hf_hub_download(repository, _CONFIG)
-        return Path(hub.hf_hub_download(repository, _folders.WEIGHTS))
+        return Path(hub.hf_hub_download(repository, folders.WEIGHTS))
     except (OSError, ValueError) as error:
         raise InputError(
             f"cannot fetch {repository} from Hugging Face ({str(error).strip().splitlines()[0]}); "
-            f"check the name and the connection. It must have {_CONFIG} and {_folders.WEIGHTS}"
+            f"check the name and the connection. It must have {_CONFIG} and {folders.WEIGHTS}"
         ) from error
 
 
@@ -87,12 +87,12 @@ def fetch(source: str) -> Pretrained:
     """
     on_hub = source.startswith(_HUB)
     path = _downloaded(source.removeprefix(_HUB)) if on_hub else Path(source).expanduser()
-    path = path / _folders.WEIGHTS if path.is_dir() else path
+    path = path / folders.WEIGHTS if path.is_dir() else path
     state = _state(path)
     model = next((name for key, name in _TELLTALES.items() if key in state), None)
     found = Pretrained(source, state, model)
-    if path.name == _folders.WEIGHTS and path.with_name(_folders.DESCRIPTION).is_file():
-        return Pretrained(source, state, *_runs.outline(path.parent))
+    if path.name == folders.WEIGHTS and path.with_name(folders.DESCRIPTION).is_file():
+        return Pretrained(source, state, *runs.outline(path.parent))
     if (config := path.with_name(_CONFIG)).is_file() and (preprocessing := _from_timm(config)):
         return replace(found, preprocessing=preprocessing)
     has_imagenets_head = model and any(x.shape == (1000,) for x in state.values())

@@ -10,6 +10,8 @@ import numpy as np
 import tilegrad.nn.functional as F
 from tilegrad import no_grad
 from tilegrad._tensor.tensor import Tensor
+from tilegrad._training.placement import Placement
+from tilegrad._training.runs import Run
 from tilegrad.data import _pictures, _sentences, _tables
 from tilegrad.data._columns import Table
 from tilegrad.data._encoding import Encoding
@@ -19,8 +21,6 @@ from tilegrad.data._order import batch_sizes, in_order
 from tilegrad.data._rows import Rows
 from tilegrad.data._samples import Samples
 from tilegrad.models._catalogue import logits_of
-from tilegrad.training._placement import Placement
-from tilegrad.training._runs import Run
 
 _BATCH_SIZE = 64
 

@@ -10,8 +10,8 @@ from importlib.util import find_spec
 import numpy as np
 
 from tilegrad._runtime.storage import Array
+from tilegrad._training.scores import History
 from tilegrad.data._samples import Samples
-from tilegrad.training._scores import History
 
 METRICS, CURVES, CONFUSION = "metrics.csv", "curves.png", "confusion.png"
 NAMES = METRICS, CURVES, CONFUSION
@@ -60,10 +60,10 @@ def files(history: History, valid: Samples) -> dict[str, bytes]:
     """The contents by name. There are pictures only if matplotlib is installed."""
     found = {METRICS: _metrics(history)}
     if find_spec("matplotlib"):
-        from tilegrad.training import _plots
+        from tilegrad._training import plots
 
         with warnings.catch_warnings(action="ignore"):  # The font may lack a name's characters.
-            found[CURVES] = _plots.curves(history)
+            found[CURVES] = plots.curves(history)
             if valid.classes:
-                found[CONFUSION] = _plots.confusion(valid.classes, valid.labels, history.guesses)
+                found[CONFUSION] = plots.confusion(valid.classes, valid.labels, history.guesses)
     return found
