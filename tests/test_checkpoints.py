@@ -18,7 +18,7 @@ from test_command_line import FORMAT_1, contents, tilegrad  # noqa: F401
 
 import tilegrad as tg
 from tilegrad._backends import registry
-from tilegrad._training import checkpoints, folders, keeper, trainer
+from tilegrad._training import checkpointer, checkpoints, epochs, folders
 from tilegrad._training.cfg_trainer import CfgTrainer
 from tilegrad._training.trainer import Trainer
 from tilegrad.data import _stream
@@ -37,7 +37,7 @@ def command(tilegrad, monkeypatch):  # noqa: F811
     """The loss is read after every step, and nothing is plotted."""
     for name in "net.py", "data.npz":
         shutil.copy(FIXTURE / name, name)
-    monkeypatch.setattr(trainer, "SECONDS_BETWEEN_READS", 1e-9)
+    monkeypatch.setattr(epochs, "SECONDS_BETWEEN_READS", 1e-9)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     monkeypatch.setattr(registry.device("cpu").target, "tuned", {})
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -117,7 +117,7 @@ def test_a_run_stopped_again_and_again_ends_as_if_left_alone(
 
 
 def test_a_long_epoch_is_saved_by_the_clock(command, before_step, monkeypatch):
-    before_step[4] = lambda _: monkeypatch.setattr(keeper, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    before_step[4] = lambda _: monkeypatch.setattr(checkpointer, "SECONDS_BETWEEN_CHECKPOINTS", 0)
     seen = []
     for step in 3, 5, 6:
         before_step[step] = lambda _: seen.append(tg.load(LATEST)["progress"])
@@ -236,7 +236,7 @@ def spoil(trainer):
 
 @pytest.mark.parametrize("seconds", [1e-9, 1e9], ids=["read at once", "read later"])
 def test_a_loss_that_is_not_finite_names_its_step(command, before_step, seconds, monkeypatch):
-    monkeypatch.setattr(trainer, "SECONDS_BETWEEN_READS", seconds)
+    monkeypatch.setattr(epochs, "SECONDS_BETWEEN_READS", seconds)
     before_step[9] = spoil
     assert command(*TRAIN, "--out", "run").refuses("the loss is nan at step 9", "up to step 6")
     assert "schedule for --lr 0.001" in command(*RESUME, "--lr", "1e-3").err
@@ -275,14 +275,14 @@ ONE_RANK_IS_STOPPED = """
 import signal, sys
 from tilegrad import distributed
 from tilegrad._cli import main
-from tilegrad._training import trainer
+from tilegrad._training import epochs, trainer
 
 def update(self, served, real=trainer.Trainer._update):
     if (distributed.get_rank(), self.steps) == (1, 8):
         signal.raise_signal(signal.SIGTERM)
     real(self, served)
 
-trainer.Trainer._update, trainer.SECONDS_BETWEEN_READS = update, 1e-9
+trainer.Trainer._update, epochs.SECONDS_BETWEEN_READS = update, 1e-9
 main(sys.argv[1:])
 """
 

@@ -6,7 +6,7 @@ import pytest
 from made_up_data import write_classes, write_listing
 
 import tilegrad as tg
-from tilegrad.data._lists import _labelled
+from tilegrad.data._darknet import _labelled
 from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.data._sources import load_held_out
 

@@ -108,7 +108,7 @@ def test_limits_and_a_missing_extra(load, monkeypatch):
 @pytest.mark.filterwarnings("ignore:'mass' holds numbers")
 def test_numbers_are_values_unless_there_are_two_or_they_are_called_classes(load):
     rows = load(CLEAN, "mass")
-    scale = rows.encoding.scale
+    scale = rows._encoding.scale
     assert rows.classes == ()
     np.testing.assert_allclose(rows.labels * scale.std + scale.mean, [1200, 3400, 1000, 3400], 1e-6)
     assert load(CLEAN, "mass", classify=True).classes == ("1000", "1200", "3400")
@@ -134,26 +134,26 @@ def test_columns_that_only_name_the_rows_are_left_out(load):
     lines = [f"{n},{n},c{n},{'ab'[n % 2]},{n},,the word{n % 3} of row{n}" for n in range(9)]
     with pytest.warns(UserWarning, match="'Unnamed: 0', 'UserId', 'code', 'empty'"):
         rows = load("\n".join([",UserId,code,kind,paid,empty,note", *lines]))
-    assert [(type(x), x.name) for x in rows.encoding.features] == [
+    assert [(type(x), x.name) for x in rows._encoding.features] == [
         (Number, "paid"),
         (Words, "note"),
     ]
-    assert rows.encoding.features[1].values == ("of", "the", "word0", "word1", "word2")
+    assert rows._encoding.features[1].values == ("of", "the", "word0", "word1", "word2")
     assert rows.features[4, 1:].tolist() == [1, 1, 0, 1, 0]
 
 
 def test_new_rows_are_encoded_as_in_training(load, tmp_path):
     rows = load(CLEAN)
     (path := tmp_path / "new.tsv").write_text("Mass\tlength\tkind\ttown\tmore\n\t2.5\tb\tBern\t1\n")
-    new = load_held_out(path, rows.encoding, rows.classes)
+    new = load_held_out(path, rows._encoding, rows.classes)
     assert (new.features.tolist(), new.labels.tolist()) == ([[0, 0, 0, 0, 0]], [1])
-    assert rows.encoding.features[0] == Category("town", ("genève", "zürich"))
+    assert rows._encoding.features[0] == Category("town", ("genève", "zürich"))
 
 
 def test_held_out_rows_span_the_values_and_do_not_shape_the_encoding(tmp_path):
     (path := tmp_path / "t.csv").write_text("y,x\n" + "".join(f"{n},{n}\n" for n in range(50)))
     train, valid = data.load(path, label="y", seed=3)
-    scale = train.encoding.scale
+    scale = train._encoding.scale
     assert (np.rint(valid.labels * scale.std + scale.mean) // 10).tolist() == [0, 1, 2, 3, 4]
     assert (len(train), train.features.mean()) == (45, pytest.approx(0, abs=1e-6))
     assert "held out with seed 3" in valid.origin
@@ -165,4 +165,4 @@ def test_real_penguins():
         pytest.skip("needs TILEGRAD_TEST_DATA")
     train, valid = data.load(path, label="species")
     assert (len(train), len(valid), train.classes) == (310, 34, ("Adelie", "Chinstrap", "Gentoo"))
-    assert len(train.encoding.features) == 7
+    assert len(train._encoding.features) == 7

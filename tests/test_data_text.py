@@ -27,7 +27,7 @@ def load(path, **options):
 
 
 def words(rows):
-    return [[("", *rows.encoding.vocabulary)[x] for x in tokens] for tokens in rows.tokens]
+    return [[("", *rows._encoding.vocabulary)[x] for x in tokens] for tokens in rows.tokens]
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_fine_labels_and_numbers_are_classes(file):
 
 def test_unknown_words_and_empty_texts_are_kept(file):
     rows = load(file(PLAIN))
-    new = load_held_out(file("LOC where else\nHUM\n"), rows.encoding, rows.classes)
+    new = load_held_out(file("LOC where else\nHUM\n"), rows._encoding, rows.classes)
     assert words(new) == [["where", ""], [""]]
     assert new.tokens[1].tolist() == [UNKNOWN]
 

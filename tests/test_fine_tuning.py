@@ -12,7 +12,7 @@ from test_command_line import FORMAT_1, tilegrad
 
 import tilegrad as tg
 from tilegrad import nn
-from tilegrad._training import pretrained, runs
+from tilegrad._training import freezing, pretrained, runs
 from tilegrad._training.setup import Job, prepare
 from tilegrad.data._errors import InputError
 from tilegrad.data._preprocessing import IMAGENET
@@ -124,7 +124,7 @@ def test_weights_past_the_limit_are_refused(monkeypatch):
 
 def test_a_prefix_is_whole_parts_of_a_name():
     model = nn.Sequential(*(nn.Linear(1, 1) for _ in range(11)))
-    pretrained.freeze(model, ["1", "2.bias"])
+    freezing.freeze(model, ["1", "2.bias"])
     frozen = [name for name, x in model.named_parameters() if not x.requires_grad]
     assert frozen == ["1.weight", "1.bias", "2.bias"]
 

@@ -19,7 +19,7 @@ import tilegrad as tg
 from tilegrad import nn
 from tilegrad._backends import registry, tunings
 from tilegrad._training import checkpoints, pretrained, runs
-from tilegrad._training.placement import batches_of
+from tilegrad._training.placement import explaining_failures
 from tilegrad._training.setup import Job, prepare
 from tilegrad.darknet._schedule import schedule
 from tilegrad.data import _sources, _vectors
@@ -203,7 +203,7 @@ def onnx():
 
     def read():
         model = tg.compile(tg.onnx.load("net.onnx"))
-        with batches_of(1):
+        with explaining_failures(1):
             model.plan(images)
 
     return ["net.onnx"], read

@@ -9,8 +9,8 @@ from typing import NoReturn
 import typer
 
 from tilegrad._backends.interface import DeviceError
-from tilegrad._cli import _check, _detect, _export, _inspect, _train, _tune, _use
-from tilegrad._cli._output import note
+from tilegrad._cli import check, detect, devices, evaluate, export, predict, summary, train, tune
+from tilegrad._cli.output import note
 from tilegrad.data._errors import InputError
 
 app = typer.Typer(
@@ -21,15 +21,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("devices")(_inspect.devices)
-app.command("train")(_train.train)
-app.command("eval")(_use.evaluate)
-app.command("predict")(_use.predict)
-app.command("summary")(_inspect.summary)
-app.command("detect")(_detect.detect)
-app.command("export")(_export.export)
-app.command("check")(_check.check)
-app.command("tune")(_tune.tune)
+app.command("devices")(devices.devices)
+app.command("train")(train.train)
+app.command("eval")(evaluate.evaluate)
+app.command("predict")(predict.predict)
+app.command("summary")(summary.summary)
+app.command("detect")(detect.detect)
+app.command("export")(export.export)
+app.command("check")(check.check)
+app.command("tune")(tune.tune)
 
 
 def _fail(message: object) -> NoReturn:

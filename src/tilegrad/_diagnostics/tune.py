@@ -12,7 +12,7 @@ from tilegrad._compiler.program import fuse
 from tilegrad._compiler.request import Request
 from tilegrad._diagnostics.choices import choosing, compiled_together
 from tilegrad._diagnostics.contest import Contest, Outcome
-from tilegrad._training.placement import Placement, batches_of
+from tilegrad._training.placement import Placement, explaining_failures
 from tilegrad._training.rehearsal import Rehearsal
 
 ROUNDS, ROUND_SECONDS = 5, 0.1
@@ -56,7 +56,7 @@ class _Step:
         self.size, self.device, self.labels = rehearsal.size, placement.device, labels
 
     def request(self) -> Request:
-        with choosing(self.device.target, self.labels), batches_of(self.size):
+        with choosing(self.device.target, self.labels), explaining_failures(self.size):
             return self.step._specialised(self.arguments, {}, []).executable.request
 
     def seconds(self, repeats: int) -> float:

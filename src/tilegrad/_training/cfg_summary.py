@@ -6,7 +6,7 @@ import numpy as np
 
 from tilegrad import no_grad
 from tilegrad._training.cfg_trainer import Descent
-from tilegrad._training.placement import Placement, batches_of
+from tilegrad._training.placement import Placement, explaining_failures
 from tilegrad._training.summary import Layer
 from tilegrad.darknet import _recipe as cfg
 from tilegrad.darknet._files import allocate
@@ -47,7 +47,7 @@ def _peak_bytes(
 ) -> int:
     check_size((size, *network.shape), "a batch")
     inputs = np.broadcast_to(np.float32(0), (size, *network.shape))
-    with batches_of(size):
+    with explaining_failures(size):
         if recipe:
             step = placement.compile(Descent(network, recipe, placement).learn)
             return step.plan(inputs, np.zeros(size, np.int64)).peak_bytes

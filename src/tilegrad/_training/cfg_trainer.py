@@ -10,9 +10,9 @@ import tilegrad.nn.functional as F
 from tilegrad import optim, zeros_like
 from tilegrad._runtime.storage import Array
 from tilegrad._tensor.tensor import Tensor
+from tilegrad._training.epochs import EpochLoop
 from tilegrad._training.placement import Placement
 from tilegrad._training.sharing import Sharing
-from tilegrad._training.trainer import EpochLoop
 from tilegrad.darknet._network import Network
 from tilegrad.darknet._plain import Cost, Softmax
 from tilegrad.darknet._recipe import CfgRecipe

@@ -21,7 +21,7 @@ STAGED = ".checkpoint.partial"
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
     """`choices` are the user's, typed in the folder `started_in`. `identity` is what they led to
-    and no later sitting may change. `tuned` holds the plans in use on `hardware`.
+    and no later start may change. `tuned` holds the plans in use on `hardware`.
 
     `files` are the run's, as bytes. `progress` is None until something has been learned.
     """

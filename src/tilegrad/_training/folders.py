@@ -13,6 +13,7 @@ from tilegrad._training import checkpoints
 from tilegrad.data._errors import InputError
 
 WEIGHTS, DESCRIPTION = "model.safetensors", "run.json"
+METRICS, CURVES, CONFUSION = REPORTS = "metrics.csv", "curves.png", "confusion.png"
 STAGING = ".saving-"
 DEFAULT_PARENT = Path("runs")
 

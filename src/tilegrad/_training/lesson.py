@@ -54,7 +54,7 @@ def plan(
         if choices.get("augment"):
             raise InputError("only images can be shifted and flipped; leave out --augment")
         recipe = recipe if train.tokens else FOR_TABLES
-        return Lesson(model, train, valid, train.encoding, recipe.adapted(len(train), **choices))
+        return Lesson(model, train, valid, train._encoding, recipe.adapted(len(train), **choices))
     if isinstance(model, Network):
         cfg.check_trainable(model)
         cfg.check_classes(model, train.classes)

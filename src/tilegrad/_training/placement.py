@@ -15,7 +15,7 @@ from tilegrad.data._feed import Feed, feed_for
 from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.data._samples import Samples
 from tilegrad.distributed import get_device
-from tilegrad.models._own import blamed
+from tilegrad.models._python_file import naming_users_line
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,15 @@ class Placement:
 
 
 @contextlib.contextmanager
-def batches_of(size: int) -> Iterator[None]:
+def explaining_failures(batch_size: int) -> Iterator[None]:
     """While a step is traced, a ValueError means that the model does not suit these batches."""
     try:
-        with blamed():
+        with naming_users_line():
             yield
     except InputError:
         raise
     except ValueError as error:
-        raise InputError(f"the model cannot run on batches of {size}: {error}") from error
+        raise InputError(f"the model cannot run on batches of {batch_size}: {error}") from error
 
 
 def compile_ahead(step: Compiled, feed: Feed, batches: Sequence[Array]) -> None:
@@ -61,7 +61,7 @@ def compile_ahead(step: Compiled, feed: Feed, batches: Sequence[Array]) -> None:
     for size, arguments in feed.examples(batches):
         if (signature := signature_of(arguments, [])) not in refusals:
             try:
-                with batches_of(size):
+                with explaining_failures(size):
                     _ = step._specialised(arguments, {}, []).executable.replay
             except OutOfMemory as refusal:
                 refusals[signature] = refusal

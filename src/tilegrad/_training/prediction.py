@@ -59,10 +59,9 @@ def _unlabelled(run: Run, inputs: Sequence[str]) -> Iterator[tuple[Sequence[str]
 def predict(run: Run, inputs: Sequence[str], placement: Placement) -> Iterator[dict[str, Any]]:
     """The `input`, and its `label` and `probability` or its `value`, for each sample."""
     run.model.to(placement.device.name).eval()
-    scale = run.preprocessing.scale if isinstance(run.preprocessing, Encoding) else None
     for names, samples in _unlabelled(run, inputs):
         for name, row in zip(names, _outputs(run, samples, placement), strict=True):
-            if scale:
+            if scale := run.preprocessing.scale:
                 yield {"input": name, "value": row.item() * scale.std + scale.mean}
             else:
                 label, probability = run.classes[row.argmax()], float(row.max())

@@ -1,4 +1,4 @@
-"""Starting from trained weights: where they come from, which of them fit, and which stay frozen."""
+"""Starting from trained weights: where they come from, and which of them fit."""
 
 import json
 import re
@@ -19,7 +19,6 @@ from tilegrad.models._head import head_of
 from tilegrad.models._mobilenet import MobileNetV2, key_from_timm
 
 MOST_BYTES = 4_000_000_000
-BACKBONE = "backbone"
 _HUB, _CONFIG = "hf:", "config.json"
 _TELLTALES = {
     "layer4.2.conv3.weight": "resnet50",
@@ -122,21 +121,3 @@ def load(model: nn.Module, weights: Pretrained, classes: Sequence[str], *, parti
     model.load_state_dict(fitting, strict=False)
     report = f"{weights.origin}" + ", with a new head" * new_head
     return report + f"; these start untrained: {listed(left, 5)}" * bool(left)
-
-
-def freeze(model: nn.Module, prefixes: Sequence[str]) -> None:
-    """`features.1` does not take in `features.10`. `backbone` is all but the head."""
-    parameters = dict(model.named_parameters())
-    for prefix in (each.strip().rstrip(".") for given in prefixes for each in given.split(",")):
-        names = [name for name in parameters if f"{name}.".startswith(f"{prefix}.")]
-        if not names and prefix == BACKBONE:
-            names = list(parameters.keys() - head_of(model).keys())
-        names = names or [name for name in parameters if prefix and name.startswith(prefix)]
-        if not names:
-            parts = dict.fromkeys(name.partition(".")[0] for name in parameters)
-            raise InputError(
-                f"no parameter's name begins with {prefix!r}; freeze {BACKBONE}, or some of "
-                + listed(parts, 20)
-            )
-        for name in names:
-            parameters[name].requires_grad = False

@@ -63,7 +63,7 @@ class Rehearsal:
     def step(self, placement: Placement) -> tuple[Compiled, Arguments]:
         """A new step, and arguments to call it with."""
         noise, own = self._noise(), catalogue.recipe_for(self.model)
-        given = noise.encoding if isinstance(noise, Rows) else Preprocessing.measure(noise)
+        given = noise._encoding if isinstance(noise, Rows) else Preprocessing.measure(noise)
         recipe = own.adapted(self.size, batch_size=self.size, lr=1e-6)
         self.model.to(placement.device.name).train()
         trainer = Trainer(self.model, noise, given, placement, recipe)

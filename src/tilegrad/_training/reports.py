@@ -3,41 +3,11 @@
 import csv
 import io
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib.util import find_spec
 
-import numpy as np
-
-from tilegrad._runtime.storage import Array
+from tilegrad._training.folders import CONFUSION, CURVES, METRICS
 from tilegrad._training.scores import History
 from tilegrad.data._samples import Samples
-
-METRICS, CURVES, CONFUSION = "metrics.csv", "curves.png", "confusion.png"
-NAMES = METRICS, CURVES, CONFUSION
-
-
-@dataclass(frozen=True)
-class ClassScore:
-    """`recall` is the share of the class's samples that were found, and `precision` the share of
-    the guesses for it that were right. Either is None where there is nothing to count.
-    """
-
-    label: str
-    samples: int
-    recall: float | None
-    precision: float | None
-
-
-def by_class(classes: Sequence[str], labels: Array, guesses: Array) -> list[ClassScore]:
-    counts = (labels, guesses, labels[labels == guesses])
-    rows = zip(
-        classes, *(np.bincount(x, minlength=len(classes)).tolist() for x in counts), strict=True
-    )
-    return [
-        ClassScore(name, there, right / there if there else None, right / said if said else None)
-        for name, there, said, right in rows
-    ]
 
 
 def _metrics(history: History) -> bytes:

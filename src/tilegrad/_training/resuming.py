@@ -23,8 +23,8 @@ _ADVICE = "give what it began with, or leave out --resume and give another --out
 
 
 @dataclass(frozen=True)
-class Sitting:
-    """One process's part in a run. Its `checkpoint` says where that begins."""
+class Start:
+    """What a process begins to train from. The `checkpoint` has progress if it resumes."""
 
     job: Job
     setup: Setup
@@ -85,7 +85,7 @@ def checkpoint_to_resume(folder: Path | None, given: Mapping[str, Any]) -> Check
     return None
 
 
-def begin(given: Mapping[str, Any], saved: Checkpoint | None) -> Sitting:
+def begin(given: Mapping[str, Any], saved: Checkpoint | None) -> Start:
     """`given` holds a placement's and a job's fields, where the user has chosen them."""
     choices = {**(saved.choices if saved else {}), **given}
     placement = Placement.choose(
@@ -113,4 +113,4 @@ def begin(given: Mapping[str, Any], saved: Checkpoint | None) -> Sitting:
     )
     if saved:
         _check_same_run(saved, checkpoint, setup)
-    return Sitting(job, setup, placement, checkpoint)
+    return Start(job, setup, placement, checkpoint)

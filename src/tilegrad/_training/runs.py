@@ -17,12 +17,12 @@ from tilegrad._training import checkpoints
 from tilegrad._training.folders import (
     DEFAULT_PARENT,
     DESCRIPTION,
+    REPORTS,
     STAGING,
     WEIGHTS,
     holds_run,
     new_folder,
 )
-from tilegrad._training.reports import NAMES as REPORTS
 from tilegrad.darknet._files import allocate
 from tilegrad.darknet._network import Header, Network
 from tilegrad.data._encoding import Encoding

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tilegrad import manual_seed, nn
 from tilegrad._training import pretrained
+from tilegrad._training.freezing import freeze, frozen_share
 from tilegrad._training.lesson import Lesson, plan
 from tilegrad._training.pretrained import Pretrained
 from tilegrad._training.runs import Run
@@ -88,17 +89,11 @@ def _reading(job: Job, design: Design | None, weights: Pretrained | None) -> Rea
 def _seed_embedding(model: nn.Module, train: Samples, vectors: Path) -> str:
     if not (isinstance(model, TextCNN) and isinstance(train, Rows)):
         raise InputError("--vectors are for textcnn; give that as the model, or leave them out")
-    words, matrix = train.encoding.vocabulary, model.embed.weight.numpy()
+    words, matrix = train._encoding.vocabulary, model.embed.weight.numpy()
     found = _vectors.read(vectors, words)
     matrix[[1 + place for place in found]] = list(found.values())
     model.embed.load_state_dict({"weight": matrix})
     return f"{vectors} has {len(found):,} of the {len(words):,} words"
-
-
-def _frozen_share(model: nn.Module) -> str:
-    counts = [(each.numel(), each.requires_grad) for each in model.parameters()]
-    learned = sum(count for count, learns in counts if learns)
-    return f"all but {learned:,} of {sum(count for count, _ in counts):,} parameters"
 
 
 def prepare(job: Job, kept: Mapping[str, bytes] | None = None) -> Setup:
@@ -130,8 +125,8 @@ def prepare(job: Job, kept: Mapping[str, bytes] | None = None) -> Setup:
     if job.vectors:
         notes["Vectors"] = _seed_embedding(model, train, Path(job.vectors))
     if job.freeze:
-        pretrained.freeze(model, job.freeze)
-        notes["Frozen"] = _frozen_share(model)
+        freeze(model, job.freeze)
+        notes["Frozen"] = frozen_share(model)
     lesson = plan(
         model,
         train,

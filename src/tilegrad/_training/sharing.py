@@ -71,7 +71,7 @@ def of_first_rank(thing: _T) -> _T:
 
 
 @contextlib.contextmanager
-def in_step() -> Iterator[None]:
+def failing_together() -> Iterator[None]:
     """All ranks end if the block fails on one, and what fails on rank 0 is reported only there."""
     if (ranks := world()) is None:
         yield

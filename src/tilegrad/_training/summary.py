@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilegrad import nn
-from tilegrad._training.placement import Placement, batches_of
+from tilegrad._training.placement import Placement, explaining_failures
 from tilegrad._training.rehearsal import Rehearsal
 
 
@@ -56,6 +56,6 @@ def summarise(rehearsal: Rehearsal, placement: Placement) -> Summary:
             vars(module)["forward"] = recording(name, module)
 
     step, arguments = rehearsal.step(placement)
-    with batches_of(rehearsal.size):
+    with explaining_failures(rehearsal.size):
         peak_bytes = step.plan(*arguments).peak_bytes
     return Summary(_count(rehearsal.model), peak_bytes, layers)

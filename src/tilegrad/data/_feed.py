@@ -11,22 +11,20 @@ import numpy as np
 from tilegrad._backends.interface import Device
 from tilegrad._graph import shapes
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, apply, cast, reshape, where
+from tilegrad._graph.node import Node, cast, reshape
 from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.storage import Array, Storage, leaf
 from tilegrad._tensor.ragged import ragged
 from tilegrad._tensor.tensor import Tensor
+from tilegrad.data._augmentation import moved
 from tilegrad.data._encoding import Encoding
 from tilegrad.data._images import Images
-from tilegrad.data._order import DICE, FACES
+from tilegrad.data._order import DICE
 from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.data._rows import Rows
 from tilegrad.data._samples import Samples
 from tilegrad.data._stream import Stream
-
-SHIFT_DIVISOR = 8
-"""An image moves by up to an eighth of its size: 4 pixels of 32."""
 
 Arguments = tuple[Any, ...]
 
@@ -34,8 +32,7 @@ Arguments = tuple[Any, ...]
 class Feed(ABC):
     """The host calls a step with what `serve` yields, and the step hands that to `unpack`.
 
-    Batches are those of `_order`. With `augment`, each image is shifted, mirrored at its borders,
-    and flipped as its dice say.
+    Batches are those of `_order`. With `augment`, each image is moved as its dice say.
     """
 
     def __init__(
@@ -58,7 +55,7 @@ class Feed(ABC):
     def _tensors(
         self, values: Node, rows: Node, picks: Node, labels: Node
     ) -> tuple[Arguments, Tensor]:
-        chosen = _moved(values, rows, picks) if self._augment else shapes.take(values, rows)
+        chosen = moved(values, rows, picks) if self._augment else shapes.take(values, rows)
         inputs = self._preprocessing.apply(chosen)
         labels = labels if labels.dtype.is_floating_point else cast(labels, DType.int64)
         return (Tensor._result(inputs, self._device),), Tensor._result(labels, self._device)
@@ -96,25 +93,25 @@ class ResidentFeed(Feed):
 class StreamedFeed(Feed):
     """A step's arguments are a batch's values, picks and labels."""
 
-    def __init__(self, pixels: Stream | Array, labels: Array, *settings: Any) -> None:
+    def __init__(self, values: Stream | Array, labels: Array, *settings: Any) -> None:
         super().__init__(*settings)
-        self._pixels, self._labels = pixels, labels
+        self._values, self._labels = values, labels
 
     def serve(self, batches: Sequence[Array]) -> Generator[Arguments, None, None]:
-        source, rows = self._pixels, (picks[:, 0] for picks in batches)
+        source, rows = self._values, (picks[:, 0] for picks in batches)
         taken = source.batches(rows) if isinstance(source, Stream) else (source[x] for x in rows)
         with contextlib.closing(taken) as decoded:
-            for picks, pixels in zip(batches, decoded, strict=True):
-                yield pixels, picks, self._labels[picks[:, 0]]
+            for picks, values in zip(batches, decoded, strict=True):
+                yield values, picks, self._labels[picks[:, 0]]
 
     def examples(self, batches: Sequence[Array]) -> Iterable[tuple[int, Arguments]]:
         for size, picks in {len(batch): batch for batch in batches}.items():
-            blank = np.zeros((size, *self._pixels.shape[1:]), self._pixels.dtype)
+            blank = np.zeros((size, *self._values.shape[1:]), self._values.dtype)
             yield size, (blank, picks, self._labels[picks[:, 0]])
 
     def unpack(self, *arguments: Any) -> tuple[Arguments, Tensor]:
-        pixels, picks, labels = (each._read() for each in arguments)
-        return self._tensors(pixels, shapes.iota(labels.shape, 0), picks, labels)
+        values, picks, labels = (each._read() for each in arguments)
+        return self._tensors(values, shapes.iota(labels.shape, 0), picks, labels)
 
 
 class TextFeed(Feed):
@@ -161,23 +158,3 @@ def feed_for(
     if isinstance(values, Stream) or values.nbytes > room:
         return StreamedFeed(values, samples.labels, *settings)
     return ResidentFeed(values, samples.labels, length or len(samples), *settings)
-
-
-def _moved(pixels: Node, rows: Node, picks: Node) -> Node:
-    count, height, width, channels = pixels.shape
-    each = rows.size, 1, 1
-    down, across, flip = (
-        cast(reshape(shapes.narrow(picks, 1, 1 + die, 1), each), DType.float32) * (1 / FACES)
-        for die in range(DICE)
-    )
-    y = _shifted(shapes.iota((height, 1), 0), height, down)
-    x = _shifted(shapes.iota((width,), 0), width, across)
-    x = where(flip < 0.5, width - 1 - x, x)
-    table = reshape(pixels, (count * height * width, channels))
-    return shapes.take(table, (reshape(rows, each) * height + y) * width + x)
-
-
-def _shifted(position: Node, size: int, uniform: Node) -> Node:
-    reach = size // SHIFT_DIVISOR
-    moved = apply("abs", position + (cast(uniform * (2 * reach + 1), DType.int32) - reach))
-    return apply("minimum", moved, 2 * (size - 1) - moved)

@@ -55,7 +55,7 @@ class Images(Samples):
         return f"Images({len(self)} of {spelled(self.shape)}, {len(self.classes)} classes)"
 
     @property
-    def noun(self) -> str:
+    def _noun(self) -> str:
         return "images"
 
     @property
@@ -64,7 +64,7 @@ class Images(Samples):
         _, height, width, channels = self.pixels.shape
         return channels, height, width
 
-    def subset(self, rows: Array) -> "Images":
+    def _subset(self, rows: Array) -> "Images":
         return replace(self, pixels=self.pixels[rows], labels=self.labels[rows])
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tilegrad.data import _arrays, _cifar, _fashion, _folders, _idx, _lists
+from tilegrad.data import _cifar, _darknet, _fashion, _folders, _idx, _npz
 from tilegrad.data._errors import InputError, listed
 from tilegrad.data._images import Images, ImageShape
 
@@ -23,7 +23,7 @@ class Parts:
 
 
 def holds_images(path: Path) -> bool:
-    suffixes = _arrays.SUFFIX, _cifar.SUFFIX, _lists.SUFFIX
+    suffixes = _npz.SUFFIX, _cifar.SUFFIX, _darknet.SUFFIX
     return path.is_dir() or path.suffix.lower() in suffixes or _idx.is_images(path)
 
 
@@ -40,18 +40,18 @@ def locate(path: Path) -> Parts:
     if path.is_dir():
         return _in_folder(path)
     match path.suffix.lower():
-        case _lists.SUFFIX:
-            listing = _lists.describe(path)
+        case _darknet.SUFFIX:
+            listing = _darknet.describe(path)
             return _parts(
-                lambda file: lambda shape, classes: _lists.read(file, listing, shape, classes),
+                lambda file: lambda shape, classes: _darknet.read(file, listing, shape, classes),
                 listing.train,
                 listing.valid,
             )
-        case _arrays.SUFFIX:
+        case _npz.SUFFIX:
             return _parts(
-                lambda keys: lambda _, classes: _arrays.read(path, keys, classes),
-                _arrays.find(path, [*_TRAINING, ""]),
-                _arrays.find(path, _HELD_OUT),
+                lambda keys: lambda _, classes: _npz.read(path, keys, classes),
+                _npz.find(path, [*_TRAINING, ""]),
+                _npz.find(path, _HELD_OUT),
             )
         case _cifar.SUFFIX:
             return Parts(_cifar_reader([path]))

@@ -23,6 +23,9 @@ class Preprocessing:
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
+    scale = None
+    """That of a regression's values, which only an `Encoding` can have."""
+
     @staticmethod
     def measure(images: Images) -> "Preprocessing":
         """From evenly spaced images. A channel that never varies is only centred."""
@@ -51,9 +54,9 @@ class Preprocessing:
 
     def apply(self, pixels: Node) -> Node:
         """From bytes, [count, height, width, channels], to float32 with channels second."""
-        scale = _by_channel([1 / (255 * std) for std in self.std])
+        factor = _by_channel([1 / (255 * std) for std in self.std])
         offset = _by_channel([mean / std for mean, std in zip(self.mean, self.std, strict=True)])
-        return shapes.permute(widen(pixels) * scale - offset, (0, 3, 1, 2))
+        return shapes.permute(widen(pixels) * factor - offset, (0, 3, 1, 2))
 
 
 IMAGENET = Preprocessing((3, 224, 224), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))

@@ -30,7 +30,7 @@ class Samples(ABC):
 
     @property
     @abstractmethod
-    def noun(self) -> str:
+    def _noun(self) -> str:
         """What the samples are called in messages."""
 
     @property
@@ -39,7 +39,7 @@ class Samples(ABC):
         return len(self.classes) or 1
 
     @property
-    def label_unit(self) -> float:
+    def _label_unit(self) -> float:
         """What a difference of 1 between two labels comes to, in the user's units."""
         return 1.0
 

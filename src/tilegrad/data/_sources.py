@@ -97,7 +97,7 @@ def read(
     if valid is not None or parts.held_out:
         return train, _images(valid or source, train.shape, train.classes, rescale=rescale)
     held, words = held_out(train.labels, reading.seed, train.origin)
-    return train.subset(~held), replace(train.subset(held), origin=words)
+    return train._subset(~held), replace(train._subset(held), origin=words)
 
 
 def load(

@@ -11,7 +11,7 @@ from tilegrad.data._errors import InputError, extra
 from tilegrad.data._images import ImageShape
 from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.models import _catalogue as catalogue
-from tilegrad.models import _own
+from tilegrad.models import _python_file
 
 PYTHON_COPY, ONNX_COPY = "design.py", "design.onnx"
 
@@ -46,7 +46,7 @@ def stored(model: str, folder: Path) -> Design:
 
 def _from_onnx(model: str, path: Path, contents: bytes | None) -> Design:
     extra("onnx", "onnx", f"reading {path}")
-    from tilegrad.models._imported import OnnxFile
+    from tilegrad.models._onnx_file import OnnxFile
 
     file = OnnxFile(path, contents)
     images = file.preprocessing.shape if file.preprocessing else file.images or Design.images
@@ -65,6 +65,6 @@ def _design(model: str, find: Callable[[Path, str], tuple[Path, bytes | None]]) 
         if not (source or path.is_file()):
             raise InputError(f"there is no file {path}; check the path")
         source, original = source or path.read_bytes(), Path(file).expanduser().absolute()
-        build = functools.partial(_own.build, source, path, original.parent, attribute)
+        build = functools.partial(_python_file.build, source, path, original.parent, attribute)
         return Design(f"{original}:{attribute}", build, files={PYTHON_COPY: source})
     return Design(model, functools.partial(catalogue.build, model), catalogue.entry(model).side)

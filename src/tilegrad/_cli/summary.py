@@ -1,14 +1,12 @@
-"""`tilegrad devices` and `tilegrad summary`: the commands that only describe."""
+"""`tilegrad summary`."""
 
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument
 
-from tilegrad._backends import registry
-from tilegrad._backends.interface import DeviceError
-from tilegrad._cli import _options as options
-from tilegrad._cli._output import messages, say, say_json, say_table
+from tilegrad._cli import options
+from tilegrad._cli.output import messages, say, say_json, say_table
 from tilegrad._training.cfg_summary import summarise_cfg
 from tilegrad._training.placement import Placement
 from tilegrad._training.rehearsal import Rehearsal
@@ -17,26 +15,6 @@ from tilegrad.darknet._files import describe
 from tilegrad.data._errors import InputError
 from tilegrad.data._images import spelled
 from tilegrad.models import _catalogue as catalogue
-
-
-def devices(json: options.Json = False) -> None:
-    """List the devices, and say why a kind is missing."""
-    found: list[dict[str, Any]] = []
-    for kind in registry.KINDS:
-        try:
-            described, available = registry.describe(kind), True
-        except DeviceError as error:
-            described, available = {kind: str(error)}, False
-        for name, text in described.items():
-            found.append({"name": name, "available": available, "description": text})
-    best = registry.device("auto").name
-    if json:
-        say_json([{**each, "auto": each["name"] == best} for each in found])
-        return
-    states = {True: "ready", False: "missing"}
-    rows = ((each["name"], states[each["available"]], each["description"]) for each in found)
-    say_table(["Device", "State", "Details"], [], rows)
-    say(f"\nauto chooses {best}")
 
 
 def _cfg_summary(cfg: str, placement: Placement, batch_size: int | None, json: bool) -> None:

@@ -9,27 +9,27 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from tilegrad._cli import _options as options
-from tilegrad._cli._output import messages, note, say, say_json
-from tilegrad._cli._overview import overview
-from tilegrad._cli._progress import Display, merit
+from tilegrad._cli import options
+from tilegrad._cli.output import merit, messages, note, say, say_json
+from tilegrad._cli.overview import overview
+from tilegrad._cli.progress import Display
 from tilegrad._training import folders, reports, runs
-from tilegrad._training.fit import Observer, follow
-from tilegrad._training.keeper import Keeper, Stopped
+from tilegrad._training.checkpointer import Checkpointer, Stopped
+from tilegrad._training.loop import Observer, train_epochs
 from tilegrad._training.resuming import begin, checkpoint_to_resume
-from tilegrad._training.sharing import in_step, of_first_rank
+from tilegrad._training.sharing import failing_together, of_first_rank
 from tilegrad.distributed import get_rank
 
 
 @contextlib.contextmanager
-def _saying_how_to_go_on(keeper: Keeper, folder: Path) -> Iterator[None]:
+def _saying_how_to_go_on(checkpointer: Checkpointer, folder: Path) -> Iterator[None]:
     def advice() -> None:
-        if keeper.steps:
+        if checkpointer.steps:
             command = shlex.join(["tilegrad", "train", "--resume", "--out", str(folder)])
-            note(f"The run is kept up to step {keeper.steps}. To go on: {command}")
+            note(f"The run is kept up to step {checkpointer.steps}. To go on: {command}")
 
-    if keeper.steps:
-        note(f"Resuming:   {folder}, after step {keeper.steps}")
+    if checkpointer.steps:
+        note(f"Resuming:   {folder}, after step {checkpointer.steps}")
     try:
         yield
     except Stopped as stop:
@@ -129,7 +129,7 @@ def train(
     given = {name: x for name, x in choices.items() if x is not None}
     with contextlib.ExitStack() as stack:
         saved = None
-        with in_step():
+        with failing_together():
             if leads := get_rank() == 0:
                 out = out or (folders.last_with_checkpoint() if resume else None)
                 folder = stack.enter_context(
@@ -137,19 +137,22 @@ def train(
                 )
                 saved = checkpoint_to_resume(out, given) if resume else None
         saved = of_first_rank(saved)
-        with in_step(), messages.status("Reading the data") if leads else contextlib.nullcontext():
-            sitting = begin(given, saved)
-        setup, placement, lesson = sitting.setup, sitting.placement, sitting.setup.lesson
-        keeper = Keeper(sitting.checkpoint, folder if leads else None)
+        with (
+            failing_together(),
+            messages.status("Reading the data") if leads else contextlib.nullcontext(),
+        ):
+            start = begin(given, saved)
+        setup, placement, lesson = start.setup, start.placement, start.setup.lesson
+        checkpointer = Checkpointer(start.checkpoint, folder if leads else None)
         if not leads:
             with contextlib.suppress(Stopped):
-                follow(lesson, placement, sitting.job.seed, Observer(), keeper)
+                train_epochs(lesson, placement, start.job.seed, Observer(), checkpointer)
             return
         note(overview(setup, placement))
         display = Display(lesson.recipe.epochs, lesson.train)
-        with _saying_how_to_go_on(keeper, folder):
+        with _saying_how_to_go_on(checkpointer, folder):
             with display.bar:
-                history = follow(lesson, placement, sitting.job.seed, display, keeper)
+                history = train_epochs(lesson, placement, start.job.seed, display, checkpointer)
             figures = {
                 **history.held_out.figures,
                 "samples_per_second": history.samples_per_second,
@@ -157,7 +160,7 @@ def train(
             }
             record = {
                 **asdict(lesson.recipe),
-                "seed": sitting.job.seed,
+                "seed": start.job.seed,
                 "precision": placement.precision,
                 **figures,
             }
@@ -167,4 +170,4 @@ def train(
         say_json({**figures, "run": str(run)})
     else:
         score = " ".join(merit(history.held_out))
-        say(f"{score} on held-out {lesson.valid.noun}. The run is in {run}")
+        say(f"{score} on held-out {lesson.valid._noun}. The run is in {run}")

@@ -24,7 +24,7 @@ class Stopped(Exception):
         self.number = number
 
 
-class Keeper:
+class Checkpointer:
     """Keeps a run's progress in its folder. All ranks act together, and only one has a folder.
 
     `earlier` is the progress to go on from, and `steps` the updates in the last checkpoint.

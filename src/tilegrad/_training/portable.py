@@ -102,9 +102,7 @@ def _inputs(given: Preprocessing | Encoding) -> _Pictures | _Rows | _Text:
 
 def portable(run: Run) -> tuple[Any, dict[str, str]]:
     """The model, and the metadata that it holds."""
-    given = run.preprocessing
-    inputs = _inputs(given)
-    scale = given.scale if isinstance(given, Encoding) else None
+    inputs, scale = _inputs(run.preprocessing), run.preprocessing.scale
 
     def forward(x: Tensor) -> Tensor:
         y = inputs.logits(run.model, x)

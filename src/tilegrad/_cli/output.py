@@ -7,6 +7,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from tilegrad._training.scores import Score
+
 results = Console(markup=False, emoji=False, highlight=False)
 messages = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
@@ -14,6 +16,17 @@ messages = Console(markup=False, emoji=False, highlight=False, stderr=True)
 def plain(text: str, style: str = "") -> Text:
     """File names may hold control characters, and bytes that are not text."""
     return Text("".join(x if x.isprintable() or x == "\n" else ascii(x)[1:-1] for x in text), style)
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
+def merit(score: Score) -> tuple[str, str]:
+    """The name of the figure that people go by, and its value."""
+    if score.accuracy is None:
+        return "RMSE", f"{score.rmse:.5g}"
+    return "Accuracy", f"{score.accuracy:.2%}"
 
 
 def note(text: str, style: str = "") -> None:

@@ -4,17 +4,10 @@ import time
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from tilegrad._cli._output import messages, note
-from tilegrad._training.fit import Observer
+from tilegrad._cli.output import merit, messages, note
+from tilegrad._training.loop import Observer
 from tilegrad._training.scores import Score
 from tilegrad.data._samples import Samples
-
-
-def merit(score: Score) -> tuple[str, str]:
-    """The name of the figure that people go by, and its value."""
-    if score.accuracy is None:
-        return "RMSE", f"{score.rmse:.5g}"
-    return "Accuracy", f"{score.accuracy:.2%}"
 
 
 class Display(Observer):

@@ -6,11 +6,11 @@ from typing import Annotated
 from typer import Argument
 
 from tilegrad import darknet
-from tilegrad._cli import _options as options
-from tilegrad._cli._output import say, say_json
-from tilegrad._cli._portable import portable
+from tilegrad._cli import options
+from tilegrad._cli.output import say, say_json
 from tilegrad._tensor.files import write_whole
 from tilegrad._training import folders, runs
+from tilegrad._training.portable import portable
 from tilegrad.darknet._network import Network
 from tilegrad.data._errors import InputError, listed
 

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from typer import Exit
 
 from tilegrad._backends import registry
-from tilegrad._cli import _options as options
-from tilegrad._cli._output import messages, note, say, say_json
+from tilegrad._cli import options
+from tilegrad._cli.output import messages, note, say, say_json
 from tilegrad._diagnostics import check as checking
 from tilegrad._diagnostics.families import families
 

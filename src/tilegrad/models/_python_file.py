@@ -16,7 +16,7 @@ _MODULE_NAME = "tilegrad_model"
 
 
 @contextlib.contextmanager
-def blamed() -> Iterator[None]:
+def naming_users_line() -> Iterator[None]:
     """An error that passes through the user's file becomes a message that names the line."""
     try:
         yield
@@ -40,7 +40,7 @@ def _run(source: bytes, path: Path) -> types.ModuleType:
         raise InputError(f"{path} is not valid Python: {error}") from error
     module = sys.modules[_MODULE_NAME] = types.ModuleType(_MODULE_NAME)
     module.__file__ = str(path)
-    with blamed():
+    with naming_users_line():
         exec(code, vars(module))
     return module
 
@@ -69,7 +69,7 @@ def build(
                 f"cannot call {name} in {path} ({error}); give a default to each parameter but "
                 + listed(offered)
             ) from error
-        with blamed():
+        with naming_users_line():
             model = model(**given)
     if not isinstance(model, nn.Module):
         raise InputError(

@@ -27,7 +27,7 @@ def _recipe(recipe: Recipe | CfgRecipe) -> str:
 
 
 def _samples(samples: Samples) -> str:
-    words = f"{len(samples):,} {samples.noun}"
+    words = f"{len(samples):,} {samples._noun}"
     if isinstance(samples, Images):
         words += f" of {spelled(samples.shape)}"
     words += (
@@ -38,9 +38,9 @@ def _samples(samples: Samples) -> str:
 
 
 def _columns(rows: Rows) -> str:
-    features, texts = rows.encoding.features, rows.encoding.texts
+    features, texts = rows._encoding.features, rows._encoding.texts
     names = {words: [x.name for x in features if type(x) is kind] for kind, words in _KINDS.items()}
-    names[f"text with {len(rows.encoding.vocabulary):,} different words"] = list(texts)
+    names[f"text with {len(rows._encoding.vocabulary):,} different words"] = list(texts)
     return "; ".join(f"{listed(found, 6)} as {words}" for words, found in names.items() if found)
 
 
@@ -48,9 +48,9 @@ def overview(setup: Setup, placement: Placement) -> str:
     train, valid = setup.lesson.train, setup.lesson.valid
     lines = {
         "Training": _samples(train),
-        "Validation": f"{len(valid):,} {valid.noun}, from {valid.origin}",
+        "Validation": f"{len(valid):,} {valid._noun}, from {valid.origin}",
     }
-    if isinstance(train, Rows) and train.encoding.label:
+    if isinstance(train, Rows) and train._encoding.label:
         lines["Columns"] = _columns(train)
     lines["Model"] = (
         f"{setup.run.name} on {placement.device.name} in {placement.precision}"

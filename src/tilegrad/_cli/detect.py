@@ -9,12 +9,12 @@ import numpy as np
 from typer import Argument, Option
 
 from tilegrad import no_grad
-from tilegrad._cli import _options as options
-from tilegrad._cli._drawing import annotated
-from tilegrad._cli._output import messages, note, say, say_json, say_table
+from tilegrad._cli import options
+from tilegrad._cli.drawing import annotated
+from tilegrad._cli.output import messages, note, say, say_json, say_table
 from tilegrad._tensor.files import write_whole
 from tilegrad._tensor.tensor import Tensor
-from tilegrad._training.placement import Placement, batches_of
+from tilegrad._training.placement import Placement, explaining_failures
 from tilegrad.darknet import _files
 from tilegrad.darknet._detection import detections, letterbox
 from tilegrad.darknet._network import Network
@@ -103,7 +103,7 @@ def detect(
         for number, path in enumerate(paths):
             picture = _pictures.upright(path)
             pixels = np.atleast_3d(np.asarray(picture if channels == 3 else picture.convert("L")))
-            with batches_of(1):
+            with explaining_failures(1):
                 raw = [output.numpy()[0] for output in run(letterbox(pixels, frame)[None])]
             if not all(np.isfinite(each).all() for each in raw):
                 raise InputError(f"{weights} gives values that are not finite; use other weights")

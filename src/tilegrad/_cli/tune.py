@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Argument
 
 from tilegrad._backends import tunings
-from tilegrad._cli import _options as options
-from tilegrad._cli._output import messages, note, say, say_json, say_table
+from tilegrad._cli import options
+from tilegrad._cli.output import messages, note, say, say_json, say_table
 from tilegrad._diagnostics import tune as tuning
 from tilegrad._diagnostics.contest import Outcome
 from tilegrad._training.placement import Placement

@@ -1,0 +1,139 @@
+"""The loop over an epoch, and the state that it can be taken up from."""
+
+import contextlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilegrad import nn, optim
+from tilegrad._runtime.context import Context
+from tilegrad._runtime.storage import Array
+from tilegrad._trace.compiled import Compiled
+from tilegrad._training.meter import Meter
+from tilegrad._training.placement import Placement, compile_ahead
+from tilegrad._training.scores import Score
+from tilegrad._training.sharing import Sharing
+from tilegrad.data._errors import InputError
+from tilegrad.data._feed import Arguments, Feed
+from tilegrad.data._order import shuffled
+from tilegrad.data._samples import Samples
+
+SECONDS_BETWEEN_READS = 0.25
+
+
+class EpochLoop(ABC):
+    """What all trainers share: it makes an epoch's updates, and watches their score.
+
+    It has made `steps` updates, and `position` of them in an epoch that is not yet over.
+    """
+
+    step: Compiled
+    _optimizer: optim.Optimizer
+
+    def __init__(
+        self, model: nn.Module, samples: Samples, feed: Feed, placement: Placement, lr: float
+    ) -> None:
+        self._model, self._count, self.feed, self._lr = model, len(samples), feed, lr
+        self._sharing = Sharing(placement.device)
+        self._meter = Meter(placement.device, samples, self._sharing)
+        self._random = Context.of(placement.device).random
+        self._steps_between_reads, self.steps, self.position = 1, 0, 0
+        self._totals: Mapping[str, Any] = {}
+
+    @abstractmethod
+    def _sizes(self, epoch: int) -> list[int]:
+        """The size of each of the epoch's batches."""
+
+    @abstractmethod
+    def _update(self, served: Iterator[Arguments]) -> None:
+        """Learn from the next batch, and add its score to the meter."""
+
+    @abstractmethod
+    def _seek(self, steps: int) -> None:
+        """Put the schedule where it stands after so many updates."""
+
+    def _passes(self, batches: Sequence[Array]) -> Sequence[Array]:
+        """The picks for each call of the step."""
+        return batches
+
+    def _own_passes(self, batches: Sequence[Array]) -> Sequence[Array]:
+        return [self._sharing.share(picks) for picks in self._passes(batches)]
+
+    def _set_mode(self) -> None:
+        """Frozen batch norm keeps its statistics too."""
+        self._model.train()
+        for module in self._model.modules():
+            learns = [each.requires_grad for each in module.parameters(recurse=False)]
+            if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) and learns and not any(learns):
+                module.eval()
+
+    def batches(self, seed: int, epoch: int) -> list[Array]:
+        """The picks for each of an epoch's updates. Epochs count from 1."""
+        return shuffled(self._count, self._sizes(epoch), seed, epoch)
+
+    def compile(self, batches: Sequence[Array]) -> None:
+        """Build the programs, so that epochs are timed without that."""
+        self._set_mode()
+        compile_ahead(self.step, self.feed, self._own_passes(batches))
+
+    def epoch(self, batches: Sequence[Array], watch: Callable[[Score], None]) -> Score:
+        """`watch` gets the score so far, a few times a second and at the end."""
+        self._set_mode()
+        self._meter.restart(**(self._totals if self.position else {}))
+        samples, left = sum(map(len, batches[: self.position])), batches[self.position :]
+        before, due = self.steps, self.position + self._steps_between_reads
+        with contextlib.closing(self.feed.serve(self._own_passes(left))) as served:
+            for batch in left:
+                self._sharing.begin(self._passes([batch])[0])
+                self._update(served)
+                self.steps += 1
+                self.position += 1
+                samples += len(batch)
+                # Reads go by steps, not by the clock: the host may be far ahead of the device.
+                if self.position in (due, len(batches)):
+                    score = self._meter.read(samples)
+                    if not math.isfinite(score.loss):
+                        sound = self._meter.sound_passes() // len(self._passes([batch]))
+                        raise self.diverged(f"the loss is {score.loss}", before + sound + 1)
+                    watch(score)
+                    pace = self.position / score.seconds
+                    self._steps_between_reads = math.ceil(SECONDS_BETWEEN_READS * pace)
+                    due = self.position + self._steps_between_reads
+        self.position = 0
+        return self._meter.read(samples)
+
+    def diverged(self, sign: str, step: int) -> InputError:
+        return InputError(
+            f"training diverged: {sign} at step {step}; use a learning rate below {self._lr:g}"
+        )
+
+    def state(self) -> dict[str, Any]:
+        """All that the next update depends on, as arrays and numbers."""
+        weights = {name: x.numpy() for name, x in self._model.state_dict().items()}
+        for name, parameter in self._model.named_parameters():
+            if parameter.requires_grad and not np.isfinite(weights[name]).all():
+                raise self.diverged(f"{name} is not finite", self.steps)
+        return {
+            "weights": weights,
+            "optimizer": {
+                number: {name: x.numpy() for name, x in held.items()}
+                for number, held in self._optimizer.state_dict()["state"].items()
+            },
+            "random": self._random.storage.download(),
+            "totals": self._meter.totals(),
+        }
+
+    def restore(self, state: Mapping[str, Any], steps: int, position: int) -> None:
+        """The optimizer's settings stay this trainer's own."""
+        try:
+            self._model.load_state_dict(state["weights"])
+            own = self._optimizer.state_dict()
+            self._optimizer.load_state_dict({**own, "state": state["optimizer"]})
+        except (RuntimeError, ValueError) as error:
+            raise InputError(f"the model has changed since the checkpoint: {error}") from error
+        self._random.load(state["random"])
+        self._totals, self.steps, self.position = state["totals"], steps, position
+        self._seek(steps)

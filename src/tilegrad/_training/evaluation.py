@@ -1,0 +1,80 @@
+"""Scores a model on a set of samples, as a whole and class by class."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilegrad import nn, no_grad
+from tilegrad._runtime.storage import Array
+from tilegrad._tensor.tensor import Tensor
+from tilegrad._training.meter import Meter, loss_of
+from tilegrad._training.placement import Placement, compile_ahead
+from tilegrad._training.scores import Score
+from tilegrad.data._encoding import Encoding
+from tilegrad.data._order import batch_sizes, in_order
+from tilegrad.data._preprocessing import Preprocessing
+from tilegrad.data._samples import Samples
+from tilegrad.models._catalogue import logits_of
+
+
+class Evaluator:
+    """Scores a model on one set of samples."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        samples: Samples,
+        preprocessing: Preprocessing | Encoding,
+        placement: Placement,
+        batch_size: int,
+    ) -> None:
+        self._model, self._batches = model, in_order(batch_sizes(len(samples), batch_size))
+        self._feed = feed = placement.feed(samples, preprocessing)
+        self._meter = meter = Meter(placement.device, samples)
+        self._guesses: list[Tensor] = []
+
+        def step(*arguments: Any) -> Tensor:
+            with no_grad():
+                inputs, labels = feed.unpack(*arguments)
+                outputs = logits_of(model, *inputs)
+                meter.add(loss_of(outputs, labels, samples), outputs, labels)
+                return outputs.argmax(1) if samples.classes else outputs.float().reshape(-1)
+
+        self._step = placement.compile(step)
+        model.eval()
+        compile_ahead(self._step, feed, self._batches)
+
+    def run(self) -> Score:
+        self._model.eval()
+        self._meter.restart()
+        self._guesses = [self._step(*each) for each in self._feed.serve(self._batches)]
+        return self._meter.read(sum(map(len, self._batches)))
+
+    def guesses(self) -> Array:
+        """What the last run took each sample's label to be."""
+        return np.concatenate([each.numpy() for each in self._guesses])
+
+
+@dataclass(frozen=True)
+class ClassScore:
+    """`recall` is the share of the class's samples that were found, and `precision` the share of
+    the guesses for it that were right. Either is None where there is nothing to count.
+    """
+
+    label: str
+    samples: int
+    recall: float | None
+    precision: float | None
+
+
+def by_class(classes: Sequence[str], labels: Array, guesses: Array) -> list[ClassScore]:
+    counts = (labels, guesses, labels[labels == guesses])
+    rows = zip(
+        classes, *(np.bincount(x, minlength=len(classes)).tolist() for x in counts), strict=True
+    )
+    return [
+        ClassScore(name, there, right / there if there else None, right / said if said else None)
+        for name, there, said, right in rows
+    ]

@@ -1,0 +1,33 @@
+"""Keeps chosen parameters from learning."""
+
+from collections.abc import Sequence
+
+from tilegrad import nn
+from tilegrad.data._errors import InputError, listed
+from tilegrad.models._head import head_of
+
+BACKBONE = "backbone"
+
+
+def freeze(model: nn.Module, prefixes: Sequence[str]) -> None:
+    """`features.1` does not take in `features.10`. `backbone` is all but the head."""
+    parameters = dict(model.named_parameters())
+    for prefix in (each.strip().rstrip(".") for given in prefixes for each in given.split(",")):
+        names = [name for name in parameters if f"{name}.".startswith(f"{prefix}.")]
+        if not names and prefix == BACKBONE:
+            names = list(parameters.keys() - head_of(model).keys())
+        names = names or [name for name in parameters if prefix and name.startswith(prefix)]
+        if not names:
+            parts = dict.fromkeys(name.partition(".")[0] for name in parameters)
+            raise InputError(
+                f"no parameter's name begins with {prefix!r}; freeze {BACKBONE}, or some of "
+                + listed(parts, 20)
+            )
+        for name in names:
+            parameters[name].requires_grad = False
+
+
+def frozen_share(model: nn.Module) -> str:
+    counts = [(each.numel(), each.requires_grad) for each in model.parameters()]
+    learned = sum(count for count, learns in counts if learns)
+    return f"all but {learned:,} of {sum(count for count, _ in counts):,} parameters"

@@ -1,0 +1,82 @@
+"""Loss and accuracy, added up on the device and read only now and then."""
+
+import math
+import time
+from typing import Any
+
+import numpy as np
+
+import tilegrad.nn.functional as F
+from tilegrad._backends.interface import Device
+from tilegrad._graph.dtypes import DType
+from tilegrad._runtime import effects
+from tilegrad._runtime.cell import Cell
+from tilegrad._tensor.tensor import Tensor
+from tilegrad._training.scores import Score
+from tilegrad._training.sharing import Sharing, of_each_rank
+from tilegrad.data._errors import InputError
+from tilegrad.data._samples import Samples
+
+
+def loss_of(outputs: Tensor, labels: Tensor, samples: Samples, smoothing: float = 0.0) -> Tensor:
+    """Cross-entropy for classes, and the mean squared error for values."""
+    needed = labels.shape[0], samples.outputs
+    shape = getattr(outputs, "shape", None)
+    if not samples.classes and shape in (needed, labels.shape):
+        return F.mse_loss(outputs.reshape(-1), labels)
+    if shape != needed:
+        given = f"shape {list(shape)}" if shape else f"a {type(outputs).__name__}"
+        each = "class" if samples.classes else "sample"
+        raise InputError(
+            f"the model gives {given}, and the data needs {list(needed)}; "
+            f"end the model in a layer with one output for each {each}"
+        )
+    return F.cross_entropy(outputs, labels, label_smoothing=smoothing)
+
+
+class Meter:
+    """With `sharing`, it adds up over all ranks, which must then read it together."""
+
+    def __init__(self, device: Device, samples: Samples, sharing: Sharing | None = None) -> None:
+        self._sharing, self._loss = sharing, Cell(device, (), DType.float32)
+        self._correct, self._sound = (Cell(device, (), DType.int32) for _ in range(2))
+        self._classified, self._unit = bool(samples.classes), samples._label_unit
+        self._began = 0.0
+
+    def restart(self, loss: float = 0, correct: int = 0, seconds: float = 0) -> None:
+        """From nothing, or from what `totals` gave."""
+        if self._sharing and self._sharing.rank:
+            loss = correct = 0
+        for cell, value in (self._loss, loss), (self._correct, correct), (self._sound, 0):
+            cell.load(np.array(value))
+        self._began = time.perf_counter() - seconds
+
+    def totals(self) -> dict[str, Any]:
+        loss, correct = (Tensor._holding(x).item() for x in (self._loss, self._correct))
+        if self._sharing:
+            loss, correct = self._sharing.total(loss, correct)
+        return {"loss": loss, "correct": int(correct), "seconds": time.perf_counter() - self._began}
+
+    def sound_passes(self) -> int:
+        """How many were added since the restart, before the loss stopped being finite."""
+        own = Tensor._holding(self._sound).item()
+        return int(min(of_each_rank(own)) if self._sharing else own)
+
+    def add(self, mean_loss: Tensor, logits: Tensor, labels: Tensor) -> None:
+        parts = {self._loss: mean_loss * labels.shape[0]}
+        if self._classified:
+            parts[self._correct] = (logits.argmax(1) == labels).sum()
+        if self._sharing:
+            parts = {cell: self._sharing.counted(part) for cell, part in parts.items()}
+        parts[self._sound] = (Tensor._holding(self._loss) + parts[self._loss]).abs() < math.inf
+        effects.write({cell: effects.read(cell) + part._read() for cell, part in parts.items()})
+
+    def read(self, samples: int) -> Score:
+        """Waits for the device."""
+        loss, accuracy = (Tensor._holding(x).item() / samples for x in (self._loss, self._correct))
+        seconds = time.perf_counter() - self._began
+        if sharing := self._sharing:
+            loss, accuracy, seconds = sharing.total(loss, accuracy, seconds / sharing.size)
+        if self._classified:
+            return Score(loss, accuracy, None, samples, seconds)
+        return Score(loss, None, math.sqrt(loss) * self._unit, samples, seconds)

@@ -1,0 +1,30 @@
+"""Shifts and flips on the device, as one gather whose indices follow from each sample's dice."""
+
+from tilegrad._graph import shapes
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import Node, apply, cast, reshape, where
+from tilegrad.data._order import DICE, FACES
+
+SHIFT_DIVISOR = 8
+"""An image moves by up to an eighth of its size: 4 pixels of 32."""
+
+
+def moved(pixels: Node, rows: Node, picks: Node) -> Node:
+    """These `rows` of the images: shifted, mirrored at their borders, and maybe flipped."""
+    count, height, width, channels = pixels.shape
+    each = rows.size, 1, 1
+    down, across, flip = (
+        cast(reshape(shapes.narrow(picks, 1, 1 + die, 1), each), DType.float32) * (1 / FACES)
+        for die in range(DICE)
+    )
+    y = _shifted(shapes.iota((height, 1), 0), height, down)
+    x = _shifted(shapes.iota((width,), 0), width, across)
+    x = where(flip < 0.5, width - 1 - x, x)
+    table = reshape(pixels, (count * height * width, channels))
+    return shapes.take(table, (reshape(rows, each) * height + y) * width + x)
+
+
+def _shifted(position: Node, size: int, uniform: Node) -> Node:
+    reach = size // SHIFT_DIVISOR
+    place = apply("abs", position + (cast(uniform * (2 * reach + 1), DType.int32) - reach))
+    return apply("minimum", place, 2 * (size - 1) - place)

@@ -1,0 +1,81 @@
+"""The column of a table that is to be predicted, as classes or as values."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilegrad._runtime.storage import Array
+from tilegrad.data import _numbers
+from tilegrad.data._columns import Column, Table, plain_value
+from tilegrad.data._errors import InputError, listed
+from tilegrad.data._samples import check_several, positions
+
+MOST_CLASSES, _FEW_VALUES = 10_000, 20
+
+
+def labelled(table: Table, label: str) -> Table:
+    """The rows that can be learned from. A warning counts the others."""
+    present = table[label].present()
+    if _numbers.is_numeric(table[label]):
+        present = ~np.isnan(_numbers.read(table, label))
+    if len(others := [x for x in table.columns.values() if x is not table[label]]) > 1:
+        present &= np.logical_or.reduce([x.present() for x in others])  # Else it is a footnote.
+    if not present.any():
+        raise InputError(
+            f"{table.origin} has no row with a value for {label!r} and another; give other data"
+        )
+    if present.all():
+        return table
+    warnings.warn(
+        f"{table.origin}: leaving out {(~present).sum():,} of {len(table):,} rows, which have no "
+        f"{label!r} or nothing else; the first is row {table.numbers[~present][0]}",
+        stacklevel=2,
+    )
+    return table.subset(present)
+
+
+def _class_names(table: Table, label: str, classes: Sequence[str] = ()) -> Column:
+    """1 and 1.0 are one class. So are Yes and yes, spelled as in `classes` or as most often."""
+    column = table[label]
+    if not _numbers.is_numeric(column) or set(column.values) <= set(classes):
+        ranked = [column.values[code] for code in np.argsort(column.counts(), kind="stable")]
+        spellings = {plain_value(name): name for name in (*ranked, *classes)}
+        return column.renamed(spellings[plain_value(name)] for name in column.values)
+    numbers, codes = np.unique(_numbers.read(table, label), return_inverse=True)
+    return Column([f"{number:.15g}" for number in numbers], codes)
+
+
+def classes_of(table: Table, label: str, classify: bool) -> tuple[str, ...]:
+    """There are none for numbers, unless there are just two."""
+    names = (found := _class_names(table, label)).values
+    if not _numbers.is_numeric(table[label]):
+        names = sorted(names)
+    elif len(names) > 2 and not classify:
+        if len(names) <= _FEW_VALUES and all(name.isdecimal() for name in names):
+            warnings.warn(
+                f"{label!r} holds numbers, so the model will estimate a value; "
+                f"if they stand for {len(names)} classes, give --classify",
+                stacklevel=2,
+            )
+        return ()
+    check_several(names, table.origin)
+    if len(names) > MOST_CLASSES:
+        raise InputError(
+            f"{table.origin} has {len(names):,} different labels, and there may be "
+            f"{MOST_CLASSES:,} classes; check that {label!r} holds the labels"
+        )
+    if lone := [
+        name for name, count in zip(found.values, found.counts(), strict=True) if count == 1
+    ]:
+        warnings.warn(
+            f"{table.origin}: check the classes that occur only once: {listed(lone)}", stacklevel=2
+        )
+    return tuple(names)
+
+
+def labels_of(table: Table, label: str, classes: Sequence[str]) -> Array:
+    if not classes:
+        return _numbers.read(table, label)
+    names = _class_names(table, label, classes)
+    return positions(names.values, classes, table.origin)[names.codes].astype(np.int32)
