@@ -56,10 +56,11 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
 
     def gate(x: Node) -> Node:
         if approximate == "none":
-            return apply("erf", x * math.sqrt(0.5))
-        return apply("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
+            return (apply("erf", x * math.sqrt(0.5)) + 1) * 0.5
+        # (1 + tanh u) / 2 is sigmoid(2u), which keeps its digits where it is small.
+        return apply("sigmoid", (x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
 
-    return _in_float32(input, lambda x: x * 0.5 * (gate(x) + 1))
+    return _in_float32(input, lambda x: x * gate(x))
 
 
 @stepwise
