@@ -40,7 +40,7 @@ def in_float64(model, *inputs):
 def assert_close(actual, expected):
     for ours, theirs in zip(actual, expected, strict=True):
         assert ours.shape == theirs.shape
-        scale = np.abs(theirs.astype(float)).max()
+        scale = np.abs(theirs.astype(float)).max(initial=0)
         np.testing.assert_allclose(ours, theirs.astype(float), rtol=0, atol=2e-5 * scale)
 
 
@@ -92,6 +92,8 @@ EXPRESSIONS = """
     x.abs().sqrt().log(), x.sin() / x.cos().exp(), x.abs() ** x, x.round(), x.sign(), x // 0.3
     x.clamp(-1, 1), x.maximum(b[0]), tg.where((x > 0) & ~(x > 1) | (x != x), x, 2.0), x.isinf()
     (x * 9).long() // 4, (x * 9).int() % 4, (x * 9).long() & 6, (x > 0).any(1), (x > 0).all()
+    (x > 0) < (x > 1), (x > 0) >= (x > 1), -(x > 0).to(tg.uint8), x[:, :0].reshape(len(x), 0, 3)
+    (x * 1e-6).expm1(), (x * 1e-6).log1p(), x.expm1(), x.abs().log1p(), F.gelu(x, "tanh")
     x.argmax(1), *x.min(2), x.amax((2, 3)), x.sum(), x.mean(0), x.mean((1, 2)), x / len(x)
     x.flatten(1), x.permute(3, 0, 2, 1), x.reshape(-1, 7), x[:, 1::2, -3:], x.flip(1, 3), x.flip(0)
     tg.cat([x, x * 2], 1), tg.cat([x, x]), tg.stack([x, x], 2), x.repeat(1, 2, 1, 1), x.triu()
@@ -110,17 +112,18 @@ def test_layers_stay_whole_and_keep_their_names(tmp_path):
     model = nn.Sequential(
         *(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.LeakyReLU(), nn.MaxPool2d(2), nn.ReLU6()),
         *(nn.AvgPool2d(2, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout()),
-        *(nn.Linear(4, 3), nn.Softmax(1)),
+        *(nn.Linear(4, 3), nn.ELU(), nn.Softmax(1)),
     )
     model[1].running_mean = tg.tensor(normal(4))
     model[8].eval()
     assert round_trip(model, tmp_path / "model.onnx", 2, 8, 8) == {
         *("Conv", "BatchNormalization", "LeakyRelu", "MaxPool", "Clip", "AveragePool"),
-        *("GlobalAveragePool", "Reshape", "Gemm", "Softmax"),
+        *("GlobalAveragePool", "Reshape", "Gemm", "Elu", "Softmax"),
     }
-    assert [layer.training for layer in model] == [True] * 8 + [False, True, True]
+    assert [layer.training for layer in model] == [True] * 8 + [False] + [True] * 3
     loaded = tg.onnx.load(tmp_path / "model.onnx")
-    assert loaded.shapes == ((None, 2, 8, 8),)
+    declared = onnx.load(tmp_path / "model.onnx").graph.input[0].type.tensor_type.shape.dim
+    assert [size.dim_param or size.dim_value for size in declared] == ["batch", 2, 8, 8]
     assert dict(loaded.named_parameters()).keys() == dict(model.named_parameters()).keys()
     assert loaded.state_dict().keys() == model.state_dict().keys() - {"1.num_batches_tracked"}
 
@@ -141,6 +144,7 @@ def test_several_inputs_and_outputs(tmp_path):
         ("x + tg.randn_like(x)", "random numbers"),
         ("tg.stack([sample * 2 for sample in x])", "depend on its batch size"),
         ("x * len(x) ** 2", "depend on its batch size"),
+        ("F.conv_transpose1d(x[..., None], w[..., 0], None, 1, 0, 1, 1, 2)", "output_padding"),
         ("rows.add_(1)", "changes its state"),
     ],
 )

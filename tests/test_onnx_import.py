@@ -116,8 +116,25 @@ def test_dropout_follows_the_mode_and_logits_come_before_the_softmax():
     model = tg.onnx.load(model_of([node("Dropout", "x", "a"), node("Softmax", "a")]))
     x = tg.ones(16, 4)
     assert set(model(x).numpy().flat) == {0.25}
-    assert set(model.logits(x).numpy().flat) == {1}
-    assert set(model.train().logits(x).numpy().flat) == {0, 2}
+    assert set(model._logits(x).numpy().flat) == {1}
+    assert set(model.train()._logits(x).numpy().flat) == {0, 2}
+
+
+def test_numbers_that_give_a_shape_are_not_weights():
+    sizes = [node("Shape", "x", "a"), node("Cast", "a", "b", to=TensorProto.FLOAT)]
+    sizes += [node("Mul", "b growth", "c"), node("Cast", "c", "d", to=TensorProto.INT64)]
+    nodes = [*sizes, node("Add", "x logits.bias", "e"), node("Tile", "e d")]
+    weights = {"growth": np.float32([1, 0.5]), "logits.bias": normal(4)}
+    model = tg.onnx.load(model_of(nodes, weights))
+    assert list(model.state_dict()) == ["logits.bias"]
+    assert tg.compile(model)(tg.zeros(1, 4)).shape == (1, 8)
+
+
+def test_floats_are_not_truncated_to_fit_an_input():
+    model = model_of([node("Cast", to=TensorProto.FLOAT)])
+    model.graph.input[0].type.tensor_type.elem_type = TensorProto.UINT8
+    with pytest.raises(ValueError, match="takes 'x' as uint8, not as floats"):
+        tg.onnx.load(model)(tg.rand(1, 4))
 
 
 def test_any_names_can_be_weights():
@@ -141,6 +158,8 @@ def test_all_missing_operators_are_named_at_once():
     [
         (model_of([node("Relu", "z")]), "'z' is used before it is computed"),
         (model_of([node("Relu", "x x")]), "input size 2"),
+        (model_of([node("DepthToSpace", blocksize=2, mode="crd")]), "DepthToSpace with mode='crd'"),
+        (model_of([node("MaxPool", kernel_shape=[2], auto_pad="SAME")]), "auto_pad='SAME'"),
         (model_of([node("Dropout")], opset=6), "opset 6"),
         (model_of([node("Add", "x w")], {"w": np.zeros(4, np.complex64)}), "complex64"),
         (onnx.ModelProto(), "not an ONNX model"),

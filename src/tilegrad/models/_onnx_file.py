@@ -48,6 +48,7 @@ class Imported(Network):
     def __init__(self, model: onnx.ModelProto, origin: str, *, channels_last: bool) -> None:
         super().__init__(Program(model, origin, None))
         self._channels_last, places = channels_last, self._places
+        self._takes_rows = all(len(shape) == 2 for shape in self._program.shapes.values())
         self.head_names = [places[x.name] for x, _ in _head(model.graph) if x.name in places]
         leading = itertools.takewhile(lambda x: x.op_type not in _PRODUCTS, model.graph.node)
         scalings = [x for x in leading if x.op_type in ("Add", "Sub", "Mul", "Div")]
@@ -56,20 +57,17 @@ class Imported(Network):
             parameter.requires_grad = name not in fixed
 
     def _laid_out(self, x: Tensor) -> Tensor:
-        if len(self.shapes[0]) == 2:
+        if self._takes_rows:
             return x.flatten(1)
         return x.permute(0, 2, 3, 1) if self._channels_last else x
 
     def forward(self, *inputs: Tensor) -> Any:
-        return self.logits(*map(self._laid_out, inputs)).flatten(1)
+        return self._logits(*map(self._laid_out, inputs)).flatten(1)
 
     def operations(self, x: Tensor) -> Iterator[tuple[str, str, Shape, int]]:
         """The name, operator, shape and parameter count of each result that depends on `x`."""
-        steps, reached = [], set(self._program.types)
-        for step in self._program.steps:
-            if step.operator != "Shape" and reached.intersection(step.inputs):
-                reached.update(step.outputs)
-                steps.append(step)
+        varying = self._program.varying
+        steps = [step for step in self._program.steps if varying.intersection(step.sources)]
         names = [step.outputs[0] for step in steps]
         results = self._run((self._laid_out(x),), [*names, names[-1]])  # Always a tuple.
         sizes = {name: each.numel() for name, each in self.named_parameters()}

@@ -2,19 +2,18 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from tilegrad import nn
 from tilegrad._graph import dtypes
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node
-from tilegrad._runtime.cell import Cell
-from tilegrad._runtime.storage import Array, Storage, leaf
+from tilegrad._runtime.storage import Array, leaf
 from tilegrad._runtime.trace import Argument, Trace, active_trace, refuse_while_tracing
 from tilegrad._tensor.files import write_whole
 from tilegrad._tensor.grad_mode import no_grad
@@ -22,9 +21,7 @@ from tilegrad._tensor.tensor import Tensor
 from tilegrad.onnx._file import MOST_WEIGHTS
 from tilegrad.onnx._types import code_of
 from tilegrad.onnx._writing import batches
-from tilegrad.onnx._writing.graph import Graph, call, nodes_in
-from tilegrad.onnx._writing.layers import recognised
-from tilegrad.onnx._writing.operations import Form, spelled
+from tilegrad.onnx._writing.translation import Translation
 
 OPSET, IR_VERSION = 18, 8
 Example = Tensor | Array
@@ -58,49 +55,6 @@ def _traced(forward: Callable[..., Any], inputs: Sequence[Node]) -> list[Node]:
         raise
     finally:
         active_trace.reset(token)
-
-
-def _host(storage: Storage) -> Array:
-    array = storage.download()
-    return array.astype(np.float32) if storage.dtype.is_floating_point else array
-
-
-class _Translation:
-    """`weights` are the cells that the file stores by name: parameters and running statistics."""
-
-    def __init__(self, state: Mapping[Cell, tuple[str, bool]], inputs: Mapping[str, Node]) -> None:
-        self.state, self.graph = state, Graph()
-        self.weights: dict[str, Cell] = {}
-        self.graph.names.update({node: name for name, node in inputs.items()})
-        self._statistics: set[Node] = set()
-
-    def _form(self, node: Node) -> Form:
-        if isinstance(cell := node.data, Cell):
-            name, learned = self.state.get(cell, ("", False))
-            if not (name and (learned or node in self._statistics)):
-                return _host(cell.storage)
-            self.weights[name] = cell
-            return name
-        if isinstance(node.data, Storage):
-            return _host(node.data)
-        if (layer := recognised(node)) and layer.operator == "BatchNormalization":
-            self._statistics.update(nodes_in(layer)[3:])
-        return layer or spelled(node)
-
-    def add(self, output: Node, name: str) -> None:
-        """Depth first, without recursion: a network may be thousands of operations deep."""
-        graph, waiting = self.graph, [output]
-        forms: dict[Node, Form] = {}
-        while waiting:
-            if (node := waiting[-1]) in graph.names:
-                waiting.pop()
-            elif node in forms:
-                graph.names[node] = graph.add(forms.pop(node))
-            else:
-                forms[node] = self._form(node)
-                waiting += reversed(nodes_in(forms[node]))
-        graph.add(call("Identity", output))
-        graph.nodes[-1].output[0] = name
 
 
 def _declared(name: str, nodes: Sequence[Node], axis: str) -> onnx.ValueInfoProto:
@@ -141,7 +95,7 @@ def model_of(
         inputs = _numbered(names[0], [_stand_in(each, size) for each in examples], taken)
         with _evaluating(model):
             outputs = _numbered(names[1], _traced(forward, list(inputs.values())), taken)
-        translations.append(translation := _Translation(state, inputs))
+        translations.append(translation := Translation(state, inputs))
         for name, output in outputs.items():
             translation.add(output, name)
         ends.append(inputs | outputs)
@@ -150,10 +104,7 @@ def model_of(
         type(model).__name__,
         [_declared(name, [each[name] for each in ends], axis) for name in inputs],
         [_declared(name, [each[name] for each in ends], axis) for name in outputs],
-        [
-            numpy_helper.from_array(_host(x.storage), name)
-            for name, x in translation.weights.items()
-        ],
+        translation.initializers(),
     )
     opsets = [helper.make_opsetid("", OPSET)]
     return helper.make_model(
@@ -168,5 +119,7 @@ def export(
 
     The first axis of every input is the batch, which may have any size in the file.
     """
+    if not hasattr(model, "named_parameters"):
+        raise TypeError(f"only a Module can be exported, not a {type(model).__name__}")
     examples = example if isinstance(example, Sequence) else [example]
     write_whole(path, model_of(model, model, examples).SerializeToString())

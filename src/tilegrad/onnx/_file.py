@@ -63,10 +63,8 @@ def _external(tensor: onnx.TensorProto, folder: Path | None) -> bytes:
         raise ValueError(f"{place}, which leads out of the model's folder; copy that file into it")
     if not path.is_file():
         raise ValueError(f"{place}, which is missing; put that file beside the model")
-    start, size = (
-        int(entry.get("offset", 0)),
-        math.prod(tensor.dims) * numpy_type(tensor.data_type).itemsize,
-    )
+    start = int(entry.get("offset", 0))
+    size = math.prod(tensor.dims) * numpy_type(tensor.data_type).itemsize
     if not 0 <= start <= path.stat().st_size - size:
         raise ValueError(f"{place}, which is too short for it; download that file again")
     with path.open("rb") as file:

@@ -12,7 +12,6 @@ import numpy as np
 import onnx
 
 from tilegrad import nn
-from tilegrad._graph.node import Node, cast
 from tilegrad._tensor.core import device_of, read
 from tilegrad._tensor.devices import named
 from tilegrad._tensor.factories import tensor
@@ -22,7 +21,7 @@ from tilegrad.onnx._program import Program
 from tilegrad.onnx._scope import Scope
 
 
-def _untie(program: Program) -> None:
+def _untie_statistics(program: Program) -> None:
     """Exporters store equal tensors once, but a new layer's zeros must not be learned as one."""
     arrays, steps = program.arrays, []
     uses = Counter(name for x in program.steps if x.operator != "Identity" for name in x.inputs)
@@ -41,24 +40,24 @@ def _untie(program: Program) -> None:
 
 
 class Network(nn.Module):
-    """`shapes` are those that the file declares for its inputs, with None for a free size."""
+    """It has no public attributes of its own, which would take names away from the weights."""
 
     def __init__(self, program: Program) -> None:
         super().__init__()
-        _untie(program)
+        _untie_statistics(program)
         self._program = program
         self._places: dict[str, str] = {}
-        self.shapes = tuple(program.shapes.values())
-        uses = {use for step in program.steps for use in zip(step.inputs, step.kinds, strict=True)}
+        settings = program.settings()
+        statistics = {name for step in program.steps for name in step.taken_as(Tensor)}
+        used = {name for step in program.steps for name in step.inputs}
         for name, array in list(program.arrays.items()):
-            if array.dtype != np.float32 or not array.ndim or (name, list) in uses:
+            if array.dtype != np.float32 or not array.ndim or name in settings or name not in used:
                 continue
-            if (name, Tensor) in uses:
-                owner, key = self._place(name)
-                owner.register_buffer(key, tensor(program.arrays.pop(name)))
-            elif (name, Node) in uses:
-                owner, key = self._place(name)
-                owner.register_parameter(key, nn.Parameter(tensor(program.arrays.pop(name))))
+            (owner, key), value = self._place(name), tensor(program.arrays.pop(name))
+            if name in statistics:
+                owner.register_buffer(key, value)
+            else:
+                owner.register_parameter(key, nn.Parameter(value))
         self.eval()
 
     def _place(self, name: str) -> tuple[nn.Module, str]:
@@ -79,31 +78,19 @@ class Network(nn.Module):
         return owner, key
 
     def _run(self, inputs: tuple[Tensor, ...], wanted: list[str]) -> Any:
-        program = self._program
-        if len(inputs) != len(program.types):
-            raise TypeError(
-                f"{program.origin} takes {list(program.types)}, not {len(inputs)} inputs"
-            )
-        state: dict[str, Any] = {
-            name: attrgetter(path)(self) for name, path in self._places.items()
-        }
-        given = {}
-        for (name, dtype), x in zip(program.types.items(), map(read, inputs), strict=True):
-            given[name] = (
-                x if dtype.is_floating_point and x.dtype.is_floating_point else cast(x, dtype)
-            )
+        program, nodes = self._program, [read(each) for each in inputs]
+        state = {name: attrgetter(path)(self) for name, path in self._places.items()}
         tensors = [*state.values(), *inputs]
-        scope = Scope(
-            device_of(*tensors) if tensors else named("cpu"), program.opset, self.training
-        )
-        outputs = tuple(map(scope.tensor, program.run(scope, given, state, wanted)))
+        device = device_of(*tensors) if tensors else named("cpu")
+        scope = Scope(device, program.opset, self.training)
+        outputs = tuple(map(scope.tensor, program.run(scope, nodes, state, wanted)))
         return outputs[0] if len(outputs) == 1 else outputs
 
     def forward(self, *inputs: Tensor) -> Any:
         """The file's output, or a tuple of them."""
         return self._run(inputs, self._program.outputs)
 
-    def logits(self, *inputs: Tensor) -> Tensor:
+    def _logits(self, *inputs: Tensor) -> Tensor:
         """The first output, from before the softmax if it ends in one."""
         name = self._program.outputs[0]
         for step in reversed(self._program.steps):
@@ -120,6 +107,6 @@ def program_of(path_or_model: str | os.PathLike[str] | onnx.ModelProto) -> Progr
     return Program(_file.parsed(path), str(path), path.parent)
 
 
-def load(path_or_model: str | os.PathLike[str] | onnx.ModelProto) -> Network:
+def load(path_or_model: str | os.PathLike[str] | onnx.ModelProto) -> nn.Module:
     """A module on the CPU, in eval mode. After `train()`, batch norm and dropout train too."""
     return Network(program_of(path_or_model))

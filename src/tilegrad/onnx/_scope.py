@@ -14,6 +14,7 @@ from tilegrad._graph import dtypes, reference
 from tilegrad._graph.node import Node, ancestry, constant
 from tilegrad._runtime.storage import Array, Storage, leaf
 from tilegrad._tensor.tensor import Tensor
+from tilegrad.onnx._types import held_as
 
 MOST_FOLDED = 1024
 
@@ -21,20 +22,20 @@ MOST_FOLDED = 1024
 class Scope:
     """`training` is the module's mode, or None to do as the file says.
 
-    `outputs` is how many results the present node takes. If its first input comes from the
-    model's, `rebatching` is the batch size that the file declares and the actual one.
+    `output_count` is how many results the present node takes. If its first input comes from
+    the model's, `rebatching` is the batch size that the file declares and the actual one.
     """
 
     def __init__(self, device: Device, opset: int, training: bool | None) -> None:
         self.device, self.opset, self.training = device, opset, training
-        self.outputs = 1
+        self.output_count = 1
         self.rebatching: tuple[int | None, ...] | None = None
         self.known: dict[Node, Array] = {}
 
     def constant(self, values: Any) -> Node:
         array = np.asarray(values)
         dtype = dtypes.from_numpy(array.dtype)
-        array = array.astype(dtypes.to_numpy(dtype), copy=False)
+        array = held_as(array, dtype)
         if array.size == 1:
             node = constant(array.item(), array.shape, dtype)
         else:
@@ -61,7 +62,7 @@ class Scope:
         ):
             given = {node: self.known[node] for node in nodes if node in self.known}
             array = reference.evaluate([x], given)[0]
-            return self.constant(array.astype(dtypes.to_numpy(x.dtype)))
+            return self.constant(held_as(array, x.dtype))
         return self.tensor(x)._read()
 
     def rebatched(self, x: Node, shape: list[int]) -> list[int]:

@@ -30,6 +30,12 @@ def code_of(dtype: DType) -> int:
     return helper.np_dtype_to_tensor_dtype(dtypes.to_numpy(held))
 
 
+def held_as(array: Array, dtype: DType) -> Array:
+    """What is too large for a float32 becomes infinite, without a warning."""
+    with np.errstate(over="ignore"):
+        return np.asarray(array, dtypes.to_numpy(dtype))
+
+
 def array_of(tensor: onnx.TensorProto) -> Array:
-    dtype = dtypes.to_numpy(type_of(tensor.data_type))
-    return np.asarray(numpy_helper.to_array(tensor), dtype)
+    dtype = type_of(tensor.data_type)
+    return held_as(numpy_helper.to_array(tensor), dtype)

@@ -31,12 +31,14 @@ class _Prepared(BackendRep):
 
     def run(self, inputs: Inputs) -> tuple[Any, ...]:  # type: ignore[override]
         program = self._program
-        if not isinstance(inputs, Mapping):
-            listed = [inputs] if isinstance(inputs, np.ndarray) else inputs
-            inputs = dict(zip(program.types, listed, strict=True))
-        given = {x: leaf(Storage.of(np.asarray(inputs[x]), self._device)) for x in program.types}
+        if isinstance(inputs, Mapping):
+            if inputs.keys() != program.types.keys():
+                raise TypeError(f"the model takes {list(program.types)}, not {list(inputs)}")
+            inputs = [inputs[name] for name in program.types]
+        arrays = [inputs] if isinstance(inputs, np.ndarray) else map(np.asarray, inputs)
+        nodes = [leaf(Storage.of(each, self._device)) for each in arrays]
         scope = Scope(self._device, program.opset, training=None)
-        outputs = program.run(scope, given, {}, program.outputs)
+        outputs = program.run(scope, nodes, {}, program.outputs)
         return namedtupledict("Outputs", program.outputs)(
             *(scope.tensor(x).numpy() for x in outputs)
         )

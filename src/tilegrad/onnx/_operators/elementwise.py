@@ -3,11 +3,13 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
+import tilegrad.nn.functional as F
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, Operand, apply, cast, where, widen
 from tilegrad._tensor.arithmetic import clamped, inverted, power, rounded, signs
+from tilegrad._tensor.core import read
 from tilegrad.nn._activations import smooth_relu
 from tilegrad.onnx._scope import Scope
 from tilegrad.onnx._types import type_of
@@ -65,18 +67,22 @@ def is_inf(x: Node, *, detect_negative: int = 1, detect_positive: int = 1) -> No
     return (below & bool(detect_negative)) | (above & bool(detect_positive))
 
 
-def elu(x: Node, *, alpha: float = 1) -> Node:
-    return where(x > 0, x, apply("expm1", where(x > 0, 0, x)) * alpha)
+def elu(scope: Scope, x: Node, *, alpha: float = 1) -> Node:
+    return read(F.elu(scope.tensor(x), alpha))
 
 
-def selu(x: Node, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Node:
-    return elu(x, alpha=alpha) * gamma
+def celu(x: Node, *, alpha: float = 1) -> Node:
+    return where(x > 0, x, apply("expm1", where(x > 0, 0, x) / alpha) * alpha)
 
 
-def gelu(x: Node, *, approximate: str = "none") -> Node:
-    if approximate == "tanh":
-        return x * 0.5 * (apply("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
-    return x * 0.5 * (apply("erf", x * math.sqrt(0.5)) + 1)
+def selu(
+    scope: Scope, x: Node, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805
+) -> Node:
+    return elu(scope, x, alpha=alpha) * gamma
+
+
+def gelu(scope: Scope, x: Node, *, approximate: Literal["none", "tanh"] = "none") -> Node:
+    return read(F.gelu(scope.tensor(x), approximate))
 
 
 def hard_sigmoid(x: Node, *, alpha: float = 0.2, beta: float = 0.5) -> Node:
@@ -100,7 +106,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Cast": convert,
     "CastLike": lambda x, like, *, saturate=1, round_mode="up": _converted(x, like.dtype),
     "Ceil": _ceil,
-    "Celu": lambda x, *, alpha=1.0: elu(x / alpha) * alpha,
+    "Celu": celu,
     "Clip": clip,
     "Div": div,
     "Elu": elu,
@@ -109,7 +115,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Greater": lambda a, b: a > b,
     "GreaterOrEqual": lambda a, b: a >= b,
     "HardSigmoid": hard_sigmoid,
-    "HardSwish": lambda x: x * hard_sigmoid(x, alpha=1 / 6),
+    "HardSwish": lambda scope, x: read(F.hardswish(scope.tensor(x))),
     "Identity": lambda x: x,
     "IsInf": is_inf,
     "IsNaN": lambda x: apply("ne", x, x),
@@ -119,7 +125,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Max": _variadic("maximum"),
     "Mean": lambda *parts: _variadic("add")(*parts) / len(parts),
     "Min": _variadic("minimum"),
-    "Mish": lambda x: x * apply("tanh", smooth_relu(x)),
+    "Mish": lambda scope, x: read(F.mish(scope.tensor(x))),
     "Mod": mod,
     "Not": inverted,
     "PRelu": lambda x, slope: where(x > 0, x, x * slope),
@@ -127,7 +133,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Reciprocal": lambda x: 1 / x,
     "Round": rounded,
     "Selu": selu,
-    "Sign": signs,
+    "Sign": lambda x: where(apply("ne", x, x), x, signs(x)),
     "Softplus": smooth_relu,
     "Softsign": lambda x: x / (apply("abs", x) + 1),
     "Sum": _variadic("add"),

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from tilegrad._graph import layers, shapes
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, apply, cast, constant, reshape, where, widen
+from tilegrad._graph.node import Node, apply, cast, constant, expand, reshape, where, widen
 from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell
 from tilegrad._tensor.core import axis_of
 from tilegrad._tensor.reductions import vector_norm
 from tilegrad._tensor.tensor import Tensor
+from tilegrad.nn._normalisation import channel_values
 from tilegrad.onnx._scope import Scope
 
 
@@ -27,7 +28,7 @@ def gemm(
 ) -> Node:
     a, b = (shapes.transposed(x) if flip else x for x, flip in ((a, transA), (b, transB)))
     y = layers.matmul(a, b, effects.precision()) * alpha
-    return layers.add_bias(y, c * beta) if c and beta else y
+    return layers.add_bias(y, expand(c * beta, y.shape)) if c and beta else y
 
 
 def batch_normalization(
@@ -45,18 +46,20 @@ def batch_normalization(
 ) -> list[Node]:
     """ONNX's running variance, unlike PyTorch's, follows the biased one.
 
-    Statistics that the file holds as constants stay as they are.
+    Statistics that the file holds as constants stay as they are. Before opset 14, training is asked
+    for by taking more outputs, of which the last two are the batch's own statistics.
     """
     if not spatial:
         raise ValueError("spatial=0 is not supported; export with a newer opset")
+    training_mode = training_mode or scope.output_count > 3
     running = running_mean, running_variance
     statistics = [each._read() for each in running]
-    scale, bias, mean, variance = (
-        layers.per_channel(v, x.rank) for v in (scale, bias, *statistics)
-    )
+    vectors = scope.tensor(scale), scope.tensor(bias), *running
+    scale, bias, mean, variance = (channel_values(each, 0, x) for each in vectors)
     if not (training_mode if scope.training is None else scope.training):
         factor = scale / apply("sqrt", variance + epsilon)
-        return [cast(apply("fma", widen(x), factor, bias - mean * factor), x.dtype), *statistics]
+        y = cast(apply("fma", widen(x), factor, bias - mean * factor), x.dtype)
+        return [y, *statistics, *statistics]
     if x.size < 2 * x.shape[1]:
         raise ValueError(
             f"in training, batch norm needs more than one value per channel, unlike in "
@@ -69,7 +72,7 @@ def batch_normalization(
     if scope.training:
         held = zip((each._value for each in running), statistics, strict=True)
         effects.write({cell: new for cell, new in held if isinstance(cell, Cell)})
-    return [y, *statistics]
+    return [y, *statistics, *(reshape(each, [each.size]) for each in latest)]
 
 
 def _standardised(x: Node, axes: Sequence[int], epsilon: float) -> tuple[Node, Node, Node]:
@@ -94,18 +97,28 @@ def layer_normalization(
 
 
 def group_normalization(
-    x: Node, scale: Node, bias: Node, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+    scope: Scope,
+    x: Node,
+    scale: Node,
+    bias: Node,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
 ) -> Node:
+    scale, bias = (channel_values(scope.tensor(each), 0, x) for each in (scale, bias))
     groups = reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
     y = reshape(_standardised(groups, range(2, groups.rank), epsilon)[0], x.shape)
-    return cast(y * layers.per_channel(scale, x.rank) + layers.per_channel(bias, x.rank), x.dtype)
+    return cast(y * scale + bias, x.dtype)
 
 
-def instance_normalization(x: Node, scale: Node, bias: Node, *, epsilon: float = 1e-5) -> Node:
-    return group_normalization(x, scale, bias, num_groups=x.shape[1], epsilon=epsilon)
+def instance_normalization(
+    scope: Scope, x: Node, scale: Node, bias: Node, *, epsilon: float = 1e-5
+) -> Node:
+    return group_normalization(scope, x, scale, bias, num_groups=x.shape[1], epsilon=epsilon)
 
 
-def lp_normalization(x: Node, *, axis: int = -1, p: int = 2) -> Node:
+def lp_normalization(x: Node, *, axis: int = -1, p: Literal[1, 2] = 2) -> Node:
     norm = vector_norm(x, p, [axis_of(axis, x.shape)])
     return x / where(apply("eq", norm, 0), 1, norm)
 

@@ -2,18 +2,30 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from tilegrad._graph import shapes
+from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, cast, expand, reshape, where
 from tilegrad._runtime.storage import Array
+from tilegrad._tensor.arithmetic import clamped, rounded
 from tilegrad._tensor.core import axis_of
 from tilegrad._tensor.indexing import selected
 from tilegrad.onnx._scope import Scope
 
 LONGEST = 2**20
+Transformation = Literal[
+    "align_corners",
+    "asymmetric",
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "tf_crop_and_resize",
+    "tf_half_pixel_for_nn",
+]
+Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
@@ -23,13 +35,17 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 
 
 def _places(mode: str, old: int, new: int, scale: float, start: float, end: float) -> Array:
-    """Where the new pixels lie among the old ones."""
+    """Where the new pixels lie among the old ones.
+
+    A scale is inexact, so quotients are rounded to float32: a whole one must not fall just short.
+    """
     pixels = np.arange(new)
-    centres = (pixels + 0.5) / scale - 0.5
+    corners, centres = (np.array([pixels, pixels + 0.5]) / scale).astype(np.float32).astype(float)
+    centres = centres - 0.5
     spread = pixels * (old - 1) / (new - 1) if new > 1 else np.full(1, (old - 1) / 2)
     places: dict[str, Array] = {
         "align_corners": spread * (new > 1),
-        "asymmetric": pixels / scale,
+        "asymmetric": corners,
         "half_pixel": centres,
         "half_pixel_symmetric": centres + (old - new / scale) / 2,
         "pytorch_half_pixel": centres * (new > 1),
@@ -59,13 +75,20 @@ def _picked(scope: Scope, x: Node, axis: int, pixels: Array) -> Node:
     return reshape(repeated, (*head, len(pixels), *tail))
 
 
-def _plan(
+def _blended(scope: Scope, x: Node, axis: int, pixels: Array, weights: Array) -> Node:
+    head, tail = x.shape[:axis], x.shape[axis + 1 :]
+    shares = (weights / weights.sum(1, keepdims=True)).reshape(weights.shape + (1,) * len(tail))
+    terms = _picked(scope, x, axis, pixels) * scope.constant(shares)
+    return reshape(shapes.reduce("sum", terms, [axis + 1]), (*head, len(pixels), *tail))
+
+
+def _sizes_and_scales(
     lengths: Sequence[int], scales: Sequence[float], sizes: Sequence[int], policy: str
 ) -> tuple[Sequence[int], Sequence[float]]:
+    if len(given := sizes or scales) != len(lengths):
+        raise ValueError(f"{list(given)} is not a size or scale for each of {len(lengths)} axes")
     if not sizes:
-        return [
-            int(np.float32(n * scale)) for n, scale in zip(lengths, scales, strict=True)
-        ], scales
+        return [int(np.float32(n * x)) for n, x in zip(lengths, scales, strict=True)], scales
     scales = [new / old for new, old in zip(sizes, lengths, strict=True)]
     if policy == "stretch":
         return sizes, scales
@@ -82,51 +105,53 @@ def resize(
     *,
     antialias: int = 0,
     axes: Sequence[int] = (),
-    coordinate_transformation_mode: str = "half_pixel",
+    coordinate_transformation_mode: Transformation = "half_pixel",
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
     extrapolation_value: float = 0,
-    keep_aspect_ratio_policy: str = "stretch",
-    mode: str = "nearest",
-    nearest_mode: str = "round_prefer_floor",
+    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
+    mode: Literal["nearest", "linear", "cubic"] = "nearest",
+    nearest_mode: Rounding = "round_prefer_floor",
 ) -> Node:
     transformation, dtype = coordinate_transformation_mode, x.dtype
-    if scope.opset < 11:  # Then the scales are the second input, and there are no choices.
-        roi, scales, transformation, nearest_mode = (), roi or scales, "asymmetric", "floor"
+    if is_old := scope.opset < 11:  # Then scales are the second input, and there are no choices.
+        roi, scales, transformation = (), roi or scales, "asymmetric"
     sizes = sizes if axes else scope.rebatched(x, list(sizes))
     axes = [axis_of(axis, x.shape) for axis in axes or range(x.rank)]
-    sizes, scales = _plan([x.shape[a] for a in axes], scales, sizes, keep_aspect_ratio_policy)
+    lengths = [x.shape[axis] for axis in axes]
+    sizes, scales = _sizes_and_scales(lengths, scales, sizes, keep_aspect_ratio_policy)
     if not 1 <= min(sizes) <= max(sizes) <= LONGEST:
         raise ValueError(f"it resizes to {list(sizes)}; each size must be from 1 to {LONGEST:,}")
     crops = transformation == "tf_crop_and_resize"
     for number, (axis, new, scale) in enumerate(zip(axes, sizes, scales, strict=True)):
         old, after = x.shape[axis], (1,) * (x.rank - axis - 1)
-        places = _places(
-            transformation, old, new, scale, *(roi[number :: len(axes)] if crops else (0, 1))
-        )
+        start, end = roi[number :: len(axes)] if crops else (0, 1)
+        places = _places(transformation, old, new, scale, start, end)
         if np.array_equal(places, np.arange(old)):
             continue
         if mode == "nearest":
-            x = _picked(scope, x, axis, _ROUNDINGS[nearest_mode](places))
+            rounding = ("ceil" if scale < 1 else "floor") if is_old else nearest_mode
+            x = _picked(scope, x, axis, _ROUNDINGS[rounding](places))
         else:
-            cubic = {"linear": None, "cubic": cubic_coeff_a}[mode]
+            cubic = cubic_coeff_a if mode == "cubic" else None
             pixels, weights = _taps(places, cubic, min(scale, 1) if antialias else 1)
             weights *= (pixels >= 0) & (pixels < old) if exclude_outside else 1
-            weights /= weights.sum(1, keepdims=True)
-            terms = _picked(scope, x, axis, pixels) * scope.constant(
-                weights.reshape(new, -1, *after)
-            )
-            x = reshape(
-                shapes.reduce("sum", terms, [axis + 1]),
-                (*x.shape[:axis], new, *x.shape[axis + 1 :]),
-            )
+            x = _blended(scope, x, axis, pixels, weights)
         if crops:
             outside = scope.constant(((places < 0) | (places > old - 1)).reshape(new, *after))
             x = where(outside, extrapolation_value, x)
+    if x.dtype.is_floating_point and not dtype.is_floating_point:
+        x = rounded(clamped(x, 0, 255) if dtype is DType.uint8 else x)
     return cast(x, dtype)
 
 
-def upsample(scope: Scope, x: Node, scales: Sequence[float], *, mode: str = "nearest") -> Node:
+def upsample(
+    scope: Scope,
+    x: Node,
+    scales: Sequence[float],
+    *,
+    mode: Literal["nearest", "linear"] = "nearest",
+) -> Node:
     return resize(scope, x, (), scales, mode=mode)
 
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -41,7 +41,7 @@ def constant_of_shape(shape: Ints, *, value: Array | None = None) -> Node:
     return expand(constant(value.item(), (), dtypes.from_numpy(value.dtype)), shape)
 
 
-def count(scope: Scope, start: Node, limit: float, delta: float, *, stash_type: int = 1) -> Node:
+def range_of(scope: Scope, start: Node, limit: float, delta: float, *, stash_type: int = 1) -> Node:
     length = max(math.ceil((limit - scope.value(start)) / delta), 0)
     return shapes.iota([length], 0, start.dtype) * delta + start
 
@@ -60,6 +60,8 @@ def reshape_to(scope: Scope, x: Node, shape: Ints, *, allowzero: int = 0) -> Nod
 
 
 def flatten(x: Node, *, axis: int = 1) -> Node:
+    if abs(axis) > x.rank:
+        raise IndexError(f"{list(x.shape)} cannot be flattened at axis {axis}")
     return reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
@@ -81,6 +83,8 @@ def expand_to(x: Node, shape: Ints) -> Node:
 
 
 def tile(x: Node, repeats: Ints) -> Node:
+    if len(repeats) != x.rank:
+        raise ValueError(f"{list(repeats)} is not one count for each axis of {list(x.shape)}")
     return repeated(x, repeats)
 
 
@@ -89,8 +93,8 @@ def split(
 ) -> list[Node]:
     axis = axis_of(axis, x.shape)
     size = x.shape[axis]
-    share = -(-size // (num_outputs or scope.outputs))
-    lengths = split or [max(0, min(share, size - share * n)) for n in range(scope.outputs)]
+    share = -(-size // (num_outputs or scope.output_count))
+    lengths = split or [max(0, min(share, size - share * n)) for n in range(scope.output_count)]
     if sum(lengths) != size or min(lengths) < 0:
         raise ValueError(f"parts of {lengths} do not add up to axis {axis} of {list(x.shape)}")
     parts = zip(itertools.accumulate(lengths, initial=0), lengths, strict=False)
@@ -132,7 +136,7 @@ def pad(
     constant_value: float | list[float] | None = None,
     axes: Ints = (),
     *,
-    mode: str = "constant",
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
     value: float = 0,
 ) -> Node:
     axes, widths = axes or range(x.rank), [(0, 0)] * x.rank
@@ -140,9 +144,8 @@ def pad(
         widths[axis] = before, after
     pads = [width for pair in widths[::-1] for width in pair]
     if mode == "constant":
-        return padded(
-            x, pads, mode, value if constant_value is None else np.ravel(constant_value).item()
-        )
+        fill = value if constant_value is None else np.ravel(constant_value).item()
+        return padded(x, pads, mode, fill)
     cropped = padded(x, [min(width, 0) for width in pads], "constant")
     return padded(cropped, [max(width, 0) for width in pads], _BORDERS[mode])
 
@@ -152,7 +155,7 @@ def triangle(x: Node, k: Node | None = None, *, upper: int = 1) -> Node:
     return where(offset >= (k or 0) if upper else offset <= (k or 0), x, False)
 
 
-def depth_to_space(x: Node, *, blocksize: int, mode: str = "DCR") -> Node:
+def depth_to_space(x: Node, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Node:
     (n, c, h, w), b = x.shape, blocksize
     if mode == "DCR":
         y = shapes.permute(reshape(x, (n, b, b, c // b**2, h, w)), (0, 3, 4, 1, 5, 2))
@@ -161,7 +164,7 @@ def depth_to_space(x: Node, *, blocksize: int, mode: str = "DCR") -> Node:
     return reshape(y, (n, c // b**2, h * b, w * b))
 
 
-def space_to_depth(x: Node, *, blocksize: int, mode: str = "DCR") -> Node:
+def space_to_depth(x: Node, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Node:
     (n, c, h, w), b = x.shape, blocksize
     order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
     y = shapes.permute(reshape(x, (n, c, h // b, b, w // b, b)), order)
@@ -178,7 +181,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Gather": gather,
     "GatherElements": gather_elements,
     "Pad": pad,
-    "Range": count,
+    "Range": range_of,
     "Reshape": reshape_to,
     "Shape": shape_of,
     "Size": size_of,

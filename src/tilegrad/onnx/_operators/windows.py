@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from tilegrad._graph import layers, ops, shapes
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, apply, cast, constant, detach, reshape
 from tilegrad._graph.ops import Pair
 from tilegrad._runtime import effects
+from tilegrad.nn._convolution import biased
 from tilegrad.onnx._scope import Scope
 
 Ints = Sequence[int]
+AutoPad = Literal["", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
 
 def _pair(values: Ints, neutral: int = 1) -> Pair:
@@ -29,11 +31,19 @@ def _restored(y: Node, like: Node) -> Node:
     return reshape(y, (*y.shape[:2], *y.shape[2 - like.rank :]))
 
 
-def _halves(pads: Ints) -> tuple[Pair, Pair]:
+def _check_axes(image: Ints, pads: Ints, *settings: Ints) -> None:
+    """A setting has one value for each axis, and `pads` two, or else is left out."""
+    for values, each in (pads, 2), *((values, 1) for values in settings):
+        if not image or len(values) not in (0, each * len(image)):
+            raise ValueError(f"{list(values)} does not suit a window over {len(image)} axes")
+
+
+def _halves(pads: Ints, auto_pad: AutoPad) -> tuple[Pair, Pair]:
+    pads = () if auto_pad == "VALID" else pads
     return _pair(pads[: len(pads) // 2], 0), _pair(pads[len(pads) // 2 :], 0)
 
 
-def _shared(totals: Ints, auto_pad: str) -> list[int]:
+def _evenly(totals: Ints, auto_pad: AutoPad) -> list[int]:
     """Padding before each axis and then after each. SAME_UPPER puts an odd pixel after."""
     before = [(total + (auto_pad != "SAME_UPPER")) // 2 for total in totals]
     return before + [total - first for total, first in zip(totals, before, strict=True)]
@@ -45,15 +55,16 @@ def _slide(
     strides: Ints,
     pads: Ints,
     dilations: Ints,
-    auto_pad: str,
+    auto_pad: AutoPad,
     ceil: int = 0,
 ) -> tuple[ops.Window, Pair]:
     """The window, and the padding after the image."""
+    _check_axes(image, pads, size, strides, dilations)
     image, size, stride, dilation = map(_pair, (image, size, strides, dilations))
     if auto_pad.startswith("SAME"):
         axes = zip(image, size, stride, dilation, strict=True)
-        pads = _shared([max(0, d * (k - 1) - (n - 1) % s) for n, k, s, d in axes], auto_pad)
-    before, after = _halves(pads)
+        pads = _evenly([max(0, d * (k - 1) - (n - 1) % s) for n, k, s, d in axes], auto_pad)
+    before, after = _halves(pads, auto_pad)
     return layers.slide(image, size, stride, before, after, dilation, ceil_mode=bool(ceil)), after
 
 
@@ -65,16 +76,13 @@ def _check_filters(x: Node, w: Node, group: int, kernel_shape: Ints, channels: i
         )
 
 
-def _biased(y: Node, bias: Node | None) -> Node:
-    return layers.add_bias(y, layers.per_channel(bias, 4)) if bias else y
-
-
 def conv(
+    scope: Scope,
     x: Node,
     w: Node,
     bias: Node | None = None,
     *,
-    auto_pad: str = "NOTSET",
+    auto_pad: AutoPad = "NOTSET",
     dilations: Ints = (),
     group: int = 1,
     kernel_shape: Ints = (),
@@ -84,15 +92,16 @@ def conv(
     _check_filters(x, w, group, kernel_shape, w.shape[1] * group)
     window, _ = _slide(x.shape[2:], w.shape[2:], strides, pads, dilations, auto_pad)
     y = layers.conv(_images(x), _images(w), window, group, effects.precision())
-    return _restored(_biased(y, bias), x)
+    return _restored(biased(y, scope.tensor(bias) if bias else None), x)
 
 
 def conv_transpose(
+    scope: Scope,
     x: Node,
     w: Node,
     bias: Node | None = None,
     *,
-    auto_pad: str = "NOTSET",
+    auto_pad: AutoPad = "NOTSET",
     dilations: Ints = (),
     group: int = 1,
     kernel_shape: Ints = (),
@@ -102,19 +111,21 @@ def conv_transpose(
     strides: Ints = (),
 ) -> Node:
     _check_filters(x, w, group, kernel_shape, w.shape[0])
+    output_shape = output_shape[2:] if len(output_shape) == x.rank else output_shape
+    _check_axes(x.shape[2:], pads, strides, dilations, output_padding, output_shape)
     places, size, stride, dilation = map(_pair, (x.shape[2:], w.shape[2:], strides, dilations))
     axes = zip(places, size, stride, dilation, _pair(output_padding, 0), strict=True)
     full = [(n - 1) * s + d * (k - 1) + 1 + extra for n, k, s, d, extra in axes]
-    before, after = _halves(pads)
+    before, after = _halves(pads, auto_pad)
     image = _pair([full[axis] - before[axis] - after[axis] for axis in range(2)])
     if output_shape or auto_pad.startswith("SAME"):
         image = _pair(output_shape or [places[axis] * stride[axis] for axis in range(2)])
-        before, _ = _halves(_shared([max(0, full[a] - image[a]) for a in range(2)], auto_pad))
+        before = _pair(_evenly([max(0, full[a] - image[a]) for a in range(2)], auto_pad)[:2])
     if min(*image, *stride, *dilation) < 1 or min(before) < 0:
         raise ValueError(f"its strides, dilations and output {list(image)} must be positive")
     window = ops.Window(size, stride, before, dilation, places)
     y = layers.conv_transpose(_images(x), _images(w), window, image, group, effects.precision())
-    return _restored(_biased(y, bias), x)
+    return _restored(biased(y, scope.tensor(bias) if bias else None), x)
 
 
 def _winners(x: Node, window: ops.Window, storage_order: int) -> Node:
@@ -122,10 +133,8 @@ def _winners(x: Node, window: ops.Window, storage_order: int) -> Node:
     tap = shapes.reduce("argmax", shapes.patches(detach(x), window, -math.inf), [4])
     n, c, h, w = (shapes.iota(x.shape, axis) for axis in range(4))
     _, channels, height, width = x.shape
-    place = (n * channels + c) * height * width + (
-        w * height + h if storage_order else h * width + w
-    )
-    seen = shapes.patches(place, window)
+    pixel = w * height + h if storage_order else h * width + w
+    seen = shapes.patches((n * channels + c) * height * width + pixel, window)
     chosen = shapes.reduce("sum", seen * apply("eq", shapes.iota(seen.shape, 4), tap), [4])
     return reshape(chosen, chosen.shape[:4])
 
@@ -135,7 +144,7 @@ def max_pool(
     x: Node,
     *,
     kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
+    auto_pad: AutoPad = "NOTSET",
     ceil_mode: int = 0,
     dilations: Ints = (),
     pads: Ints = (),
@@ -144,7 +153,7 @@ def max_pool(
 ) -> list[Node]:
     window, _ = _slide(x.shape[2:], kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
     results = [layers.max_pool(_images(x), window)]
-    if scope.outputs > 1:
+    if scope.output_count > 1:
         results.append(_winners(cast(_images(x), DType.float32), window, storage_order))
     return [_restored(each, x) for each in results]
 
@@ -153,17 +162,16 @@ def average_pool(
     x: Node,
     *,
     kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
+    auto_pad: AutoPad = "NOTSET",
     ceil_mode: int = 0,
     count_include_pad: int = 0,
     dilations: Ints = (),
     pads: Ints = (),
     strides: Ints = (),
 ) -> Node:
-    image = _pair(x.shape[2:])
-    window, after = _slide(image, kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
+    window, after = _slide(x.shape[2:], kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
     counts = []
-    for axis, length in enumerate(image):
+    for axis, length in enumerate(_pair(x.shape[2:])):
         shape = (*window.positions, window.size[axis])
         pixels = shapes.iota(shape, axis) * window.stride[axis] - window.padding[axis]
         pixels += shapes.iota(shape, 2) * window.dilation[axis]

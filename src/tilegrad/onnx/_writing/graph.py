@@ -9,6 +9,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from tilegrad._graph import dtypes
+from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node
 from tilegrad._runtime.storage import Array
 
@@ -21,15 +23,22 @@ class Call:
     """One operator, applied. Its inputs may be further calls."""
 
     operator: str
-    inputs: Sequence["Input | Call"]
+    inputs: Sequence["Form"]
     attributes: dict[str, Any] = field(default_factory=dict)
 
 
-def call(operator: str, *inputs: Input | Call, **attributes: Any) -> Call:
+Form = Input | Call
+
+
+def scalar(value: float, dtype: DType = DType.float32) -> Form:
+    return np.array(value, np.float32 if dtype.is_floating_point else dtypes.to_numpy(dtype))
+
+
+def call(operator: str, *inputs: Form, **attributes: Any) -> Call:
     return Call(operator, inputs, attributes)
 
 
-def nodes_in(form: Input | Call) -> list[Node]:
+def nodes_in(form: Form) -> list[Node]:
     if isinstance(form, Call):
         return [node for each in form.inputs for node in nodes_in(each)]
     return [form] if isinstance(form, Node) else []
@@ -41,7 +50,7 @@ class Graph:
         self.names: dict[Node, str] = {}
         self._numbers = itertools.count()
 
-    def add(self, form: Input | Call) -> str:
+    def add(self, form: Form) -> str:
         """The name of `form`'s value."""
         if isinstance(form, str | Node):
             return form if isinstance(form, str) else self.names[form]

@@ -12,8 +12,9 @@ import numpy as np
 
 from tilegrad._graph import ops
 from tilegrad._graph.node import Node, is_constant, reshape
-from tilegrad.onnx._writing.graph import Call, call
-from tilegrad.onnx._writing.operations import convolution, scalar, sliding, unexpanded
+from tilegrad.onnx._writing.graph import Call, call, scalar
+from tilegrad.onnx._writing.operations import unexpanded
+from tilegrad.onnx._writing.windows import convolution, sliding
 
 Pattern = tuple[Any, ...] | str | float
 _LAYERS: list[tuple[Pattern, Callable[..., Call | None]]] = []
@@ -177,23 +178,25 @@ def _leaky_relu(y: Node, found: dict[str, Node]) -> Call | None:
     return _activation("LeakyRelu", y, found, "alpha")
 
 
-@_layer(
-    (
-        "add",
-        ("where", _POSITIVE, "x", 0),
-        ("log1p", ("exp", ("where", _POSITIVE, ("neg", "x"), "x"))),
-    )
-)
+@_layer(("where", _POSITIVE, "x", ("expm1", ("where", _POSITIVE, 0, "x"))))
+def _elu(y: Node, found: dict[str, Node]) -> Call | None:
+    return _activation("Elu", y, found)
+
+
+_NEGATIVE_SIZE = ("where", _POSITIVE, ("neg", "x"), "x")
+
+
+@_layer(("add", ("where", _POSITIVE, "x", 0), ("log1p", ("exp", _NEGATIVE_SIZE))))
 def _softplus(y: Node, found: dict[str, Node]) -> Call | None:
     return _activation("Softplus", y, found)
-
-
-_RAISED = ("where", ("lt", "x", "low"), "low", "x")
 
 
 @_layer(("where", ("le", "x", 0), 0, ("where", ("le", 6, "x"), 6, "x")))
 def _relu6(y: Node, found: dict[str, Node]) -> Call | None:
     return call("Clip", found["x"], scalar(0), scalar(6)) if found["x"].shape == y.shape else None
+
+
+_RAISED = ("where", ("lt", "x", "low"), "low", "x")
 
 
 @_layer(("where", ("lt", "high", _RAISED), "high", _RAISED))

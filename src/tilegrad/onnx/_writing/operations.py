@@ -1,26 +1,17 @@
 """Each of our operations, spelled with ONNX's operators."""
 
-from typing import Any
-
-import numpy as np
-
-from tilegrad._graph import dtypes, ops
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, broadcast_shapes
 from tilegrad.onnx._types import code_of
-from tilegrad.onnx._writing.graph import Call, Input, call
-
-Form = Input | Call
+from tilegrad.onnx._writing import windows
+from tilegrad.onnx._writing.graph import Call, Form, call, scalar
 
 _SAME = "abs neg floor exp log sqrt tanh sigmoid erf sin cos relu add sub mul div pow where"
 _FUNCTIONS = {name: name.title() for name in _SAME.split()}
 _FUNCTIONS |= {"maximum": "Max", "minimum": "Min", "lt": "Less", "le": "LessOrEqual", "eq": "Equal"}
 _LOGICAL = {"and": "And", "or": "Or", "xor": "Xor", "mul": "And", "add": "Or"}
 _LOGICAL |= {"minimum": "And", "maximum": "Or"}
-
-
-def scalar(value: float, dtype: DType = DType.float32) -> Form:
-    return np.array(value, np.float32 if dtype.is_floating_point else dtypes.to_numpy(dtype))
 
 
 def _converted(form: Form, dtype: DType) -> Call:
@@ -38,6 +29,14 @@ def unexpanded(x: Node) -> Node:
     return x
 
 
+def _log1p(x: Node) -> Call:
+    """Near zero, what rounding takes from 1 + x is added back."""
+    total = call("Add", x, scalar(1))
+    lost = call("Sub", x, call("Sub", total, scalar(1)))
+    is_small = call("Less", call("Abs", x), scalar(0.1))
+    return call("Add", call("Log", total), call("Where", is_small, lost, scalar(0)))
+
+
 def _function(name: str, operands: list[Node], dtype: DType) -> Form:
     a, b, c, *_ = operands * 3
     if dtype is DType.bool and name in _LOGICAL:
@@ -49,10 +48,15 @@ def _function(name: str, operands: list[Node], dtype: DType) -> Form:
             return call(f"Bitwise{name.title()}", a, b)
         case "ne":
             return call("Not", call("Equal", a, b))
-        case "expm1":
-            return call("Sub", call("Exp", a), scalar(1))
+        case "lt" | "le" if a.dtype is DType.bool:
+            return call(_FUNCTIONS[name], _converted(a, DType.int32), _converted(b, DType.int32))
+        case "neg" if dtype is DType.uint8:
+            return call("Sub", scalar(0, dtype), a)
+        case "expm1":  # Unlike exp(a) - 1, this keeps its digits near zero.
+            half = call("Tanh", call("Mul", a, scalar(0.5)))
+            return call("Mul", half, call("Add", call("Exp", a), scalar(1)))
         case "log1p":
-            return call("Log", call("Add", a, scalar(1)))
+            return _log1p(a)
         case "fma":
             return call("Add", call("Mul", a, b), c)
         case "floordiv" if dtype.is_floating_point:
@@ -96,45 +100,6 @@ def _pad(node: Node, op: ops.Pad) -> Form:
     return call("Pad", form, [*op.starts, *after], fill)
 
 
-def overhang(window: ops.Window, image: ops.Shape) -> list[int]:
-    """How far the last window reaches past the image. Below zero, pixels are left over."""
-    spans = zip(window.positions, window.stride, window.size, window.dilation, strict=True)
-    ends = [
-        (count - 1) * stride + dilation * (size - 1) + 1 for count, stride, size, dilation in spans
-    ]
-    return [
-        end - before - size for end, before, size in zip(ends, window.padding, image, strict=True)
-    ]
-
-
-def sliding(window: ops.Window, image: ops.Shape) -> dict[str, Any]:
-    """The attributes of a window. Its padding is even wherever that gives the same positions."""
-    axes = zip(window.padding, overhang(window, image), window.stride, strict=True)
-    after = [before if 0 <= before - over < step else max(over, 0) for before, over, step in axes]
-    dilations = {} if window.dilation == (1, 1) else {"dilations": window.dilation}
-    return {"pads": [*window.padding, *after], "strides": window.stride, **dilations}
-
-
-def _patches(node: Node, op: ops.Patches) -> Form:
-    (x,), window = node.inputs, op.window
-    top, left, bottom, right = sliding(window, x.shape[2:])["pads"]
-    form: Form = call(
-        "Pad", x, [0, 0, top, left, 0, 0, bottom, right], scalar(op.fill.value, x.dtype)
-    )
-    for axis in 1, 0:
-        starts = np.arange(window.positions[axis])[:, None] * window.stride[axis]
-        pixels = starts + np.arange(window.size[axis]) * window.dilation[axis]
-        form = call("Gather", form, pixels, axis=2 + axis)
-    return call("Reshape", call("Transpose", form, perm=[0, 1, 2, 4, 3, 5]), node.shape)
-
-
-def _fold(node: Node, window: ops.Window) -> Form:
-    (x,), image = node.inputs, node.shape[2:]
-    n, c, p, q, taps = x.shape
-    columns = call("Reshape", call("Transpose", x, perm=[0, 1, 4, 2, 3]), (n, c * taps, p * q))
-    return call("Col2Im", columns, image, window.size, **sliding(window, image))
-
-
 def _reduce(x: Node, op: ops.Reduce) -> Form:
     if op.kind == "variance":
         centred = call("Sub", x, call("ReduceMean", x, op.axes))
@@ -145,17 +110,6 @@ def _reduce(x: Node, op: ops.Reduce) -> Form:
         return _converted(call("ArgMax", source, axis=op.axes[0]), DType.int32)
     form = call(f"Reduce{op.kind.title()}", source, op.axes)
     return _converted(form, x.dtype) if small else form
-
-
-def convolution(node: Node, *bias: Node) -> Call:
-    op, (x, weight) = node.op, node.inputs
-    assert isinstance(op, ops.ConvPass)
-    shared = {"group": op.groups, "kernel_shape": op.window.size}
-    if isinstance(op, ops.Conv):
-        return call("Conv", x, weight, *bias, **shared, **sliding(op.window, x.shape[2:]))
-    attributes, over = sliding(op.window, node.shape[2:]), overhang(op.window, node.shape[2:])
-    extra = [after - each for after, each in zip(attributes["pads"][2:], over, strict=True)]
-    return call("ConvTranspose", x, weight, *bias, **shared, **attributes, output_padding=extra)
 
 
 def _iota(node: Node, axis: int) -> Form:
@@ -177,7 +131,7 @@ def spelled(node: Node) -> Form:
         case ops.Alias():
             return x
         case ops.Reshape():
-            return call("Reshape", x, node.shape)
+            return call("Reshape", x, node.shape, **({} if node.size else {"allowzero": 1}))
         case ops.Permute(axes):
             return call("Transpose", x, perm=axes)
         case ops.Expand():
@@ -189,9 +143,9 @@ def spelled(node: Node) -> Form:
         case ops.Concat(axis):
             return call("Concat", *node.inputs, axis=axis)
         case ops.Patches():
-            return _patches(node, node.op)
+            return windows.patches(node, node.op)
         case ops.Fold(window):
-            return _fold(node, window)
+            return windows.fold(node, window)
         case ops.Take():
             return call("Gather", x, _converted(node.inputs[1], DType.int64))
         case ops.Reduce():
@@ -199,7 +153,7 @@ def spelled(node: Node) -> Form:
         case ops.MatMul():
             return call("MatMul", *node.inputs)
         case ops.Conv() | ops.ConvInputGrad():
-            return convolution(node)
+            return windows.convolution(node)
     uses = {ops.Random: "random numbers", ops.ScatterAdd: "an assignment through indices"}
     what = uses.get(type(node.op), "a recurrent layer or a ragged batch")
     raise ValueError(f"the model uses {what} in eval mode, which cannot be exported")
