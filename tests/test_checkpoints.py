@@ -156,6 +156,7 @@ def test_only_the_same_run_is_resumed_and_none_is_overwritten_unasked(command):
     assert command(*RESUME, "--seed", "4").refuses("--seed was 0, and is now 4")
     assert command(*RESUME, "--batch-size", "8").refuses("--batch-size was 9")
     assert command(*RESUME, "--data", "data").refuses("training data was 54 samples of 3x4x4")
+    assert command(*RESUME, "--weights", "whole").refuses("--weights was left out")
     assert command(*RESUME, "--epochs", "1").refuses("--epochs 2 or more")
     with folders.reserved(Path("run"), overwrite=False, resume=True):
         assert command(*RESUME).refuses("another process")

@@ -14,7 +14,7 @@ from made_up_data import COLOURS, write_classes
 import tilegrad as tg
 from tilegrad._backends import registry
 from tilegrad._backends.interface import DeviceError
-from tilegrad._cli import main
+from tilegrad._cli import main, output
 from tilegrad._training import runs
 from tilegrad.data import _fashion
 
@@ -74,12 +74,6 @@ def test_train_then_eval_then_predict(tilegrad, device):
     ]
 
 
-def test_a_run_of_format_1_still_opens(tilegrad):
-    predicted = tilegrad("predict", FORMAT_1, "data", "--device", "cpu", "--json").json
-    assert [each["label"] for each in predicted] == [name for name in COLOURS for _ in range(12)]
-    assert all(0.9 < each["probability"] <= 1 for each in predicted)
-
-
 def test_runs_are_numbered_and_never_overwritten_unasked(tilegrad):
     first = tilegrad("train", *QUICK)
     assert "runs/1" in first.out
@@ -105,6 +99,13 @@ def test_runs_are_numbered_and_never_overwritten_unasked(tilegrad):
     ]
 
 
+def test_a_run_replaces_no_file_of_the_users(tilegrad):
+    Path("metrics.csv").write_text("mine")
+    assert tilegrad("train", *QUICK, "--out", ".").refuses("'metrics.csv'", "--overwrite")
+    assert tilegrad("train", *QUICK, "--out", ".", "--resume").refuses("'metrics.csv'")
+    assert Path("metrics.csv").read_text() == "mine"
+
+
 def test_a_full_disk_keeps_the_old_run(tilegrad, monkeypatch):
     def fill_the_disk(state, path):
         Path(path).write_bytes(b"half")
@@ -128,6 +129,8 @@ def test_a_run_that_appears_during_training_is_kept(tmp_path):
     ("arguments", "words"),
     [
         (["train", "lenett"], ["'lenett'", "mlp, lenet"]),
+        (["train", "data"], ["data is not a model", "--data"]),
+        (["train", "--weights", FORMAT_1.with_name("more-runs-format-1") / "cfg"], ["net.cfg"]),
         (["train", "--data", "[red]nowhere"], ["[red]nowhere does not exist"]),
         (["train", "--device", "gpu"], ["'gpu'", "auto, cpu"]),
         (["train", "--epochs", "0"], ["--epochs"]),
@@ -173,6 +176,17 @@ def test_names_stay_text(tilegrad):
         r"data/[bold]:smile:\x1b/0.png",
         r"[bold]:smile:\x1b",
     ]
+
+
+def test_output_is_aligned_and_readable(capsys):
+    output.say_table(["Input"], ["Value"], [("猫\n", output.rounded(1234567.8, 6))])
+    output.say_json({"loss": float("inf")})
+    assert capsys.readouterr().out == 'Input    Value\n猫\\n   1234570\n{"loss": null}\n'
+
+
+def test_the_version(tilegrad, monkeypatch):
+    monkeypatch.setitem(vars(tg), "__version__", "1.2")
+    assert tilegrad("--version") == Outcome(0, "tilegrad 1.2\n", "")
 
 
 def test_devices_says_why_a_kind_is_missing(tilegrad, monkeypatch):

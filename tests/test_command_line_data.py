@@ -39,6 +39,10 @@ def test_a_table_with_values(tilegrad, table):
         {"input": "new.csv:3", "value": pytest.approx(1125, abs=15)},
         {"input": "new.csv:4", "value": pytest.approx(1400, abs=40)},
     ]
+    Path("new.csv").write_text("shop,size\nb,2\nb,3e38\n")
+    weights = "runs/1/model.safetensors"
+    tg.save({key: x * 9 for key, x in tg.load(weights).items()}, weights)
+    assert tilegrad("predict", "runs/1", "new.csv", *CPU).refuses("new.csv:3 is not finite")
     Path("new.csv").write_text("shop\nb\n")
     assert tilegrad("predict", "runs/1", "new.csv").refuses("no column 'size'")
     assert tilegrad("eval", "runs/1", "--data", "data").refuses("holds images")

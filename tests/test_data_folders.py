@@ -27,6 +27,23 @@ def test_classes_match_by_name(tmp_path, held_out):
     assert names(valid) == ["red"]
 
 
+def test_parts_are_not_taken_for_classes(tmp_path):
+    write_classes(tmp_path / "training_set", 2)
+    write_classes(tmp_path / "test_set", 2)
+    with pytest.raises(InputError, match="'training_set', 'test_set', which seem to be parts"):
+        data.load(tmp_path)
+    vehicles = write_classes(tmp_path / "vehicles", 2, {"car": (0, 0, 0), "train": (9, 9, 9)})
+    assert data.load(vehicles)[0].classes == ("car", "train")
+
+
+def test_a_run_among_the_classes_is_passed_over(tmp_path):
+    write_classes(tmp_path, 2)
+    write_classes(tmp_path / "runs", 2, {"1": (0, 0, 0)})
+    for name in "run.json", "model.safetensors":
+        (tmp_path / "runs" / "1" / name).touch()
+    assert data.load(tmp_path)[0].classes == tuple(COLOURS)
+
+
 def test_the_label_is_the_folder_and_no_other_part_of_the_path(tmp_path):
     root = tmp_path / "classification"
     write_classes(root / "train", 2, {"cat": COLOURS["red"], "dog": COLOURS["blue"]})

@@ -36,6 +36,8 @@ def load(tmp_path):
         pytest.param(CLEAN, id="clean"),
         pytest.param(EUROPEAN, id="semicolons and decimal commas"),
         pytest.param(EUROPEAN.replace("1200", "1.200").replace("3400", "3.400"), id="grouped"),
+        pytest.param(EUROPEAN.replace("mass", "mass, dry, in, g"), id="commas in a name"),
+        pytest.param(CLEAN.replace("town", '"town\n(or city)"'), id="a name on two lines"),
         pytest.param(CLEAN.replace("1200", '"$1,200"'), id="currency"),
         pytest.param(CLEAN.replace(",", "\t"), id="tabs"),
         pytest.param(CLEAN.replace(",", "\t").encode("utf-16"), id="UTF-16"),
@@ -87,6 +89,15 @@ def test_the_dialect_makes_no_difference(load, content):
 def test_a_table_that_cannot_be_used(load, content, label, message):
     with pytest.raises(InputError, match=message):
         load(content, label)
+
+
+def test_the_label_may_follow_a_name_on_two_lines(load):
+    rows = load('"mass\n(g)";kind\n1;a\n2;b\n')
+    assert ([x.name for x in rows._encoding.features], rows.classes) == (["mass\n(g)"], ("a", "b"))
+
+
+def test_a_byte_order_mark_settles_the_encoding(load):
+    assert load("kind,x\n€,1\n°C,2\n".encode("utf-8-sig")).classes == ("°C", "€")
 
 
 def test_only_double_quotes_join_cells(load):
@@ -157,6 +168,7 @@ def test_held_out_rows_span_the_values_and_do_not_shape_the_encoding(tmp_path):
     assert (np.rint(valid.labels * scale.std + scale.mean) // 10).tolist() == [0, 1, 2, 3, 4]
     assert (len(train), train.features.mean()) == (45, pytest.approx(0, abs=1e-6))
     assert "held out with seed 3" in valid.origin
+    assert data.load(path, valid=path, label="y", classify=True)[0].outputs == 50
 
 
 def test_real_penguins():

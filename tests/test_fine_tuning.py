@@ -102,6 +102,19 @@ def test_the_head_is_kept_only_for_the_same_classes(tilegrad):
     assert changed(old, other.model.state_dict()) == {"9.weight", "9.bias"}
 
 
+def test_a_cfg_starts_from_its_run(tilegrad):
+    run = FORMAT_1.with_name("more-runs-format-1") / "cfg"
+    Path("net.cfg").write_text(json.loads((run / "run.json").read_text())["darknet"]["cfg"])
+    model = prepare(Job(model="net.cfg", data="data", weights=str(run))).run.model
+    assert not changed(tg.load(run / "model.safetensors"), model.state_dict())
+
+
+def test_without_data_an_onnx_file_keeps_its_sizes(tilegrad):
+    pytest.importorskip("onnx")
+    tg.onnx.export(nn.Linear(5, 3), np.zeros((1, 5), np.float32), "net.onnx")
+    assert tilegrad("summary", "net.onnx", *CPU, "--json").json["parameters"] == 18
+
+
 def test_a_file_from_elsewhere_brings_its_normalisation(tilegrad):
     state = {f"module.{k}": x.numpy() for k, x in tg.load(FORMAT_1 / "model.safetensors").items()}
     del state["module.3.bias"]

@@ -74,6 +74,8 @@ def test_bad_settings(options, message):
 def test_data_that_does_not_suit_the_model():
     with pytest.raises(InputError, match=r"3x8x8 .* against 3x6x6"):
         tg.fit(small_model(), TRAIN, colour_images(3), device="cpu")
+    with pytest.raises(TypeError, match=r"tg\.data\.Images, not a tuple"):
+        tg.fit(small_model(), (TRAIN.pixels, TRAIN.labels), VALID)
     with pytest.raises(InputError, match="at least 8 pixels"):
         tg.models.build("resnet9", (3, 6, 6), 2)
 

@@ -1,16 +1,18 @@
 """The `tilegrad` command."""
 
+import functools
 import io
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
+import tilegrad as tg
 from tilegrad._backends.interface import DeviceError
 from tilegrad._cli import check, detect, devices, evaluate, export, predict, summary, train, tune
-from tilegrad._cli.output import note
+from tilegrad._cli.output import note, say
 from tilegrad.data._errors import InputError
 
 app = typer.Typer(
@@ -32,6 +34,20 @@ app.command("check")(check.check)
 app.command("tune")(tune.tune)
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        say(f"tilegrad {tg.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None: ...
+
+
 def _fail(message: object) -> NoReturn:
     note(f"Error: {message}", style="red")
     sys.exit(2)
@@ -41,13 +57,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command and exit. A user's mistake gets one message and exit status 2."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name may lie outside the output's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
+    note_once = functools.cache(note)
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}", style="yellow")
+        warnings.showwarning = lambda text, *_, **__: note_once(f"Warning: {text}", "yellow")
         try:
             app(arguments, prog_name="tilegrad")
         except (InputError, DeviceError) as error:
             _fail(error)
         except OSError as error:
-            _fail(f"{error}; check the path, its permissions and the free space")
+            advice = "; check the path, its permissions and the free space"
+            _fail(f"{error}{advice}" if error.errno else error)  # Our own come with advice.
         except MemoryError:
             _fail("out of memory; use a smaller --batch-size, a smaller model or less data")

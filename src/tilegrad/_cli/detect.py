@@ -84,6 +84,7 @@ def detect(
     json: options.Json = False,
 ) -> None:
     """Find objects in pictures with a Darknet detector."""
+    out = out and out.expanduser()
     if not 0 <= threshold <= 1:
         raise InputError(f"--threshold must be from 0 to 1, such as 0.25; not {threshold:g}")
     network, placement = _files.describe(cfg), Placement.choose(device, precision)

@@ -3,19 +3,26 @@
 import json
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+from rich.cells import cell_len
 from rich.console import Console
-from rich.table import Column, Table
 from rich.text import Text
 
 from tilegrad._training.scores import Score
 
-results = Console(markup=False, emoji=False, highlight=False)
 messages = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 
-def plain(text: str, style: str = "") -> Text:
+def _printable(text: str) -> str:
     """File names may hold control characters, and bytes that are not text."""
-    return Text("".join(x if x.isprintable() or x == "\n" else ascii(x)[1:-1] for x in text), style)
+    if text.isprintable():
+        return text
+    return "".join(x if x.isprintable() or x == "\n" else ascii(x)[1:-1] for x in text)
+
+
+def rounded(value: float, digits: int) -> str:
+    """To so many significant digits, and without an exponent."""
+    return np.format_float_positional(value, digits, fractional=False, trim="-")
 
 
 def percent(share: float | None) -> str:
@@ -25,27 +32,28 @@ def percent(share: float | None) -> str:
 def merit(score: Score) -> tuple[str, str]:
     """The name of the figure that people go by, and its value."""
     if score.accuracy is None:
-        return "RMSE", f"{score.rmse:.5g}"
+        return "RMSE", rounded(score.rmse or 0, 5)
     return "Accuracy", f"{score.accuracy:.2%}"
 
 
 def note(text: str, style: str = "") -> None:
-    messages.print(plain(text, style), soft_wrap=True)
+    messages.print(Text(_printable(text), style), soft_wrap=True)
 
 
 def say(text: str) -> None:
-    results.print(plain(text), soft_wrap=True)
+    print(_printable(text), flush=True)
 
 
 def say_json(value: object) -> None:
-    print(json.dumps(value))
+    """JSON has no NaN or infinity, so those become null."""
+    print(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None)), flush=True)
 
 
 def say_table(left: Sequence[str], right: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """Columns with the headings `left` hold text, and those with `right` hold numbers."""
-    columns = [Column(heading, overflow="fold") for heading in left]
-    columns += [Column(heading, justify="right", no_wrap=True) for heading in right]
-    table = Table(*columns, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*map(plain, row))
-    (results if results.is_terminal else Console(width=1 << 16)).print(table, crop=False)
+    lines = [[_printable(x).replace("\n", r"\n") for x in row] for row in ([*left, *right], *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        gaps = [" " * (width - cell_len(x)) for x, width in zip(line, widths, strict=True)]
+        cells = (x + gaps[n] if n < len(left) else gaps[n] + x for n, x in enumerate(line))
+        say("  ".join(cells).rstrip())

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument
 
 from tilegrad._cli import options
-from tilegrad._cli.output import messages, percent, say_json, say_table
+from tilegrad._cli.output import messages, percent, rounded, say_json, say_table
 from tilegrad._training import prediction, runs
 from tilegrad._training.placement import Placement
 
@@ -30,4 +30,4 @@ def predict(
         rows = ((x["input"], x["label"], percent(x["probability"])) for x in predictions)
         say_table(["Input", "Label"], ["Probability"], rows)
     else:
-        say_table(["Input"], ["Value"], ((x["input"], f"{x['value']:.6g}") for x in predictions))
+        say_table(["Input"], ["Value"], ((x["input"], rounded(x["value"], 6)) for x in predictions))

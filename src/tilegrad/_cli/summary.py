@@ -9,17 +9,17 @@ from tilegrad._cli import options
 from tilegrad._cli.output import messages, say, say_json, say_table
 from tilegrad._training.cfg_summary import summarise_cfg
 from tilegrad._training.placement import Placement
-from tilegrad._training.rehearsal import Rehearsal
+from tilegrad._training.rehearsal import Rehearsal, cfg_network
 from tilegrad._training.summary import summarise
-from tilegrad.darknet._files import describe
-from tilegrad.data._errors import InputError
+from tilegrad.darknet._network import Network
 from tilegrad.data._images import spelled
 from tilegrad.models import _catalogue as catalogue
 
 
-def _cfg_summary(cfg: str, placement: Placement, batch_size: int | None, json: bool) -> None:
+def _cfg_summary(
+    network: Network, placement: Placement, batch_size: int | None, json: bool
+) -> None:
     with messages.status("Planning"):
-        network = describe(cfg)
         found = summarise_cfg(network, batch_size, placement)
     if json:
         say_json(asdict(found))
@@ -48,12 +48,10 @@ def summary(
     json: options.Json = False,
 ) -> None:
     """List a model's layers, and the memory that a training step needs."""
-    if catalogue.is_cfg(model):
-        if data or label:
-            raise InputError("a cfg sets its own sizes; leave out --data and --label")
-        _cfg_summary(model, Placement.choose(device, precision), batch_size, json)
-        return
     placement = Placement.choose(device, precision)
+    if catalogue.is_cfg(model):
+        _cfg_summary(cfg_network(model, data, label), placement, batch_size, json)
+        return
     with messages.status("Planning"):
         found = summarise(sized := Rehearsal.of(model, data, label, batch_size), placement)
     if json:

@@ -12,27 +12,12 @@ from tilegrad._diagnostics import tune as tuning
 from tilegrad._diagnostics.contest import Outcome
 from tilegrad._training.placement import Placement
 from tilegrad._training.rehearsal import Rehearsal
-from tilegrad.darknet._files import allocate, describe
-from tilegrad.darknet._recipe import batching, check_trainable
-from tilegrad.data._errors import InputError
-from tilegrad.models import _catalogue as catalogue
 
 
 def _row(outcome: Outcome) -> list[str]:
     times = [outcome.seconds.get(label) for label in (outcome.default, outcome.chosen)]
     plan = "the cost model's" if outcome.chosen == outcome.default else outcome.chosen
     return [outcome.product, plan, *("-" if x is None else f"{x * 1e6:,.1f}" for x in times)]
-
-
-def _sized(model: str, data: str | None, label: str | None, size: int | None) -> Rehearsal:
-    if not catalogue.is_cfg(model):
-        return Rehearsal.of(model, data, label, size)
-    if data or label:
-        raise InputError("a cfg sets its own sizes; leave out --data and --label")
-    check_trainable(network := describe(model))
-    allocate(network)
-    batch, subdivisions = batching(network, size)
-    return Rehearsal(network, network.shape, network.layers[-1].shape[0], batch // subdivisions)
 
 
 def tune(
@@ -49,7 +34,7 @@ def tune(
     file = tunings.path(placement.device)
     file.parent.mkdir(parents=True, exist_ok=True)
     with messages.status("Planning") as status:
-        rehearsal = _sized(model, data, label, batch_size)
+        rehearsal = Rehearsal.of(model, data, label, batch_size)
         found, size = tuning.tune(rehearsal, placement, status.update), rehearsal.size
     for outcome in found.products:
         for plan in outcome.wrong:

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tilegrad._training import checkpoints
-from tilegrad.data._errors import InputError
+from tilegrad.data._errors import InputError, listed
+from tilegrad.models._designs import COPIES
 
 WEIGHTS, DESCRIPTION = "model.safetensors", "run.json"
 METRICS, CURVES, CONFUSION = REPORTS = "metrics.csv", "curves.png", "confusion.png"
@@ -79,6 +80,10 @@ def _check_unused(folder: Path, *, resume: bool) -> None:
         raise InputError(
             f"{folder} already holds a run; give another --out, "
             f"{'--resume to go on with it, ' * is_resumable}or --overwrite to replace it"
+        )
+    if not is_resumable and (own := [x for x in (*REPORTS, *COPIES) if (folder / x).exists()]):
+        raise InputError(
+            f"a run in {folder} could replace {listed(own)}; give another --out, or --overwrite"
         )
 
 

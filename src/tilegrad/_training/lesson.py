@@ -36,6 +36,8 @@ def plan(
     **choices: Any,
 ) -> Lesson:
     """The model's own recipe, with the user's `epochs`, `batch_size`, `lr` and `augment`."""
+    if wrong := [type(x).__name__ for x in (train, valid) if not isinstance(x, Samples)]:
+        raise TypeError(f"data must come from tg.data.load or tg.data.Images, not a {wrong[0]}")
     if (train.shape, train.classes) != (valid.shape, valid.classes):
         raise InputError(
             "the training and validation data must have one shape and the same classes, not "

@@ -15,6 +15,7 @@ from tilegrad._training.runs import Run
 from tilegrad.data import _pictures, _sentences, _tables
 from tilegrad.data._columns import Table
 from tilegrad.data._encoding import Encoding
+from tilegrad.data._errors import InputError
 from tilegrad.data._feed import feed_for
 from tilegrad.data._images import Images
 from tilegrad.data._order import batch_sizes, in_order
@@ -61,6 +62,11 @@ def predict(run: Run, inputs: Sequence[str], placement: Placement) -> Iterator[d
     run.model.to(placement.device.name).eval()
     for names, samples in _unlabelled(run, inputs):
         for name, row in zip(names, _outputs(run, samples, placement), strict=True):
+            if not np.isfinite(row).all():
+                raise InputError(
+                    f"the model's output for {name} is not finite; check that its values are like "
+                    "those in training"
+                )
             if scale := run.preprocessing.scale:
                 yield {"input": name, "value": row.item() * scale.std + scale.mean}
             else:

@@ -78,6 +78,12 @@ def _from_timm(path: Path) -> Preprocessing | None:
         raise InputError(f"{path} is damaged ({error}); fetch it again, or remove it") from error
 
 
+def is_safetensors(source: str) -> bool:
+    """Darknet's files, the other kind, go by any name."""
+    path = Path(source).expanduser()
+    return source.startswith(_HUB) or path.is_dir() or path.suffix.lower() == ".safetensors"
+
+
 def fetch(source: str) -> Pretrained:
     """`source` is a safetensors file, a folder with model.safetensors, or hf:owner/name.
 

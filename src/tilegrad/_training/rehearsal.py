@@ -7,20 +7,29 @@ import numpy as np
 from tilegrad import nn
 from tilegrad._graph.ops import Shape
 from tilegrad._trace.compiled import Compiled
-from tilegrad._training.lesson import plan
 from tilegrad._training.placement import Placement
+from tilegrad._training.setup import Job, prepare
 from tilegrad._training.trainer import Trainer
+from tilegrad.darknet._files import allocate, describe
+from tilegrad.darknet._network import Network
+from tilegrad.darknet._recipe import batching, check_trainable
 from tilegrad.data._encoding import Encoding, TextShape
+from tilegrad.data._errors import InputError
 from tilegrad.data._feed import Arguments
 from tilegrad.data._images import Images, check_size
 from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.data._rows import Rows
-from tilegrad.data._sources import Reading, read
 from tilegrad.models import _catalogue as catalogue
 from tilegrad.models import _designs as designs
 
 WORDS = 20
 """The length of each made-up text."""
+
+
+def cfg_network(cfg: str, data: str | None, label: str | None) -> Network:
+    if data or label:
+        raise InputError("a cfg sets its own sizes; leave out --data and --label")
+    return describe(cfg)
 
 
 @dataclass(frozen=True)
@@ -35,17 +44,18 @@ class Rehearsal:
     @staticmethod
     def of(name: str, data: str | None, label: str | None, size: int | None) -> "Rehearsal":
         """Without data, a model gets the sizes of the set that it is known from."""
-        design = designs.named(name)
+        if catalogue.is_cfg(name):
+            check_trainable(network := cfg_network(name, data, label))
+            allocate(network)
+            batch, passes = batching(network, size)
+            return Rehearsal(network, network.shape, network.layers[-1].shape[0], batch // passes)
         if data is None and label is None:
-            usual = catalogue.CATALOGUE.get(name, catalogue.CATALOGUE["lenet"])
-            shape = usual.shape if isinstance(design.images, int) else design.images
-            model = design.build(shape, usual.classes)
-            return Rehearsal(model, shape, usual.classes, size or usual.recipe.batch_size)
-        reading = Reading(shape=design.images, label=label, sequences=name == "textcnn")
-        train, valid = read(data, None, reading)
-        model = design.build(train.shape, train.outputs)
-        size = plan(model, train, valid, batch_size=size).recipe.batch_size
-        return Rehearsal(model, train.shape, train.outputs, size)
+            design = designs.named(name)
+            model = design.build(*design.usual)
+            return Rehearsal(model, *design.usual, size or catalogue.recipe_for(model).batch_size)
+        lesson = prepare(Job(model=name, data=data, label=label, batch_size=size)).lesson
+        train = lesson.train
+        return Rehearsal(lesson.model, train.shape, train.outputs, lesson.recipe.batch_size)
 
     def _noise(self) -> Images | Rows:
         random, shape, size = np.random.default_rng(0), self.shape, self.size

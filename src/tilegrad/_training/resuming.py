@@ -47,6 +47,8 @@ def _identity(job: Job, setup: Setup) -> dict[str, Any]:
         "--batch-size": lesson.recipe.batch_size,
         "--augment": lesson.recipe.augment,
         "--freeze": sorted(job.freeze),
+        "--weights": "given" if job.weights else "left out",
+        "--vectors": "given" if job.vectors else "left out",
         "the training data": _summary(lesson.train),
         "the validation data": _summary(lesson.valid),
     }

@@ -55,15 +55,34 @@ class Setup:
     notes: Mapping[str, str]
 
 
-def _from_cfg(cfg: str, job: Job, notes: dict[str, str]) -> Design:
+def _from_cfg(cfg: str, weights: str | None, partial: bool, notes: dict[str, str]) -> Design:
     """A cfg's network does not depend on the data, so its mistakes show before that is read."""
     network = _files.describe(cfg)
     check_trainable(network)
     check_takes_pictures(network)
-    report = _files.allocate(network, job.weights, partial=job.partial_weights)
-    if job.weights:
+    report = _files.allocate(network, weights, partial=partial)
+    if weights:
         notes["Weights"] = report
     return Design(cfg, lambda shape, outputs: network, network.shape)
+
+
+def _design_and_weights(
+    job: Job, kept: Mapping[str, bytes] | None, notes: dict[str, str]
+) -> tuple[Design | None, Pretrained | None]:
+    """There is no design if the data is to decide it."""
+    design = None
+    if catalogue.is_cfg(job.model):
+        if job.weights and not pretrained.is_safetensors(job.weights):
+            return _from_cfg(job.model, job.weights, job.partial_weights, notes), None
+        design = _from_cfg(job.model, None, False, notes)
+    elif job.model:
+        design = designs.named(job.model, kept)
+    weights = pretrained.fetch(job.weights) if job.weights else None
+    if design or not (weights and weights.model):
+        return design, weights
+    if weights.model not in catalogue.CATALOGUE:
+        raise InputError(f"{job.weights} was trained from {weights.model}; give that as the model")
+    return designs.named(weights.model), weights
 
 
 def _reading(job: Job, design: Design | None, weights: Pretrained | None) -> Reading:
@@ -77,7 +96,7 @@ def _reading(job: Job, design: Design | None, weights: Pretrained | None) -> Rea
         fine_labels=job.fine_labels,
     )
     if job.vectors:
-        reading = replace(reading, embedding_width=_vectors.width(Path(job.vectors)))
+        reading = replace(reading, embedding_width=_vectors.width(Path(job.vectors).expanduser()))
     match weights and weights.preprocessing:
         case Preprocessing(shape) if isinstance(reading.shape, int):
             return replace(reading, shape=shape)
@@ -107,14 +126,7 @@ def prepare(job: Job, kept: Mapping[str, bytes] | None = None) -> Setup:
         raise InputError("--vectors and --weights would both fill the embedding; give only one")
     manual_seed(job.seed)
     notes: dict[str, str] = {}
-    design: Design | None
-    if catalogue.is_cfg(job.model):
-        design, weights = _from_cfg(job.model, job, notes), None
-    else:
-        design = designs.named(job.model, kept) if job.model else None
-        weights = pretrained.fetch(job.weights) if job.weights else None
-        if not design and weights and weights.model in catalogue.CATALOGUE:
-            design = designs.named(weights.model)
+    design, weights = _design_and_weights(job, kept, notes)
     train, valid = read(job.data, job.valid, _reading(job, design, weights))
     design = design or designs.named(catalogue.name_for(train.shape))
     model = design.build(train.shape, train.outputs)
@@ -123,7 +135,7 @@ def prepare(job: Job, kept: Mapping[str, bytes] | None = None) -> Setup:
             model, weights, train.classes, partial=job.partial_weights
         )
     if job.vectors:
-        notes["Vectors"] = _seed_embedding(model, train, Path(job.vectors))
+        notes["Vectors"] = _seed_embedding(model, train, Path(job.vectors).expanduser())
     if job.freeze:
         freeze(model, job.freeze)
         notes["Frozen"] = frozen_share(model)

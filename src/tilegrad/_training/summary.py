@@ -1,6 +1,6 @@
 """A model's layers and memory, found by planning a training step without running it."""
 
-from collections.abc import Callable
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,27 +34,15 @@ def summarise(rehearsal: Rehearsal, placement: Placement) -> Summary:
     """The model is used up: its layers are left recording their outputs."""
     layers: list[Layer] = []
 
-    def recording(name: str, module: nn.Module) -> Callable[..., Any]:
-        forward = module.forward
-
-        def record(*args: Any, **kwargs: Any) -> Any:
-            output = forward(*args, **kwargs)
+    def record(name: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        if callable(getattr(module, "operations", None)):  # An ONNX graph has no layers to call.
+            layers.extend(Layer(*each) for each in module.operations(*inputs))
+        elif not list(module.children()):
             shape = getattr(output, "shape", ())[1:]
             layers.append(Layer(name, type(module).__name__, shape, _count(module)))
-            return output
-
-        return record
-
-    def record_graph(x: Any, forward: Callable[..., Any] = rehearsal.model.forward) -> Any:
-        layers.extend(Layer(*each) for each in rehearsal.model.operations(x))
-        return forward(x)
 
     for name, module in rehearsal.model.named_modules():
-        if callable(getattr(module, "operations", None)):  # An ONNX graph has no layers to call.
-            vars(module)["forward"] = record_graph
-        elif not list(module.children()):
-            vars(module)["forward"] = recording(name, module)
-
+        module.register_forward_hook(functools.partial(record, name))
     step, arguments = rehearsal.step(placement)
     with explaining_failures(rehearsal.size):
         peak_bytes = step.plan(*arguments).peak_bytes

@@ -86,15 +86,27 @@ def _in_folder(path: Path) -> Parts:
         found = (folders[name] for name in names if name in folders)
         return next((folder for folder in found if _folders.subfolders(folder)), None)
 
-    train, held_out = first(_TRAINING), first(_HELD_OUT)
-    return _parts(_folder_reader, train or path, train and held_out)
+    if train := first(_TRAINING):
+        return _parts(_folder_reader, train, first(_HELD_OUT))
+    trains = [x.name for x in folders.values() if _is_called(x, _TRAINING)]
+    others = [x.name for x in folders.values() if _is_called(x, _HELD_OUT)]
+    if trains and others and len(folders) <= len(trains) + len(others) + 1:  # One to predict.
+        raise InputError(
+            f"{path} holds {listed(trains + others)}, which seem to be parts of the data and not "
+            "classes; give each part a folder for each class, and call the parts train and val"
+        )
+    return Parts(_folder_reader(path))
+
+
+def _is_called(path: Path, words: Sequence[str]) -> bool:
+    return not set(re.split(r"[-._ ]", path.name.lower())).isdisjoint(words)
 
 
 def _idx_files(folder: Path) -> list[Path]:
     """The file for training and, if there is one, that for validation."""
 
     def having(words: Sequence[str]) -> list[Path]:
-        return [x for x in files if set(re.split(r"[-._]", x.name.lower())) & set(words)]
+        return [x for x in files if _is_called(x, words)]
 
     if len(files := _idx.image_files(folder)) == 1:
         return files

@@ -19,6 +19,7 @@ from tilegrad.data._stream import Stream
 SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm"}
 SUFFIXES |= {".tif", ".tiff", ".webp"}
 SUFFIXES |= {".heic", ".heif"}  # Pillow cannot read these: they are reported, not passed over.
+_OF_A_RUN = {"model.safetensors", "run.json"}
 _SURVEYED = 128
 _MODES = {1: "L", 3: "RGB"}
 
@@ -28,7 +29,7 @@ def is_hidden(name: str) -> bool:
 
 
 def find(folder: Path) -> list[Path]:
-    """The pictures at any depth, in a fixed order. Other files are passed over."""
+    """The pictures at any depth, in a fixed order. Other files and runs are passed over."""
 
     def fail(error: OSError) -> None:
         raise error
@@ -36,8 +37,9 @@ def find(folder: Path) -> list[Path]:
     found = []
     for parent, folders, names in os.walk(folder, onerror=fail):
         folders[:] = sorted(name for name in folders if not is_hidden(name))
-        paths = (Path(parent, name) for name in sorted(names) if not is_hidden(name))
-        found += [path for path in paths if path.suffix.lower() in SUFFIXES]
+        if not _OF_A_RUN.issubset(names):
+            paths = (Path(parent, name) for name in sorted(names) if not is_hidden(name))
+            found += [path for path in paths if path.suffix.lower() in SUFFIXES]
     return found
 
 

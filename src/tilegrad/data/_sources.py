@@ -105,15 +105,19 @@ def load(
     *,
     valid: Source | None = None,
     label: str | None = None,
+    classify: bool = False,
     side: int = 224,
     seed: int = 0,
 ) -> tuple[Images, Images] | tuple[Rows, Rows]:
     """Read training and validation data, from anything that `tilegrad train --data` takes.
 
-    `label` is the column of a table to predict. Pictures larger than `side` are scaled down.
-    Without `valid` or a validation part in `source`, `seed` picks a tenth of each class.
+    `label` is the column of a table to predict, and `classify` takes numbers there for classes.
+    Pictures larger than `side` are scaled down. Without `valid` or a validation part in `source`,
+    `seed` picks a tenth of each class.
     """
-    return read(source, valid, Reading(shape=side, seed=seed, label=label))
+    if side < 1:
+        raise InputError(f"side must be at least 1 pixel, not {side}")
+    return read(source, valid, Reading(shape=side, seed=seed, label=label, classify=classify))
 
 
 def load_held_out(

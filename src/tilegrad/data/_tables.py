@@ -1,11 +1,16 @@
-"""Reads CSV and its relatives. DuckDB finds the delimiter and the quoting."""
+"""Reads CSV and its relatives. The header shows the delimiter, and DuckDB finds the quoting."""
 
+import contextlib
+import csv
+import io
 import re
 import tempfile
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,60 +20,75 @@ from tilegrad.data._errors import InputError, extra
 
 SUFFIXES = ".csv", ".tsv", ".tab"
 MOST_BYTES, MOST_COLUMNS = 256_000_000, 4096
-_LINES_BEFORE_HEADER, _DELIMITERS = 50, ",;\t|"
+_ROWS_BEFORE_HEADER, _DELIMITERS = 50, "\t;,|"
 _QUOTING = "name every column, and put quotes around text that holds the delimiter"
 _APOSTROPHE = "\uffff"
 """Stands in for them, since DuckDB would take all from 'tis to boys' for one quoted cell."""
 
 
-def _fault(text: str, above: int) -> str:
-    header, *lines = text.split("\n")
-    mark = max(_DELIMITERS, key=header.count)
-    for number, line in enumerate(lines, above + 2):
-        if '"' not in line and line.count(mark) > header.count(mark):
+class _Row(NamedTuple):
+    lines_above: int
+    delimiter: str
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+
+def _rows(text: str, delimiter: str) -> Iterator[_Row]:
+    reader, above = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), 0
+    with contextlib.suppress(csv.Error):  # A cell is very long.
+        for cells in reader:
+            yield _Row(above, delimiter, cells)
+            above = reader.line_num
+
+
+def _header(text: str, wanted: Sequence[str]) -> _Row:
+    """Of the rows with most of the `wanted` names, the first that is too wide for a title.
+
+    Each delimiter is tried, since a name like "Weight, kg" may hold another.
+    """
+    start, names = text[: 1 << 20], set(map(plain_name, wanted))
+    rows = [x for mark in _DELIMITERS for x in islice(_rows(start, mark), _ROWS_BEFORE_HEADER)]
+    found = [len(names.intersection(map(plain_name, row.cells))) for row in rows]
+    most = max(found, default=0)
+    rows = [row for row, count in zip(rows, found, strict=True) if count == most]
+    least = max(row.filled for row in rows) // 2 + 1 if most else 2
+    wide = (row for row in rows if row.filled >= least)
+    return min(wide, key=lambda row: (row.lines_above, -row.filled), default=_Row(0, "\t", []))
+
+
+def _fault(text: str, header: _Row) -> str:
+    for row in _rows(text, header.delimiter):
+        if len(row.cells) > len(header.cells):
+            number = header.lines_above + row.lines_above + 1
             return f"row {number} has more cells than the header has names"
-    return "its quotes do not pair up, or a row has too many cells"
+    return "its quotes do not pair up"
 
 
-def _cells(text: str, path: Path, above: int) -> Iterator[Column]:
+def _cells(text: str, path: Path, header: _Row) -> Iterator[Column]:
     """Each column, with its name in the first row. Empty lines are no rows."""
     duckdb = extra("duckdb", "tables", "reading a table")
     with tempfile.TemporaryDirectory() as folder, duckdb.connect() as database:
-        header, copy = Path(folder, "header.csv"), Path(folder, "table.csv")
-        header.write_text(text.partition("\n")[0], "utf-8")
+        copy = Path(folder, "table.csv")
         copy.write_text(text.replace("'", _APOSTROPHE), "utf-8", newline="")
         try:
             database.execute("SET enable_progress_bar = false")
-            # In the rows, decimal commas and missing cells could mislead it about the delimiter.
-            delimiter = database.execute(
-                "SELECT Delimiter FROM sniff_csv(?)", [str(header)]
-            ).fetchone()
             database.execute(
                 "CREATE TABLE cells AS FROM read_csv(?, delim = ?, header = false, skip = 0, "
                 "comment = '', all_varchar = true, null_padding = true, parallel = false, "
                 "sample_size = -1)",
-                [str(copy), *delimiter],
+                [str(copy), header.delimiter],
             )
         except duckdb.Error as error:
             raise InputError(
-                f"cannot read {path} as a table: {_fault(text, above)}; {_QUOTING}"
+                f"cannot read {path} as a table: {_fault(text, header)}; {_QUOTING}"
             ) from error
         for name in database.table("cells").columns:
             cells = f"SELECT replace(trim(coalesce({name}, ''), ?), ?, ?) AS x FROM cells"
             found = database.execute(cells, [" \t\n\u00a0", _APOSTROPHE, "'"]).fetchnumpy()
             yield Column.of(found["x"])
-
-
-def _header_line(text: str, wanted: Sequence[str]) -> int:
-    """Of the lines with most of the `wanted` names, the first that is too wide for a title."""
-    lines = text[: 1 << 20].split("\n")[:_LINES_BEFORE_HEADER]
-    cells = [
-        [plain_name(x.strip("\"' ")) for x in re.split(f"[{_DELIMITERS}]", line)] for line in lines
-    ]
-    found = [len(set(map(plain_name, wanted)).intersection(row)) for row in cells]
-    widths = [sum(map(bool, row)) * (x == max(found)) for row, x in zip(cells, found, strict=True)]
-    least = max(widths) // 2 + 1 if any(found) else 2
-    return next((number for number, width in enumerate(widths) if width >= least), 0)
 
 
 def _names(columns: Sequence[Column], place: str) -> list[str]:
@@ -85,10 +105,11 @@ def read(path: Path, wanted: Sequence[str]) -> Table:
     """`wanted` are names that the header should have. What stands above it is passed over."""
     text = unicodedata.normalize("NFC", _text.read(path, "a table", MOST_BYTES))
     text = re.sub(r"\r+\n?", "\n", text.replace("\ufeff", ""))
-    text = text.split("\n", above := _header_line(text, wanted))[-1]
-    if max(map(text.partition("\n")[0].count, _DELIMITERS)) >= MOST_COLUMNS:
+    header = _header(text, wanted)
+    text = text.split("\n", above := header.lines_above)[-1]
+    if len(header.cells) > MOST_COLUMNS:
         raise InputError(f"{path} has more than the {MOST_COLUMNS:,} columns that a table may have")
-    columns = [x for x in _cells(text, path, above) if any(x.values)] if text.strip() else []
+    columns = [x for x in _cells(text, path, header) if any(x.values)] if text.strip() else []
     if not columns:
         raise InputError(f"{path} is empty; give a table with a header, and a row for each sample")
     if not (last := columns[-1]).values[last.codes[0]]:

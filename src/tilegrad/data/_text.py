@@ -20,7 +20,8 @@ def read(path: Path, kind: str, most_bytes: int) -> str:
             f"{path} is larger than the {most_bytes / 1e6:g} MB that {kind} may have; "
             "check that it is the right file"
         )
-    if (match := from_bytes(content).best()) is None:
+    # At the usual threshold, a few foreign words can outweigh even a byte-order mark.
+    if (match := from_bytes(content, threshold=1).best()) is None:
         raise InputError(f"{path} is not text; give the path of {kind}")
     return str(match)
 

@@ -13,7 +13,7 @@ from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.models import _catalogue as catalogue
 from tilegrad.models import _python_file
 
-PYTHON_COPY, ONNX_COPY = "design.py", "design.onnx"
+PYTHON_COPY, ONNX_COPY = COPIES = "design.py", "design.onnx"
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,8 @@ class Design:
 
     `images` is the shape that images must have, or the longest side that they should. `files` go
     into a run's folder, so that `stored` can find the design again. A design that comes with
-    trained weights has the `preprocessing` that they need.
+    trained weights has the `preprocessing` that they need. `usual` are a shape and a number of
+    outputs to build with when there is no data.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Design:
     images: ImageShape | int = 224
     files: Mapping[str, bytes] = field(default_factory=dict)
     preprocessing: Preprocessing | None = None
+    usual: tuple[Shape, int] = (1, 28, 28), 10
 
 
 def named(model: str, kept: Mapping[str, bytes] | None = None) -> Design:
@@ -50,7 +52,8 @@ def _from_onnx(model: str, path: Path, contents: bytes | None) -> Design:
 
     file = OnnxFile(path, contents)
     images = file.preprocessing.shape if file.preprocessing else file.images or Design.images
-    return Design(model, file.build, images, {ONNX_COPY: file.contents}, file.preprocessing)
+    files = {ONNX_COPY: file.contents}
+    return Design(model, file.build, images, files, file.preprocessing, file.usual)
 
 
 def _design(model: str, find: Callable[[Path, str], tuple[Path, bytes | None]]) -> Design:
@@ -67,4 +70,10 @@ def _design(model: str, find: Callable[[Path, str], tuple[Path, bytes | None]]) 
         source, original = source or path.read_bytes(), Path(file).expanduser().absolute()
         build = functools.partial(_python_file.build, source, path, original.parent, attribute)
         return Design(f"{original}:{attribute}", build, files={PYTHON_COPY: source})
-    return Design(model, functools.partial(catalogue.build, model), catalogue.entry(model).side)
+    if model not in catalogue.CATALOGUE and Path(model).exists():
+        raise InputError(
+            f"{model} is not a model; give data as --data, and a run or a weights file as "
+            f"--weights. A model is {catalogue.MODEL_NAMES}"
+        )
+    entry, build = catalogue.entry(model), functools.partial(catalogue.build, model)
+    return Design(model, build, entry.side, usual=(entry.shape, entry.classes))

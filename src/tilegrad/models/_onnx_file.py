@@ -116,6 +116,12 @@ class OnnxFile:
             return Preprocessing(self.images or IMAGENET.shape, IMAGENET.mean, IMAGENET.std)
         return None
 
+    @property
+    def usual(self) -> tuple[Shape, int]:
+        """Its own shape and number of outputs, and ImageNet's sizes for those left open."""
+        sizes = zip(self._shape, IMAGENET.shape, strict=False)
+        return tuple(own or other for own, other in sizes), self._outputs or 1000
+
     def build(self, shape: Shape, outputs: int) -> nn.Module:
         """With a new head, if the file's has another number of outputs."""
         given = (math.prod(shape),) if len(self._shape) == 1 else shape

@@ -1,0 +1,89 @@
+"""What `tilegrad train` does once its options are read: claim a folder, train, and save."""
+
+import contextlib
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from typer import Exit
+
+from tilegrad._cli.output import merit, messages, note, say, say_json
+from tilegrad._cli.overview import overview
+from tilegrad._cli.progress import Display
+from tilegrad._training import folders, reports, runs
+from tilegrad._training.checkpointer import Checkpointer, Stopped
+from tilegrad._training.loop import Observer, train_epochs
+from tilegrad._training.resuming import begin, checkpoint_to_resume
+from tilegrad._training.sharing import failing_together, of_first_rank
+from tilegrad.distributed import get_rank
+
+
+@contextlib.contextmanager
+def _saying_how_to_go_on(checkpointer: Checkpointer, folder: Path) -> Iterator[None]:
+    def advice() -> None:
+        if checkpointer.steps:
+            command = shlex.join(["tilegrad", "train", "--resume", "--out", str(folder)])
+            note(f"The run is kept up to step {checkpointer.steps}. To go on: {command}")
+
+    if checkpointer.steps:
+        note(f"Resuming:   {folder}, after step {checkpointer.steps}")
+    try:
+        yield
+    except Stopped as stop:
+        advice()
+        raise Exit(128 + stop.number) from None
+    except BaseException:
+        advice()
+        raise
+
+
+def train_run(
+    given: Mapping[str, Any], out: Path | None, *, resume: bool, overwrite: bool, json: bool
+) -> None:
+    """Of several ranks, only the first has a folder and prints."""
+    with contextlib.ExitStack() as stack:
+        saved = None
+        with failing_together():
+            if leads := get_rank() == 0:
+                out = out or (folders.last_with_checkpoint() if resume else None)
+                folder = stack.enter_context(
+                    folders.reserved(out, overwrite=overwrite, resume=resume)
+                )
+                saved = checkpoint_to_resume(out, given) if resume else None
+        saved = of_first_rank(saved)
+        with (
+            failing_together(),
+            messages.status("Reading the data") if leads else contextlib.nullcontext(),
+        ):
+            start = begin(given, saved)
+        setup, placement, lesson = start.setup, start.placement, start.setup.lesson
+        checkpointer = Checkpointer(start.checkpoint, folder if leads else None)
+        if not leads:
+            with contextlib.suppress(Stopped):
+                train_epochs(lesson, placement, start.job.seed, Observer(), checkpointer)
+            return
+        note(overview(setup, placement))
+        display = Display(lesson.recipe.epochs, lesson.train)
+        with _saying_how_to_go_on(checkpointer, folder):
+            with display.bar:
+                history = train_epochs(lesson, placement, start.job.seed, display, checkpointer)
+            figures = {
+                **history.held_out.figures,
+                "samples_per_second": history.samples_per_second,
+                "device": placement.device.name,
+            }
+            record = {
+                **asdict(lesson.recipe),
+                "seed": start.job.seed,
+                "precision": placement.precision,
+                **figures,
+            }
+            files = reports.files(history, lesson.valid)
+            run = runs.save(setup.run, folder, record, overwrite=overwrite or resume, reports=files)
+    if json:
+        say_json({**figures, "run": str(run)})
+    else:
+        score = " ".join(merit(history.held_out))
+        say(f"{score} on held-out {lesson.valid._noun}. The run is in {run}")
