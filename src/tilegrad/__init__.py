@@ -6,14 +6,7 @@ from typing import TYPE_CHECKING, Any
 from tilegrad import blas, nn, optim
 from tilegrad._backends.interface import DeviceError
 from tilegrad._graph.dtypes import DType as dtype
-from tilegrad._tensor.devices import (
-    Generator,
-    device,
-    devices,
-    manual_seed,
-    set_num_threads,
-    synchronize,
-)
+from tilegrad._tensor.devices import device, devices, set_num_threads, synchronize
 from tilegrad._tensor.einsum import einsum
 from tilegrad._tensor.factories import (
     arange,
@@ -49,6 +42,7 @@ from tilegrad._tensor.grad_mode import (
 )
 from tilegrad._tensor.ragged import ragged
 from tilegrad._tensor.ragged import stepwise as _stepwise
+from tilegrad._tensor.seeds import Generator, manual_seed
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._trace.compiled import compile
 

@@ -4,7 +4,7 @@ import contextlib
 
 from tilegrad._backends import registry
 from tilegrad._backends.interface import DeviceError
-from tilegrad._tensor import devices
+from tilegrad._tensor import devices, seeds
 
 __all__ = [
     "device_count",
@@ -38,9 +38,4 @@ def synchronize(device: str | int | None = None) -> None:
     devices.synchronize(_name(device))
 
 
-def manual_seed(seed: int) -> None:
-    """All devices share one seed, so this is `tg.manual_seed`."""
-    devices.manual_seed(seed)
-
-
-manual_seed_all = manual_seed
+manual_seed = manual_seed_all = seeds.manual_seed  # All devices share one seed.

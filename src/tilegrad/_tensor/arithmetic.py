@@ -1,7 +1,6 @@
-"""Operators, and the functions of single elements."""
+"""Arithmetic operators, products of matrices, and bounds."""
 
-import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tilegrad._graph import layers
 from tilegrad._graph.dtypes import DType
@@ -80,15 +79,6 @@ def _scaled(x: Operand, alpha: float) -> Operand:
 
 
 class Arithmetic(Core):
-    def _unary(self, name: str) -> "Tensor":
-        return result(apply(name, self._read()), self)
-
-    def _binary(self, name: str, other: Other) -> "Tensor":
-        return result(apply(name, self._read(), self._operand(other)), self, other)
-
-    def _reflected(self, name: str, other: Other) -> "Tensor":
-        return result(apply(name, self._operand(other), self._read()), self, other)
-
     def add(self, other: Other, *, alpha: float = 1) -> "Tensor":
         return result(self._read() + _scaled(self._operand(other), alpha), self, other)
 
@@ -127,111 +117,23 @@ class Arithmetic(Core):
     def abs(self) -> "Tensor":
         return self._unary("abs")
 
-    def exp(self) -> "Tensor":
-        return self._unary("exp")
-
-    def expm1(self) -> "Tensor":
-        return self._unary("expm1")
-
-    def log(self) -> "Tensor":
-        return self._unary("log")
-
-    def log1p(self) -> "Tensor":
-        return self._unary("log1p")
-
-    def sqrt(self) -> "Tensor":
-        return self._unary("sqrt")
-
-    def rsqrt(self) -> "Tensor":
-        return result(1 / apply("sqrt", self._read()), self)
-
-    def square(self) -> "Tensor":
-        return self.pow(2)
-
-    def sin(self) -> "Tensor":
-        return self._unary("sin")
-
-    def cos(self) -> "Tensor":
-        return self._unary("cos")
-
-    def erf(self) -> "Tensor":
-        return self._unary("erf")
-
-    def tanh(self) -> "Tensor":
-        return self._unary("tanh")
-
-    def sigmoid(self) -> "Tensor":
-        return self._unary("sigmoid")
-
-    def relu(self) -> "Tensor":
-        return self._unary("relu")
-
-    def floor(self) -> "Tensor":
-        x = self._read()
-        return result(apply("floor", x) if self.is_floating_point() else x, self)
-
-    def ceil(self) -> "Tensor":
-        x = self._read()
-        return result(-apply("floor", -x) if self.is_floating_point() else x, self)
-
-    def round(self) -> "Tensor":
-        return result(rounded(self._read()), self)
-
-    def sign(self) -> "Tensor":
-        return result(signs(self._read()), self)
-
     def clamp(self, min: "Other | None" = None, max: "Other | None" = None) -> "Tensor":
         low, high = (None if each is None else self._operand(each) for each in (min, max))
         return result(clamped(self._read(), low, high), self, min, max)
+
+    clip = clamp
+
+    def clamp_min(self, min: Other) -> "Tensor":
+        return self.clamp(min=min)
+
+    def clamp_max(self, max: Other) -> "Tensor":
+        return self.clamp(max=max)
 
     def maximum(self, other: "Tensor") -> "Tensor":
         return self._binary("maximum", other)
 
     def minimum(self, other: "Tensor") -> "Tensor":
         return self._binary("minimum", other)
-
-    def masked_fill(self, mask: "Tensor", value: Other) -> "Tensor":
-        fill = self._operand(value)
-        if not isinstance(fill, Node):
-            fill = constant(fill, (), self.dtype)
-        return result(where(read(mask), cast(fill, self.dtype), self._read()), self, mask)
-
-    def isnan(self) -> "Tensor":
-        x = self._read()
-        return result(apply("ne", x, x), self)
-
-    def isinf(self) -> "Tensor":
-        return result(apply("eq", apply("abs", widen(self._read())), math.inf), self)
-
-    def isfinite(self) -> "Tensor":
-        return result(apply("abs", widen(self._read())) < math.inf, self)
-
-    def eq(self, other: Other) -> "Tensor":
-        return self._binary("eq", other)
-
-    def ne(self, other: Other) -> "Tensor":
-        return self._binary("ne", other)
-
-    def lt(self, other: Other) -> "Tensor":
-        return self._binary("lt", other)
-
-    def le(self, other: Other) -> "Tensor":
-        return self._binary("le", other)
-
-    def gt(self, other: Other) -> "Tensor":
-        return self._reflected("lt", other)
-
-    def ge(self, other: Other) -> "Tensor":
-        return self._reflected("le", other)
-
-    def __eq__(self, other: Any) -> Any:
-        return NotImplemented if other is None or isinstance(other, str) else self.eq(other)
-
-    def __ne__(self, other: Any) -> Any:
-        return NotImplemented if other is None or isinstance(other, str) else self.ne(other)
-
-    def __hash__(self) -> int:
-        return id(self)
 
     def __rsub__(self, other: Other) -> "Tensor":
         return self._reflected("sub", other)
@@ -254,18 +156,6 @@ class Arithmetic(Core):
     def __rpow__(self, base: Other) -> "Tensor":
         return result(power(self._operand(base), self._read()), self, base)
 
-    def __and__(self, other: Other) -> "Tensor":
-        return self._binary("and", other)
-
-    def __or__(self, other: Other) -> "Tensor":
-        return self._binary("or", other)
-
-    def __xor__(self, other: Other) -> "Tensor":
-        return self._binary("xor", other)
-
-    def __invert__(self) -> "Tensor":
-        return result(inverted(self._read()), self)
-
     def __pos__(self) -> "Tensor":
         return self._view(self._read())
 
@@ -277,11 +167,4 @@ class Arithmetic(Core):
     __matmul__ = matmul
     __neg__ = neg
     __abs__ = abs
-    __lt__ = lt
-    __le__ = le
-    __gt__ = gt
-    __ge__ = ge
-    __rand__ = __and__
-    __ror__ = __or__
-    __rxor__ = __xor__
     __array_priority__ = 1000  # NumPy's operators then leave `array * tensor` to ours.

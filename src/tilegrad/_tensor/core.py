@@ -10,21 +10,23 @@ import numpy as np
 
 from tilegrad._backends.interface import Device
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, Operand
+from tilegrad._graph.node import Node, Operand, apply
 from tilegrad._graph.ops import Shape
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.storage import Array, Storage, leaf
 from tilegrad._tensor import devices
+from tilegrad._tensor.autograd import Autograd
 from tilegrad._tensor.base import TensorBase
 
 if TYPE_CHECKING:
     from tilegrad._tensor.tensor import Tensor
 
 Other: TypeAlias = "Tensor | Array | float"
-Dims: TypeAlias = int | Sequence[int] | None
+Sizes: TypeAlias = int | Sequence[int]
+Dims: TypeAlias = Sizes | None
 
 
-class Core(TensorBase):
+class Core(Autograd):
     """The root of the classes that each give Tensor one family of methods."""
 
     _bases: tuple[weakref.ref[Any], ...] = ()
@@ -97,6 +99,15 @@ class Core(TensorBase):
             return other
         return read(other)
 
+    def _unary(self, name: str) -> "Tensor":
+        return result(apply(name, self._read()), self)
+
+    def _binary(self, name: str, other: Other) -> "Tensor":
+        return result(apply(name, self._read(), self._operand(other)), self, other)
+
+    def _reflected(self, name: str, other: Other) -> "Tensor":
+        return result(apply(name, self._operand(other), self._read()), self, other)
+
 
 def read(tensor: object) -> Node:
     if not isinstance(tensor, TensorBase):
@@ -104,6 +115,12 @@ def read(tensor: object) -> Node:
         advice = "pool it over time first" if kind == "Ragged" else "make one with tg.tensor(data)"
         raise TypeError(f"expected a tensor, not {kind}; {advice}")
     return tensor._read()
+
+
+def floats(x: Node, what: str) -> Node:
+    if not x.dtype.is_floating_point:
+        raise TypeError(f"{what} needs floats, not {x.dtype}; convert with .float()")
+    return x
 
 
 def device_of(first: TensorBase, *others: object) -> Device:

@@ -14,11 +14,11 @@ from tilegrad._runtime import effects
 from tilegrad._runtime.storage import Array, Storage, leaf
 from tilegrad._runtime.trace import active_trace, refuse_while_tracing
 from tilegrad._tensor import dlpack
-from tilegrad._tensor.core import checked_dtype, integers
-from tilegrad._tensor.devices import Generator, HostRandom, home
+from tilegrad._tensor.core import Sizes, checked_dtype, integers
+from tilegrad._tensor.devices import home
+from tilegrad._tensor.seeds import Generator, HostRandom
 from tilegrad._tensor.tensor import Tensor
 
-Sizes = int | Sequence[int]
 RANDOM_BITS = 24
 """A uniform draw is a whole number of so many bits, scaled to below one."""
 

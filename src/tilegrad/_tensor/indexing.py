@@ -94,6 +94,15 @@ class Indexing(Updates):
     def scatter_(self, dim: int, index: "Tensor", src: Other) -> Self:
         return self._update(lambda _: self.scatter(dim, index, src)._read())
 
+    def masked_fill(self, mask: "Tensor", value: Other) -> "Tensor":
+        fill = self._operand(value)
+        if not isinstance(fill, Node):
+            fill = constant(fill, (), self.dtype)
+        return result(where(read(mask), cast(fill, self.dtype), self._read()), self, mask)
+
+    def masked_fill_(self, mask: "Tensor", value: Other) -> Self:
+        return self._update(lambda _: self.masked_fill(mask, value)._read())
+
     def nonzero(self, *, as_tuple: bool = False) -> Any:
         """The result's shape depends on the values, so they are read on the host."""
         found = np.argwhere(self._download())

@@ -9,7 +9,7 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, apply, cast, detach, reshape, where, widen, with_derivative
 from tilegrad._runtime import effects
 from tilegrad._tensor.arithmetic import inverted, power
-from tilegrad._tensor.core import Core, Dims, axes_of, axis_of, checked_dtype, result
+from tilegrad._tensor.core import Core, Dims, axes_of, axis_of, checked_dtype, floats, result
 
 if TYPE_CHECKING:
     from tilegrad._tensor.tensor import Tensor
@@ -25,12 +25,6 @@ class Extremes(NamedTuple):
 def reversed_order(x: Node) -> Node:
     """Its own inverse. Unlike negation, flipping an integer's bits cannot overflow."""
     return -x if x.dtype.is_floating_point else inverted(x)
-
-
-def _floats(x: Node, what: str) -> Node:
-    if not x.dtype.is_floating_point:
-        raise TypeError(f"{what} needs floats, not {x.dtype}; convert with .float()")
-    return x
 
 
 def _statistic_type(dtype: DType) -> DType:
@@ -81,7 +75,7 @@ def _variance(x: Node, axes: Axes, unbiased: bool | None, correction: float | No
         raise TypeError("give either unbiased or correction, not both")
     count = math.prod(x.shape[axis] for axis in axes)
     factor = count / (count - correction) if count > correction else math.inf
-    return shapes.reduce("variance", _floats(x, "a variance"), axes) * factor
+    return shapes.reduce("variance", floats(x, "a variance"), axes) * factor
 
 
 def largest_with_place(x: Node, axes: Axes) -> tuple[Node, Node]:
@@ -122,7 +116,7 @@ class Reductions(Core):
     def mean(
         self, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
     ) -> "Tensor":
-        x, axes = _floats(self._read_as(dtype), "a mean"), axes_of(dim, self.shape)
+        x, axes = floats(self._read_as(dtype), "a mean"), axes_of(dim, self.shape)
         dtype = dtype or _statistic_type(x.dtype)
         return self._reduced(shapes.reduce("mean", x, axes), axes, keepdim, dtype)
 
@@ -156,7 +150,7 @@ class Reductions(Core):
         if isinstance(p, str) and p != "fro":
             raise ValueError(f"the norm {p!r} is not supported; give a number or 'fro'")
         axes = axes_of(dim, self.shape)
-        norm = vector_norm(_floats(self._read(), "a norm"), 2 if isinstance(p, str) else p, axes)
+        norm = vector_norm(floats(self._read(), "a norm"), 2 if isinstance(p, str) else p, axes)
         return self._reduced(norm, axes, keepdim, _statistic_type(self.dtype))
 
     def logsumexp(self, dim: Dims, keepdim: bool = False) -> "Tensor":
@@ -230,6 +224,6 @@ class Reductions(Core):
         return self._along(layers.log_softmax, dim, dtype)
 
     def _along(self, layer: Callable[[Node, int], Node], dim: int, dtype: DType | None) -> "Tensor":
-        x = _floats(self._read_as(dtype), "softmax")
+        x = floats(self._read_as(dtype), "softmax")
         y = layer(reshape(x, x.shape or (1,)), axis_of(dim, x.shape))
         return result(reshape(cast(y, dtype or _statistic_type(x.dtype)), x.shape), self)

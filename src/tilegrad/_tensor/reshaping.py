@@ -1,4 +1,4 @@
-"""Methods that rearrange, repeat or cut up a tensor's elements."""
+"""Views: the same elements in another shape, or a part of them."""
 
 import itertools
 import math
@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tilegrad._graph import shapes
-from tilegrad._graph.node import Node, expand, reshape, where
-from tilegrad._tensor.core import Core, Dims, axes_of, axis_of, integers, result
+from tilegrad._graph.node import expand, reshape
+from tilegrad._tensor.core import Core, Dims, Sizes, axes_of, axis_of, integers
 
 if TYPE_CHECKING:
     from tilegrad._tensor.tensor import Tensor
-
-Sizes = int | Sequence[int]
 
 
 def completed(sizes: Sequence[int], shape: Sequence[int]) -> list[int]:
@@ -24,24 +22,6 @@ def completed(sizes: Sequence[int], shape: Sequence[int]) -> list[int]:
             "one size may be -1, and the product of the others must divide the elements"
         )
     return [total // known if size == -1 else size for size in sizes]
-
-
-def repeated(x: Node, counts: Sequence[int]) -> Node:
-    if len(counts) < x.rank or min(counts, default=0) < 0:
-        raise ValueError(
-            f"to repeat shape {list(x.shape)}, give a count from 0 up for every "
-            f"dimension, not {list(counts)}"
-        )
-    pairs = list(zip(counts, (1,) * (len(counts) - x.rank) + x.shape, strict=True))
-    spaced = reshape(x, [n for _, size in pairs for n in (1, size)])
-    copies = expand(spaced, [n for pair in pairs for n in pair])
-    return reshape(copies, [count * size for count, size in pairs])
-
-
-def flipped(x: Node, axes: Sequence[int]) -> Node:
-    starts = [size - 1 if axis in axes else 0 for axis, size in enumerate(x.shape)]
-    steps = [-1 if axis in axes else 1 for axis in range(x.rank)]
-    return shapes.strided(x, starts, steps, x.shape)
 
 
 class Reshaping(Core):
@@ -110,25 +90,6 @@ class Reshaping(Core):
 
     def expand_as(self, other: "Tensor") -> "Tensor":
         return self.expand(other.shape)
-
-    def repeat(self, *repeats: Sizes) -> "Tensor":
-        return result(repeated(self._read(), integers(repeats)), self)
-
-    def flip(self, *dims: Sizes) -> "Tensor":
-        axes = axes_of(integers(dims), self.shape) if integers(dims) else []
-        return result(flipped(self._read(), axes), self)
-
-    def tril(self, diagonal: int = 0) -> "Tensor":
-        return self._band(-math.inf, diagonal)
-
-    def triu(self, diagonal: int = 0) -> "Tensor":
-        return self._band(diagonal, math.inf)
-
-    def _band(self, low: float, high: float) -> "Tensor":
-        rows, columns = (axis_of(dim, self.shape, scalar=False) for dim in (-2, -1))
-        offset = shapes.iota(self.shape, columns) - shapes.iota(self.shape, rows)
-        inside = offset <= high if math.isinf(low) else offset >= low
-        return result(where(inside, self._read(), False), self)
 
     def narrow(self, dim: int, start: int, length: int) -> "Tensor":
         axis = axis_of(dim, self.shape, scalar=False)

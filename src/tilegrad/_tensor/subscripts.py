@@ -7,7 +7,7 @@ index into the rows of a table, whose first axis is all the axes that they addre
 import math
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -20,9 +20,6 @@ from tilegrad._runtime import effects
 from tilegrad._runtime.storage import Storage, leaf
 from tilegrad._runtime.trace import active_trace
 from tilegrad._tensor.core import Core, read
-
-if TYPE_CHECKING:
-    pass
 
 MOST_ASSIGNED = 2**24
 """A row's number travels through a float32 sum, which is exact up to here."""

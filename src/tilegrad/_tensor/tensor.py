@@ -2,25 +2,31 @@
 
 import builtins
 import copy
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from tilegrad._backends.interface import Device
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, cast, detach, with_derivative
+from tilegrad._graph.node import Node, cast, constant, detach, expand, with_derivative
 from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.context import Context
-from tilegrad._runtime.storage import Array, Storage, leaf
+from tilegrad._runtime.storage import Storage, leaf
 from tilegrad._runtime.trace import active_trace
-from tilegrad._tensor.core import checked_dtype, integers, result
+from tilegrad._tensor.arithmetic import Arithmetic
+from tilegrad._tensor.core import Sizes, checked_dtype, integers, result
 from tilegrad._tensor.devices import named
+from tilegrad._tensor.elementary import Elementary
 from tilegrad._tensor.grad_mode import no_grad
 from tilegrad._tensor.indexing import Indexing
+from tilegrad._tensor.logic import Logic
 from tilegrad._tensor.ordering import Ordering
+from tilegrad._tensor.reading import Reading
+from tilegrad._tensor.rearranging import Rearranging
+from tilegrad._tensor.reshaping import Reshaping
 from tilegrad._tensor.sharing import Sharing
-from tilegrad._tensor.shorthands import Shorthands
 
 
 def destination(
@@ -46,7 +52,9 @@ def _carried(x: Node, source: Device, target: Device) -> Node:
     return with_derivative(there, [x], lambda g: [_carried(detach(g), target, source)])
 
 
-class Tensor(Shorthands, Indexing, Ordering, Sharing):
+class Tensor(
+    Arithmetic, Elementary, Logic, Reshaping, Rearranging, Indexing, Ordering, Reading, Sharing
+):
     """An array on a device. Make one with `tg.tensor` or a factory such as `tg.zeros`."""
 
     def __init__(self, *data: Any) -> None:
@@ -112,6 +120,24 @@ class Tensor(Shorthands, Indexing, Ordering, Sharing):
     def type_as(self, other: "Tensor") -> "Tensor":
         return self.to(other)
 
+    def new_full(
+        self,
+        size: Sequence[builtins.int],
+        fill_value: builtins.float,
+        *,
+        dtype: DType | None = None,
+        device: str | None = None,
+    ) -> "Tensor":
+        """Of this tensor's type and on its device, unless told otherwise."""
+        scalar = constant(fill_value, (), checked_dtype(dtype or self.dtype))
+        return result(expand(scalar, integers([size])), self).to(device)
+
+    def new_zeros(self, *size: Sizes, **options: Any) -> "Tensor":
+        return self.new_full(integers(size), 0, **options)
+
+    def new_ones(self, *size: Sizes, **options: Any) -> "Tensor":
+        return self.new_full(integers(size), 1, **options)
+
     def contiguous(self) -> Self:
         """The compiler chooses every tensor's memory order, so there is nothing to do."""
         return self
@@ -149,56 +175,6 @@ class Tensor(Shorthands, Indexing, Ordering, Sharing):
             with no_grad():
                 self._move(values._device)
                 self.copy_(values)
-
-    def numpy(self) -> Array:
-        """A copy on the host, from any device."""
-        return self._download()
-
-    def tolist(self) -> Any:
-        array = self._download()
-        return (array.astype(np.float32) if self.dtype is DType.bfloat16 else array).tolist()
-
-    def item(self) -> Any:
-        if self.numel() != 1:
-            raise ValueError(
-                f"a tensor of shape {list(self.shape)} is not one value; "
-                "reduce it first (.sum(), .any(), .all()), or use .tolist()"
-            )
-        value = self._download().item()
-        return builtins.float(value) if self.is_floating_point() else value
-
-    def __bool__(self) -> builtins.bool:
-        return builtins.bool(self.item())
-
-    def __float__(self) -> builtins.float:
-        return builtins.float(self.item())
-
-    def __int__(self) -> builtins.int:
-        return builtins.int(self.item())
-
-    def __index__(self) -> builtins.int:
-        if self.is_floating_point() or self.numel() != 1:
-            raise TypeError(f"an index is one integer, not {list(self.shape)} {self.dtype}")
-        return builtins.int(self.item())
-
-    def __format__(self, specification: str) -> str:
-        if self.shape or (active_trace.get() and not specification):
-            return format(repr(self), specification)
-        return format(self.item(), specification)
-
-    def __repr__(self) -> str:
-        if self._trace is not None or active_trace.get():
-            return f"tensor(<traced>, shape={list(self.shape)}, dtype={self.dtype})"
-        array = self._download()
-        array = array.astype(np.float32) if self.dtype is DType.bfloat16 else array
-        parts = [np.array2string(array, precision=4, separator=", ", prefix="tensor(")]
-        if self.device != "cpu":
-            parts.append(f"device={self.device!r}")
-        if self.dtype not in (DType.float32, DType.int64, DType.bool):
-            parts.append(f"dtype={self.dtype}")
-        if self.requires_grad:
-            parts.append("requires_grad=True")
-        return f"tensor({', '.join(parts)})"
 
     def __deepcopy__(self, memo: dict[builtins.int, Any]) -> Self:
         if not self.is_leaf:

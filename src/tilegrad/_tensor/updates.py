@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 from tilegrad._graph import dtypes
-from tilegrad._graph.node import Node, cast, constant, expand
+from tilegrad._graph.node import Node, apply, cast, constant, expand
 from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.storage import Array, Storage, leaf
@@ -76,6 +76,9 @@ class Updates(Core):
     def clamp_(self, min: "Other | None" = None, max: "Other | None" = None) -> Self:
         low, high = (None if each is None else self._operand(each) for each in (min, max))
         return self._update(lambda x: clamped(x, low, high))
+
+    def exp_(self) -> Self:
+        return self._update(lambda x: apply("exp", x))
 
     def uniform_(self, low: float = 0, high: float = 1, /) -> Self:
         return self._update(lambda x: effects.draw(x.shape, self._device) * (high - low) + low)

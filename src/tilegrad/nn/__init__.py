@@ -17,12 +17,19 @@ from tilegrad.nn._activations import (
     Softplus,
     Tanh,
 )
+from tilegrad.nn._adaptive_pooling import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveMaxPool1d,
+    AdaptiveMaxPool2d,
+)
 from tilegrad.nn._batch_norm import BatchNorm1d, BatchNorm2d
 from tilegrad.nn._class_losses import CrossEntropyLoss, NLLLoss
 from tilegrad.nn._containers import ModuleDict, ModuleList, Sequential
 from tilegrad.nn._convolution import Conv1d, Conv2d
 from tilegrad.nn._dropout import Dropout, Dropout2d
-from tilegrad.nn._linear import Embedding, Linear
+from tilegrad.nn._embedding import Embedding
+from tilegrad.nn._linear import Linear
 from tilegrad.nn._losses import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -36,16 +43,7 @@ from tilegrad.nn._module import Module
 from tilegrad.nn._normalisation import GroupNorm, InstanceNorm2d, LayerNorm
 from tilegrad.nn._padding import ReflectionPad2d, ZeroPad2d
 from tilegrad.nn._parameter import Parameter
-from tilegrad.nn._pooling import (
-    AdaptiveAvgPool1d,
-    AdaptiveAvgPool2d,
-    AdaptiveMaxPool1d,
-    AdaptiveMaxPool2d,
-    AvgPool1d,
-    AvgPool2d,
-    MaxPool1d,
-    MaxPool2d,
-)
+from tilegrad.nn._pooling import AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
 from tilegrad.nn._prelu import PReLU
 from tilegrad.nn._recurrent import GRU, LSTM, RNN
 from tilegrad.nn._resizing import Upsample

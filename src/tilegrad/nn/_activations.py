@@ -5,16 +5,14 @@ from collections.abc import Callable
 
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, apply, cast, where, widen
-from tilegrad._tensor.core import read, result
+from tilegrad._tensor.core import floats, read, result
 from tilegrad._tensor.ragged import Batch, Ragged, stepwise
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn._module import Layer
 
 
 def _in_float32(input: Tensor, function: Callable[[Node], Node]) -> Tensor:
-    x = read(input)
-    if not x.dtype.is_floating_point:
-        raise TypeError(f"this activation needs floats, not {x.dtype}; convert with .float()")
+    x = floats(read(input), "this activation")
     return result(cast(function(widen(x)), x.dtype), input)
 
 
@@ -92,7 +90,7 @@ def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
 
 @stepwise
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
-    return _in_float32(input, lambda x: x * _saturated(x + 3, 0, 6) * (1 * (1 / 6)))
+    return _in_float32(input, lambda x: x * _saturated(x + 3, 0, 6) * (1 / 6))
 
 
 @stepwise

@@ -11,7 +11,7 @@ from tilegrad._tensor import factories
 from tilegrad._tensor.core import read, result
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn import init
-from tilegrad.nn._normalisation import Affine, channel_values, floats
+from tilegrad.nn._normalisation import Affine, channel_values, with_channels
 
 
 def _batch_norm(
@@ -22,7 +22,7 @@ def _batch_norm(
     momentum: Operand,
     eps: float,
 ) -> Tensor:
-    x = floats(input, "batch norm", 2)
+    x = with_channels(input, "batch norm")
     weight, bias = channel_values(affine[0], 1, x), channel_values(affine[1], 0, x)
     for statistic in running:
         if statistic is not None and training:

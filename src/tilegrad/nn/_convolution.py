@@ -1,25 +1,24 @@
-"""Convolutions, and the windows that they see (im2col and col2im)."""
+"""Convolutions of sequences and images."""
 
 from collections.abc import Sequence
 from typing import ClassVar, cast
 
-from tilegrad._graph import layers, shapes
+from tilegrad._graph import layers
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, reshape
-from tilegrad._graph.ops import Pair
 from tilegrad._runtime import effects
-from tilegrad._tensor.core import read, result
+from tilegrad._tensor.core import Sizes, read
 from tilegrad._tensor.ragged import Batch, Ragged
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn import init
-from tilegrad.nn._images import Images, RaggedImages, Size, as_images, per_axis
+from tilegrad.nn._images import Images, RaggedImages, as_images, per_axis
 from tilegrad.nn._module import Layer
 from tilegrad.nn._padding import BORDER_MODES, pad
 from tilegrad.nn._parameter import Parameter
 
 
 def _margins(
-    padding: Size | str, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
+    padding: Sizes | str, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
 ) -> tuple[Sequence[int], Sequence[int]]:
     """The padding before and after each axis."""
     if not isinstance(padding, str) or padding == "valid":
@@ -68,9 +67,9 @@ def _convolve(
     input: Batch,
     weight: Tensor,
     bias: Tensor | None,
-    stride: Size,
-    padding: Size | str,
-    dilation: Size,
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
     groups: int,
 ) -> Batch:
     images = as_images(input, dimensions, what)
@@ -90,9 +89,9 @@ def conv1d(
     input: Batch,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: Size = 1,
-    padding: Size | str = 0,
-    dilation: Size = 1,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
     groups: int = 1,
 ) -> Batch:
     """[n, in, length], or ragged items [length, in], with a weight [out, in / groups, width]."""
@@ -103,9 +102,9 @@ def conv2d(
     input: Batch,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: Size = 1,
-    padding: Size | str = 0,
-    dilation: Size = 1,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
     groups: int = 1,
 ) -> Batch:
     """[n, in, height, width] with a weight [out, in / groups, rows, columns].
@@ -113,51 +112,6 @@ def conv2d(
     Over ragged items [length, in, height], the rows slide along the length.
     """
     return _convolve("conv2d", 2, input, weight, bias, stride, padding, dilation, groups)
-
-
-def _pair(value: Size, name: str) -> Pair:
-    first, second = per_axis(value, 2, name)
-    return first, second
-
-
-def _settings(kernel_size: Size, dilation: Size, padding: Size, stride: Size) -> list[Pair]:
-    size, margin = _pair(kernel_size, "kernel_size"), _pair(padding, "padding")
-    return [size, _pair(stride, "stride"), margin, margin, _pair(dilation, "dilation")]
-
-
-def unfold(
-    input: Batch, kernel_size: Size, dilation: Size = 1, padding: Size = 0, stride: Size = 1
-) -> Batch:
-    """im2col: [n, c, height, width] to [n, c * taps, windows].
-
-    Ragged items [length, c, height] become [windows, c * taps].
-    """
-    images = as_images(input, 2, "unfold")
-    window = images.slide(*_settings(kernel_size, dilation, padding, stride))
-    return cast(Batch, images.unfolded(shapes.patches(images.node, window)))
-
-
-def fold(
-    input: Tensor,
-    output_size: Size,
-    kernel_size: Size,
-    dilation: Size = 1,
-    padding: Size = 0,
-    stride: Size = 1,
-) -> Tensor:
-    """col2im: [n, c * taps, windows] to [n, c, height, width], adding where windows overlap."""
-    x, image = read(input), _pair(output_size, "output_size")
-    window = layers.slide(image, *_settings(kernel_size, dilation, padding, stride))
-    (rows, columns), taps = window.positions, window.taps
-    if x.rank not in (2, 3) or x.shape[-2] % taps or x.shape[-1] != rows * columns:
-        raise ValueError(
-            f"folding to {image[0]}x{image[1]} with this kernel takes shape "
-            f"[batch, channels * {taps}, {rows * columns}], not {list(x.shape)}"
-        )
-    batch, channels = x.shape[:-2], x.shape[-2] // taps
-    seen = reshape(x, (*(batch or (1,)), channels, taps, rows, columns))
-    y = shapes.fold(shapes.permute(seen, (0, 1, 3, 4, 2)), window, image)
-    return result(reshape(y, (*batch, channels, *image)), input)
 
 
 class Convolution(Layer):
@@ -168,10 +122,10 @@ class Convolution(Layer):
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: Size,
-        stride: Size = 1,
-        padding: Size | str = 0,
-        dilation: Size = 1,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
         groups: int = 1,
         bias: bool = True,
         padding_mode: str = "zeros",
@@ -207,7 +161,7 @@ class Convolution(Layer):
         init._reset_weighted(self.weight, self.bias)
 
     def forward(self, input: Batch) -> Batch:
-        padding: Size | str = self.padding
+        padding: Sizes | str = self.padding
         if self.padding_mode != "zeros":
             if isinstance(input, Ragged):
                 raise ValueError(f"ragged batches are padded with zeros, not {self.padding_mode!r}")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tilegrad._graph.node import cast, where, widen
 from tilegrad._runtime import effects
-from tilegrad._tensor.core import read, result
+from tilegrad._tensor.core import floats, read, result
 from tilegrad._tensor.ragged import Batch, stepwise
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn._module import Layer
@@ -19,9 +19,7 @@ def _dropped(input: Tensor, p: float, training: bool, mask_shape: Sequence[int])
     check_probability(p)
     if not training or p == 0:
         return input
-    x = read(input)
-    if not x.dtype.is_floating_point:
-        raise TypeError(f"dropout needs floats, not {x.dtype}; convert with .float()")
+    x = floats(read(input), "dropout")
     kept = effects.draw(mask_shape, input._device) >= p
     return result(cast(where(kept, widen(x) * (1 / (1 - p) if p < 1 else 0), 0), x.dtype), input)
 

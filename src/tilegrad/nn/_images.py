@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from tilegrad._graph import layers, ops, runs, shapes
 from tilegrad._graph.node import Node, reshape
 from tilegrad._graph.ops import Pair
-from tilegrad._tensor.core import read, result
+from tilegrad._tensor.core import Sizes, read, result
 from tilegrad._tensor.ragged import Ragged
 from tilegrad._tensor.tensor import Tensor
 
-Size = int | Sequence[int]
 _SWAP = 0, 2, 1, 3
 
 
-def per_axis(value: Size, dimensions: int, name: str) -> tuple[int, ...]:
+def per_axis(value: Sizes, dimensions: int, name: str) -> tuple[int, ...]:
     """One integer for each spatial dimension."""
     values = tuple(value) if isinstance(value, Sequence) else (value,)
     if len(values) not in (1, dimensions):
@@ -39,7 +38,7 @@ class Images:
         self.size: Pair = (1, image[0]) if dimensions == 1 else (image[0], image[1])
         self.node = reshape(x, (*(self.batch or (1,)), channels, *self.size))
 
-    def pair(self, value: Size, name: str, *, neutral: int = 1) -> Pair:
+    def pair(self, value: Sizes, name: str, *, neutral: int = 1) -> Pair:
         """A setting for height and width. For a sequence, the height's is `neutral`."""
         values = (neutral, *per_axis(value, self.dimensions, name))
         return values[-2], values[-1]
@@ -80,7 +79,7 @@ class RaggedImages:
         rows, channels, *height = self._values.shape
         return shapes.permute(reshape(self._values, (1, rows, channels, *(height or [1]))), _SWAP)
 
-    def pair(self, value: Size, name: str, *, neutral: int = 1) -> Pair:
+    def pair(self, value: Sizes, name: str, *, neutral: int = 1) -> Pair:
         values = (*per_axis(value, self.dimensions, name), neutral)
         return values[0], values[1]
 

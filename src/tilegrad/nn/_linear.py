@@ -1,14 +1,13 @@
-"""Dense layers and embeddings."""
+"""The dense layer."""
 
 import math
-from typing import Self
 
 from tilegrad._graph import layers, shapes
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, apply, cast, detach, reshape, where, with_derivative
+from tilegrad._graph.node import Node, reshape
 from tilegrad._runtime import effects
 from tilegrad._tensor.core import read, result
-from tilegrad._tensor.ragged import Batch, Ragged, stepwise
+from tilegrad._tensor.ragged import Batch, Ragged
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn import init
 from tilegrad.nn._module import Layer
@@ -38,48 +37,6 @@ def linear(input: Batch, weight: Tensor, bias: Tensor | None = None) -> Batch:
     return result(reshape(y, (*x.shape[:-1], w.shape[0])), weight, input)
 
 
-def _padding_row(padding_idx: int | None, rows: int) -> int | None:
-    if padding_idx is not None and not -rows <= padding_idx < rows:
-        raise ValueError(f"padding_idx {padding_idx} is not one of the table's {rows} rows")
-    return None if padding_idx is None else padding_idx % rows
-
-
-@stepwise
-def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
-    """The rows of `weight` that `input` names. The row `padding_idx` gets no gradient."""
-    tokens, table = read(input), read(weight)
-    if table.rank != 2:
-        raise ValueError(f"an embedding table is [tokens, features], not {list(table.shape)}")
-    rows = table.shape[0]
-    y = shapes.take(table, tokens)
-    effects.check(
-        (tokens < 0) | (tokens >= rows),
-        f"a token is outside the embedding table's range, 0 to {rows - 1}; "
-        "raise num_embeddings, or map unknown tokens into that range",
-        weight._device,
-    )
-    if (row := _padding_row(padding_idx, rows)) is not None:
-        padded = reshape(apply("eq", tokens, row), (*tokens.shape, 1))
-        y = with_derivative(detach(y), [y], lambda g: [where(padded, 0, g)])
-    return result(y, weight, input)
-
-
-def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """Without `num_classes` the largest label is read, which a compiled function cannot do."""
-    labels = read(tensor)
-    if labels.dtype.is_floating_point:
-        raise TypeError(f"one_hot needs integers, not {labels.dtype}; convert with .long()")
-    classes = tensor.max().item() + 1 if num_classes == -1 else num_classes
-    effects.check(
-        (labels < 0) | (labels >= classes),
-        f"a label is outside one_hot's range, 0 to {classes - 1}; raise num_classes",
-        tensor._device,
-    )
-    places = shapes.iota((*labels.shape, classes), labels.rank)
-    hot = apply("eq", places, reshape(labels, (*labels.shape, 1)))
-    return result(cast(hot, DType.int64), tensor)
-
-
 class Linear(Layer):
     def __init__(
         self,
@@ -102,39 +59,3 @@ class Linear(Layer):
 
     def forward(self, input: Batch) -> Batch:
         return linear(input, self.weight, self.bias)
-
-
-class Embedding(Layer):
-    def __init__(
-        self,
-        num_embeddings: int,
-        embedding_dim: int,
-        padding_idx: int | None = None,
-        *,
-        device: str | None = None,
-        dtype: DType | None = None,
-    ) -> None:
-        super().__init__()
-        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
-        self.padding_idx = _padding_row(padding_idx, num_embeddings)
-        self.weight = Parameter._filled(0, (num_embeddings, embedding_dim), device, dtype)
-        self.reset_parameters()
-
-    @classmethod
-    def from_pretrained(
-        cls, embeddings: Tensor, freeze: bool = True, padding_idx: int | None = None
-    ) -> Self:
-        rows, features = embeddings.shape
-        layer = cls(rows, features, padding_idx)
-        layer.weight = Parameter(embeddings, requires_grad=not freeze)
-        return layer
-
-    def reset_parameters(self) -> None:
-        init.normal_(self.weight)
-        if self.padding_idx is not None:
-            table = self.weight.numpy()
-            table[self.padding_idx] = 0
-            self.weight._load(table)
-
-    def forward(self, input: Batch) -> Batch:
-        return embedding(input, self.weight, self.padding_idx)

@@ -6,7 +6,7 @@ from tilegrad._graph import layers
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, apply, broadcast_shapes, cast, constant, reshape, widen
 from tilegrad._tensor.arithmetic import clamped
-from tilegrad._tensor.core import Dims, axes_of, integers, read, result
+from tilegrad._tensor.core import Dims, axes_of, floats, integers, read, result
 from tilegrad._tensor.ragged import Batch, Ragged
 from tilegrad._tensor.reductions import vector_norm
 from tilegrad._tensor.tensor import Tensor
@@ -16,11 +16,9 @@ from tilegrad.nn._module import Layer
 from tilegrad.nn._parameter import Parameter
 
 
-def floats(input: Tensor, what: str, least_rank: int) -> Node:
-    x = read(input)
-    if not x.dtype.is_floating_point:
-        raise TypeError(f"{what} needs floats, not {x.dtype}; convert with .float()")
-    if x.rank < least_rank:
+def with_channels(input: Tensor, what: str) -> Node:
+    x = floats(read(input), what)
+    if x.rank < 2:
         raise ValueError(f"{what} takes [batch, channels, ...], not shape {list(x.shape)}")
     return x
 
@@ -53,7 +51,7 @@ def layer_norm(
     if isinstance(input, Ragged):
         steps = input._ending_in(integers([normalized_shape]), "layer norm")
         return input._with(layer_norm(steps, normalized_shape, weight, bias, eps))
-    x, shape = floats(input, "layer norm", 0), integers([normalized_shape])
+    x, shape = floats(read(input), "layer norm"), integers([normalized_shape])
     given = [x.shape[-len(shape) :], *(each.shape for each in (weight, bias) if each is not None)]
     if any(each != shape for each in given):
         raise ValueError(
@@ -79,7 +77,7 @@ def group_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalise each sample's groups of channels."""
-    x = floats(input, "group norm", 2)
+    x = with_channels(input, "group norm")
     scale, shift = channel_values(weight, 1, x), channel_values(bias, 0, x)
     _check_groups(num_groups, x.shape[1])
     groups = reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
@@ -89,7 +87,7 @@ def group_norm(
 
 def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> Tensor:
     """Scale to a p-norm of one along `dim`."""
-    x = floats(input, "normalize", 0)
+    x = floats(read(input), "normalize")
     length = clamped(vector_norm(x, p, axes_of(dim, x.shape)), eps, None)
     return result(cast(widen(x) / length, x.dtype), input)
 

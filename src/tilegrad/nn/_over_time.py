@@ -6,7 +6,7 @@ from collections.abc import Callable
 from tilegrad._graph import runs
 from tilegrad._graph.node import Node, apply, cast, reshape, widen
 from tilegrad._graph.runs import Runs
-from tilegrad._tensor.core import read, result
+from tilegrad._tensor.core import floats, read, result
 from tilegrad._tensor.ragged import Ragged
 from tilegrad._tensor.tensor import Tensor
 
@@ -17,9 +17,7 @@ def _pooled(input: Ragged, pool: Callable[[Node, Runs], Node]) -> Tensor:
             f"pooling over time takes a tg.ragged batch, not a {type(input).__name__}; "
             "for a padded tensor, use .amax(dim) or .mean(dim)"
         )
-    values = read(input._values)
-    if not values.dtype.is_floating_point:
-        raise TypeError(f"pooling over time needs floats, not {values.dtype}")
+    values = floats(read(input._values), "pooling over time")
     rows, *features = values.shape
     pooled = pool(reshape(values, (rows, math.prod(features))), input._runs)
     return result(reshape(cast(pooled, values.dtype), (len(input), *features)), input._values)

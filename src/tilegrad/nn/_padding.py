@@ -5,9 +5,9 @@ from typing import ClassVar
 
 from tilegrad._graph import shapes
 from tilegrad._graph.node import Node, expand
-from tilegrad._tensor.core import read, result
+from tilegrad._tensor.core import Sizes, read, result
 from tilegrad._tensor.tensor import Tensor
-from tilegrad.nn._images import Size, per_axis
+from tilegrad.nn._images import per_axis
 from tilegrad.nn._module import Layer
 
 BORDER_MODES = ("reflect", "replicate", "circular")
@@ -71,7 +71,7 @@ def pad(
 class _Pad2d(Layer):
     _mode: ClassVar[str]
 
-    def __init__(self, padding: Size) -> None:
+    def __init__(self, padding: Sizes) -> None:
         super().__init__()
         self.padding = per_axis(padding, 4, "padding")
 

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilegrad._backends.interface import Device
-from tilegrad._graph.node import Node, cast, expand, reshape, widen
+from tilegrad._graph.node import Node, cast, widen
 from tilegrad._runtime.storage import Array, Storage, leaf
-from tilegrad._tensor.core import read, result
+from tilegrad._tensor.core import Sizes, floats, read, result
 from tilegrad._tensor.indexing import selected
+from tilegrad._tensor.rearranging import interleaved
 from tilegrad._tensor.tensor import Tensor
-from tilegrad.nn._images import Size, per_axis
+from tilegrad.nn._images import per_axis
 from tilegrad.nn._module import Layer
 
 Factor = float | Sequence[float]
@@ -26,12 +27,10 @@ def _picked(x: Node, axis: int, places: Array, device: Device) -> Node:
 def _nearest(x: Node, axis: int, size: int, step: float, offset: float, device: Device) -> Node:
     # In float32, since PyTorch's rounding decides between two neighbours.
     places = np.floor((np.arange(size, dtype=np.float32) + offset) * np.float32(step))
-    head, (length, *tail) = x.shape[:axis], x.shape[axis:]
-    copies = size // length
-    if not np.array_equal(places, np.arange(length).repeat(copies)):
-        return _picked(x, axis, places, device)
-    repeated = expand(reshape(x, (*head, length, 1, *tail)), (*head, length, copies, *tail))
-    return reshape(repeated, (*head, size, *tail))
+    copies = size // x.shape[axis]
+    if np.array_equal(places, np.arange(x.shape[axis]).repeat(copies)):
+        return interleaved(x, axis, copies)
+    return _picked(x, axis, places, device)
 
 
 def _linear(x: Node, axis: int, size: int, step: float, corners: bool, device: Device) -> Node:
@@ -47,7 +46,7 @@ def _linear(x: Node, axis: int, size: int, step: float, corners: bool, device: D
 
 def interpolate(
     input: Tensor,
-    size: Size | None = None,
+    size: Sizes | None = None,
     scale_factor: Factor | None = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
@@ -66,10 +65,8 @@ def interpolate(
             f"mode {mode!r} resizes [batch, channels] and {_LINEAR_MODES.get(mode, 'some')} "
             f"more dimensions, not shape {list(x.shape)}"
         )
-    if linear and not x.dtype.is_floating_point:
-        raise TypeError(f"{mode} resizing needs floats, not {x.dtype}; convert with .float()")
     sizes, steps = _plan(lengths, size, scale_factor, bool(recompute_scale_factor))
-    y = widen(x) if linear else x
+    y = widen(floats(x, f"{mode} resizing")) if linear else x
     for axis, (count, step) in reversed(list(enumerate(zip(sizes, steps, strict=True), 2))):
         # PyTorch sets the factor aside where a size stays or, for "nearest", doubles.
         if count == x.shape[axis] and mode != "nearest-exact":
@@ -84,7 +81,7 @@ def interpolate(
 
 
 def _plan(
-    lengths: Sequence[int], size: Size | None, factor: Factor | None, recompute: bool
+    lengths: Sequence[int], size: Sizes | None, factor: Factor | None, recompute: bool
 ) -> tuple[Sequence[int], list[float]]:
     """The new sizes, and the distance between new pixels, measured in old ones."""
     if size is not None and factor is None:
@@ -106,7 +103,7 @@ def _plan(
 class Upsample(Layer):
     def __init__(
         self,
-        size: Size | None = None,
+        size: Sizes | None = None,
         scale_factor: Factor | None = None,
         mode: str = "nearest",
         align_corners: bool | None = None,

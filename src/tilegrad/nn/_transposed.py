@@ -3,20 +3,21 @@
 from tilegrad._graph import layers, ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._runtime import effects
+from tilegrad._tensor.core import Sizes
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn._convolution import Convolution, biased, filters
-from tilegrad.nn._images import Images, Size, per_axis
+from tilegrad.nn._images import Images, per_axis
 
 
 def _spread(
     images: Images,
     weight: Tensor,
     bias: Tensor | None,
-    stride: Size,
-    padding: Size,
-    output_padding: Size,
+    stride: Sizes,
+    padding: Sizes,
+    output_padding: Sizes,
     groups: int,
-    dilation: Size,
+    dilation: Sizes,
 ) -> Tensor:
     w = filters(images, weight, groups, transposed=True)
     kernel = w.shape[2], w.shape[3]
@@ -47,11 +48,11 @@ def conv_transpose1d(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: Size = 1,
-    padding: Size = 0,
-    output_padding: Size = 0,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
     groups: int = 1,
-    dilation: Size = 1,
+    dilation: Sizes = 1,
 ) -> Tensor:
     """[n, in, length] with a weight [in, out / groups, width]."""
     images = Images(input, 1, "conv_transpose1d")
@@ -62,11 +63,11 @@ def conv_transpose2d(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: Size = 1,
-    padding: Size = 0,
-    output_padding: Size = 0,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
     groups: int = 1,
-    dilation: Size = 1,
+    dilation: Sizes = 1,
 ) -> Tensor:
     """[n, in, height, width] with a weight [in, out / groups, rows, columns]."""
     images = Images(input, 2, "conv_transpose2d")
@@ -80,13 +81,13 @@ class _Transposed(Convolution):
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: Size,
-        stride: Size = 1,
-        padding: Size = 0,
-        output_padding: Size = 0,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
         groups: int = 1,
         bias: bool = True,
-        dilation: Size = 1,
+        dilation: Sizes = 1,
         padding_mode: str = "zeros",
         device: str | None = None,
         dtype: DType | None = None,

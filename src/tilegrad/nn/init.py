@@ -9,7 +9,7 @@ import numpy as np
 
 from tilegrad._runtime.storage import Array
 from tilegrad._runtime.trace import refuse_while_tracing
-from tilegrad._tensor.devices import HostRandom
+from tilegrad._tensor.seeds import HostRandom
 from tilegrad._tensor.tensor import Tensor
 
 __all__ = [

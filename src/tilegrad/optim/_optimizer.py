@@ -13,7 +13,7 @@ from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.context import Context
 from tilegrad._runtime.trace import active_trace, refuse_while_tracing
-from tilegrad._tensor.base import grad_enabled
+from tilegrad._tensor.grad_mode import enable_grad
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._trace.surroundings import Opaque
 from tilegrad.optim._groups import Coefficients, Group
@@ -98,11 +98,8 @@ class Optimizer(Opaque, ABC):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. Returns what `closure` does."""
-        token = grad_enabled.set(True)
-        try:
+        with enable_grad():
             loss = closure() if closure else None
-        finally:
-            grad_enabled.reset(token)
         self._watch()
         writes: dict[Cell, Node] = {}
         for group, coefficients in zip(self.param_groups, self._current, strict=True):

@@ -18,8 +18,8 @@ from tilegrad._graph.node import (
     with_derivative,
 )
 from tilegrad._tensor.core import axes_of, axis_of
+from tilegrad._tensor.rearranging import flipped
 from tilegrad._tensor.reductions import log_sum_exp, product, reversed_order, vector_norm
-from tilegrad._tensor.reshaping import flipped
 from tilegrad.onnx._operators.shaping import flatten
 from tilegrad.onnx._scope import Scope
 

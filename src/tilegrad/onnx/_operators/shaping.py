@@ -13,7 +13,8 @@ from tilegrad._graph.node import Node, broadcast_shapes, constant, expand, resha
 from tilegrad._runtime.storage import Array
 from tilegrad._tensor.core import axes_of, axis_of
 from tilegrad._tensor.indexing import gathered, selected
-from tilegrad._tensor.reshaping import completed, repeated
+from tilegrad._tensor.rearranging import repeated
+from tilegrad._tensor.reshaping import completed
 from tilegrad._tensor.subscripts import checked_indices
 from tilegrad.nn._padding import padded
 from tilegrad.onnx._scope import Scope

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
-from tilegrad._tensor.devices import Generator, HostRandom
+from tilegrad._tensor.seeds import Generator, HostRandom
 from tilegrad._tensor.tensor import Tensor
 
 Sample = TypeVar("Sample", covariant=True)

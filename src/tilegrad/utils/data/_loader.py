@@ -9,9 +9,9 @@ from typing import Any, Generic
 
 import numpy as np
 
-from tilegrad._tensor.devices import Generator, HostRandom
 from tilegrad._tensor.factories import tensor
 from tilegrad._tensor.functions import stack
+from tilegrad._tensor.seeds import Generator, HostRandom
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.utils.data._datasets import Sample, Subset, TensorDataset
 

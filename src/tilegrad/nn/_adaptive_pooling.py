@@ -1,0 +1,109 @@
+"""Max and average pooling to a fixed size."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from tilegrad._graph import layers, ops, shapes
+from tilegrad._graph.node import Node, apply, cast, reshape, where, widen
+from tilegrad._tensor.core import floats
+from tilegrad._tensor.reductions import largest_with_place
+from tilegrad._tensor.tensor import Tensor
+from tilegrad.nn._images import Images
+from tilegrad.nn._module import Layer
+
+OutputSize = int | Sequence[int | None]
+
+
+def _output_size(images: Images, output_size: OutputSize) -> ops.Pair:
+    if isinstance(output_size, Sequence):
+        own = images.size[-images.dimensions :]
+        output_size = [own[a % len(own)] if n is None else n for a, n in enumerate(output_size)]
+    size = images.pair(output_size, "output_size")
+    if min(*size, *images.size) < 1:
+        raise ValueError(f"cannot pool {list(images.input.shape)} to {output_size}: one is empty")
+    return size
+
+
+def _bins(x: Node, axis: int, count: int) -> tuple[Node, Node]:
+    """The elements of `count` uneven bins along `axis`, and which of them lie inside their bin.
+
+    The bins' axis comes first, and the places within a bin second. Places outside a bin repeat
+    its last element.
+    """
+    length = x.shape[axis]
+    shape = (count, -(-length // count) + 1)
+    number = shapes.iota(shape, 0)
+    places = apply("floordiv", number * length, count) + shapes.iota(shape, 1)
+    last = apply("floordiv", (number + 1) * length - 1, count)
+    table = shapes.permute(x, [axis, *(each for each in range(4) if each != axis)])
+    inside = reshape(places <= last, (*shape, 1, 1, 1))
+    return shapes.take(table, apply("minimum", places, last)), inside
+
+
+def _adaptive(images: Images, output_size: OutputSize, *, largest: bool) -> Tensor:
+    size, x = (
+        _output_size(images, output_size),
+        images.node if largest else widen(floats(images.node, "averaging")),
+    )
+    (height, extra_rows), (width, extra_columns) = map(divmod, images.size, size)
+    if size == (1, 1) and not largest:
+        x = shapes.reduce("mean", x, (2, 3))
+    elif not extra_rows and not extra_columns:
+        window = ops.Window((height, width), (height, width), (0, 0), (1, 1), size)
+        x = layers.max_pool(x, window) if largest else layers.sum_pool(x, window) / window.taps
+    else:
+        for axis in 3, 2:
+            values, inside = _bins(x, axis, size[axis - 2])
+            if largest:
+                pooled, _ = largest_with_place(values, [1])
+            else:
+                sums = shapes.reduce("sum", where(inside, values, 0), [1])
+                pooled = sums / shapes.reduce("sum", widen(inside), [1])
+            pooled = reshape(pooled, (pooled.shape[0], *pooled.shape[2:]))
+            x = shapes.permute(pooled, (1, 2, 3, 0) if axis == 3 else (1, 2, 0, 3))
+    return images.restored(cast(x, images.node.dtype))
+
+
+def adaptive_avg_pool1d(input: Tensor, output_size: OutputSize) -> Tensor:
+    return _adaptive(Images(input, 1, "adaptive_avg_pool1d"), output_size, largest=False)
+
+
+def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
+    return _adaptive(Images(input, 2, "adaptive_avg_pool2d"), output_size, largest=False)
+
+
+def adaptive_max_pool1d(input: Tensor, output_size: OutputSize) -> Tensor:
+    return _adaptive(Images(input, 1, "adaptive_max_pool1d"), output_size, largest=True)
+
+
+def adaptive_max_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
+    return _adaptive(Images(input, 2, "adaptive_max_pool2d"), output_size, largest=True)
+
+
+class _AdaptivePool(Layer):
+    _dimensions: ClassVar[int]
+    _largest: ClassVar[bool]
+
+    def __init__(self, output_size: OutputSize) -> None:
+        super().__init__()
+        self.output_size = output_size
+
+    def forward(self, input: Tensor) -> Tensor:
+        images = Images(input, self._dimensions, type(self).__name__)
+        return _adaptive(images, self.output_size, largest=self._largest)
+
+
+class AdaptiveAvgPool1d(_AdaptivePool):
+    _dimensions, _largest = 1, False
+
+
+class AdaptiveAvgPool2d(_AdaptivePool):
+    _dimensions, _largest = 2, False
+
+
+class AdaptiveMaxPool1d(_AdaptivePool):
+    _dimensions, _largest = 1, True
+
+
+class AdaptiveMaxPool2d(_AdaptivePool):
+    _dimensions, _largest = 2, True
