@@ -41,6 +41,9 @@ class Wrong(nn.Linear):
 class Misspelled(Wrong):
     def forward(self, x):
         return x.flaten(1)
+
+for_tokens = nn.Embedding(4, 3)
+print("This must not reach the results.")
 """
 
 
@@ -81,6 +84,7 @@ def test_an_own_module_is_trained_and_kept_with_the_run(tilegrad, own):
         ("net.py:broken", ["net.py, line 11: division by zero"]),
         ("net.py:Wrong", ["[16, 7]", "[16, 3]"]),
         ("net.py:Misspelled", ["net.py, line 21", "flaten"]),
+        ("net.py:for_tokens", ["model in net.py fails", "must be integers"]),
         ("net.py:net --freeze head", ["'head'", "'0', '1', '3'"]),
         ("net.py:net --freeze 0,1 --freeze 3", ["no parameter to train"]),
         ("net.py:net --weights net.py", ["not a safetensors file"]),

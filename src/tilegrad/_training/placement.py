@@ -15,7 +15,6 @@ from tilegrad.data._feed import Feed, feed_for
 from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.data._samples import Samples
 from tilegrad.distributed import get_device
-from tilegrad.models._python_file import naming_users_line
 
 
 @dataclass(frozen=True)
@@ -44,8 +43,7 @@ class Placement:
 def explaining_failures(batch_size: int) -> Iterator[None]:
     """While a step is traced, a ValueError means that the model does not suit these batches."""
     try:
-        with naming_users_line():
-            yield
+        yield
     except InputError:
         raise
     except ValueError as error:

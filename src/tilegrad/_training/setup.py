@@ -27,7 +27,7 @@ from tilegrad.models._text import TextCNN
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """The choices of `tilegrad train` that decide what is learned. All are plain JSON values."""
+    """The choices of `tilegrad train` that decide what is learned. Checkpoints keep them by name."""
 
     model: str | None = None
     data: str | None = None

@@ -16,21 +16,16 @@ _MODULE_NAME = "tilegrad_model"
 
 
 @contextlib.contextmanager
-def naming_users_line() -> Iterator[None]:
-    """An error that passes through the user's file becomes a message that names the line."""
+def _running_users_code(path: Path) -> Iterator[None]:
+    """What it prints stays out of the results, and an error becomes a message with its line."""
     try:
-        yield
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
     except Exception as error:
         frames = traceback.walk_tb(error.__traceback__)
-        own = [
-            (x.f_code.co_filename, n)
-            for x, n in frames
-            if x.f_globals.get("__name__") == _MODULE_NAME
-        ]
-        if not own:
-            raise
-        file, line = own[-1]
-        raise InputError(f"{file}, line {line}: {error} ({type(error).__name__})") from error
+        lines = [line for frame, line in frames if frame.f_code.co_filename == str(path)]
+        place = f"{path}, line {lines[-1]}" if lines else f"the model in {path} fails"
+        raise InputError(f"{place}: {error} ({type(error).__name__})") from error
 
 
 def _run(source: bytes, path: Path) -> types.ModuleType:
@@ -40,7 +35,7 @@ def _run(source: bytes, path: Path) -> types.ModuleType:
         raise InputError(f"{path} is not valid Python: {error}") from error
     module = sys.modules[_MODULE_NAME] = types.ModuleType(_MODULE_NAME)
     module.__file__ = str(path)
-    with naming_users_line():
+    with _running_users_code(path):
         exec(code, vars(module))
     return module
 
@@ -69,11 +64,12 @@ def build(
                 f"cannot call {name} in {path} ({error}); give a default to each parameter but "
                 + listed(offered)
             ) from error
-        with naming_users_line():
+        with _running_users_code(path):
             model = model(**given)
     if not isinstance(model, nn.Module):
         raise InputError(
             f"{name} in {path} gives a {type(model).__module__}.{type(model).__name__}; "
             "build the model from tilegrad.nn"
         )
+    vars(model)["forward"] = _running_users_code(path)(model.forward)
     return model
