@@ -33,9 +33,6 @@ PASSES = ops.Conv, ops.ConvInputGrad, ops.ConvWeightGrad
 INSTRUCTIONS = {"simt": "fma", "mma": "mma.sync", "wgmma": "wgmma.mma_async"}
 # Four groups of these share a multiprocessor's registers, and on some cards are one short.
 ALLOWED_SPILLS = {simt.Tile(128, 64, 8, 8, 8): 4, simt.Tile(64, 128, 8, 8, 8): 4}
-KNOWN_FAULTS = {
-    "H100-simt-64x128x8x8x8x1-ConvInputGrad": pytest.mark.xfail(reason="it spills 16 bytes")
-}
 
 
 def faults(kernel, target, allowed_spills=0):
@@ -120,9 +117,7 @@ def _cases():
             shape = "x".join(map(str, tile if loop == "wgmma" else vars(tile).values()))
             for kind, card in zip(PASSES, turns, strict=False):
                 name = f"{card}-{loop}-{shape}-{kind.__name__}"
-                yield pytest.param(
-                    card, loop, tile, kind, id=name, marks=KNOWN_FAULTS.get(name, ())
-                )
+                yield pytest.param(card, loop, tile, kind, id=name)
 
 
 @pytest.mark.slow

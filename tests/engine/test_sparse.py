@@ -1,6 +1,7 @@
 """Gradients that are mostly zeros: those behind a maximum, and those of an embedding."""
 
 import functools
+import re
 from unittest import mock
 
 import numpy as np
@@ -30,9 +31,9 @@ def largest(images, filters, geometry, g, *, relu=False):
     return shapes.reduce("max", apply("relu", y) if relu else y, (2, 3))
 
 
-def tied_everywhere(g):
+def tied_everywhere(g, length=18):
     """The gradient has no zeros at all, so the lists of terms are as long as they can be."""
-    x = g.variable(np.ones((2, 48, 1, 18)), order=(0, 2, 3, 1))
+    x = g.variable(np.ones((2, 48, 1, length)), order=(0, 2, 3, 1))
     y = layers.conv(x, g.weights(8, 48, 1, 3), table.slide(x, (1, 3)), 1, F32)
     return shapes.reduce("max", y, (2, 3))
 
@@ -71,14 +72,14 @@ DENSE = {
 }
 
 
-def sparse_launches(case):
-    """Checks the case on the CPU, and returns the kinds of sparse kernel that computed it."""
-    device = registry.device("cpu")
+def sparse_launches(case, device="cpu"):
+    """Checks the case, and returns the kinds of sparse kernel that computed it."""
+    device = registry.device(device)
     with mock.patch.object(device, "record", wraps=device.record) as record:
         harness.check(case.graph(), device)
-    names = [step.kernel.name for call in record.call_args_list for step in call.args[0]]
-    skipping = [name for name in names if name.startswith(("sparse_", "rare_"))]
-    return sorted(name.split("_")[1] for name in skipping)
+    steps = [step for call in record.call_args_list for step in call.args[0]]
+    text = " ".join(x.kernel.name + x.source for x in steps)  # A bundle's source names its parts.
+    return sorted(set(re.findall(r"(?:sparse|rare)_(input|weight)_grad", text)))
 
 
 @pytest.mark.parametrize(
@@ -89,6 +90,24 @@ def test_backward_passes_that_skip_zeros_match_the_reference(name, cores, monkey
     if cores:
         monkeypatch.setattr(registry.device("cpu"), "target", CpuTarget(jit.AVX2, cores))
     assert sparse_launches(SPARSE[name]) == ["input", "weight"]
+
+
+RARE = {
+    "over_time": _case(largest, (3, 48, 1, 70), PHRASES, {"padding": (0, 2)}, relu=True),
+    "in_pieces": _case(largest, (5, 33, 23, 22), (9, 33, 2, 3), {"padding": 1}),
+    "stride": _case(largest, (2, 34, 25, 19), (5, 34, 3, 2), {"stride": (2, 3), "padding": 1}),
+    "long_rows": _case(largest, (2, 296, 1, 120), (1, 296, 1, 5), {"stride": (1, 2)}),
+    "many_outputs": _case(largest, (1, 32, 1, 60), (270, 32, 1, 5), {}),
+    "many_pixels": _case(largest, (2, 32, 97, 96), (2, 32, 2, 2), {}),
+    "tied_everywhere": _case(tied_everywhere, length=66),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.spread(4)
+@pytest.mark.parametrize("name", RARE)
+def test_every_device_skips_zeros_if_terms_are_rare(name, device):
+    assert sparse_launches(RARE[name], device) == ["input", "weight"]
 
 
 @pytest.mark.parametrize("name", DENSE)

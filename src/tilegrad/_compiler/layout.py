@@ -13,7 +13,7 @@ from tilegrad._graph.ops import Shape
 from tilegrad._graph.shapes import dense_strides, squeezed
 from tilegrad._kernels.scan import TiledScan
 from tilegrad._kernels.scatter import SortByRow, SumRows
-from tilegrad._kernels.sparse import SparsePass
+from tilegrad._kernels.sparse.passes import SparsePass
 from tilegrad._kernels.tiles import TileTransform
 from tilegrad._kernels.views import regrouped
 

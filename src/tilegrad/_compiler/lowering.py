@@ -25,8 +25,10 @@ from tilegrad._kernels.matmul.problem import Product, products
 from tilegrad._kernels.pointwise import Evaluator, narrowed
 from tilegrad._kernels.scan import Scanner, TiledScan
 from tilegrad._kernels.scatter import Sort, SortByRow
-from tilegrad._kernels.sparse import SparsePass, sparse_kernel
-from tilegrad._kernels.sparse_rare import rare_kernel
+from tilegrad._kernels.sparse.listed import listed_kernel
+from tilegrad._kernels.sparse.passes import SparsePass
+from tilegrad._kernels.sparse.rare import rare_kernel
+from tilegrad._kernels.sparse.teams import team_kernel
 from tilegrad._kernels.tiles import TileTransform, transform_kernel
 from tilegrad._kernels.views import View, unsqueeze
 
@@ -80,7 +82,8 @@ class Lowering:
             return [Scanner(head, evaluator, self.views[head]).kernel()]
         if isinstance(head.op, SparsePass):
             gradient, dense = map(self._operand, head.inputs)
-            build = rare_kernel if head.op.rare else sparse_kernel
+            on_cpu = rare_kernel if head.op.rare else listed_kernel
+            build = team_kernel if self.machine.gpu else on_cpu
             return [build(head, gradient, dense, self.views[head], self.machine)]
         if isinstance(head.op, SortByRow):
             (indices,), out = head.inputs, self.views[head].buffer

@@ -17,11 +17,12 @@ from tilegrad._compiler.unpooling import sum_over_winners
 from tilegrad._compiler.winograd import choose_tile, winograd
 from tilegrad._graph import ops, shapes
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, ancestry, cast, constant, widen
+from tilegrad._graph.node import Node, ancestry, cast, constant, reshape, widen
 from tilegrad._graph.ops import Pair
 from tilegrad._kernels.matmul.problem import Phase, overhang, phase_window
 from tilegrad._kernels.scatter import SortByRow, SumRows
-from tilegrad._kernels.sparse import SparseInputGrad, SparseWeightGrad
+from tilegrad._kernels.sparse.passes import SparseInputGrad, SparseWeightGrad
+from tilegrad._kernels.sparse.teams import pieces_for
 
 
 class Rewriter:
@@ -130,7 +131,7 @@ class Rewriter:
         if self.target.tensor_cores and op.precision is DType.bfloat16:
             if is_stem(node, op):
                 return space_to_depth(node, op, self._convolution)
-        elif not self.target.machine.gpu and is_worth_skipping_zeros(node, op):
+        elif is_worth_skipping_zeros(node, op, self.target.machine):
             return cast(self._skipping_zeros(in_float32(node, op), is_rare(node)), node.dtype)
         elif self.winograd and (side := choose_tile(node, op, self.target.machine)):
             return cast(winograd(in_float32(node, op), side, self._convolution), node.dtype)
@@ -153,6 +154,7 @@ class Rewriter:
     def _skipping_zeros(self, node: Node, rare: bool) -> Node:
         op, (first, second) = node.op, node.inputs
         assert isinstance(op, ops.ConvPass)
+        window = replace(op.window, padding=(0, 0))
 
         def packed(x: Node) -> Node:
             x = self._settle(x)
@@ -162,11 +164,17 @@ class Rewriter:
 
         if isinstance(op, ops.ConvWeightGrad):
             inputs = self._images(second, op.precision), packed(self._with_borders(node, op)[0])
-            return Node(SparseWeightGrad(op.window, rare), inputs, node.shape, node.dtype)
+            pieces = pieces_for(second.size // node.shape[0]) if self.target.machine.gpu else 1
+            shape = pieces * node.shape[0], *node.shape[1:]
+            sums = Node(SparseWeightGrad(window, rare), inputs, shape, node.dtype)
+            if pieces == 1:
+                return sums
+            sums = shapes.reduce("sum", reshape(sums, (pieces, *node.shape)), [0])
+            return reshape(sums, node.shape)
         rows, columns = overhang(op.window, node.shape[2:])
         shape = *node.shape[:2], node.shape[2] + sum(rows), node.shape[3] + sum(columns)
         inputs = self._images(first, op.precision), packed(second)
-        padded = Node(SparseInputGrad(op.window, rare), inputs, shape, node.dtype)
+        padded = Node(SparseInputGrad(window, rare), inputs, shape, node.dtype)
         return shapes.strided(padded, (0, 0, rows[0], columns[0]), (1,) * 4, node.shape)
 
     def _with_borders(self, node: Node, op: ops.ConvPass) -> tuple[Node, ops.ConvPass]:

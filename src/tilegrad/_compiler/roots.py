@@ -14,7 +14,7 @@ from tilegrad._graph.ops import Shape
 from tilegrad._graph.shapes import squeezed
 from tilegrad._kernels.scan import TiledScan
 from tilegrad._kernels.scatter import SortByRow, SumRows
-from tilegrad._kernels.sparse import SparsePass
+from tilegrad._kernels.sparse.passes import SparsePass
 from tilegrad._kernels.tiles import Tile, TileTransform
 
 SHORT_SUM = 32

@@ -5,6 +5,8 @@ import math
 from tilegrad._compiler.unpooling import unpooled
 from tilegrad._graph import ops
 from tilegrad._graph.node import Node, is_constant
+from tilegrad._kernels.machine import Machine
+from tilegrad._kernels.sparse.teams import TEAM
 
 
 def density(x: Node) -> float:
@@ -42,10 +44,16 @@ def is_rare(node: Node) -> bool:
     return _gradient_density(node) <= 1 / 8
 
 
-def is_worth_skipping_zeros(node: Node, op: ops.ConvPass) -> bool:
-    """A term costs about twice what it does in a dense product, if a window's rows are long."""
+def is_worth_skipping_zeros(node: Node, op: ops.ConvPass, machine: Machine) -> bool:
+    """A term costs a CPU about twice what it does in a dense product, if a window's rows are long.
+
+    It costs a GPU some twenty times as much, since nothing that it loads is used again.
+    """
     if isinstance(op, ops.Conv) or op.groups > 1 or op.window.dilation != (1, 1):
         return False
     run = op.window.size[1] * node.shape[1]
     long = run * op.window.size[0] >= 128
+    if machine.gpu:
+        wide = isinstance(op, ops.ConvWeightGrad) or node.shape[1] >= TEAM
+        return long and wide and _gradient_density(node) <= 1 / 48
     return long and (is_rare(node) or (run % 8 == 0 and _gradient_density(node) <= 1 / 4))

@@ -156,6 +156,11 @@ def _sparse_gradients(g: Graph) -> list[Node]:
     return g.with_gradients(layers.max_pool(y, _window(y, 2, 2)))
 
 
+def _rare_gradients(g: Graph) -> list[Node]:
+    y = _passes(g, (3, 32, 3, 3))[0]
+    return g.with_gradients(layers.max_pool(y, _window(y, 3, 7)))
+
+
 @dataclass(frozen=True)
 class Family:
     """Its products run on the main `loop`, and with or without `split` sums.
@@ -183,6 +188,7 @@ def families(device: Device) -> list[Family]:
         Family("scan", _scan),
         Family("depthwise", _depthwise),
         Family("winograd", _winograd, tolerance=5e-5),
+        Family("rare gradients", _rare_gradients),
     ]
     if not device.target.machine.gpu:
         found.append(Family("sparse gradients", _sparse_gradients))

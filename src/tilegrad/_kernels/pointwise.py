@@ -185,12 +185,12 @@ class Evaluator:
         self, node: Node, window: ops.Window, at: Coordinates, guard: tl.Condition
     ) -> tl.Value:
         """Each pixel gathers from the windows that cover it, so no two threads write one place."""
-        covers = [_Cover(window, axis, at[2 + axis]) for axis in range(2)]
+        covers = [Cover(window, axis, at[2 + axis]) for axis in range(2)]
         counts = [cover.count for cover in covers]
 
         def term(number: tl.Integer) -> tl.Value:
             turns = tl.unravel(number, counts)
-            (p, r, row_hit), (q, s, column_hit) = map(_Cover.candidate, covers, turns)
+            (p, r, row_hit), (q, s, column_hit) = map(Cover.candidate, covers, turns)
             hit = tl.all_of(row_hit, column_hit)
             inner = at[0], at[1], p, q, r * window.size[1] + s
             return tl.where(hit, self.at(node.inputs[0], inner, tl.all_of(guard, hit)), 0)
@@ -252,7 +252,7 @@ class Evaluator:
         return totals.results(state)[node]
 
 
-class _Cover:
+class Cover:
     """The windows that may cover one pixel, along one axis."""
 
     def __init__(self, window: ops.Window, axis: int, pixel: tl.Index) -> None:

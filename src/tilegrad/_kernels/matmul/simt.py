@@ -160,6 +160,8 @@ class SimtPlan(TiledPlan[Tile]):
     def kernels(self, epilogue: Epilogue) -> list[tl.Kernel]:
         tile, groups = self.tile, math.prod(self.grid)
         residents = min(tile.residents, 512 // tile.threads)
+        if epilogue.is_heavy and residents > 2:  # It would spill a register or two.
+            residents -= 1
         with tl.kernel(self.product.name, groups, tile.threads, residents=residents) as kernel:
             (slot, corner), thread = self.place_group(), _Thread(tile)
             sums = [

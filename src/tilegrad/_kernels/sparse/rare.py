@@ -1,8 +1,7 @@
-"""The backward passes of `sparse`, for a gradient with only the odd element other than zero.
+"""The sparse passes on a CPU, for rare terms.
 
-That is what a maximum over time leaves. Listing the terms would cost more than adding them, so the
-kernel looks at a whole vector of the gradient at once, and adds each window that it finds straight
-to memory.
+Listing the terms would cost more than adding them, so the kernel looks at a whole vector of the
+gradient at once, and adds each window that it finds straight to memory.
 """
 
 import math
@@ -12,22 +11,20 @@ from contextlib import contextmanager
 from tilegrad import _lang as tl
 from tilegrad._graph.node import Node
 from tilegrad._kernels.machine import Machine, ceil_div, power_of_two_below
-from tilegrad._kernels.sparse import SparsePass, SparseWeightGrad
+from tilegrad._kernels.sparse.passes import SparsePass, SparseWeightGrad, kernel_name
 from tilegrad._kernels.views import View
 
 
-def _pieces(start: tl.Index, count: tl.Integer, run: int, lanes: int) -> Iterator[tl.Index]:
-    """Loop over vectors that cover `count` runs from `start` on: wide ones, then what is left."""
-    with tl.loop("run", count) as number:
-        first = start + number * run
+def _vectors(run: int, lanes: int) -> Iterator[tl.Index]:
+    """Loop over vectors that cover `run` elements: wide ones, then what is left."""
+    if run >= lanes:
         with tl.loop("vector", run // lanes, unroll=4) as vector:
-            if run >= lanes:
-                yield first + vector * lanes + tl.lane(lanes)
-        done = run - run % lanes
-        while done < run:
-            width = power_of_two_below(run - done)
-            yield first + done + tl.lane(width)
-            done += width
+            yield vector * lanes + tl.lane(lanes)
+    done = run - run % lanes
+    while done < run:
+        width = power_of_two_below(run - done)
+        yield done + tl.lane(width)
+        done += width
 
 
 def _any(truths: tl.Value) -> tl.Value:
@@ -54,21 +51,19 @@ def rare_kernel(node: Node, gradient: View, dense: View, out: View, machine: Mac
     window, (images, outputs, height, width) = node.op.window, node.inputs[0].shape
     of_weights = isinstance(node.op, SparseWeightGrad)
     run, line = window.size[1] * node.shape[1], node.shape[3] * node.shape[1]
-    lanes = math.gcd(outputs, machine.lanes)
-
-    def corner(view: View, image: tl.Index, p: tl.Index, q: tl.Index) -> tl.Index:
-        return view.locate((image, 0, p * window.stride[0], q * window.stride[1]))
+    lanes, corner = math.gcd(outputs, machine.lanes), node.op.corner
 
     def add(target: tl.Index, source: tl.Index, factor: tl.Value) -> None:
-        for at in _pieces(tl.ZERO, 1, run, machine.lanes):
+        for at in _vectors(run, machine.lanes):
             term, before = tl.load(dense.buffer, source + at), tl.load(out.buffer, target + at)
             tl.store(out.buffer, target + at, tl.fma(factor, term, before))
 
     def clear(start: tl.Index, lines: tl.Integer) -> None:
-        for at in _pieces(start, lines, line, machine.lanes):
-            tl.store(out.buffer, at, tl.literal(0, tl.Type.F32))
+        with tl.loop("line", lines) as number:
+            for at in _vectors(line, machine.lanes):
+                tl.store(out.buffer, start + number * line + at, tl.literal(0, tl.Type.F32))
 
-    name = f"rare_{'weight' if of_weights else 'input'}_grad_{'x'.join(map(str, node.shape))}"
+    name = kernel_name("rare", node)
     if of_weights:
         with tl.kernel(name, outputs // lanes) as kernel:
             first = tl.group_index() * lanes

@@ -1,46 +1,18 @@
-"""Convolution's backward passes on a CPU, for a gradient that is mostly zeros.
-
-Both passes are sums of scaled windows, one for each element of the gradient dy:
-
-    dx[n, window at (p, q)] = sum over k of dy[n, k, p, q] * w[k]
-    dw[k]                   = sum over (n, p, q) of dy[n, k, p, q] * x[n, window at (p, q)]
+"""The sparse passes on a CPU, for as many terms as pooling leaves.
 
 For each window that is written, the kernel first lists the terms that are not zero, without a
-branch. Then it holds a stretch of the window in registers while it runs down that list. Images and
-weights alike lie with their channels last, so each row of a window is contiguous.
+branch. Then it holds a stretch of the window in registers while it runs down that list.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from tilegrad import _lang as tl
-from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node
 from tilegrad._kernels.machine import Machine, power_of_two_below
+from tilegrad._kernels.sparse.passes import SparsePass, SparseWeightGrad, kernel_name
 from tilegrad._kernels.views import View
-
-
-@dataclass(frozen=True)
-class SparsePass(ops.Op):
-    """The inputs are the gradient and the dense operand. Windows are neither padded nor dilated.
-
-    If the terms are `rare`, the kernel is that of `sparse_rare`.
-    """
-
-    window: ops.Window
-    rare: bool
-
-
-@dataclass(frozen=True)
-class SparseInputGrad(SparsePass):
-    pass
-
-
-@dataclass(frozen=True)
-class SparseWeightGrad(SparsePass):
-    pass
 
 
 class _Terms:
@@ -87,12 +59,13 @@ class _Terms:
                     tl.store(out.buffer, target + step, total.get())
 
 
-def sparse_kernel(
+def listed_kernel(
     node: Node, gradient: View, dense: View, out: View, machine: Machine
 ) -> tl.Kernel:
     """A task owns one image of dx, or the weights of a few output channels."""
-    assert isinstance(node.op, SparsePass)
-    window, (images, outputs, _, width) = node.op.window, node.inputs[0].shape
+    op = node.op
+    assert isinstance(op, SparsePass)
+    window, (images, outputs, _, width) = op.window, node.inputs[0].shape
     pixels, run = math.prod(window.positions), window.size[1] * node.shape[1]
     of_weights = isinstance(node.op, SparseWeightGrad)
     owned = (
@@ -102,14 +75,12 @@ def sparse_kernel(
     )
 
     def corner(view: View, image: tl.Index, pixel: tl.Index) -> tl.Index:
-        p, q = divmod(pixel, width)
-        return view.locate((image, 0, p * window.stride[0], q * window.stride[1]))
+        return op.corner(view, image, *divmod(pixel, width))
 
     def factor(image: tl.Index, k: tl.Index, pixel: tl.Index) -> tl.Value:
         return tl.load(gradient.buffer, gradient.locate((image, k, *divmod(pixel, width))))
 
-    name = f"sparse_{'weight' if of_weights else 'input'}_grad_{'x'.join(map(str, node.shape))}"
-    with tl.kernel(name, node.shape[0] // owned) as kernel:
+    with tl.kernel(kernel_name("sparse", node), node.shape[0] // owned) as kernel:
         terms = _Terms(pixels if of_weights else outputs, dense, window.size[0], run, machine)
         first, size = tl.group_index() * owned, node.size // node.shape[0]
         lanes = math.gcd(size, machine.lanes)

@@ -1,0 +1,1 @@
+"""Convolution's backward passes for a gradient that is mostly zeros."""
