@@ -116,11 +116,11 @@ class Allocation:
 class Device(ABC):
     """The half of a back end that runs code. Its work happens in the order it was asked for.
 
-    `capacity` is its memory in bytes, if that is known.
+    `capacity` is its memory in bytes, if that is known. Up to `pool_bytes` of freed memory are kept
+    for reuse, since a GPU's driver stalls to allocate and to free.
     Threads share scratch and replays, so each holds `lock` while it binds and runs a program.
     """
 
-    POOL_BYTES = 256 << 20
     ALIGNMENT = 256
     """Kernels can read memory that starts at a multiple of so many bytes."""
 
@@ -128,6 +128,7 @@ class Device(ABC):
         self.name, self.target = name, target
         self.description = ""
         self.capacity: int | None = None
+        self.pool_bytes = 32 << 20
         self._pool: defaultdict[int, list[Any]] = defaultdict(list)
         self._pooled = 0
         self._new_lock()
@@ -147,12 +148,12 @@ class Device(ABC):
                 f"a tensor of {nbytes:,} bytes is more than {self.name} can allocate at once "
                 f"({self.target.machine.largest_allocation:,}); use a smaller batch"
             )
-        if self._pooled > self.POOL_BYTES // 2:
+        if self._pooled > min(self.pool_bytes // 2, 512 << 20):
             self._empty_pool()
         return Allocation(self, self.reserve(nbytes), nbytes)
 
     def recycle(self, memory: Any, nbytes: int) -> None:
-        if self._pooled + nbytes > self.POOL_BYTES:
+        if self._pooled + nbytes > self.pool_bytes:
             self.release(memory)
         else:
             self._pool[nbytes].append(memory)

@@ -83,7 +83,6 @@ class CpuReplay(Replay):
 
 
 class CpuDevice(Device):
-    POOL_BYTES = 32 << 20
     ALIGNMENT = 1
 
     def __init__(self) -> None:

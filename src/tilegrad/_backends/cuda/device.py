@@ -29,7 +29,6 @@ class CudaDevice(Device):
     """TILEGRAD_CUDA=mma holds a Hopper card to the kernels of older ones."""
 
     target: CudaTarget
-    POOL_BYTES = 1 << 30
     DRIVER_BYTES = 512 << 20  # About what a context takes for itself.
 
     def __init__(self, name: str, handle: Any) -> None:
@@ -48,6 +47,7 @@ class CudaDevice(Device):
         checked(cu.cuCtxSetCurrent(self.context))
         self.stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
         self.capacity = int(checked(cu.cuDeviceTotalMem(handle))) - self.DRIVER_BYTES
+        self.pool_bytes = self.capacity // 8
         self._loaded: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
 
     def enter(self) -> Any:

@@ -85,20 +85,26 @@ class _Program:
         self.built, self.key, self.saved = built, key, saved
 
 
+def _keep_for_good(*things: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(things))
+
+
 class OpenClDevice(Device):
     target: OpenClTarget
 
     def __init__(self, name: str, handle: Any) -> None:
         super().__init__(name, OpenClTarget(machine_of(handle)))
         self.handle, self.capacity = handle, handle.global_mem_size
+        self.pool_bytes = self.capacity // 16  # An integrated GPU's memory is the host's too.
         self.context = cl.Context([handle])
         self._queue, self._is_forked = cl.CommandQueue(self.context), False
         self._programs: weakref.WeakValueDictionary[str, _Program] = weakref.WeakValueDictionary()
         self._queued, self._milestone = 0, None
         self._uploads: list[Any] = []
+        self._handed_out: weakref.WeakSet[_Memory | Replay] = weakref.WeakSet()
         atexit.register(self._abandon)
         if sys.platform != "win32":
-            os.register_at_fork(after_in_child=lambda: setattr(self, "_is_forked", True))
+            os.register_at_fork(after_in_child=self._disown)
 
     @property
     def queue(self) -> Any:
@@ -109,24 +115,29 @@ class OpenClDevice(Device):
             )
         return self._queue
 
+    def _disown(self) -> None:
+        """What a forked child releases, NVIDIA's driver takes away from its parent."""
+        self._is_forked = True
+        _keep_for_good(self, *self._handed_out, *self._programs.values())
+
     def _abandon(self) -> None:
         """Some drivers crash if work is running or programs are released as the process ends."""
-        if not self._is_forked:
-            with contextlib.suppress(cl.Error):
-                self.synchronize()
-        kept = [self.context, self._queue, *self._programs.values()]
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
+        with contextlib.suppress(cl.Error, DeviceError):
+            self.synchronize()
+        _keep_for_good(self.context, self._queue, *self._programs.values())
 
     def driver(self) -> str:
         return f"{self.handle.platform.version.strip()}, driver {self.handle.driver_version}"
 
     def reserve(self, nbytes: int) -> _Memory:
         try:
-            return _Memory(cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes))
+            memory = _Memory(cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, nbytes))
         except cl.Error as error:
             raise DeviceError(
                 f"{self.name} has no room for {nbytes:,} more bytes; use a smaller batch"
             ) from error
+        self._handed_out.add(memory)
+        return memory
 
     def upload(self, memory: _Memory, data: np.ndarray[Any, Any]) -> None:
         """Small data, such as a learning rate, is copied so that the host need not wait."""
@@ -163,6 +174,7 @@ class OpenClDevice(Device):
             warnings.simplefilter("ignore", cl.CompilerWarning)
             programs = dict(zip(sources, pool.map(self._program, sources), strict=True))
         replay = OpenClReplay(self, steps, [programs[step.source] for step in steps])
+        self._handed_out.add(replay)
         for name in [each for each in list(linecache.cache) if "pyopencl invoker" in each]:
             linecache.cache.pop(name, None)  # PyOpenCL leaves some source there for each kernel.
         for program in programs.values():  # Some drivers have no binary until a kernel exists.
