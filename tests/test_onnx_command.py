@@ -12,6 +12,8 @@ from test_command_line import FORMAT_1, tilegrad
 
 __all__ = ["tilegrad"]
 
+ON_CPU = "--json", "--device", "cpu"  # A GPU would predict in bfloat16.
+
 
 def exported(tilegrad, run):
     described = tilegrad("export", run, "model.onnx", "--json").json["input"]
@@ -35,7 +37,7 @@ def test_pictures(tilegrad):
         picture = ImageOps.fit(picture, (width, height), Image.Resampling.BILINEAR)
         images.append(np.float32(picture).reshape(height, width, -1).transpose(2, 0, 1) / 255)
     (probabilities,) = session.run(["probabilities"], {"images": np.stack(images)})
-    assert_same(probabilities, metadata, tilegrad("predict", FORMAT_1, *paths, "--json").json)
+    assert_same(probabilities, metadata, tilegrad("predict", FORMAT_1, *paths, *ON_CPU).json)
 
 
 @pytest.mark.slow
@@ -59,7 +61,7 @@ def test_tables(label, tilegrad):
     )
     features = np.float32([[feature(row, name) for name in names] for row in rows])
     (outputs,) = session.run(None, {"features": features})
-    predictions = tilegrad("predict", "run", "t.csv", "--json").json
+    predictions = tilegrad("predict", "run", "t.csv", *ON_CPU).json
     if label == "kind":
         assert_same(outputs, metadata, predictions)
     else:
@@ -76,4 +78,5 @@ def test_texts_of_any_length(tilegrad):
     texts = "Fine", "a poor odd day", "night day a a fine poor day"
     tokens = [np.array([places.get(word, 0) for word in text.lower().split()]) for text in texts]
     probabilities = np.concatenate([session.run(None, {"tokens": each})[0] for each in tokens])
-    assert_same(probabilities, metadata, tilegrad("predict", "run", *texts, "--json").json)
+    predictions = tilegrad("predict", "run", *texts, *ON_CPU).json
+    assert_same(probabilities, metadata, predictions)
