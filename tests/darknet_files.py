@@ -79,7 +79,7 @@ def weights_bytes(values, version=(0, 2, 0), counter="q"):
 
 
 def random_values(cfg):
-    count = sum(layer.values for layer in describe(cfg).layers)
+    count = sum(layer.weight_count for layer in describe(cfg).layers)
     return np.random.default_rng(0).uniform(0.1, 1, count).astype(np.float32)
 
 

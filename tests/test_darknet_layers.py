@@ -144,7 +144,7 @@ def test_activations():
 def test_public_networks_have_darknets_shapes_and_sizes(name):
     layers = describe(material(f"cfg/{name}.cfg")).layers
     _, *rows, size = material(f"cfg/{name}.txt").read_text().strip().splitlines()
-    assert 20 + 4 * sum(layer.values for layer in layers) == int(size.split()[-1])
+    assert 20 + 4 * sum(layer.weight_count for layer in layers) == int(size.split()[-1])
     rows = [row for row in rows if row.split()[0].isdecimal()]
     for layer, row in zip(layers, rows, strict=True):
         if found := re.search(r"-> *(\d+) x *(\d+) x *(\d+)", row):
@@ -201,6 +201,7 @@ def test_three_updates_give_darknets_weights(changes, device, tmp_path):
         ("burn_in=10 policy=poly max_batches=20", {5: 0.5**4, 10: 0.5**4, 15: 0.25**4, 20: 0}),
         ("policy=step step=10 scale=.5", {9: 1, 10: 0.5, 25: 0.25}),
         ("policy=steps steps=5,8 scales=10,.01", {4: 1, 5: 10, 8: 0.1}),
+        ("policy=steps steps=8,5 scales=10,.01", {5: 1, 8: 0.1}),
         ("policy=exp gamma=.5", {3: 0.125}),
         ("policy=sigmoid gamma=2 step=10", {10: 0.5, 11: sigmoid(-2), 10**6: 0}),
         ("policy=sgdr sgdr_cycle=4 learning_rate_min=0", {2: 0.5, 4: 0, 8: 0.5, 12: 0}),

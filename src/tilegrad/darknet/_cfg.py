@@ -114,11 +114,8 @@ class Section(Opaque):
         known = self._known.union(harmless)
         for key in self.entries:
             if key not in known:
-                hint = suggestion(key, known)
-                message = (
-                    f"{self.place(key)}: [{self.kind}] has no key {key!r}{hint}; it is ignored"
-                )
-                warnings.warn(message, stacklevel=2)
+                problem = f"[{self.kind}] has no key {key!r}{suggestion(key, known)}"
+                warnings.warn(f"{self.place(key)}: {problem}; it is ignored", stacklevel=2)
 
 
 def parse(text: str, origin: str) -> list[Section]:

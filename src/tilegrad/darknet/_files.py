@@ -25,12 +25,11 @@ def allocate(network: Network, weights: FilePath | None = None, *, partial: bool
             layer.allocate({})
         return "all layers start untrained"
     held = _weights.fill(network, Path(weights), partial=partial)
-    if not (
-        left := [layer.index for layer in network.layers if layer.stored and layer.index >= held]
-    ):
+    left = [layer.index for layer in network.layers if layer.stored and layer.index >= held]
+    if not left:
         return f"{weights} filled all layers"
-    filled = sum(layer.values for layer in network.layers if layer.index < held)
-    total = sum(layer.values for layer in network.layers)
+    filled = sum(layer.weight_count for layer in network.layers if layer.index < held)
+    total = sum(layer.weight_count for layer in network.layers)
     return (
         f"{weights} filled the layers before {held}, with {filled:,} of {total:,} values; "
         f"these start untrained: {', '.join(map(str, left))}"

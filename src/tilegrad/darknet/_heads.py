@@ -29,7 +29,7 @@ class Head(Layer):
         *("coord_scale", "mask_scale", "classfix", "sqrt", "nms_kind", "beta_nms", "yolo_point"),
     )
     anchors: tuple[tuple[float, float], ...]
-    stretch, is_activated, is_exclusive = 1.0, False, False
+    stretch, is_activated, has_softmax = 1.0, False, False
 
     def _read_anchors(self, section: Section, mask: Sequence[int]) -> None:
         section.require("anchors")
@@ -70,12 +70,11 @@ class Head(Layer):
 
         offsets = squash(found[:, :2]) * self.stretch - (self.stretch - 1) / 2
         centres = (np.stack([column, row], 1) + offsets) / grid
-        growth = (
-            (2 * found[:, 2:4]) ** 2 if self.is_activated else np.exp(found[:, 2:4].clip(max=80))
-        )
+        sides = found[:, 2:4]
+        growth = (2 * sides) ** 2 if self.is_activated else np.exp(sides.clip(max=80))
         sizes = growth * np.array(self.anchors)[anchor] / self._anchor_unit(grid, np.flip(image))
 
-        if self.is_exclusive:
+        if self.has_softmax:
             powers = np.exp(found[:, 5:] - found[:, 5:].max(1, keepdims=True))
             classes = powers / powers.sum(1, keepdims=True)
         else:
@@ -101,7 +100,7 @@ class Region(Head):
 
     def _read(self, section: Section, earlier: Sequence[Layer]) -> None:
         self._read_anchors(section, ())
-        self.is_exclusive = section.flag("softmax")
+        self.has_softmax = section.flag("softmax")
 
     def _anchor_unit(self, grid: Array, image: Array) -> Array:
         return grid

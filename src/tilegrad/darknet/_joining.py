@@ -57,6 +57,7 @@ def _fitted(source: Tensor, shape: Sequence[int]) -> Tensor:
 class Shortcut(Layer):
     """Adds to the previous layer's output, whose shape it keeps."""
 
+    keeps_vectors: ClassVar = True
     unsupported: ClassVar = {"weights_type": "none", "alpha": 1, "beta": 1}
     harmless: ClassVar = ("weights_normalization", "weights_normalizion")
 
@@ -69,7 +70,6 @@ class Shortcut(Layer):
                 pair = _described([source, earlier[-1]])
                 raise section.error(f"adds images of unequal proportions: {pair}", "from")
         self.sources += tuple(source.index for source in sources)
-        self.is_vector = earlier[-1].is_vector
 
     def forward(self, x: Tensor, *others: Tensor) -> Tensor:
         for other in others:

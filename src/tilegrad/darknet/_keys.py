@@ -2,8 +2,8 @@
 
 from tilegrad.darknet._cfg import Section
 
-UNSUPPORTED = {"dontload": 0, "dontloadscales": 0, "dontsave": 0, "numload": 0}
-HARMLESS = ("stopbackward", "smooth", "truth")
+UNSUPPORTED_IN_LAYERS = {"dontload": 0, "dontloadscales": 0, "dontsave": 0, "numload": 0}
+HARMLESS_IN_LAYERS = ("stopbackward", "smooth", "truth")
 
 AUGMENTATION: dict[str, float | str] = {
     **dict.fromkeys(("min_crop", "max_crop", "min_ratio", "max_ratio"), ""),
@@ -26,14 +26,14 @@ _UNTRAINABLE_LAYER = {
 }
 _UNTRAINABLE_COST: dict[str, float | str] = {"type": "sse", "ratio": 0, "noobj": 1, "thresh": 0}
 
-NET = (
+KNOWN_IN_NET = (
     *("inputs", "batch", "subdivisions", "learning_rate", "momentum", "decay", "max_batches"),
     *("policy", "burn_in", "power", "step", "steps", "scale", "scales", "gamma", "seq_scales"),
     *("learning_rate_min", "sgdr_cycle", "sgdr_mult", "label_smooth_eps", "flip", "center"),
     *("B1", "B2", "eps", "notruth", "letter_box", "mosaic_bound", "resize_step", "loss_scale"),
     *("optimized_memory", "workspace_size_limit_MB", "use_cuda_graph", "max_chart_loss"),
     *("augment_speed", "sequential_subdivisions", "init_sequential_subdivisions"),
-    *("try_fix_nan", "contrastive_jit_flip", "contrastive_color"),
+    *("try_fix_nan", "contrastive_jit_flip", "contrastive_color", "show_receptive_field"),
     *AUGMENTATION,
     *_UNTRAINABLE_NET,
 )

@@ -22,11 +22,16 @@ class Layer(nn.Module):
 
     The constructor reads the section and works out shapes, and `allocate` makes the arrays.
     `forward` takes the output of each of the `sources`, as [batch, channels, height, width].
+    If the last layer `is_vector`, the network's output leaves out the height and width of one.
     """
 
     unsupported: ClassVar[Mapping[str, float | str]] = {}
     """Keys that Darknet would act on, with the values that switch them off."""
     harmless: ClassVar[Sequence[str]] = ()
+    """Keys that Darknet knows, and that change nothing here."""
+    width_key: ClassVar[str | None] = None
+    """The key that sets its number of channels, if one does."""
+    keeps_vectors: ClassVar[bool] = False
 
     def __init__(self, section: Section, earlier: Sequence["Layer"], shape: ImageShape) -> None:
         """`shape` is the previous layer's."""
@@ -35,7 +40,7 @@ class Layer(nn.Module):
         self.sources: tuple[int, ...] = (self.index - 1,)
         self.stored: Stored = ()
         self.operations = 0
-        self.is_vector = False
+        self.is_vector: bool = self.keeps_vectors and bool(earlier) and earlier[-1].is_vector
         self._read(section, earlier)
 
     def _read(self, section: Section, earlier: Sequence["Layer"]) -> None:
@@ -64,8 +69,7 @@ class Layer(nn.Module):
         return f"layer {self.index} ([{self.section.kind}] on line {self.section.line})"
 
     @property
-    def values(self) -> int:
-        """How many numbers it has in a .weights file."""
+    def weight_count(self) -> int:
         return sum(math.prod(shape) for _, shape in self.stored)
 
     def allocate(self, arrays: Mapping[str, Array]) -> None:

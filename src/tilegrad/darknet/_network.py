@@ -66,7 +66,7 @@ def _layer(section: Section, earlier: Sequence[Layer], shape: ImageShape) -> Lay
             f"is not a layer that tilegrad knows{_cfg.suggestion(section.kind, _KINDS)}; "
             f"it has {', '.join(_KINDS)}"
         )
-    section.refuse({**_keys.UNSUPPORTED, **kind.unsupported})
+    section.refuse({**_keys.UNSUPPORTED_IN_LAYERS, **kind.unsupported})
     layer = kind(section, earlier, shape)
     for source in layer.sources:
         if source >= 0 and isinstance(earlier[source], Head):
@@ -74,7 +74,9 @@ def _layer(section: Section, earlier: Sequence[Layer], shape: ImageShape) -> Lay
                 f"takes the output of {earlier[source].title}, which is not supported; "
                 "route from the layer before that one"
             )
-    section.warn_of_unknown_keys([*kind.harmless, *_keys.untrainable(section), *_keys.HARMLESS])
+    section.warn_of_unknown_keys(
+        [*kind.harmless, *_keys.untrainable(section), *_keys.HARMLESS_IN_LAYERS]
+    )
     return layer
 
 
@@ -84,14 +86,14 @@ def _layers(sections: Sequence[Section], shape: ImageShape) -> list[Layer]:
     for section in sections:
         layers.append(layer := _layer(section, layers, shape))
         shape = layer.shape
-        weights, outputs = weights + layer.values, outputs + math.prod(shape)
+        weights, outputs = weights + layer.weight_count, outputs + math.prod(shape)
         totals = ("weights", weights, MOST_WEIGHTS), ("values an image", outputs, MOST_OUTPUTS)
         for what, count, most in totals:
             if count > most:
                 raise section.error(
                     f"has an output of {spelled(shape)} and brings the network to {count:,} "
                     f"{what}, of at most {most:,}; check its sizes and those in [net]",
-                    getattr(layer, "width_key", None),
+                    layer.width_key,
                 )
     return layers
 
@@ -108,7 +110,7 @@ class Network(nn.Module):
         self.net, *sections = _cfg.parse(text, origin)
         self.net.refuse({"time_steps": 1})
         self.shape = _input_shape(self.net)
-        self.net.warn_of_unknown_keys(_keys.NET)
+        self.net.warn_of_unknown_keys(_keys.KNOWN_IN_NET)
         self.layers = nn.ModuleList(_layers(sections, self.shape))
 
     @property
@@ -126,7 +128,7 @@ class Network(nn.Module):
     def class_layers(self) -> list[Layer]:
         """The layers whose width follows from the number of classes."""
         ends = [head.index for head in self.heads] or [len(self.layers)]
-        wide = [layer for layer in self.layers if hasattr(layer, "width_key")]
+        wide = [layer for layer in self.layers if layer.width_key]
         return [found for end in ends for found in [x for x in wide if x.index < end][-1:]]
 
     def _outputs(self, x: Tensor, count: int) -> dict[int, Tensor]:

@@ -10,7 +10,7 @@ from tilegrad._tensor.core import read, result
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.darknet._cfg import LARGEST, Section
 from tilegrad.darknet._layer import Layer
-from tilegrad.darknet._weighted import LARGEST_WINDOW, positions, strides
+from tilegrad.darknet._windows import LARGEST_WINDOW, positions, strides
 from tilegrad.data._images import spelled
 
 
@@ -42,11 +42,11 @@ class AveragePool(Layer):
 
 
 class Dropout(Layer):
+    keeps_vectors: ClassVar = True
     harmless: ClassVar = ("dropblock_size_rel", "dropblock_size_abs")
 
     def _read(self, section: Section, earlier: Sequence[Layer]) -> None:
         self.probability = section.number("probability", 0.5, most=1)
-        self.is_vector = bool(earlier) and earlier[-1].is_vector
 
     def forward(self, x: Tensor) -> Tensor:
         return F.dropout(x, self.probability, self.training)
@@ -76,9 +76,10 @@ class Softmax(Layer):
 class Cost(Layer):
     """It acts only in training."""
 
+    keeps_vectors: ClassVar = True
+
     def _read(self, section: Section, earlier: Sequence[Layer]) -> None:
         self.scale = section.number("scale", 1)
-        self.is_vector = bool(earlier) and earlier[-1].is_vector
 
     def forward(self, x: Tensor) -> Tensor:
         return x

@@ -66,12 +66,10 @@ def check_takes_pictures(network: Network) -> None:
 def check_classes(network: Network, classes: Sequence[str]) -> None:
     if (outputs := network.layers[-1].shape[0]) != len(classes):
         layer = network.class_layers[0]
-        fix = f"set {layer.width_key}={len(classes)}" + " and add [avgpool]" * (
-            layer.shape[0] != outputs
-        )
+        pooling = "" if layer.shape[0] == outputs else " and add [avgpool]"
         raise layer.section.error(
             f"gives the network {outputs} classes, but the data has {len(classes)}: "
-            f"{listed(classes)}; {fix}",
+            f"{listed(classes)}; set {layer.width_key}={len(classes)}{pooling}",
             layer.width_key,
         )
 
@@ -100,14 +98,14 @@ def recipe(
     """The cfg's settings, with the user's choices. `epochs` fits the schedule to that length."""
     check_trainable(network)
     net, (size, subdivisions) = network.net, batching(network, batch_size)
-    to_an_epoch, planned = math.ceil(samples / size), net.integer("max_batches", 0, least=0)
+    per_epoch, planned = math.ceil(samples / size), net.integer("max_batches", 0, least=0)
     if epochs is None and not planned:
         raise net.error("sets no end to training; set max_batches, or give --epochs", "max_batches")
     if epochs is not None and epochs < 1:
         raise InputError(f"the number of epochs must be at least 1, not {epochs}")
     if lr is not None and not 0 < lr < math.inf:
         raise InputError(f"the learning rate must be a positive number, not {lr}")
-    updates = planned if epochs is None else epochs * to_an_epoch
+    updates = planned if epochs is None else epochs * per_epoch
     classes = max(2, network.layers[-1].shape[0])
     smoothing = net.number("label_smooth_eps", 0, most=0.5) * classes / (classes - 1)
     distortions = net.changed(_keys.AUGMENTATION)
@@ -126,7 +124,7 @@ def recipe(
             stacklevel=2,
         )
     return CfgRecipe(
-        epochs=math.ceil(updates / to_an_epoch),
+        epochs=math.ceil(updates / per_epoch),
         updates=updates,
         pace=(planned or updates) / updates,
         batch_size=size,

@@ -1,5 +1,6 @@
 """The learning rate that a cfg's [net] section sets for each update."""
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -40,7 +41,8 @@ def _policy(net: Section, power: float) -> Schedule:
             steps, scales = net.integers("steps"), net.numbers("scales")
             if len(scales) < len(steps) or min(scales) < 0:
                 raise net.error(f"must hold a factor for each of the {len(steps)} steps", "scales")
-            return lambda t: math.prod(x for at, x in zip(steps, scales, strict=False) if t >= at)
+            starts = list(itertools.accumulate(steps, max))  # Each waits for those before it.
+            return lambda t: math.prod(x for at, x in zip(starts, scales, strict=False) if t >= at)
         case "exp":
             base = net.number("gamma", 1, most=1)
             return lambda t: math.pow(base, t)

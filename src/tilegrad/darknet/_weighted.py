@@ -10,9 +10,7 @@ from tilegrad._tensor.tensor import Tensor
 from tilegrad.darknet._activations import ACTIVATIONS
 from tilegrad.darknet._cfg import Section
 from tilegrad.darknet._layer import Layer, Stored
-from tilegrad.data._images import spelled
-
-LARGEST_WINDOW = 255
+from tilegrad.darknet._windows import LARGEST_WINDOW, positions, strides
 
 
 def _normalisation(channels: int) -> Stored:
@@ -22,23 +20,6 @@ def _normalisation(channels: int) -> Stored:
 def _normalised(layer: Layer, x: Tensor) -> Tensor:
     statistics = layer.running_mean, layer.running_var
     return F.batch_norm(x, *statistics, layer.scale, layer.bias, layer.training)
-
-
-def strides(section: Section) -> tuple[int, int]:
-    stride = section.integer("stride", 1, most=LARGEST_WINDOW)
-    rows, columns = (section.integer(f"stride_{x}", stride, most=LARGEST_WINDOW) for x in "yx")
-    return rows, columns
-
-
-def positions(layer: Layer, reach: int, padding: int, stride: tuple[int, int]) -> tuple[int, int]:
-    """How often a window fits along each side, to which `padding` is added in all."""
-    height, width = (side + padding - reach for side in layer.shape[1:])
-    if min(height, width) < 0:
-        raise layer.section.error(
-            f"has a window of {reach} pixels, more than its input of {spelled(layer.shape[1:])} "
-            "with padding; raise width and height in [net], or use a smaller size"
-        )
-    return height // stride[0] + 1, width // stride[1] + 1
 
 
 class Convolutional(Layer):
@@ -103,9 +84,10 @@ class Connected(Layer):
 class BatchNorm(Layer):
     """Only AlexeyAB's files hold its bias."""
 
+    keeps_vectors: ClassVar = True
+
     def _read(self, section: Section, earlier: Sequence[Layer]) -> None:
         self.stored = ("bias", self.shape[:1]), *_normalisation(self.shape[0])
-        self.is_vector = bool(earlier) and earlier[-1].is_vector
 
     def forward(self, x: Tensor) -> Tensor:
         return _normalised(self, x)

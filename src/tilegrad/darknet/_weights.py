@@ -68,7 +68,9 @@ def _other_classes(network: Network, surplus: int) -> str | None:
     widths = [len(head.anchors) for head in network.heads] or [1]
     if len(layers) != len(widths):
         return None
-    each = sum(x.values // x.shape[0] * width for x, width in zip(layers, widths, strict=True))
+    each = sum(
+        x.weight_count // x.shape[0] * width for x, width in zip(layers, widths, strict=True)
+    )
     more, rest = divmod(surplus, _FLOAT.itemsize * each)
     classes = network.heads[0].classes if network.heads else layers[0].shape[0]
     if rest or classes + more < 1:
