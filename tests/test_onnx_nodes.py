@@ -126,6 +126,8 @@ def test_valid_windows_have_no_padding():
         ("InstanceNormalization", [IMAGE, [1], [0]], {}, "1 channels cannot take"),
         ("BatchNormalization", [IMAGE, [1], [0], [0], [1]], {}, "1 channels cannot take"),
         ("Gemm", [[[1]], [[1]], [1, 2]], {}, "cannot expand"),
+        ("Expand", [[1], np.array([-1])], {}, "is not a shape"),
+        ("Reshape", [IMAGE, [2, 9]], {}, "is not a shape"),
         ("Flatten", [IMAGE], {"axis": 5}, "at axis 5"),
         ("Tile", [IMAGE, np.array([2])], {}, "one count for each axis"),
         ("Resize", [IMAGE, None, [2, 2]], {}, "for each of 4 axes"),

@@ -56,6 +56,8 @@ class Scope:
         """An operator's result: folded, or computed now, or left in the trace."""
         if x in self.known:
             return x
+        if not all(isinstance(size, int) and size >= 0 for size in x.shape):
+            raise ValueError(f"{list(x.shape)} is not a shape: sizes are integers from 0 up")
         nodes = ancestry([x]) if from_known else []
         if nodes and all(
             n.size <= MOST_FOLDED and (n.data is None or n in self.known) for n in nodes

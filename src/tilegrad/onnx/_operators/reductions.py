@@ -57,7 +57,7 @@ def _max(x: Node, axes: Axes) -> Node:
 
 def arg_max(x: Node, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Node:
     axis = axis_of(axis, x.shape)
-    place = shapes.reduce("argmax", flipped(detach(x), [axis] * select_last_index), [axis])
+    place = shapes.reduce("argmax", flipped(detach(x), [axis] if select_last_index else []), [axis])
     place = cast(x.shape[axis] - 1 - place if select_last_index else place, DType.int64)
     return place if keepdims else _without(place, [axis])
 
