@@ -86,6 +86,11 @@ def test_a_bad_cfg_is_refused_before_any_allocation(layers, message, tmp_path, m
         tg.darknet.load(layers_cfg(tmp_path, layers))
 
 
+def test_an_input_size_in_capitals_is_named(tmp_path):
+    with pytest.raises(ValueError, match="line 2: Inputs=5 must be in lower case"):
+        tg.darknet.load(write_cfg(tmp_path, "[net]\nInputs=5\n[softmax]"))
+
+
 def test_an_absurd_input_is_refused(tmp_path):
     with pytest.raises(ValueError, match="line 4: width=900000 makes an input"):
         tg.darknet.load(layers_cfg(tmp_path, "[avgpool]", (3, 80000, 900000)))

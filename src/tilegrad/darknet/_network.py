@@ -45,7 +45,8 @@ class Header(NamedTuple):
 
 def _input_shape(net: Section) -> ImageShape:
     keys = "channels", "height", "width"
-    if "inputs" in net.entries and not any(key in net.entries for key in keys):
+    if {*map(str.lower, net.entries)} & {"inputs", *keys} == {"inputs"}:
+        net.require("inputs")
         shape, largest = (net.integer("inputs", 1), 1, 1), "inputs"
     else:
         net.require(*keys)
