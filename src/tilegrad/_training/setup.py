@@ -27,7 +27,7 @@ from tilegrad.models._text import TextCNN
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """The choices of `tilegrad train` that decide what is learned. Checkpoints keep them by name."""
+    """The options of `tilegrad train` that decide the result. Checkpoints store these names."""
 
     model: str | None = None
     data: str | None = None
