@@ -209,6 +209,15 @@ def test_repeated_retracing_warns():
             scaled(ONE, scale)
 
 
+def test_a_global_that_only_shares_an_attributes_name_causes_no_new_trace():
+    script = {"sum": 0}
+    exec("def total(x): return x.sum()", script)
+    total = tg.compile(script["total"])
+    for script["sum"] in range(3):
+        assert total(ONE).item() == 1
+    assert total._count == 1
+
+
 def test_schedulers_and_settings_refuse_to_change_inside_a_trace():
     weight, optimizer, step = descent()
     schedule = optim.lr_scheduler.StepLR(optimizer, 1)

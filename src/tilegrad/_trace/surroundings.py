@@ -5,6 +5,7 @@ found there, and in the modules that it used. Methods, and the attributes of the
 Python modules, count if that code mentions their names. Anything else counts by identity.
 """
 
+import dis
 import enum
 import functools
 import sys
@@ -94,11 +95,18 @@ def fingerprint(thing: object, depth: int = _DEPTH) -> Any:
     return type(thing), tuple((name, fingerprint(each, depth - 1)) for name, each in parts)
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+            yield from _codes(constant)
+
+
+def _globals_read(code: types.CodeType) -> list[str]:
+    """Not all its names: `optimizer.step()` has nothing to do with a global that counts steps."""
+    loads = "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"
+    instructions = (x for each in _codes(code) for x in dis.get_instructions(each))
+    return list(dict.fromkeys(x.argval for x in instructions if x.opname in loads))
 
 
 def _contents(cell: types.CellType) -> object:
@@ -143,10 +151,10 @@ class Surroundings:
         elif isinstance(thing, Tracked):
             self._explore_tracked(thing)
         elif _is_users(thing):
-            self._mentioned.update(_names(thing.__code__))
+            self._mentioned.update(*(each.co_names for each in _codes(thing.__code__)))
             for cell in thing.__closure__ or ():
                 self.watch(lambda cell=cell: _contents(cell))  # type: ignore[misc]
-            for name in dict.fromkeys(_names(thing.__code__)):
+            for name in _globals_read(thing.__code__):
                 if name in thing.__globals__:
                     self.watch(lambda name=name: thing.__globals__.get(name))  # type: ignore[misc]
         elif depth:
