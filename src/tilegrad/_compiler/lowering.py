@@ -46,9 +46,11 @@ class Lowering:
         self.views: dict[Node, View] = {}
         read = {x for group in groups for x in group.reads}
         writes = [(group, write) for group in groups for write in group.writes]
+        unread = {w.target for _, w in writes if w.target not in read and w.value not in read}
         for node in read | {write.target for _, write in writes}:
             if isinstance(node.op, ops.Input):
-                self.views[node] = self._new_view(node, "input")
+                streamed = node in unread and node.nbytes >= self.machine.local_bytes // 4
+                self.views[node] = self._new_view(node, "input", streamed=streamed)
         self.views |= {node: self._new_view(node, "output") for node in outputs}
         # A new value of a cell is read from the cell itself, unless its layout was counted on.
         operands = operand_bases(group.head for group in groups if group.head)
@@ -63,9 +65,10 @@ class Lowering:
                 self.views[head] = self.views[head.inputs[0]]
                 self.messages += [self.views[head].buffer] * isinstance(head.op, ops.Send)
 
-    def _new_view(self, node: Node, name: str) -> View:
+    def _new_view(self, node: Node, name: str, *, streamed: bool = False) -> View:
         check_size(node.shape, node.size)
-        return View(tl.Buffer(node.dtype, node.size, name), self.layouts.dense(node).strides)
+        buffer = tl.Buffer(node.dtype, node.size, name, streamed=streamed)
+        return View(buffer, self.layouts.dense(node).strides)
 
     def kernels(self, group: Group, steady: Collection[tl.Buffer] = ()) -> list[tl.Kernel]:
         """Work on `steady` buffers alone is free, since it is not repeated."""

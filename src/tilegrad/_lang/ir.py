@@ -54,13 +54,15 @@ class Buffer:
     """`size` elements of memory. A kernel takes the global buffers that it uses as arguments.
 
     A local buffer lies `local_at` bytes into the memory that a group of threads shares: on a GPU
-    its fast local memory, on a CPU the running thread's scratch.
+    its fast local memory, on a CPU the running thread's scratch. One that is `streamed` starts at
+    a cache line and will not be read soon, so its stores may pass the caches by.
     """
 
     dtype: DType
     size: int
     name: str
     local_at: int | None = None
+    streamed: bool = False
 
     @cached_property
     def nbytes(self) -> int:

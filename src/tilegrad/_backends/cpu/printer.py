@@ -1,6 +1,7 @@
 """Prints a kernel as LLVM IR, with the entry `void task(ptr buffers, i64 group, ptr scratch)`."""
 
 import itertools
+import math
 import struct
 
 import numpy as np
@@ -75,6 +76,9 @@ class LlvmPrinter:
     def source(self) -> str:
         kernel, pointers = self.kernel, self.pointers
         self.block(kernel.body)
+        if any(each.streamed for each in kernel.written):  # No weaker fence orders such stores.
+            self.line("fence seq_cst")
+            self.declarations.add("!0 = !{i32 1}")
         parameters = ", ".join(
             [*(f"ptr noalias {each}" for each in pointers.values()), "i64 %group"]
         )
@@ -210,7 +214,9 @@ class LlvmPrinter:
             change = "zext" if dtype is DType.bool else "trunc"
             value = self.emit(f"{change} {self.typed(store.value)} to {stored}")
         address = self.address(store.buffer, store.offset)
-        self.line(f"store {stored} {value}, ptr {address}, align {dtype.itemsize}")
+        whole_lines = math.gcd(lanes, store.alignment) * dtype.itemsize % 64 == 0
+        manner = "64, !nontemporal !0" if store.buffer.streamed and whole_lines else dtype.itemsize
+        self.line(f"store {stored} {value}, ptr {address}, align {manner}")
 
     def upper_half(self, x: Register) -> str:
         """The bits of the nearest bfloat16, with ties to even, in the low half of 32."""
