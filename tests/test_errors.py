@@ -20,6 +20,11 @@ MISTAKES = """
     z(3)[::-1]                                    | ValueError   | use flip
     z(3)[z(1)]                                    | TypeError    | .long()
     z(3)[z(2).bool()]                             | IndexError   | mask of [2] ... [3]
+    z(2, 2)[[[0, 1], [1, 0]]]                     | TypeError    | ambiguous ... tuple
+    tg.Tensor(z(2, 3).shape)                      | TypeError    | (2, 3) ... tg.zeros(shape)
+    tg.exp(1.0)                                   | TypeError    | float ... tg.tensor
+    tg.randint(300, (2,), dtype=tg.uint8)         | OverflowError | 299
+    z(3).cuda('cpu')                              | ValueError   | .to(device)
     z(3).split([1, 1])                            | ValueError   | [1, 1] ... [3]
     z(3).item()                                   | ValueError   | [3] ... .tolist()
     z(3).long().mean()                            | TypeError    | .float()
@@ -63,6 +68,10 @@ MISTAKES = """
     nn.Sequential([nn.ReLU()])                    | TypeError    | must be a Module
     nn.Module()(1)                                | NotImplementedError | forward
     setattr(nn.Linear(1, 1), 'weight', z(1, 1))   | TypeError    | 'weight' must be a Parameter
+    nn.Linear(1, 1).register_buffer('bias', z(1)) | KeyError     | 'bias' exists
+    nn.ReLU().register_buffer('h', z(1, requires_grad=True)) | ValueError | 'h' ... .detach()
+    type('M', (nn.ReLU,), {'get_extra_state': 0})().state_dict() | NotImplementedError | buffers
+    F.batch_norm(z(2, 3), (x := z(2, 3))[0], x[1], training=True) | RuntimeError | view
     nn.init.xavier_normal_(z(3))                  | ValueError   | [3] ... bias
     F.fold(z(1, 4, 5), 3, 2)                      | ValueError   | channels * 4, 4] ... [1, 4, 5]
     F.pad(z(1, 2, 3), (3, 0), 'reflect')          | ValueError   | [1, 2, 3] ... at most 2

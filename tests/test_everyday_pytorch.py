@@ -34,7 +34,32 @@ def test_other_operations(expression):
     compare(expression, ARRAYS, "cpu")
 
 
-@table("mask.nonzero(), *n.nonzero(as_tuple=True), *row.sort(), row.cumsum(0)")
+@table("""
+    x[i[1], :, i], x[None, :, j[1, 0], None, i], T.cat([T.tensor([]), n]), n.roll(1, ())
+    n.any(dim=()), row.norm(None), row.flip(dims=[0]), T.permute(n, dims=(1, 0)), T.zeros(size=[2])
+    T.pow(100, row), T.sub(1, row), T.sum(input=row), T.div(n, 2, rounding_mode='floor')
+    T.outer(row, row), row.lerp(row * row, 0.75), row.lerp(row * 2, row.sigmoid())
+    T.ones(5).clamp(min=special.detach()), T.arange(np.int32(3)), T.Tensor(np.int64(0))
+    F.huber_loss(special[1:], special.new_zeros(4), 'none', 0.5)
+    F.scaled_dot_product_attention(x[0], x[1], y[0], is_causal=True)
+    F.scaled_dot_product_attention(x[0], x[1], y[0], mask[:, :5].tril(-1), scale=0.2)
+""")
+def test_corners(expression):
+    compare(expression, ARRAYS, "cpu")
+
+
+def test_logarithms_of_powers_are_whole():
+    assert tg.tensor(2.0 ** np.arange(-99, 99)).log2().tolist() == list(range(-99, 99))
+    assert tg.tensor(10.0 ** np.arange(-9, 11)).log10().tolist() == list(range(-9, 11))
+
+
+def test_tensors_of_one_element_count_as_numbers():
+    one = tg.ones(1, dtype=tg.long)
+    assert tg.tensor([one, one]).shape == (2,) and tg.arange(one).tolist() == [0]
+    assert 1 in one[None] and 2 not in one
+
+
+@table("*T.where(mask), mask.nonzero(), *n.nonzero(as_tuple=True), *row.sort(), row.cumsum(0)")
 def test_eager_operations(expression):
     compare(expression, ARRAYS, "cpu", eagerly)
 
@@ -76,6 +101,7 @@ def test_grad_modes():
         assert not tg.is_grad_enabled()
     with tg.inference_mode():
         assert not (nn.Parameter(tg.ones(1)) * 2).requires_grad
+    assert not tg.set_grad_enabled(False)(tg.is_grad_enabled)()
     assert not tg.inference_mode(tg.is_grad_enabled)() and tg.is_grad_enabled()
 
 
@@ -100,7 +126,7 @@ def test_hooks_change_inputs_and_outputs_until_they_are_removed(wrap):
     tg.zeros(2, pin_memory=True)
     tg.randn(2, generator=tg.Generator())
     x.sum().backward(create_graph=True)
-    x.div(2, rounding_mode='floor')
+    x.div(2, rounding_mode='trunc')
     nn.Embedding(2, 2, max_norm=1)
     nn.Linear(2, 2).register_forward_hook(print, prepend=True)
     nn.functional.interpolate(x[None], 4, antialias=True)

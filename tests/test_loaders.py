@@ -87,3 +87,10 @@ def test_rows_come_without_compiling_a_kernel_for_each(device):
 def test_mistakes_are_named(mistake, message):
     with pytest.raises((TypeError, ValueError), match=message):
         mistake()
+
+
+def test_a_loader_follows_a_data_set_that_grows():
+    samples = [0]
+    loader = DataLoader(samples, 2)
+    samples += [1, 2]
+    assert (len(loader), [batch.tolist() for batch in loader]) == (2, [[0, 1], [2]])

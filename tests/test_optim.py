@@ -249,6 +249,39 @@ def test_state_follows_a_model_to_another_device(device):
     assert model.weight.item() == -(1 + 1.5 + 1.75)
 
 
+def _warmed_up(library):
+    optimizer = library.optim.SGD([library.nn.Parameter(library.ones(1))], 0.1)
+    kinds = library.optim.lr_scheduler
+    phases = [
+        kinds.LinearLR(optimizer, 0.1, total_iters=3),
+        kinds.CosineAnnealingLR(optimizer, 4),
+        kinds.MultiStepLR(optimizer, [1.5, 2]),
+    ]
+    return kinds.SequentialLR(optimizer, phases, [2, 6])
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_schedules_take_turns_and_resume(torch, tmp_path):
+    ours, theirs = _warmed_up(tg), _warmed_up(torch)
+    for _ in range(10):
+        assert ours.get_last_lr() == pytest.approx(theirs.get_last_lr())
+        tg.save([ours.optimizer.state_dict(), ours.state_dict()], tmp_path / "saved")
+        ours, saved = _warmed_up(tg), tg.load(tmp_path / "saved")
+        ours.optimizer.load_state_dict(saved[0])
+        ours.load_state_dict(saved[1])
+        ours.step()
+        theirs.step()
+
+
+def test_a_plateau_lowers_the_rate_of_a_group_that_was_added():
+    optimizer = optim.SGD([nn.Parameter(tg.ones(1))], 1)
+    schedule = optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, min_lr=0.5)
+    optimizer.add_param_group({"params": [nn.Parameter(tg.ones(1))]})
+    schedule.step(1)
+    schedule.step(2)
+    assert schedule.get_last_lr() == [0.5, 0.5]
+
+
 def _load_other_shapes(weight):
     other = optim.Adam([nn.Parameter(tg.ones(3))])
     state = {
@@ -279,6 +312,7 @@ def _step_past_the_cycle(weight):
         (lambda w: optim.Adam([w], differentiable=True), "no gradient"),
         (lambda w: optim.Adam([w]).load_state_dict(optim.SGD([w]).state_dict()), "not Adam's"),
         (lambda w: optim.lr_scheduler.OneCycleLR(optim.Adagrad([w]), 1, 9), "cycle_momentum=False"),
+        (lambda w: type("Own", (optim.Optimizer,), {})([w], {}), "in place"),
         (_load_other_shapes, r"shape \[3\], not \[2\]"),
         (_step_past_the_cycle, "raise total_steps"),
     ],

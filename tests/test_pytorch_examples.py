@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-NAMES = "mnist", "resnet", "unet", "autoencoder"
+NAMES = "mnist", "resnet", "unet", "autoencoder", "gan", "transformer"
 TINY = "--samples", "40", "--batch-size", "8", "--width", "4", "--device", "cpu"
 
 
@@ -43,7 +43,9 @@ def losses(tmp_path, monkeypatch, capsys):
     "library", ["tilegrad", pytest.param("torch", marks=pytest.mark.exhaustive)]
 )
 def test_the_loss_falls(name, library, losses):
-    compiled = ["--compile"] if library == "tilegrad" and name in ("resnet", "unet") else []
+    compiled = (
+        ["--compile"] if library == "tilegrad" and name not in ("mnist", "autoencoder") else []
+    )
     found = losses(name, library, "--epochs", "3", *compiled)
     assert found[3] < found[1]
     if name == "resnet":

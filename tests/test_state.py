@@ -86,7 +86,7 @@ def test_a_view_of_a_temporary_can_be_written_to():
 def test_a_clone_keeps_its_value_while_data_follows_the_parameter():
     parameter = nn.Parameter(tg.ones(1))
     clone, data = parameter.data.clone(), parameter.data
-    parameter.data = tg.tensor([5.0])
+    parameter.data.fill_(5)
     assert (clone.item(), data.item(), parameter.item()) == (1, 5, 5)
     assert type(parameter + 1) is type(data) is tg.Tensor
 

@@ -1,6 +1,7 @@
 """Train neural networks on any CPU, OpenCL GPU or CUDA GPU."""
 
 import importlib
+from math import inf, pi
 from typing import TYPE_CHECKING, Any
 
 from tilegrad import blas, nn, optim
@@ -33,6 +34,7 @@ from tilegrad._tensor.factories import (
 )
 from tilegrad._tensor.files import load, save
 from tilegrad._tensor.functions import allclose, cat, equal, is_tensor, stack, where
+from tilegrad._tensor.functions import as_function as _function
 from tilegrad._tensor.grad_mode import (
     enable_grad,
     inference_mode,
@@ -41,7 +43,6 @@ from tilegrad._tensor.grad_mode import (
     set_grad_enabled,
 )
 from tilegrad._tensor.ragged import ragged
-from tilegrad._tensor.ragged import stepwise as _stepwise
 from tilegrad._tensor.seeds import Generator, manual_seed
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._trace.compiled import compile
@@ -59,94 +60,96 @@ bfloat16 = dtype.bfloat16
 float32 = float = dtype.float32
 
 # The methods that PyTorch also offers as functions.
-abs = Tensor.abs
-add = Tensor.add
-all = Tensor.all
-amax = Tensor.amax
-amin = Tensor.amin
-any = Tensor.any
-argmax = Tensor.argmax
-argmin = Tensor.argmin
-argsort = Tensor.argsort
-bmm = Tensor.bmm
-ceil = Tensor.ceil
-chunk = Tensor.chunk
-clamp = Tensor.clamp
-clip = Tensor.clip
-clone = Tensor.clone
-cos = Tensor.cos
-cumsum = Tensor.cumsum
-div = Tensor.div
-eq = Tensor.eq
-erf = Tensor.erf
-exp = Tensor.exp
-expm1 = Tensor.expm1
-flatten = Tensor.flatten
-flip = Tensor.flip
-floor = Tensor.floor
-gather = Tensor.gather
-ge = Tensor.ge
-gt = Tensor.gt
-index_select = Tensor.index_select
-isfinite = Tensor.isfinite
-isinf = Tensor.isinf
-isnan = Tensor.isnan
-le = Tensor.le
-log = Tensor.log
-log10 = Tensor.log10
-log1p = Tensor.log1p
-log2 = Tensor.log2
-log_softmax = Tensor.log_softmax
-logical_and = Tensor.logical_and
-logical_not = Tensor.logical_not
-logical_or = Tensor.logical_or
-logsumexp = Tensor.logsumexp
-lt = Tensor.lt
-matmul = Tensor.matmul
-max = Tensor.max
-maximum = Tensor.maximum
-mean = Tensor.mean
-min = Tensor.min
-minimum = Tensor.minimum
-mm = Tensor.mm
-mul = Tensor.mul
-multinomial = Tensor.multinomial
-ne = Tensor.ne
-neg = Tensor.neg
-nonzero = Tensor.nonzero
-norm = Tensor.norm
-numel = Tensor.numel
-permute = Tensor.permute
-pow = Tensor.pow
-prod = Tensor.prod
-reciprocal = Tensor.reciprocal
-relu = _stepwise(Tensor.relu)
-repeat_interleave = Tensor.repeat_interleave
-reshape = Tensor.reshape
-roll = Tensor.roll
-round = Tensor.round
-rsqrt = Tensor.rsqrt
-scatter = Tensor.scatter
-sigmoid = _stepwise(Tensor.sigmoid)
-sign = Tensor.sign
-sin = Tensor.sin
-softmax = Tensor.softmax
-sort = Tensor.sort
-split = Tensor.split
-sqrt = Tensor.sqrt
-square = Tensor.square
-squeeze = Tensor.squeeze
-std = Tensor.std
-sub = Tensor.sub
-sum = Tensor.sum
-tanh = _stepwise(Tensor.tanh)
-topk = Tensor.topk
-transpose = Tensor.transpose
-tril = Tensor.tril
-triu = Tensor.triu
-unbind = Tensor.unbind
-unsqueeze = Tensor.unsqueeze
-var = Tensor.var
+abs = _function(Tensor.abs)
+add = _function(Tensor.add, numbers=True)
+all = _function(Tensor.all)
+amax = _function(Tensor.amax)
+amin = _function(Tensor.amin)
+any = _function(Tensor.any)
+argmax = _function(Tensor.argmax)
+argmin = _function(Tensor.argmin)
+argsort = _function(Tensor.argsort)
+bmm = _function(Tensor.bmm)
+ceil = _function(Tensor.ceil)
+chunk = _function(Tensor.chunk)
+clamp = _function(Tensor.clamp)
+clip = _function(Tensor.clip)
+clone = _function(Tensor.clone)
+cos = _function(Tensor.cos)
+cumsum = _function(Tensor.cumsum)
+div = _function(Tensor.div, numbers=True)
+eq = _function(Tensor.eq)
+erf = _function(Tensor.erf)
+exp = _function(Tensor.exp)
+expm1 = _function(Tensor.expm1)
+flatten = _function(Tensor.flatten)
+flip = _function(Tensor.flip)
+floor = _function(Tensor.floor)
+gather = _function(Tensor.gather)
+ge = _function(Tensor.ge)
+gt = _function(Tensor.gt)
+index_select = _function(Tensor.index_select)
+isfinite = _function(Tensor.isfinite)
+isinf = _function(Tensor.isinf)
+isnan = _function(Tensor.isnan)
+le = _function(Tensor.le)
+lerp = _function(Tensor.lerp)
+log = _function(Tensor.log)
+log10 = _function(Tensor.log10)
+log1p = _function(Tensor.log1p)
+log2 = _function(Tensor.log2)
+log_softmax = _function(Tensor.log_softmax)
+logical_and = _function(Tensor.logical_and)
+logical_not = _function(Tensor.logical_not)
+logical_or = _function(Tensor.logical_or)
+logsumexp = _function(Tensor.logsumexp)
+lt = _function(Tensor.lt)
+matmul = _function(Tensor.matmul)
+max = _function(Tensor.max)
+maximum = _function(Tensor.maximum)
+mean = _function(Tensor.mean)
+min = _function(Tensor.min)
+minimum = _function(Tensor.minimum)
+mm = _function(Tensor.mm)
+mul = _function(Tensor.mul, numbers=True)
+multinomial = _function(Tensor.multinomial)
+ne = _function(Tensor.ne)
+neg = _function(Tensor.neg)
+nonzero = _function(Tensor.nonzero)
+norm = _function(Tensor.norm)
+numel = _function(Tensor.numel)
+outer = _function(Tensor.outer)
+permute = _function(Tensor.permute)
+pow = _function(Tensor.pow, numbers=True)
+prod = _function(Tensor.prod)
+reciprocal = _function(Tensor.reciprocal)
+relu = _function(Tensor.relu)
+repeat_interleave = _function(Tensor.repeat_interleave)
+reshape = _function(Tensor.reshape)
+roll = _function(Tensor.roll)
+round = _function(Tensor.round)
+rsqrt = _function(Tensor.rsqrt)
+scatter = _function(Tensor.scatter)
+sigmoid = _function(Tensor.sigmoid)
+sign = _function(Tensor.sign)
+sin = _function(Tensor.sin)
+softmax = _function(Tensor.softmax)
+sort = _function(Tensor.sort)
+split = _function(Tensor.split)
+sqrt = _function(Tensor.sqrt)
+square = _function(Tensor.square)
+squeeze = _function(Tensor.squeeze)
+std = _function(Tensor.std)
+sub = _function(Tensor.sub, numbers=True)
+sum = _function(Tensor.sum)
+tanh = _function(Tensor.tanh)
+topk = _function(Tensor.topk)
+transpose = _function(Tensor.transpose)
+tril = _function(Tensor.tril)
+triu = _function(Tensor.triu)
+unbind = _function(Tensor.unbind)
+unsqueeze = _function(Tensor.unsqueeze)
+var = _function(Tensor.var)
 
 __all__ = [
     "DeviceError",
@@ -208,6 +211,7 @@ __all__ = [
     "ge",
     "gt",
     "index_select",
+    "inf",
     "inference_mode",
     "int",
     "int32",
@@ -218,6 +222,7 @@ __all__ = [
     "isinf",
     "isnan",
     "le",
+    "lerp",
     "linspace",
     "load",
     "log",
@@ -252,7 +257,9 @@ __all__ = [
     "ones",
     "ones_like",
     "optim",
+    "outer",
     "permute",
+    "pi",
     "pow",
     "prod",
     "ragged",
@@ -304,6 +311,15 @@ __all__ = [
 ]
 
 
+_ABSENT = {
+    "amp autocast": 'for mixed precision, use tg.compile(precision="bfloat16")',
+    "float64 double float16 half": "use tg.float32 or tg.bfloat16",
+    "FloatTensor LongTensor": "use tg.tensor(data, dtype=...)",
+    "autograd": "call backward(), and read each leaf's grad",
+    "backends use_deterministic_algorithms": "results always repeat, so remove this setting",
+}
+
+
 def __getattr__(name: str) -> Any:
     if name in ("cuda", "darknet", "data", "distributed", "models", "onnx", "utils"):
         return importlib.import_module(f"tilegrad.{name}")
@@ -311,8 +327,5 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("tilegrad._training.fit").fit
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("tilegrad")
-    if name in ("amp", "autocast"):
-        raise AttributeError('for mixed precision, use tg.compile(precision="bfloat16")')
-    if name in ("float64", "double", "float16", "half"):
-        raise AttributeError(f"tensors cannot hold {name}; use tg.float32 or tg.bfloat16")
-    raise AttributeError(f"module 'tilegrad' has no attribute {name!r}")
+    advice = next((f"; {text}" for names, text in _ABSENT.items() if name in names.split()), "")
+    raise AttributeError(f"module 'tilegrad' has no attribute {name!r}{advice}")

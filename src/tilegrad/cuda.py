@@ -16,10 +16,6 @@ __all__ = [
 ]
 
 
-def _name(device: str | int | None) -> str:
-    return device if isinstance(device, str) else f"cuda:{device or 0}"
-
-
 def device_count() -> int:
     with contextlib.suppress(DeviceError):
         return len(registry.describe("cuda"))
@@ -31,11 +27,11 @@ def is_available() -> bool:
 
 
 def get_device_name(device: str | int | None = None) -> str:
-    return devices.named(_name(device)).description.partition(",")[0]
+    return devices.named(devices.cuda_name(device)).description.partition(",")[0]
 
 
 def synchronize(device: str | int | None = None) -> None:
-    devices.synchronize(_name(device))
+    devices.synchronize(devices.cuda_name(device))
 
 
 manual_seed = manual_seed_all = seeds.manual_seed  # All devices share one seed.

@@ -1,10 +1,21 @@
 """Arithmetic operators, products of matrices, and bounds."""
 
+import math
 from typing import TYPE_CHECKING
 
 from tilegrad._graph import layers
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, Operand, apply, cast, constant, result_type, where, widen
+from tilegrad._graph.node import (
+    Node,
+    Operand,
+    apply,
+    cast,
+    constant,
+    reshape,
+    result_type,
+    where,
+    widen,
+)
 from tilegrad._runtime import effects
 from tilegrad._tensor.core import Core, Other, read, result
 
@@ -21,11 +32,17 @@ def inverted(x: Node) -> Node:
 
 
 def clamped(x: Node, low: Operand | None, high: Operand | None) -> Node:
-    """An element that lies on a bound keeps its gradient, and NaN stays NaN."""
+    """An element that lies on a bound keeps its gradient, and NaN wins."""
     if low is None and high is None:
         raise ValueError("clamp needs a min, a max or both")
-    x = x if low is None else where(x < low, low, x)
-    return x if high is None else where(x > high, high, x)
+    x = x if low is None else where(_or_nan(x < low, low), low, x)
+    return x if high is None else where(_or_nan(x > high, high), high, x)
+
+
+def _or_nan(beyond: Node, bound: Operand) -> Node:
+    if isinstance(bound, Node):
+        return beyond | apply("ne", bound, bound)
+    return beyond | True if math.isnan(bound) else beyond
 
 
 def power(base: Operand, exponent: Operand) -> Node:
@@ -70,8 +87,16 @@ def _product(x: Node, factors: int) -> Node:
     return half * half * x if factors % 2 else half * half
 
 
-def _remainder(a: Operand, b: Operand) -> Node:
+def remainder(a: Operand, b: Operand) -> Node:
     return a - apply("floordiv", a, b) * b
+
+
+def between(start: Node, end: Node, weight: Operand) -> Node:
+    """Measured from the nearer end, so that the weights 0 and 1 give the ends exactly."""
+    near, far = start + (end - start) * weight, end - (end - start) * (1 - weight)
+    if isinstance(weight, Node):
+        return where(weight < 0.5, near, far)
+    return near if weight < 0.5 else far
 
 
 def _scaled(x: Operand, alpha: float) -> Operand:
@@ -88,8 +113,10 @@ class Arithmetic(Core):
     def mul(self, other: Other) -> "Tensor":
         return self._binary("mul", other)
 
-    def div(self, other: Other) -> "Tensor":
-        return self._binary("div", other)
+    def div(self, other: Other, *, rounding_mode: str | None = None) -> "Tensor":
+        if rounding_mode not in (None, "floor"):
+            raise ValueError(f"rounding_mode must be None or 'floor', not {rounding_mode!r}")
+        return self._binary("floordiv" if rounding_mode else "div", other)
 
     def pow(self, exponent: Other) -> "Tensor":
         return result(power(self._read(), self._operand(exponent)), self, exponent)
@@ -110,6 +137,15 @@ class Arithmetic(Core):
                 f"{list(self.shape)} and {list(other.shape)}; use matmul"
             )
         return self.matmul(other)
+
+    def outer(self, vec2: "Tensor") -> "Tensor":
+        a, b = self._read(), read(vec2)
+        if a.rank != 1 or b.rank != 1:
+            raise ValueError(f"outer takes two vectors, not {list(a.shape)} and {list(b.shape)}")
+        return result(reshape(a, (a.size, 1)) * b, self, vec2)
+
+    def lerp(self, end: "Tensor", weight: Other) -> "Tensor":
+        return result(between(self._read(), read(end), self._operand(weight)), self, end, weight)
 
     def neg(self) -> "Tensor":
         return self._unary("neg")
@@ -148,10 +184,10 @@ class Arithmetic(Core):
         return self._reflected("floordiv", other)
 
     def __mod__(self, other: Other) -> "Tensor":
-        return result(_remainder(self._read(), self._operand(other)), self, other)
+        return result(remainder(self._read(), self._operand(other)), self, other)
 
     def __rmod__(self, other: Other) -> "Tensor":
-        return result(_remainder(self._operand(other), self._read()), self, other)
+        return result(remainder(self._operand(other), self._read()), self, other)
 
     def __rpow__(self, base: Other) -> "Tensor":
         return result(power(self._operand(base), self._read()), self, base)

@@ -1,13 +1,13 @@
 """A tensor's gradient, and the backward pass that adds to it."""
 
-import weakref
 from typing import Any
 
 from tilegrad._graph import gradients, ops
 from tilegrad._graph.node import Node, cast, constant, detach
 from tilegrad._runtime import effects
-from tilegrad._runtime.cell import Cell, Changes
+from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.trace import active_trace
+from tilegrad._tensor import handles
 from tilegrad._tensor.base import TensorBase
 from tilegrad._tensor.grad_mode import enable_grad
 
@@ -27,28 +27,22 @@ class Autograd(TensorBase):
 
     @property
     def grad(self) -> Any:
-        """The gradient, or None. It follows later backward passes until it is set to None."""
+        """The gradient, or None. It follows later backward passes until it is assigned."""
         cell = self._gradient_cell()
-        if not effects.is_present(cell):
-            return None
-        handle = self._gradient_handle() if self._gradient_handle else None
-        if handle is None or handle._value is not cell:
-            handle = self._plain_class()._holding(cell)
-            self._gradient_handle = reference = weakref.ref(handle)
-            cell.on_clear = lambda: _freeze(reference())
-            Changes.note()
-        return handle
+        return handles.lend(self._plain_class(), cell, "grad") if effects.is_present(cell) else None
 
     @grad.setter
     def grad(self, gradient: "TensorBase | None") -> None:
         cell = self._gradient_cell()
         if gradient is None:
+            handles.recall(cell)
             effects.clear(cell)
         elif gradient._value.shape != cell.shape:
             raise ValueError(
                 f"a gradient of shape {list(gradient._value.shape)} does not fit {list(cell.shape)}"
             )
         elif gradient._value is not cell:
+            handles.recall(cell)
             effects.write({cell: gradient._read()})
 
     def backward(
@@ -61,6 +55,8 @@ class Autograd(TensorBase):
         for variable, part in gradients.backward(output, _seed(output, gradient)).items():
             assert isinstance(variable.op, ops.Variable)
             owner = variable.op.owner
+            if not owner.requires_grad:  # It was frozen after the forward pass.
+                continue
             before = totals.get(owner._gradient_cell()) or owner._read_gradient()
             totals[owner._gradient_cell()] = part if before is None else before + part
         effects.write(totals)
@@ -87,8 +83,3 @@ def _seed(output: Node, gradient: TensorBase | None) -> Node:
             f"a gradient of shape {list(gradient._value.shape)} does not fit {list(output.shape)}"
         )
     return cast(detach(gradient._read()), output.dtype)
-
-
-def _freeze(handle: TensorBase | None) -> None:
-    if handle is not None and isinstance(handle._value, Cell):
-        handle._value = handle._value.snapshot()

@@ -1,12 +1,11 @@
 """What a tensor is: a value or a cell, and how that is read and written."""
 
-import weakref
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from tilegrad._backends.interface import Device
 from tilegrad._graph import ops
-from tilegrad._graph.node import Node, cast, detach, expand
+from tilegrad._graph.node import Node, cast, detach, expand, with_derivative
 from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell, Changes
 from tilegrad._runtime.context import Context
@@ -28,7 +27,6 @@ class TensorBase:
     _is_variable = False
     _is_view = False
     _gradient: Cell | None = None
-    _gradient_handle: "weakref.ref[Any] | None" = None
 
     @classmethod
     def _holding(cls, value: Node | Cell, trace: Trace | None = None) -> Self:
@@ -60,16 +58,16 @@ class TensorBase:
                 "return it from the function instead"
             )
         node = effects.read(value) if isinstance(value, Cell) else value
-        wants_gradient = self._is_variable
         if trace and self._trace is None:
-            trace.guards[id(self), "read"] = lambda: (
-                self._value is value and self._is_variable == wants_gradient
-            )
+            trace.guards[id(self), "read"] = lambda: self._value is value
+            self._guard_requires_grad("found")
             if self._device.name != "cpu":
                 trace.pin(self._device)
         if not grad_enabled.get():
             return detach(node)
-        return Node(ops.Variable(self), (node,), node.shape, node.dtype) if wants_gradient else node
+        if self._is_variable:
+            return Node(ops.Variable(self), (node,), node.shape, node.dtype)
+        return node
 
     @property
     def _device(self) -> Device:
@@ -104,18 +102,28 @@ class TensorBase:
             Changes.note()
         return self._value
 
-    def _assign(self, node: Node) -> Self:
-        """The in-place update behind `copy_`, `add_` and the like."""
+    def _refuse_view(self) -> None:
         if self._is_view:
             raise RuntimeError(
-                "a view cannot be written to, since its base would not change; assign through "
-                "the base (x[i] = ...), or use the form without an underscore"
+                "a view cannot be written to, since its base would not change. To change the "
+                "base, write to it (x[i] = ..., parameter.data.mul_(2)); otherwise, clone the view"
             )
+
+    def _succeeded_by(self, node: Node) -> Node:
+        """`node` as this tensor's next value. Under no_grad, the gradient keeps its old way."""
+        value = self._value
+        node = expand(cast(node, value.dtype), value.shape)
+        if isinstance(value, Node) and value.tracked and not grad_enabled.get():
+            return with_derivative(node, [value], lambda gradient: [gradient])
+        return node
+
+    def _assign(self, node: Node) -> Self:
+        """The in-place update behind `copy_`, `add_` and the like."""
+        self._refuse_view()
         if self._is_variable and grad_enabled.get():
             raise RuntimeError("to change a tensor that requires grad in place, use tg.no_grad()")
-        value, trace = self._value, active_trace.get()
-        node = expand(cast(node, value.dtype), value.shape)
-        if isinstance(value, Cell) or (trace and self._trace is None):
+        node, trace = self._succeeded_by(node), active_trace.get()
+        if isinstance(self._value, Cell) or (trace and self._trace is None):
             effects.write({self._cell(): node})
         else:
             self._value = self._result(node, self._device)._value
@@ -131,15 +139,21 @@ class TensorBase:
             if self._gradient:
                 self._gradient.move(device)
 
+    def _guard_requires_grad(self, when: Literal["found", "left"]) -> None:
+        """A replay sets no flag, so each must be as the trace found it, and as it left it."""
+        if (trace := active_trace.get()) and self._trace is None:
+            key, wanted = (id(self), when), self._is_variable
+            if when == "left" or key not in trace.guards:
+                trace.guards[key] = lambda: self._is_variable == wanted
+
     @property
     def requires_grad(self) -> bool:
-        if (trace := active_trace.get()) and self._trace is None:
-            wanted = self._is_variable
-            trace.guards[id(self), "wanted"] = lambda: self._is_variable == wanted
+        self._guard_requires_grad("found")
         return self._is_variable or (isinstance(self._value, Node) and self._value.tracked)
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
+        self._guard_requires_grad("found")
         if isinstance(self._value, Node) and self._value.tracked:
             if not wanted:
                 raise RuntimeError("only a leaf can stop requiring grad; use .detach()")
@@ -148,3 +162,4 @@ class TensorBase:
         elif wanted != self._is_variable:
             self._is_variable = bool(wanted)
             Changes.note()
+        self._guard_requires_grad("left")

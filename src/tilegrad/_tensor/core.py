@@ -10,7 +10,7 @@ import numpy as np
 
 from tilegrad._backends.interface import Device
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, Operand, apply
+from tilegrad._graph.node import Node, Operand, apply, cast, constant
 from tilegrad._graph.ops import Shape
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.storage import Array, Storage, leaf
@@ -99,6 +99,13 @@ class Core(Autograd):
             return other
         return read(other)
 
+    def _as_own_type(self, other: object) -> Node:
+        """Values that are to be stored in this tensor."""
+        given = self._operand(other)
+        return (
+            cast(given, self.dtype) if isinstance(given, Node) else constant(given, (), self.dtype)
+        )
+
     def _unary(self, name: str) -> "Tensor":
         return result(apply(name, self._read()), self)
 
@@ -109,12 +116,16 @@ class Core(Autograd):
         return result(apply(name, self._operand(other), self._read()), self, other)
 
 
-def read(tensor: object) -> Node:
+def checked_tensor(tensor: object) -> TensorBase:
     if not isinstance(tensor, TensorBase):
         kind = type(tensor).__name__
         advice = "pool it over time first" if kind == "Ragged" else "make one with tg.tensor(data)"
         raise TypeError(f"expected a tensor, not {kind}; {advice}")
-    return tensor._read()
+    return tensor
+
+
+def read(tensor: object) -> Node:
+    return checked_tensor(tensor)._read()
 
 
 def floats(x: Node, what: str) -> Node:
@@ -156,8 +167,12 @@ def axes_of(dims: Dims, shape: Shape) -> list[int]:
     return axes if axes and shape else list(range(len(shape)))
 
 
-def integers(given: Sequence[Any]) -> Shape:
-    """Sizes or axes, given either one by one or as a single sequence."""
+def integers(given: Sequence[Any], by_keyword: Sizes | None = None) -> Shape:
+    """Sizes or axes, given one by one or as a single sequence."""
+    if by_keyword is not None:
+        if given:
+            raise TypeError("give sizes or dimensions either by position or by keyword")
+        given = [by_keyword]
     if len(given) == 1 and isinstance(given[0], Sequence):
         given = given[0]
     return tuple(map(operator.index, given))

@@ -36,6 +36,15 @@ def named(device: str) -> Device:
     return registry.device(device)
 
 
+def cuda_name(device: str | int | None) -> str:
+    """A CUDA device, given by its name or number, or else the first."""
+    if not isinstance(device, str):
+        return f"cuda:{device or 0}"
+    if not device.startswith("cuda"):
+        raise ValueError(f"{device!r} is not a CUDA device; use .to(device) or tg.synchronize")
+    return device
+
+
 def home(device: str | None) -> Device:
     """Where a new tensor goes. In a trace, one meant for the CPU follows the program."""
     chosen = named("cpu" if device is None else device)
@@ -61,7 +70,7 @@ def synchronize(device: str | None = None) -> None:
         context.raise_failed_check()
 
 
-def set_num_threads(threads: int) -> None:
+def set_num_threads(threads: int, /) -> None:
     """Set how many threads the `cpu` device uses. Results do not depend on it."""
     if operator.index(threads) < 1:
         raise ValueError(f"the number of threads must be at least 1, not {threads}")

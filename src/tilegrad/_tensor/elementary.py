@@ -3,12 +3,20 @@
 import math
 from typing import TYPE_CHECKING
 
-from tilegrad._graph.node import apply
+from tilegrad._graph.node import Node, apply, cast, detach, where, widen
 from tilegrad._tensor.arithmetic import power, rounded, signs
 from tilegrad._tensor.core import Core, result
 
 if TYPE_CHECKING:
     from tilegrad._tensor.tensor import Tensor
+
+
+def _logarithm(x: Node, base: int) -> Node:
+    """A result within rounding of a whole number becomes it, so that powers of `base` are exact."""
+    y = apply("log", widen(x)) / math.log(base)
+    gap = detach(rounded(y) - y)
+    y = where(apply("abs", gap) <= apply("abs", y) * 2**-23, y + gap, y)
+    return cast(y, x.dtype) if x.dtype.is_floating_point else y
 
 
 class Elementary(Core):
@@ -69,7 +77,7 @@ class Elementary(Core):
         return result(1 / self._read(), self)
 
     def log2(self) -> "Tensor":
-        return self.log() / math.log(2)
+        return result(_logarithm(self._read(), 2), self)
 
     def log10(self) -> "Tensor":
-        return self.log() / math.log(10)
+        return result(_logarithm(self._read(), 10), self)

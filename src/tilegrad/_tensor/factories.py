@@ -1,6 +1,7 @@
 """Functions that make tensors: from data, constant, counting or random."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack
 
@@ -48,6 +49,19 @@ def _shape(size: Sequence[Sizes]) -> Shape:
     return shape
 
 
+def _number(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic | Tensor) else value
+
+
+def _unwrapped(data: Any) -> Any:
+    """In a list, tensors of one element count as numbers, whatever their shape."""
+    if isinstance(data, Tensor) and data.numel() == 1:
+        return data.numpy().reshape(())
+    if isinstance(data, list | tuple) and data and isinstance(data[0], list | tuple | Tensor):
+        return [_unwrapped(each) for each in data]
+    return data
+
+
 def _like(other: Tensor, options: Options) -> Options:
     dtype, device = _dtype(options, other.dtype), options.get("device") or other.device
     return {**options, "dtype": dtype, "device": device}
@@ -59,7 +73,7 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
         options = _like(data, options)
         copied = data.detach().to(options["device"], options["dtype"], copy=True)
         return copied.requires_grad_(options.get("requires_grad", False))
-    array = np.asarray(data)
+    array = np.asarray(data := _unwrapped(data))
     dtype = _dtype(options, dtypes.from_numpy(array.dtype))
     if array.dtype != dtypes.to_numpy(dtype):
         array = np.asarray(data, dtypes.to_numpy(dtype))  # Python integers that overflow raise.
@@ -73,7 +87,7 @@ def as_tensor(data: Any, dtype: DType | None = None, device: str | None = None) 
     return tensor(data, dtype=dtype, device=device)
 
 
-def from_numpy(array: Array) -> Tensor:
+def from_numpy(array: Array, /) -> Tensor:
     """A copy: unlike in PyTorch, later changes to `array` do not show."""
     return tensor(array)
 
@@ -91,8 +105,7 @@ def from_dlpack(ext_tensor: Any, *, device: str | None = None, copy: bool | None
 
 
 def full(size: Sequence[int], fill_value: float, **options: Unpack[Options]) -> Tensor:
-    if isinstance(fill_value, np.generic | Tensor):
-        fill_value = fill_value.item()
+    fill_value = _number(fill_value)
     dtype, shape = _dtype(options, dtypes.of_scalar(fill_value)), _shape([size])
     if active_trace.get():
         return _made(constant(fill_value, shape, dtype), options)
@@ -100,17 +113,17 @@ def full(size: Sequence[int], fill_value: float, **options: Unpack[Options]) -> 
     return tensor(np.broadcast_to(value, shape), **options)
 
 
-def zeros(*size: Sizes, **options: Unpack[Options]) -> Tensor:
-    return full(_shape(size), 0.0, **options)
+def zeros(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]) -> Tensor:
+    return full(integers(sizes, size), 0.0, **options)
 
 
-def ones(*size: Sizes, **options: Unpack[Options]) -> Tensor:
-    return full(_shape(size), 1.0, **options)
+def ones(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]) -> Tensor:
+    return full(integers(sizes, size), 1.0, **options)
 
 
-def empty(*size: Sizes, **options: Unpack[Options]) -> Tensor:
+def empty(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]) -> Tensor:
     """Zeros, since no tensor ever shows stale memory."""
-    return zeros(*size, **options)
+    return zeros(*sizes, size=size, **options)
 
 
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
@@ -120,7 +133,7 @@ def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
 def arange(
     start: float, end: float | None = None, step: float = 1, **options: Unpack[Options]
 ) -> Tensor:
-    start, end = (0, start) if end is None else (start, end)
+    start, end, step = map(_number, (0, start, step) if end is None else (start, end, step))
     if step == 0 or (end - start) * step < 0:
         raise ValueError(f"steps of {step} do not lead from {start} to {end}")
     counts = np.arange(math.ceil((end - start) / step), dtype=np.result_type(start, end, step))
@@ -128,7 +141,7 @@ def arange(
 
 
 def linspace(start: float, end: float, steps: int, **options: Unpack[Options]) -> Tensor:
-    return tensor(np.linspace(start, end, steps), **options)
+    return tensor(np.linspace(_number(start), _number(end), steps), **options)
 
 
 def _drawn(size: Sequence[Sizes], options: Options, *, normal: bool) -> Tensor:
@@ -141,14 +154,14 @@ def _drawn(size: Sequence[Sizes], options: Options, *, normal: bool) -> Tensor:
     return _made(cast(values, dtype), options)
 
 
-def rand(*size: Sizes, **options: Unpack[Options]) -> Tensor:
+def rand(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]) -> Tensor:
     """Uniform in [0, 1)."""
-    return _drawn(size, options, normal=False)
+    return _drawn(integers(sizes, size), options, normal=False)
 
 
-def randn(*size: Sizes, **options: Unpack[Options]) -> Tensor:
+def randn(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]) -> Tensor:
     """Standard normal."""
-    return _drawn(size, options, normal=True)
+    return _drawn(integers(sizes, size), options, normal=True)
 
 
 def randint(
@@ -164,16 +177,19 @@ def randint(
         low, high = 0, low
     if size is None or not 0 < high - low <= 2**32:
         raise ValueError(f"randint needs a size, and 1 to 2**32 values from {low} to {high}")
+    dtype = _dtype(options, DType.int64)
+    for bound in low, high - 1:
+        number(bound, dtype)  # Raises if it does not fit.
     device, bits = home(options.get("device")), constant(0, (), DType.int64)
     for _ in range(2):
         part = effects.draw(_shape([size]), device) * 2**RANDOM_BITS
         bits = bits * 2**RANDOM_BITS + cast(part, DType.int64)
     values = bits - apply("floordiv", bits, int(high - low)) * int(high - low) + int(low)
-    return _made(cast(values, _dtype(options, DType.int64)), options)
+    return _made(cast(values, dtype), options)
 
 
 def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
-    return tensor(HostRandom.generator(generator).permutation(n), **options)
+    return tensor(HostRandom.generator(generator).permutation(operator.index(n)), **options)
 
 
 def full_like(input: Tensor, fill_value: float, **options: Unpack[Options]) -> Tensor:

@@ -1,11 +1,34 @@
-"""Functions of several tensors."""
+"""Functions of several tensors, and methods in the form of functions."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
+from tilegrad._graph import dtypes, shapes
 from tilegrad._graph import node as graph
-from tilegrad._graph import shapes
-from tilegrad._tensor.core import Other, axis_of, read, result
+from tilegrad._tensor.core import Other, axis_of, checked_tensor, read, result
+from tilegrad._tensor.devices import named
+from tilegrad._tensor.ragged import Ragged
 from tilegrad._tensor.tensor import Tensor
+
+P = ParamSpec("P")
+Result = TypeVar("Result")
+
+
+def as_function(
+    method: Callable[Concatenate[Any, P], Result], *, numbers: bool = False
+) -> Callable[Concatenate[Any, P], Result]:
+    """A method, with its tensor as the argument `input`. With `numbers`, that may be a number."""
+
+    @functools.wraps(method)
+    def function(input: Any, *args: P.args, **kwargs: P.kwargs) -> Any:
+        if numbers and isinstance(input, int | float):
+            input = Tensor._result(graph.constant(input, (), dtypes.of_scalar(input)), named("cpu"))
+        if isinstance(input, Ragged) and hasattr(input, method.__name__):
+            return getattr(input, method.__name__)(*args, **kwargs)
+        return method(checked_tensor(input), *args, **kwargs)
+
+    return function  # type: ignore[return-value]
 
 
 def _parts(tensors: Sequence[Tensor]) -> list[graph.Node]:
@@ -16,7 +39,9 @@ def _parts(tensors: Sequence[Tensor]) -> list[graph.Node]:
 
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     parts = _parts(tensors)
+    dtype = dtypes.promote(*(part.dtype for part in parts))
     parts = [part for part in parts if part.shape != (0,)] or parts  # It joins any shape.
+    parts = [graph.cast(part, dtype) for part in parts]
     return result(shapes.concat(parts, axis_of(dim, parts[0].shape, scalar=False)), *tensors)
 
 
@@ -30,7 +55,14 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return result(shapes.concat(parts, axis), *tensors)
 
 
-def where(condition: Tensor, input: Other, other: Other) -> Tensor:
+@overload
+def where(condition: Tensor) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: Tensor, input: Other, other: Other) -> Tensor: ...
+def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
+    """`input` where `condition` holds, and `other` elsewhere. Without them, the places."""
+    if input is None and other is None:
+        return condition.nonzero(as_tuple=True)
     chosen = graph.where(read(condition), condition._operand(input), condition._operand(other))
     return result(chosen, condition, input, other)
 
@@ -47,5 +79,5 @@ def allclose(
     return bool((close | (input.isnan() & other.isnan()) if equal_nan else close).all())
 
 
-def is_tensor(thing: object) -> bool:
+def is_tensor(thing: object, /) -> bool:
     return isinstance(thing, Tensor)

@@ -59,7 +59,7 @@ class enable_grad(_GradMode):
 
 
 class set_grad_enabled:
-    """Takes effect at once and, as a context manager, lasts for its block."""
+    """Takes effect at once and, as a context manager or decorator, only within it."""
 
     def __init__(self, mode: bool) -> None:
         self._earlier = grad_enabled.get()
@@ -70,6 +70,11 @@ class set_grad_enabled:
 
     def __exit__(self, *details: object) -> None:
         grad_enabled.set(self._earlier)
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        mode = enable_grad() if grad_enabled.get() else no_grad()
+        self.__exit__()
+        return mode(function)
 
 
 def inference_mode(mode: bool | Callable[..., Any] = True) -> Any:

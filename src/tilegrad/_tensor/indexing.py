@@ -7,7 +7,7 @@ import numpy as np
 
 from tilegrad._graph import shapes
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, cast, constant, reshape, where
+from tilegrad._graph.node import Node, constant, reshape, where
 from tilegrad._runtime.storage import Storage, leaf
 from tilegrad._tensor.core import Core, Other, axis_of, read, result
 from tilegrad._tensor.subscripts import Subscript, checked_indices, is_mask
@@ -47,12 +47,12 @@ class Indexing(Updates):
         subscript = Subscript(key, self.shape, self._device)
         node = subscript.copied(x := self._read()) or subscript.get(x)
         copies = any(indices.rank for indices in subscript.indices.values())
-        return result(node, self) if copies else self._view(node)
+        part = result(node, self) if copies else self._view(node)
+        part._is_subscript = True
+        return part
 
     def __setitem__(self, key: object, value: Other) -> None:
-        given = self._operand(value)
-        values = given if isinstance(given, Node) else constant(given, (), self.dtype)
-        values = cast(values, self.dtype)
+        values = self._as_own_type(value)
         fills = is_mask(key) and values.size == 1  # Then no shape depends on the mask's values.
         if fills and isinstance(key, Core) and key.shape == self.shape[: key.ndim]:
             mask = reshape(key._read(), key.shape + (1,) * (self.ndim - key.ndim))
@@ -82,23 +82,19 @@ class Indexing(Updates):
         """The inverse of `gather`. `src` is a tensor or one number."""
         x, axis = self._read(), axis_of(dim, self.shape, scalar=False)
         places = _places(x, axis, checked_indices(read(index), x.shape[axis], self._device))
-        given = self._operand(src)
-        values = given if isinstance(given, Node) else constant(given, (), self.dtype)
+        values = self._as_own_type(src)
         if values.rank:
             for each, size in enumerate(index.shape):
                 values = result(values, self, src).narrow(each, 0, size)._read()
         subscript = Subscript(result(places, self, index), (x.size,), self._device)
-        changed = subscript.set(reshape(x, [x.size]), cast(values, self.dtype))
+        changed = subscript.set(reshape(x, [x.size]), values)
         return result(reshape(changed, x.shape), self, index)
 
     def scatter_(self, dim: int, index: "Tensor", src: Other) -> Self:
         return self._update(lambda _: self.scatter(dim, index, src)._read())
 
     def masked_fill(self, mask: "Tensor", value: Other) -> "Tensor":
-        fill = self._operand(value)
-        if not isinstance(fill, Node):
-            fill = constant(fill, (), self.dtype)
-        return result(where(read(mask), cast(fill, self.dtype), self._read()), self, mask)
+        return result(where(read(mask), self._as_own_type(value), self._read()), self, mask)
 
     def masked_fill_(self, mask: "Tensor", value: Other) -> Self:
         return self._update(lambda _: self.masked_fill(mask, value)._read())

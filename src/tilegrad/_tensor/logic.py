@@ -46,6 +46,9 @@ class Logic(Core):
     def __ne__(self, other: Any) -> Any:
         return NotImplemented if other is None or isinstance(other, str) else self.ne(other)
 
+    def __contains__(self, element: Other) -> bool:
+        return bool(self.eq(element).any())
+
     def __hash__(self) -> int:
         return id(self)
 

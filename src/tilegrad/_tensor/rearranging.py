@@ -41,8 +41,9 @@ class Rearranging(Core):
     def repeat(self, *repeats: Sizes) -> "Tensor":
         return result(repeated(self._read(), integers(repeats)), self)
 
-    def flip(self, *dims: Sizes) -> "Tensor":
-        axes = axes_of(integers(dims), self.shape) if integers(dims) else []
+    def flip(self, *given: Sizes, dims: Sizes | None = None) -> "Tensor":
+        listed = integers(given, dims)
+        axes = axes_of(listed, self.shape) if listed else []
         return result(flipped(self._read(), axes), self)
 
     def tril(self, diagonal: int = 0) -> "Tensor":
@@ -58,8 +59,9 @@ class Rearranging(Core):
         return result(where(inside, self._read(), False), self)
 
     def roll(self, shifts: Sizes, dims: Sizes | None = None) -> "Tensor":
-        x = reshape(self._read(), [self.numel()]) if dims is None else self._read()
-        for shift, dim in zip(integers([shifts]), integers([dims or 0]), strict=True):
+        axes = () if dims is None else integers([dims])
+        x = self._read() if axes else reshape(self._read(), [self.numel()])
+        for shift, dim in zip(integers([shifts]), axes or [0], strict=True):
             size = x.shape[axis := axis_of(dim, x.shape, scalar=False)]
             cut = -shift % max(size, 1)
             parts = shapes.narrow(x, axis, cut, size - cut), shapes.narrow(x, axis, 0, cut)

@@ -146,11 +146,14 @@ class Reductions(Core):
         variance = _variance(self._read(), axes, unbiased, correction)
         return self._reduced(_root(variance, 2), axes, keepdim, _statistic_type(self.dtype))
 
-    def norm(self, p: float | str = "fro", dim: Dims = None, keepdim: bool = False) -> "Tensor":
+    def norm(
+        self, p: float | str | None = "fro", dim: Dims = None, keepdim: bool = False
+    ) -> "Tensor":
         if isinstance(p, str) and p != "fro":
             raise ValueError(f"the norm {p!r} is not supported; give a number or 'fro'")
         axes = axes_of(dim, self.shape)
-        norm = vector_norm(floats(self._read(), "a norm"), 2 if isinstance(p, str) else p, axes)
+        degree = 2 if p is None or isinstance(p, str) else p
+        norm = vector_norm(floats(self._read(), "a norm"), degree, axes)
         return self._reduced(norm, axes, keepdim, _statistic_type(self.dtype))
 
     def logsumexp(self, dim: Dims, keepdim: bool = False) -> "Tensor":
@@ -212,7 +215,7 @@ class Reductions(Core):
 
     def _counted(self, comparison: str, dim: Dims, keepdim: bool) -> "Tensor":
         """any: the count of nonzero elements is not zero. all: the count of zeros is zero."""
-        axes = axes_of(dim, self.shape)
+        axes = [] if dim in ((), []) else axes_of(dim, self.shape)
         count = shapes.reduce("sum", apply(comparison, self._read(), 0), axes)
         dtype = DType.uint8 if self.dtype is DType.uint8 else DType.bool
         return self._reduced(apply(comparison, count, 0), axes, keepdim, dtype)

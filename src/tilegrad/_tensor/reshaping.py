@@ -55,8 +55,8 @@ class Reshaping(Core):
         axis = axis_of(dim, (*self.shape, 1))
         return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
 
-    def permute(self, *dims: Sizes) -> "Tensor":
-        axes = [axis_of(dim, self.shape) for dim in integers(dims)]
+    def permute(self, *given: Sizes, dims: Sizes | None = None) -> "Tensor":
+        axes = [axis_of(dim, self.shape) for dim in integers(given, dims)]
         return self._view(shapes.permute(self._read(), axes))
 
     def transpose(self, dim0: int, dim1: int) -> "Tensor":

@@ -4,6 +4,7 @@ Integers, slices and None become one strided slice. Tensors of indices are then 
 index into the rows of a table, whose first axis is all the axes that they address.
 """
 
+import bisect
 import math
 import operator
 from collections.abc import Sequence
@@ -44,6 +45,11 @@ def is_mask(item: object) -> bool:
 
 def _items(key: object, shape: Shape) -> list[Any]:
     """The subscript's items, with the ellipsis spelled out."""
+    if isinstance(key, list) and any(isinstance(each, list | tuple | Core) for each in key):
+        raise TypeError(
+            "a list of lists or tensors is an ambiguous subscript; make it a tuple to index "
+            "several dimensions, or one tensor to index the first"
+        )
     items: list[Any] = list(key) if isinstance(key, tuple) else [key]
     items = [_listed(item) if isinstance(item, list | tuple | range) else item for item in items]
     if any(isinstance(item, bool) or (is_mask(item) and not item.ndim) for item in items):
@@ -131,10 +137,14 @@ class Subscript:
         return reshape(x, (math.prod(x.shape[:count]), *x.shape[count:]))
 
     def _placing(self, rows: Node) -> list[int]:
-        """Indexed axes that are neighbours leave their result in place; others put it first."""
-        first, last = min(self.indices), max(self.indices)
-        before = first if last - first < len(self.indices) else 0
-        axes = list(range(rows.rank + len(self.shape) - len(self.indices)))
+        """Indexed axes that are neighbours leave their result in place; others put it first.
+
+        A scalar tensor counts as an integer does: not at all.
+        """
+        plain = [axis for axis in range(len(self.shape)) if axis not in self.indices]
+        places = {bisect.bisect(plain, axis) for axis, x in self.indices.items() if x.rank}
+        before = places.pop() if len(places) == 1 else 0
+        axes = list(range(rows.rank + len(plain)))
         return axes[rows.rank :][:before] + axes[: rows.rank] + axes[rows.rank + before :]
 
     def _sliced(self, x: Node) -> Node:

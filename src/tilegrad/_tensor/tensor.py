@@ -15,9 +15,10 @@ from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.context import Context
 from tilegrad._runtime.storage import Storage, leaf
 from tilegrad._runtime.trace import active_trace
+from tilegrad._tensor import handles
 from tilegrad._tensor.arithmetic import Arithmetic
 from tilegrad._tensor.core import Sizes, checked_dtype, integers, result
-from tilegrad._tensor.devices import named
+from tilegrad._tensor.devices import cuda_name, named
 from tilegrad._tensor.elementary import Elementary
 from tilegrad._tensor.grad_mode import no_grad
 from tilegrad._tensor.indexing import Indexing
@@ -52,6 +53,10 @@ def _carried(x: Node, source: Device, target: Device) -> Node:
     return with_derivative(there, [x], lambda g: [_carried(detach(g), target, source)])
 
 
+def _are_sizes(things: tuple[Any, ...]) -> bool:
+    return all(isinstance(each, int | np.integer) for each in things)
+
+
 class Tensor(
     Arithmetic, Elementary, Logic, Reshaping, Rearranging, Indexing, Ordering, Reading, Sharing
 ):
@@ -59,8 +64,11 @@ class Tensor(
 
     def __init__(self, *data: Any) -> None:
         """Float32 zeros of the sizes given, or a float32 copy of data."""
-        sized = all(isinstance(each, builtins.int) for each in data)
-        array = np.zeros(integers(data) or 0) if sized else np.asarray(*data)
+        if len(data) == 1 and isinstance(data[0], tuple) and _are_sizes(data[0]):
+            raise TypeError(
+                f"{data[0]} could be a shape or values; use tg.zeros(shape) or tg.tensor(values)"
+            )
+        array = np.zeros(integers(data) or 0) if _are_sizes(data) else np.asarray(*data)
         self._value = leaf(Storage.of(array.astype(np.float32), named("cpu")))
         self._trace = active_trace.get()
 
@@ -90,8 +98,10 @@ class Tensor(
     def cpu(self) -> "Tensor":
         return self.to("cpu")
 
-    def cuda(self, device: builtins.int = 0, non_blocking: builtins.bool = False) -> "Tensor":
-        return self.to(f"cuda:{device}", non_blocking=non_blocking)
+    def cuda(
+        self, device: str | builtins.int | None = None, non_blocking: builtins.bool = False
+    ) -> "Tensor":
+        return self.to(cuda_name(device), non_blocking=non_blocking)
 
     def float(self) -> "Tensor":
         return self.to(DType.float32)
@@ -161,7 +171,8 @@ class Tensor(
     def data(self) -> "Tensor":
         """The same values without a gradient. Through it, state can be changed in place."""
         if isinstance(self._value, Cell) or (self._is_variable and self._trace is None):
-            return Tensor._holding(self._cell())
+            handle: Tensor = handles.lend(Tensor, self._cell(), "data")
+            return handle
         return self.detach()
 
     @data.setter
@@ -172,6 +183,9 @@ class Tensor(
                 f"{values.dtype}; make a new tensor or Parameter"
             )
         if values._value is not self._value:
+            if isinstance(self._value, Cell):
+                handles.recall(self._value, "data")
+            self._bases = ()
             with no_grad():
                 self._move(values._device)
                 self.copy_(values)

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 from tilegrad._graph import dtypes
-from tilegrad._graph.node import Node, apply, cast, constant, expand
+from tilegrad._graph.node import Node, apply
 from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.storage import Array, Storage, leaf
 from tilegrad._runtime.trace import active_trace
-from tilegrad._tensor.arithmetic import clamped, power
-from tilegrad._tensor.core import Core, Other, result
+from tilegrad._tensor.arithmetic import between, clamped, power, remainder
+from tilegrad._tensor.core import Core, Other, read, result
 
 if TYPE_CHECKING:
     from tilegrad._tensor.tensor import Tensor
@@ -19,6 +19,9 @@ Change = Callable[[Node], Node]
 
 
 class Updates(Core):
+    _is_subscript = False
+    """`x[i] += y` updates a view too, but then assigns it to `x[i]`."""
+
     def _changed(self, change: Change) -> Node:
         node = change(self._read())
         if dtypes.category(node.dtype) > dtypes.category(self.dtype):
@@ -26,7 +29,7 @@ class Updates(Core):
                 f"a {node.dtype} result cannot be stored in a {self.dtype} tensor; "
                 "assign it instead (x = x / y), or convert with .float() first"
             )
-        return expand(cast(node, self.dtype), self.shape)
+        return node
 
     def _update(self, change: Change) -> Self:
         if active_trace.get() and self._trace is None and not self._is_view:
@@ -37,7 +40,9 @@ class Updates(Core):
         """State changes in place. For any other tensor the name gets a new value."""
         if isinstance(self._value, Cell) or self._is_variable:
             return self._update(change)
-        return result(self._changed(change), self)
+        if not self._is_subscript and any(isinstance(each(), Cell) for each in self._bases):
+            self._refuse_view()  # The state was meant to change, as in `state_dict()[name] *= 2`.
+        return result(self._succeeded_by(self._changed(change)), self)
 
     def _load(self, array: Array) -> None:
         """Take values from the host, outside a trace, without running a kernel."""
@@ -52,8 +57,7 @@ class Updates(Core):
         return self.fill_(source.to(self.device) if isinstance(src, Core) else src)
 
     def fill_(self, value: Other) -> Self:
-        fill = self._operand(value)
-        return self._assign(fill if isinstance(fill, Node) else constant(fill, (), self.dtype))
+        return self._assign(self._as_own_type(value))
 
     def zero_(self) -> Self:
         return self.fill_(0)
@@ -71,7 +75,7 @@ class Updates(Core):
         return self._update(lambda x: x / self._operand(other))
 
     def lerp_(self, end: "Tensor", weight: Other) -> Self:
-        return self._update(lambda x: x + (self._operand(end) - x) * self._operand(weight))
+        return self._update(lambda x: between(x, read(end), self._operand(weight)))
 
     def clamp_(self, min: "Other | None" = None, max: "Other | None" = None) -> Self:
         low, high = (None if each is None else self._operand(each) for each in (min, max))
@@ -100,3 +104,18 @@ class Updates(Core):
 
     def __ipow__(self, other: Other) -> Any:
         return self._augment(lambda x: power(x, self._operand(other)))
+
+    def __ifloordiv__(self, other: Other) -> Any:
+        return self._augment(lambda x: apply("floordiv", x, self._operand(other)))
+
+    def __imod__(self, other: Other) -> Any:
+        return self._augment(lambda x: remainder(x, self._operand(other)))
+
+    def __iand__(self, other: Other) -> Any:
+        return self._augment(lambda x: x & self._operand(other))
+
+    def __ior__(self, other: Other) -> Any:
+        return self._augment(lambda x: x | self._operand(other))
+
+    def __ixor__(self, other: Other) -> Any:
+        return self._augment(lambda x: apply("xor", x, self._operand(other)))

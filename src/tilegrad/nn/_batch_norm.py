@@ -26,6 +26,7 @@ def _batch_norm(
     weight, bias = channel_values(affine[0], 1, x), channel_values(affine[1], 0, x)
     for statistic in running:
         if statistic is not None and training:
+            statistic._refuse_view()
             statistic._cell()
     old_mean, old_variance = channel_values(running[0], 0, x), channel_values(running[1], 1, x)
     if not training:

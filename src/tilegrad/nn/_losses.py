@@ -51,14 +51,21 @@ def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor
     return result(reduced(apply("abs", _difference(input, target)), reduction), input, target)
 
 
+def _smoothed(difference: Node, width: float) -> Node:
+    """The absolute value, with a parabola for its corner. No far value is squared."""
+    gap = apply("abs", difference)
+    if not width:
+        return gap
+    near = where(far := gap >= width, 0, gap)
+    return where(far, gap - 0.5 * width, near * near * (0.5 / width))
+
+
 def smooth_l1_loss(
     input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0
 ) -> Tensor:
     if beta < 0:
         raise ValueError(f"beta cannot be negative, as {beta} is")
-    gap = apply("abs", _difference(input, target))
-    losses = where(gap < beta, gap * gap * (0.5 / beta), gap - 0.5 * beta) if beta else gap
-    return result(reduced(losses, reduction), input, target)
+    return result(reduced(_smoothed(_difference(input, target), beta), reduction), input, target)
 
 
 def huber_loss(
@@ -66,8 +73,7 @@ def huber_loss(
 ) -> Tensor:
     if delta <= 0:
         raise ValueError(f"delta must be positive, unlike {delta}")
-    gap = apply("abs", _difference(input, target))
-    losses = where(gap < delta, gap * gap * 0.5, (gap - 0.5 * delta) * delta)
+    losses = _smoothed(_difference(input, target), delta) * delta
     return result(reduced(losses, reduction), input, target)
 
 

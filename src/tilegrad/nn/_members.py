@@ -1,12 +1,12 @@
 """How a module's attributes become its parameters, buffers and children."""
 
-import weakref
 from typing import TYPE_CHECKING, Any
 
 from tilegrad._graph.node import Node
 from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell, Changes
 from tilegrad._runtime.trace import active_trace, refuse_while_tracing
+from tilegrad._tensor import handles
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._trace.surroundings import Tracked
 from tilegrad.nn._hooks import Hooked
@@ -16,27 +16,21 @@ if TYPE_CHECKING:
     from tilegrad.nn._module import Module
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
-_loans: weakref.WeakKeyDictionary[Cell, list[weakref.ref[Tensor]]] = weakref.WeakKeyDictionary()
 
 
-def _lent(buffer: Tensor | None) -> Tensor | None:
-    """In a trace, a handle that follows a buffer only until the attribute is assigned."""
-    trace = active_trace.get()
-    if trace is None or buffer is None or buffer._is_variable:
+def _traced(buffer: Tensor | None) -> Any:
+    """Assignment in a trace must write the cell, so names for the old tensor get a handle."""
+    if buffer is None or buffer._is_variable:
         return buffer
-    cell = buffer._cell()
-    trace.pin(cell.device)
-    handle = Tensor._holding(cell, trace)
-    _loans.setdefault(cell, []).append(weakref.ref(handle))
-    return handle
+    return handles.lend(Tensor, buffer._cell(), "buffer")
 
 
-def _rebind(cell: Cell, value: Node) -> None:
-    """Assignment in a trace must write the cell, but names for the old tensor keep its value."""
-    for loan in _loans.pop(cell, ()):
-        if (handle := loan()) is not None:
-            handle._value = effects.read(cell)
-    effects.write({cell: value})
+def _refuse_history(name: str, tensor: Tensor | None) -> None:
+    if isinstance(tensor, Tensor) and isinstance(tensor._value, Node) and tensor.requires_grad:
+        raise ValueError(
+            f"no gradient can flow through the buffer {name!r}; give it the value's .detach(), "
+            "or keep the value in a plain attribute"
+        )
 
 
 class Members(Hooked, Tracked):
@@ -59,7 +53,7 @@ class Members(Hooked, Tracked):
             if name in vars(self).get(registry, ()):
                 self._join_trace()
                 member = vars(self)[registry][name]
-                return _lent(member) if registry == "_buffers" else member
+                return _traced(member) if registry == "_buffers" and active_trace.get() else member
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -105,16 +99,26 @@ class Members(Hooked, Tracked):
         elif old is None or value is None or (old.shape, old.dtype) != (value.shape, value.dtype):
             refuse_while_tracing(f"the buffer {name!r} changes shape or type", "Keep them fixed.")
         else:
-            _rebind(old._cell(), value._read())
+            _refuse_history(name, value)
+            handles.recall(old._cell())
+            effects.write({old._cell(): value._read()})
+
+    def _refuse_taken(self, name: str, registry: str) -> None:
+        if name not in vars(self).get(registry, ()) and hasattr(self, name):
+            raise KeyError(f"the attribute {name!r} exists already; choose another name")
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
+        self._refuse_taken(name, "_parameters")
         self._register_member("_parameters", name, param, Parameter)
 
     def add_module(self, name: str, module: "Module | None") -> None:
+        self._refuse_taken(name, "_modules")
         self._register_member("_modules", name, module, Members)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """State that is not learned. It moves with the module and, if `persistent`, is saved."""
+        self._refuse_taken(name, "_buffers")
+        _refuse_history(name, tensor)
         if isinstance(tensor, Tensor) and not isinstance(tensor._value, Cell):
             tensor = Tensor._holding(Cell.of(tensor._download(), tensor._device))
         self._register_member("_buffers", name, tensor, Tensor)

@@ -9,6 +9,7 @@ import numpy as np
 from tilegrad._graph.dtypes import DType
 from tilegrad._runtime.storage import Array
 from tilegrad._runtime.trace import refuse_while_tracing
+from tilegrad._tensor.devices import cuda_name
 from tilegrad._tensor.tensor import Tensor, destination
 from tilegrad.nn._members import Members
 from tilegrad.nn._parameter import Parameter, check_state_dtype
@@ -152,8 +153,8 @@ class Module(Members):
     def cpu(self) -> Self:
         return self.to("cpu")
 
-    def cuda(self, device: int = 0) -> Self:
-        return self.to(f"cuda:{device}")
+    def cuda(self, device: str | int | None = None) -> Self:
+        return self.to(cuda_name(device))
 
     def float(self) -> Self:
         """Weights are float32 already."""
@@ -161,6 +162,13 @@ class Module(Members):
 
     def _named_state(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
         for path, module in self.named_modules(remove_duplicate=False):
+            if hasattr(module, "get_extra_state") or (
+                module is not self and type(module).state_dict is not Module.state_dict
+            ):
+                raise NotImplementedError(
+                    f"{type(module).__name__}'s own state_dict or get_extra_state would not be "
+                    "called; keep its state in buffers"
+                )
             for name, state in *module._parameters.items(), *module._buffers.items():
                 if state is not None and name not in module._unsaved_buffers:
                     yield prefix + _joined(path, name), state

@@ -8,7 +8,7 @@ from tilegrad._graph import dtypes
 from tilegrad._graph.dtypes import DType
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.trace import refuse_while_tracing
-from tilegrad._tensor.core import read
+from tilegrad._tensor.core import checked_tensor
 from tilegrad._tensor.devices import home
 from tilegrad._tensor.tensor import Tensor
 
@@ -18,7 +18,7 @@ class Parameter(Tensor):
 
     def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
         refuse_while_tracing("a Parameter is made", "Build the model before the first call.")
-        read(data)
+        checked_tensor(data)
         self._value = Cell.of(data._download(), data._device)
         self.requires_grad = requires_grad
 

@@ -7,6 +7,7 @@ from tilegrad._tensor.core import read, result
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn._module import Layer
 from tilegrad.nn._parameter import Parameter
+from tilegrad.nn.init import constant_
 
 
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
@@ -27,8 +28,11 @@ class PReLU(Layer):
         dtype: DType | None = None,
     ) -> None:
         super().__init__()
-        self.num_parameters = num_parameters
+        self.num_parameters, self.init = num_parameters, init
         self.weight = Parameter._filled(init, (num_parameters,), device, dtype)
+
+    def reset_parameters(self) -> None:
+        constant_(self.weight, self.init)
 
     def forward(self, input: Tensor) -> Tensor:
         return prelu(input, self.weight)

@@ -23,6 +23,7 @@ from tilegrad.nn._adaptive_pooling import (
     adaptive_max_pool1d,
     adaptive_max_pool2d,
 )
+from tilegrad.nn._attention import scaled_dot_product_attention
 from tilegrad.nn._batch_norm import batch_norm
 from tilegrad.nn._class_losses import cross_entropy, nll_loss
 from tilegrad.nn._convolution import conv1d, conv2d
@@ -96,6 +97,7 @@ __all__ = [
     "prelu",
     "relu",
     "relu6",
+    "scaled_dot_product_attention",
     "sigmoid",
     "silu",
     "smooth_l1_loss",

@@ -1,12 +1,13 @@
 """What all optimizers share: groups, state, and a step that a trace can replay."""
 
 import copy
+import inspect
 import operator
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import MappingProxyType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from tilegrad._graph.node import Node, constant, widen
 from tilegrad._runtime import effects
@@ -35,6 +36,14 @@ class Optimizer(Opaque, ABC):
 
     _switches: ClassVar[tuple[str, ...]] = ("maximize",)
     _hints: ClassVar[tuple[str, ...]] = tuple(_HINTS)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if inspect.isabstract(cls):
+            raise NotImplementedError(
+                "Optimizer cannot be the base of your own; under tg.no_grad(), "
+                "update each parameter in place from its grad"
+            )
+        return super().__new__(cls)
 
     def __init__(self, params: Parameters, defaults: Settings, hints: Settings) -> None:
         if unknown := hints.keys() - self._hints:
@@ -89,11 +98,11 @@ class Optimizer(Opaque, ABC):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._watch()
-        cells = [parameter._gradient_cell() for parameter in self._parameters()]
         if set_to_none:
-            for cell in cells:
-                effects.clear(cell)
+            for parameter in self._parameters():
+                parameter.grad = None
         else:
+            cells = [parameter._gradient_cell() for parameter in self._parameters()]
             effects.write({cell: constant(0) for cell in cells if effects.is_present(cell)})
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

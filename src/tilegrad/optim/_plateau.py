@@ -4,9 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Literal, SupportsFloat, final
 
-from tilegrad._runtime.trace import refuse_while_tracing
 from tilegrad.optim._optimizer import Optimizer
-from tilegrad.optim._scheduler import LRScheduler, per_group
+from tilegrad.optim._scheduler import LRScheduler, per_group, refuse_step_while_tracing
 
 
 @final
@@ -32,6 +31,7 @@ class ReduceLROnPlateau(LRScheduler):
         self.optimizer, self.mode, self.factor, self.patience = optimizer, mode, factor, patience
         self.threshold, self.threshold_mode, self.eps = threshold, threshold_mode, eps
         self.min_lrs: list[float] = per_group("min_lr", min_lr, optimizer)
+        self.default_min_lr = None if isinstance(min_lr, Sequence) else min_lr
         self.cooldown, self.cooldown_counter = cooldown, 0
         self.best = math.inf if mode == "min" else -math.inf
         self.last_epoch = self.num_bad_epochs = 0
@@ -44,12 +44,15 @@ class ReduceLROnPlateau(LRScheduler):
 
     def get_lr(self) -> list[float]:
         """The rates after a reduction. One that would fall by no more than `eps` stays."""
+        if self.default_min_lr is not None:  # It also holds for groups that were added since.
+            added = len(self.optimizer.param_groups) - len(self.min_lrs)
+            self.min_lrs += [self.default_min_lr] * added
         lowered = map(max, self._scaled(self.factor), self.min_lrs)
         pairs = zip(self._scaled(1), lowered, strict=True)
         return [new if old - new > self.eps else old for old, new in pairs]
 
     def step(self, metrics: SupportsFloat) -> None:  # type: ignore[override]
-        refuse_while_tracing("a scheduler steps", "Call its step() after the function returns.")
+        refuse_step_while_tracing()
         self.last_epoch += 1
         self.num_bad_epochs += 1
         if self._improves(value := float(metrics)):

@@ -42,7 +42,7 @@ class LRScheduler(Opaque, ABC):
     def get_lr(self) -> list[float]: ...
 
     def step(self) -> None:
-        refuse_while_tracing("a scheduler steps", "Call its step() after the function returns.")
+        refuse_step_while_tracing()
         self._step_count += 1
         self.last_epoch += 1
         self._last_lr = list(self.get_lr())
@@ -63,6 +63,10 @@ class LRScheduler(Opaque, ABC):
     def _scaled(self, factor: float) -> list[float]:
         """Scaling the present rates lets schedules be chained."""
         return [group["lr"] * factor for group in self.optimizer.param_groups]
+
+
+def refuse_step_while_tracing() -> None:
+    refuse_while_tracing("a scheduler steps", "Call its step() after the function returns.")
 
 
 def cosine(progress: float) -> float:

@@ -10,6 +10,7 @@ from tilegrad.optim._one_cycle import OneCycleLR
 from tilegrad.optim._optimizer import Optimizer
 from tilegrad.optim._plateau import ReduceLROnPlateau
 from tilegrad.optim._scheduler import LRScheduler, cosine, per_group
+from tilegrad.optim._sequence import SequentialLR
 
 __all__ = [
     "CosineAnnealingLR",
@@ -20,6 +21,7 @@ __all__ = [
     "MultiStepLR",
     "OneCycleLR",
     "ReduceLROnPlateau",
+    "SequentialLR",
     "StepLR",
 ]
 
@@ -52,7 +54,7 @@ class MultiStepLR(LRScheduler):
         gamma: float = 0.1,
         last_epoch: int = -1,
     ) -> None:
-        self.milestones, self.gamma = dict(Counter(map(int, milestones))), gamma
+        self.milestones, self.gamma = dict(Counter(milestones)), gamma
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:

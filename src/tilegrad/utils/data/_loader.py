@@ -72,9 +72,14 @@ class DataLoader(Generic[Sample]):
         if shuffle and sampler is not None:
             raise ValueError("give either shuffle or a sampler, which sets the order itself")
         self.dataset, self.batch_size, self.drop_last = dataset, batch_size, drop_last
-        self.sampler: Any = range(len(dataset)) if sampler is None else sampler
+        self._sampler = sampler
         self.num_workers, self.collate_fn = num_workers, collate_fn or default_collate
         self.generator, self._shuffle = generator, shuffle
+
+    @property
+    def sampler(self) -> Any:
+        """The data set is measured anew each time, since it may grow."""
+        return range(len(self.dataset)) if self._sampler is None else self._sampler
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self.sampler), self.batch_size)

@@ -1,0 +1,62 @@
+"""Schedules that take turns, such as a warm-up and then a decay."""
+
+import bisect
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, final
+
+from tilegrad.optim._optimizer import Optimizer
+from tilegrad.optim._plateau import ReduceLROnPlateau
+from tilegrad.optim._scheduler import LRScheduler, refuse_step_while_tracing
+
+
+@final
+class SequentialLR(LRScheduler):
+    """At each of the `milestones` the next schedule starts, from the optimizer's initial rates."""
+
+    def __init__(
+        self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int]
+    ) -> None:
+        if len(schedulers) != len(milestones) + 1:
+            raise ValueError(
+                f"{len(schedulers)} schedulers need one milestone fewer, not {len(milestones)}"
+            )
+        for each in schedulers:
+            if each.optimizer is not optimizer or isinstance(
+                each, ReduceLROnPlateau | SequentialLR
+            ):
+                raise ValueError(
+                    "the schedulers must have this optimizer, and be neither ReduceLROnPlateau "
+                    "nor SequentialLR"
+                )
+        self.optimizer, self.last_epoch = optimizer, -1
+        self._schedulers, self._milestones = list(schedulers), list(milestones)
+        self.step()
+
+    def get_lr(self) -> list[float]:
+        return self._scaled(1)
+
+    def step(self) -> None:
+        refuse_step_while_tracing()
+        self.last_epoch += 1
+        current = self._schedulers[bisect.bisect(self._milestones, self.last_epoch)]
+        if self.last_epoch in (0, *self._milestones):
+            for group in self.optimizer.param_groups:
+                group["lr"] = group["initial_lr"]
+            current.last_epoch, current._step_count = -1, 0
+        current.step()
+        self._last_lr = current.get_last_lr()
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {name: vars(self)[name] for name in ("last_epoch", "_milestones", "_last_lr")}
+        return {
+            **copy.deepcopy(own),
+            "_schedulers": [each.state_dict() for each in self._schedulers],
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(
+            {name: x for name, x in state_dict.items() if name != "_schedulers"}
+        )
+        for each, state in zip(self._schedulers, state_dict["_schedulers"], strict=True):
+            each.load_state_dict(state)
