@@ -33,7 +33,7 @@ class RegisterTile:
         def cost(tile: RegisterTile) -> float:
             products, loads = tile.rows * tile.vectors, tile.rows + tile.vectors
             tiles = ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
-            return tiles * (max(products, loads, 8) + 0.2 * loads + 0.2 * tile.vectors)
+            return tiles * (max(products, loads, 8) + 0.2 * loads + 0.4 * tile.vectors)
 
         return min((RegisterTile(*shape, machine.lanes) for shape in shapes), key=cost)
 
