@@ -156,7 +156,9 @@ class CpuPlan:
     ) -> Iterator[tl.Index]:
         """Yields inside the loop over runs, for whatever should be spread among them."""
         feed, run, runs = self.feed, self.feed.run, self.feed.chunk // self.feed.run
-        unroll = run if run <= 8 else next(each for each in (4, 3, 5, 7, 2, 1) if run % each == 0)
+        # Unrolled steps are most of what there is to compile, and 100 products hide a loop's cost.
+        short = run <= 8 and run * len(sums.sums) <= 128
+        unroll = run if short else next(each for each in (4, 3, 5, 7, 2, 1) if run % each == 0)
         with tl.loop("run", tl.least(feed.depth.size // run - chunk * runs, runs)) as number:
             yield number
             run_start = a.run_start(chunk, number)
