@@ -155,9 +155,26 @@ class MaxPool2d(_MaxPool):
     _dimensions = 2
 
 
-class _AvgPool(Layer):
-    _dimensions: ClassVar[int]
+class AvgPool1d(Layer):
+    def __init__(
+        self,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> None:
+        super().__init__()
+        self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
+        self.padding, self.ceil_mode = padding, ceil_mode
+        self.count_include_pad = count_include_pad
 
+    def forward(self, input: Tensor) -> Tensor:
+        window = self.kernel_size, self.stride, self.padding, self.ceil_mode
+        return avg_pool1d(input, *window, self.count_include_pad)
+
+
+class AvgPool2d(Layer):
     def __init__(
         self,
         kernel_size: Sizes,
@@ -173,14 +190,5 @@ class _AvgPool(Layer):
         self.count_include_pad, self.divisor_override = count_include_pad, divisor_override
 
     def forward(self, input: Tensor) -> Tensor:
-        images = Images(input, self._dimensions, type(self).__name__)
-        window = _window(images, self.kernel_size, self.stride, self.padding, 1, self.ceil_mode)
-        return _average(images, window, self.count_include_pad, self.divisor_override)
-
-
-class AvgPool1d(_AvgPool):
-    _dimensions = 1
-
-
-class AvgPool2d(_AvgPool):
-    _dimensions = 2
+        window = self.kernel_size, self.stride, self.padding, self.ceil_mode
+        return avg_pool2d(input, *window, self.count_include_pad, self.divisor_override)
