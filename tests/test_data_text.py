@@ -2,7 +2,7 @@
 
 import pytest
 
-from tilegrad.data import _vectors, _words
+from tilegrad.data import _text, _vectors, _words
 from tilegrad.data._encoding import UNKNOWN, TextShape
 from tilegrad.data._errors import InputError
 from tilegrad.data._sources import Reading, load_held_out, read
@@ -45,6 +45,13 @@ def test_the_form_makes_no_difference(file, content):
     rows = load(file(content))
     assert (rows.classes, rows.labels.tolist()) == (("HUM", "LOC"), [0, 1])
     assert words(rows) == [["who", "is", "zoë", "?"], ["where", "is", "it"]]
+
+
+@pytest.mark.parametrize("word", ["Łódź", "Ærø", "€5", "°C", "İstanbul", "東京", "😀"])
+def test_utf_8_is_never_taken_for_another_encoding(file, word):
+    for rows in 1, 19, 400:
+        text = "city,size\n" + f"{word},1.5\nParis,2\n" * rows
+        assert _text.read(file(text), "a table", 10**6) == text
 
 
 def test_fine_labels_and_numbers_are_classes(file):

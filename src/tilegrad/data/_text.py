@@ -9,7 +9,7 @@ from tilegrad.data._errors import InputError
 
 def read(path: Path, kind: str, most_bytes: int) -> str:
     """`kind` is what the file should be, such as "a list of names"."""
-    from charset_normalizer import from_bytes
+    import chardet
 
     if not path.exists() or path.is_dir():
         raise InputError(f"there is no file {path}; give the path of {kind}")
@@ -20,10 +20,18 @@ def read(path: Path, kind: str, most_bytes: int) -> str:
             f"{path} is larger than the {most_bytes / 1e6:g} MB that {kind} may have; "
             "check that it is the right file"
         )
-    # At the usual threshold, a few foreign words can outweigh even a byte-order mark.
-    if (match := from_bytes(content, threshold=1).best()) is None:
+    guess = chardet.detect(
+        content,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        max_bytes=most_bytes,
+        prefer_superset=True,
+    )
+    if guess["encoding"] is None:
         raise InputError(f"{path} is not text; give the path of {kind}")
-    return str(match)
+    try:
+        return content.decode(guess["encoding"])
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} has a stray byte at {error.start}; save it as UTF-8") from error
 
 
 def lines(text: str) -> list[tuple[int, str]]:
