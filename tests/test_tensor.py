@@ -131,3 +131,9 @@ def test_eager_mode(expression, device):
 """)
 def test_factories(expression, wrap):
     compare(expression, ARRAYS, "cpu", wrap)
+
+
+@pytest.mark.oclgrind
+def test_whole_powers_of_two_are_exact(device):
+    exponents = np.arange(-126, 128, dtype=np.float32)
+    assert (2.0 ** tg.tensor(exponents, device=device)).tolist() == (2.0**exponents).tolist()

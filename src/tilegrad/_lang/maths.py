@@ -75,28 +75,36 @@ def _power_of_two(exponent: Value) -> Value:
     return ((exponent + 127) << 23).bits_as(Type.F32)
 
 
+def _exp_from_parts(twos: Value, rest: Value) -> Value:
+    """2^twos * e^rest, for a whole `twos` and a `rest` near zero."""
+    whole = twos.to(Type.I32)
+    half = whole >> 1  # Scaling in two steps reaches both infinity and zero.
+    return (_expm1_near_zero(rest) + 1) * _power_of_two(half) * _power_of_two(whole - half)
+
+
 def exp(x: Value) -> Value:
     bounded = where(x > -104, where(x < 89, x, 89), -104)
     twos = floor(fma(bounded, 1 / math.log(2), 0.5))
     rest = fma(twos, -_LN2_TAIL, fma(twos, -_LN2_HEAD, bounded))
-    whole = twos.to(Type.I32)
-    half = whole >> 1  # Scaling in two steps reaches both infinity and zero.
-    result = (_expm1_near_zero(rest) + 1) * _power_of_two(half) * _power_of_two(whole - half)
-    return where(is_nan(x), x, result)
+    return where(is_nan(x), x, _exp_from_parts(twos, rest))
 
 
 def expm1(x: Value) -> Value:
     return where(absolute(x) < 0.35, _expm1_near_zero(x), exp(x) - 1)
 
 
-def log(x: Value) -> Value:
-    """x = m * 2^e with m near 1, and log m = 2 atanh((m - 1) / (m + 1))."""
+def _log_in_parts(x: Value) -> tuple[Value, Value]:
+    """(e, log m), where x = m * 2^e with m near 1, and log m = 2 atanh((m - 1) / (m + 1))."""
     bits = x.bits_as(Type.I32)
     exponent = (bits - 0x3F3504F3) >> 23  # The bits of sqrt(1/2).
     mantissa = (bits - exponent * (1 << 23)).bits_as(Type.F32)
     ratio = (mantissa - 1) / (mantissa + 1)
     series = ratio * _polynomial(ratio * ratio, [2 / n for n in range(1, 11, 2)])
-    twos = exponent.to(Type.F32)
+    return exponent.to(Type.F32), series
+
+
+def log(x: Value) -> Value:
+    twos, series = _log_in_parts(x)
     result = fma(twos, _LN2_HEAD, fma(twos, _LN2_TAIL, series))
     special = where(x.equals(0), -math.inf, where(x < 0, math.nan, x))
     return where((x > 0) & (x < math.inf), result, special)
@@ -153,9 +161,18 @@ def cos(x: Value) -> Value:
     return _sine(x, 1)
 
 
+def _positive_power(base: Value, exponent: Value) -> Value:
+    """The base's powers of two stay out of the logarithm, whose error would be magnified."""
+    rough = exponent * log(base)
+    in_range, (twos, series) = absolute(rough) < 100, _log_in_parts(base)
+    whole = floor(fma(where(in_range, rough, 0), 1 / math.log(2), 0.5))
+    rest = fma(exponent, series, fma(exponent, twos, -whole) * math.log(2))
+    return where(in_range, _exp_from_parts(whole, rest), exp(rough))
+
+
 def power(base: Value, exponent: Value) -> Value:
     trivial = exponent.equals(0) | absolute(base).equals(1)
-    size = where(trivial, 1, exp(exponent * log(absolute(base))))
+    size = where(trivial, 1, _positive_power(absolute(base), exponent))
     whole = floor(exponent).equals(exponent)
     flips = whole & floor(exponent * 0.5).differs(exponent * 0.5) & (base.bits_as(Type.I32) < 0)
     return where(~whole & (base < 0) & (base > -math.inf), math.nan, where(flips, -size, size))
