@@ -1,5 +1,7 @@
 """Optimizers and schedules follow PyTorch's, step for step."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -320,3 +322,8 @@ def _step_past_the_cycle(weight):
 def test_mistakes_are_named(mistake, message):
     with pytest.raises((TypeError, ValueError, NotImplementedError), match=message):
         mistake(nn.Parameter(tg.ones(2)))
+
+
+def test_copying_an_optimizer_points_to_its_state_dict():
+    with pytest.raises(TypeError, match="state_dict"):
+        copy.deepcopy(tg.optim.SGD([tg.nn.Parameter(tg.ones(2))]))

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import MappingProxyType
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 from tilegrad._graph.node import Node, constant, widen
 from tilegrad._runtime import effects
@@ -63,6 +63,9 @@ class Optimizer(Opaque, ABC):
             raise ValueError("the optimizer got no parameters; was their iterator used up?")
         for group in given if isinstance(given[0], dict) else [{"params": given}]:
             self.add_param_group(group)
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("an optimizer cannot be copied or pickled; use its state_dict()")
 
     @abstractmethod
     def _numbers(self, group: Settings) -> dict[str, float]:
