@@ -31,17 +31,15 @@ CARDS = {
 }
 PASSES = ops.Conv, ops.ConvInputGrad, ops.ConvWeightGrad
 INSTRUCTIONS = {"simt": "fma", "mma": "mma.sync", "wgmma": "wgmma.mma_async"}
-# Four groups of these share a multiprocessor's registers, and on some cards are one short.
-ALLOWED_SPILLS = {simt.Tile(128, 64, 8, 8, 8): 4, simt.Tile(64, 128, 8, 8, 8): 4}
 
 
-def faults(kernel, target, allowed_spills=0):
+def faults(kernel, target):
     """What is wrong with the kernel, by its size and by the assembler's report."""
     binary, report = target.compile(target.source(kernel))
     assert binary.startswith(b"\x7fELF")
     spilled = re.search(r"(\d+) bytes spill stores", report)[1]
     found = {
-        f"spills {spilled} bytes": kernel.operations and int(spilled) > allowed_spills,
+        f"spills {spilled} bytes": kernel.operations and int(spilled),
         "has its wgmma serialized": "serialized" in report,
         f"needs {kernel.local_bytes} local bytes": kernel.local_bytes > target.machine.local_bytes,
     }
@@ -124,7 +122,7 @@ def _cases():
 @pytest.mark.spread(7)
 @pytest.mark.parametrize(("card", "loop", "tile", "kind"), list(_cases()))
 def test_every_tile_compiles_cleanly(card, loop, tile, kind):
-    assert faults(*matrix_kernel(card, loop, tile, kind), ALLOWED_SPILLS.get(tile, 0)) == []
+    assert faults(*matrix_kernel(card, loop, tile, kind)) == []
 
 
 @pytest.mark.slow

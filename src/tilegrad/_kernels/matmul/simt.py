@@ -56,13 +56,13 @@ class Tile:
     @property
     def residents(self) -> int:
         """How many groups fit in the 65,536 registers of a typical multiprocessor."""
-        return min(8, max(1, 65536 // (self.threads * (self.thread_m * self.thread_n + 64))))
+        sums = self.thread_m * self.thread_n
+        return min(8, max(1, 65536 // (self.threads * max(sums + 64, 5 * sums // 2))))
 
 
 TILES = (
-    Tile(128, 128, 8, 8, 8),
-    Tile(128, 64, 8, 8, 8),
-    Tile(64, 128, 8, 8, 8),
+    Tile(128, 64, 16, 8, 8),
+    Tile(64, 128, 16, 8, 8),
     Tile(128, 64, 16, 8, 4),
     Tile(128, 32, 16, 8, 4),
     Tile(64, 64, 16, 8, 4),
@@ -160,8 +160,6 @@ class SimtPlan(TiledPlan[Tile]):
     def kernels(self, epilogue: Epilogue) -> list[tl.Kernel]:
         tile, groups = self.tile, math.prod(self.grid)
         residents = min(tile.residents, 512 // tile.threads)
-        if epilogue.is_heavy and residents > 2:  # It would spill a register or two.
-            residents -= 1
         with tl.kernel(self.product.name, groups, tile.threads, residents=residents) as kernel:
             (slot, corner), thread = self.place_group(), _Thread(tile)
             sums = [
