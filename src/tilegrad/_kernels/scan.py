@@ -10,13 +10,14 @@ before is read back from the output, where this group has just put it.
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilegrad import _lang as tl
 from tilegrad._graph import ops
 from tilegrad._graph.node import Node
-from tilegrad._kernels.machine import Machine, ceil_div, power_of_two_above
+from tilegrad._kernels.machine import Machine, ceil_div, power_of_two_above, power_of_two_below
 from tilegrad._kernels.pointwise import Evaluator
 from tilegrad._kernels.views import View
 from tilegrad._lang import maths
@@ -26,22 +27,23 @@ from tilegrad._lang import maths
 class Tile:
     """So many sequences, by so many vectors of each gate for each thread.
 
-    A GPU has few threads here to hide its loads behind, so each asks for `unroll` rows at once.
+    A GPU has few threads here to hide its loads behind, so each asks for `depth` rows at once.
     """
 
     sequences: int
     vectors: int
     lanes: int
     threads: int
-    unroll: int = 2
+    depth: int = 1
 
     @staticmethod
     def choose(count: int, gates: int, hidden: int, machine: Machine) -> "Tile":
         each = ceil_div(count, machine.units)
         if machine.gpu:
             threads = min(machine.threads, power_of_two_above(hidden))
-            sequences, unroll = (1, 2) if machine.emulated else (min(each, 4), 8)
-            return Tile(sequences, 1, 1, threads, unroll)
+            sequences = 1 if machine.emulated else min(each, 4)
+            depth = power_of_two_below(machine.registers * 3 // 4 // (gates + sequences))
+            return Tile(sequences, 1, 1, threads, 2 if machine.emulated else depth)
         lanes = min(machine.lanes, power_of_two_above(hidden))
         vectors = 2 if gates <= 2 and hidden % (2 * lanes) == 0 else 1
         most = min(8, (machine.registers - 1) // (gates * vectors + 1))
@@ -98,7 +100,8 @@ class Scanner:
     def kernel(self) -> tl.Kernel:
         tile, depth, width = self.tile, self.multiplied * self.hidden, self.gates * self.hidden
         name = f"scan_{self.count}_runs_{depth}_to_{width}"
-        with tl.kernel(name, ceil_div(self.count, tile.sequences), tile.threads) as kernel:
+        groups = ceil_div(self.count, tile.sequences)
+        with tl.kernel(name, groups, tile.threads, residents=1) as kernel:
             first = tl.group_index() * tile.sequences
             with tl.loop("slot", tl.least(first + tile.sequences, self.count), start=first) as slot:
                 self._copy_initial_row(_Sequence(self.node, self.inputs, slot).run)
@@ -137,13 +140,26 @@ class Scanner:
         parts = list(itertools.product(self._columns(), map(tl.Index, range(self.gates))))
         biases = [read(self.bias, (gate, block * tile.width + at)) for at, gate in parts]
         sums = [[tl.Variable(bias.spread(tile.lanes), "sum") for bias in biases] for _ in rows]
+
+        def advance(field: tl.Index, first: tl.Index, count: int) -> None:
+            weights = [
+                [read(self.weights, (block, field, first + k, gate, at)) for at, gate in parts]
+                for k in range(count)
+            ]
+            lanes = math.gcd(count, 4)
+            for row, totals in zip(rows, sums, strict=True):
+                runs = [first + k + tl.lane(lanes) for k in range(0, count, lanes)]
+                states = [self._load(row, field, each) for each in runs]
+                for k, own in enumerate(weights):
+                    for total, weight in zip(totals, own, strict=True):
+                        total.set(tl.fma(states[k // lanes][k % lanes], weight, total.get()))
+
+        turns, rest = divmod(self.hidden, tile.depth)
         with tl.loop("field", self.multiplied) as field:
-            with tl.loop("k", self.hidden, unroll=tile.unroll) as k:
-                weights = [read(self.weights, (block, field, k, gate, at)) for at, gate in parts]
-                for row, totals in zip(rows, sums, strict=True):
-                    state = self._load(row, field, k)
-                    for total, weight in zip(totals, weights, strict=True):
-                        total.set(tl.fma(state, weight, total.get()))
+            with tl.loop("turn", turns) as turn:
+                advance(field, turn * tile.depth, tile.depth)
+            if rest:
+                advance(field, tl.Index(turns * tile.depth), rest)
         starts = range(0, len(parts), self.gates)
         return [[[x.get() for x in each[n : n + self.gates]] for n in starts] for each in sums]
 
