@@ -30,7 +30,8 @@ def peak_gflops() -> float:
                 total.set(tl.fma(total.get(), 0.5, 1))
         for place, total in zip(places, sums, strict=True):
             tl.store(numbers, place, total.get())
-    replay = device.record([Step(kernel, device.target.source(kernel), {numbers: Place(0)}, ())])
+    place = {numbers: Place(0)}
+    replay = device.record([Step(kernel, device.target.source(kernel, place), place, ())])
     allocation = device.allocate(numbers.nbytes)
     device.upload(allocation.memory, np.zeros(numbers.nbytes, np.uint8))
     replay.bind(0, allocation.memory)

@@ -35,7 +35,7 @@ INSTRUCTIONS = {"simt": "fma", "mma": "mma.sync", "wgmma": "wgmma.mma_async"}
 
 def faults(kernel, target):
     """What is wrong with the kernel, by its size and by the assembler's report."""
-    binary, report = target.compile(target.source(kernel))
+    binary, report = target.compile(target.source(kernel, {}))
     assert binary.startswith(b"\x7fELF")
     spilled = re.search(r"(\d+) bytes spill stores", report)[1]
     found = {
@@ -92,7 +92,7 @@ def matrix_kernel(card, loop, tile, kind):
     with choosing(target, {product.key: min(plans, key=lambda plan: plan.cycles()).label}):
         kernel = lowering.kernels(group)[0]
     assert kernel.operations == product.operations
-    assert INSTRUCTIONS[loop] in target.source(kernel)
+    assert INSTRUCTIONS[loop] in target.source(kernel, {})
     return kernel, target
 
 

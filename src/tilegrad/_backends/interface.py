@@ -65,7 +65,8 @@ class Target(ABC):
         return min(plans, key=lambda plan: plan.cycles())
 
     @abstractmethod
-    def source(self, kernel: tl.Kernel) -> str: ...
+    def source(self, kernel: tl.Kernel, places: Places) -> str:
+        """It may depend on which buffers share a slot, but on nothing else of their places."""
 
 
 @dataclass(frozen=True)
@@ -76,13 +77,16 @@ class Place:
     offset: int = 0
 
 
+Places = Mapping["tl.Buffer", Place]
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     """A launch. It may start once the earlier steps `after` are done."""
 
     kernel: tl.Kernel
     source: str
-    places: Mapping[tl.Buffer, Place]
+    places: Places
     after: tuple[int, ...]
 
 

@@ -144,8 +144,10 @@ def _steps(
         for user in block.users:
             places[user][block.buffer] = Place(first_arena + block.arena, block.start)
     waits = [each | memory.waits[n] for n, each in enumerate(schedule.hazards(kernels))]
-    sources = {x: "" if isinstance(x, Exchange) else target.source(x) for x in set(kernels)}
-    for kernel in sources:
+    steps = [
+        Step(each, "" if isinstance(each, Exchange) else target.source(each, own), own, after)
+        for each, own, after in zip(kernels, places, schedule.direct_only(waits), strict=True)
+    ]
+    for kernel in kernels:
         kernel.body.clear()  # The source says it all, in far less memory.
-    launches = zip(kernels, places, schedule.direct_only(waits), strict=True)
-    return [Step(each, sources[each], own, after) for each, own, after in launches]
+    return steps

@@ -90,7 +90,12 @@ class Contest:
         for slot, buffer in enumerate(buffers):
             self.sizes[slot] = max(self.sizes.get(slot, 0), buffer.nbytes)
         return [
-            Step(kernel, self.device.target.source(kernel), places, (number - 1,) * (number > 0))
+            Step(
+                kernel,
+                self.device.target.source(kernel, places),
+                places,
+                (number - 1,) * (number > 0),
+            )
             for number, kernel in enumerate(kernels)
         ]
 

@@ -16,6 +16,8 @@ class DType(Enum):
     bfloat16 = "bfloat16"
     float32 = "float32"
 
+    __hash__ = object.__hash__  # An enum's own is slow, and each compiled call hashes these.
+
     def __repr__(self) -> str:
         return f"tilegrad.{self.value}"
 

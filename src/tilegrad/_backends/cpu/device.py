@@ -16,7 +16,7 @@ from tilegrad._backends.cpu import jit, matmul
 from tilegrad._backends.cpu.helpers import helping_with
 from tilegrad._backends.cpu.pool import Memory, Pool, usable_cores
 from tilegrad._backends.cpu.printer import LlvmPrinter
-from tilegrad._backends.interface import Device, Replay, Step, Target
+from tilegrad._backends.interface import Device, Places, Replay, Step, Target
 from tilegrad._kernels.machine import Machine
 from tilegrad._kernels.matmul.epilogue import Plan
 from tilegrad._kernels.matmul.problem import Product
@@ -41,7 +41,7 @@ class CpuTarget(Target):
     def plans(self, product: Product) -> Sequence[Plan]:
         return matmul.plans(product, self.machine)
 
-    def source(self, kernel: tl.Kernel) -> str:
+    def source(self, kernel: tl.Kernel, places: Places) -> str:
         return LlvmPrinter(kernel).source()
 
 

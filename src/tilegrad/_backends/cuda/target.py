@@ -10,7 +10,7 @@ from tilegrad import _lang as tl
 from tilegrad._backends import cache
 from tilegrad._backends.cuda import mma, wgmma
 from tilegrad._backends.cuda.printer import CudaPrinter
-from tilegrad._backends.interface import DeviceError, Target
+from tilegrad._backends.interface import DeviceError, Places, Target
 from tilegrad._graph.dtypes import DType
 from tilegrad._kernels.machine import Machine
 from tilegrad._kernels.matmul import simt
@@ -41,7 +41,7 @@ class CudaTarget(Target):
         by_warpgroups = wgmma.plans(product, self.machine) if self.warpgroups else []
         return [*by_warpgroups, *mma.plans(product, self.machine)]
 
-    def source(self, kernel: tl.Kernel) -> str:
+    def source(self, kernel: tl.Kernel, places: Places) -> str:
         return CudaPrinter(kernel).source()
 
     def binary(self, source: str) -> bytes:

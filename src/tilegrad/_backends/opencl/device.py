@@ -21,6 +21,7 @@ from tilegrad import _lang as tl
 from tilegrad._backends import cache
 from tilegrad._backends.interface import Device, DeviceError, Replay, Step, TooLarge
 from tilegrad._backends.opencl.hardware import is_gpu, machine_of
+from tilegrad._backends.opencl.printer import by_slot
 from tilegrad._backends.opencl.target import OpenClTarget
 
 cl: Any = pyopencl
@@ -41,10 +42,11 @@ class OpenClReplay(Replay):
         for owner, (step, program) in enumerate(zip(steps, programs, strict=True)):
             kernel = cl.Kernel(program.built, "run")
             device.check_fit(kernel, step.kernel)
-            for number, buffer in enumerate(step.kernel.buffers):
-                place = step.places[buffer]
-                self.users[place.slot].append((kernel, 2 * number))
-                kernel.set_arg(2 * number + 1, np.uint32(place.offset // 256))
+            slots = by_slot(step.kernel, step.places)
+            for position, slot in enumerate(slots):
+                self.users[slot].append((kernel, position))
+            for position, buffer in enumerate(step.kernel.buffers, len(slots)):
+                kernel.set_arg(position, np.uint32(step.places[buffer].offset // 256))
             threads = step.kernel.threads
             for groups in device.target.slices(step.kernel):
                 offset = (groups.start * threads,) if groups.start else None

@@ -2,12 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 
+from tilegrad._backends.interface import Places
 from tilegrad._lang.c_printer import ELEMENTS, CPrinter
 from tilegrad._lang.ir import Buffer, Kernel
 
 
+def by_slot(kernel: Kernel, places: Places) -> dict[int, list[Buffer]]:
+    slots: dict[int, list[Buffer]] = {}
+    for buffer in kernel.buffers:
+        slots.setdefault(places[buffer].slot, []).append(buffer)
+    return slots
+
+
 class OpenClPrinter(CPrinter):
-    """Each buffer comes as a memory object and an offset, in units of 256 bytes.
+    """The arguments are a memory object for each slot, and then each buffer's offset in its own.
+
+    Offsets count units of 256 bytes. Every memory object adds about 4% to the cost of a launch.
 
     A kernel that runs `in_slices` finds a slice's first group in the launch's global offset.
     """
@@ -23,14 +33,15 @@ uint to_bfloat16(float x) {
 uint pack_bfloat16(float low, float high) { return to_bfloat16(low) | to_bfloat16(high) << 16; }
 """
 
-    def __init__(self, kernel: Kernel, *, in_slices: bool) -> None:
+    def __init__(self, kernel: Kernel, places: Places, *, in_slices: bool) -> None:
         super().__init__(kernel)
-        self.in_slices = in_slices
+        self.slots, self.in_slices = by_slot(kernel, places), in_slices
 
     def opening(self) -> Iterator[str]:
         kernel = self.kernel
-        names = [self.names[buffer] for buffer in kernel.buffers]
-        parameters = [f"\n    __global uint4* {name}_memory, uint {name}_offset" for name in names]
+        memories = {x: f"memory{n}" for n, each in enumerate(self.slots.values()) for x in each}
+        parameters = [f"\n    __global uint4* {name}" for name in dict.fromkeys(memories.values())]
+        parameters += [f"\n    uint {self.names[buffer]}_offset" for buffer in kernel.buffers]
         yield f"__kernel __attribute__((reqd_work_group_size({kernel.threads}, 1, 1)))"
         yield f"void run({','.join(parameters)}) {{"
         if kernel.locals:
@@ -41,7 +52,7 @@ uint pack_bfloat16(float low, float high) { return to_bfloat16(low) | to_bfloat1
         for buffer, name in self.names.items():
             pointer = self.pointer(buffer, ELEMENTS[buffer.dtype])
             if buffer.local_at is None:
-                start = f"{name}_memory + 16 * (size_t){name}_offset"
+                start = f"{memories[buffer]} + 16 * (size_t){name}_offset"
                 yield f"  {pointer} restrict {name} = ({pointer})({start});"
             else:
                 yield f"  {pointer} {name} = ({pointer})(scratch + {buffer.local_at // 16});"

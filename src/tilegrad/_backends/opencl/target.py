@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tilegrad import _lang as tl
-from tilegrad._backends.interface import Target
+from tilegrad._backends.interface import Places, Target
 from tilegrad._backends.opencl.printer import OpenClPrinter
 from tilegrad._kernels.machine import ceil_div
 from tilegrad._kernels.matmul import direct, simt
@@ -23,8 +23,8 @@ class OpenClTarget(Target):
             return simt.plans(product, self.machine)
         return direct.plans(product, self.machine)
 
-    def source(self, kernel: tl.Kernel) -> str:
-        return OpenClPrinter(kernel, in_slices=len(self.slices(kernel)) > 1).source()
+    def source(self, kernel: tl.Kernel, places: Places) -> str:
+        return OpenClPrinter(kernel, places, in_slices=len(self.slices(kernel)) > 1).source()
 
     def slices(self, kernel: tl.Kernel) -> list[range]:
         """The groups of each launch that runs the kernel."""
