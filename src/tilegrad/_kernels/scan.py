@@ -146,6 +146,8 @@ class Scanner:
                 [read(self.weights, (block, field, first + k, gate, at)) for at, gate in parts]
                 for k in range(count)
             ]
+            if count >= 8:  # Keeps a compiler from saving registers by moving each load to its use.
+                tl.barrier()
             lanes = math.gcd(count, 4)
             for row, totals in zip(rows, sums, strict=True):
                 runs = [first + k + tl.lane(lanes) for k in range(0, count, lanes)]
