@@ -16,6 +16,7 @@ class Machine:
     pair_speedup        a CPU's bfloat16 dot product over its float32 multiply-add; 0 without one
     balance             how many float32 operations take as long as moving a byte of memory
     in_order            launches never overlap, and the host pays for each one
+    saves_registers     its compiler cannot be told that a kernel may take all the registers
     emulated            a CPU behind an OpenCL driver. Those compile long kernels slowly, and
                         PoCL 3.1 miscompiles barriers within branches
     """
@@ -31,6 +32,7 @@ class Machine:
     balance: float = 16
     fast_local_memory: bool = True
     in_order: bool = False
+    saves_registers: bool = False
     emulated: bool = False
     most_arguments: int = 1 << 20
     largest_allocation: int = 1 << 62

@@ -28,6 +28,7 @@ class Tile:
     """So many sequences, by so many vectors of each gate for each thread.
 
     A GPU has few threads here to hide its loads behind, so each asks for `depth` rows at once.
+    If they are `fenced`, a barrier keeps the compiler from moving each load down to its use.
     """
 
     sequences: int
@@ -35,15 +36,18 @@ class Tile:
     lanes: int
     threads: int
     depth: int = 1
+    fenced: bool = False
 
     @staticmethod
     def choose(count: int, gates: int, hidden: int, machine: Machine) -> "Tile":
         each = ceil_div(count, machine.units)
         if machine.gpu:
             threads = min(machine.threads, power_of_two_above(hidden))
-            sequences = 1 if machine.emulated else min(each, 4)
+            if machine.emulated:
+                return Tile(1, 1, 1, threads, depth=2)
+            sequences = min(each, 4)
             depth = power_of_two_below(machine.registers * 3 // 4 // (gates + sequences))
-            return Tile(sequences, 1, 1, threads, 2 if machine.emulated else depth)
+            return Tile(sequences, 1, 1, threads, depth, fenced=machine.saves_registers)
         lanes = min(machine.lanes, power_of_two_above(hidden))
         vectors = 2 if gates <= 2 and hidden % (2 * lanes) == 0 else 1
         most = min(8, (machine.registers - 1) // (gates * vectors + 1))
@@ -146,7 +150,7 @@ class Scanner:
                 [read(self.weights, (block, field, first + k, gate, at)) for at, gate in parts]
                 for k in range(count)
             ]
-            if count >= 8:  # Keeps a compiler from saving registers by moving each load to its use.
+            if tile.fenced:
                 tl.barrier()
             lanes = math.gcd(count, 4)
             for row, totals in zip(rows, sums, strict=True):
