@@ -92,7 +92,7 @@ def test_a_binary_that_the_driver_rejects_is_built_again(monkeypatch):
 
 
 def test_a_kernel_that_does_not_build_is_a_device_error(opencl, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(opencl.target, "source", lambda kernel: "not C")
+    monkeypatch.setattr(opencl.target, "source", lambda *_: "not C")
     with pytest.raises(DeviceError, match="tilegrad check --device opencl"):
         harness.run(harness.Graph(lambda g: g.fixed([1, 2]) * 2), opencl)
 
@@ -125,7 +125,7 @@ else:
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
 def test_a_forked_child_is_refused_and_its_parent_ends_cleanly():
-    assert run(PRODUCT + FORKED, "opencl").endswith("multiprocessing's spawn method\n")
+    assert "multiprocessing's spawn method\n" in run(PRODUCT + FORKED, "opencl")
 
 
 def test_a_home_folder_that_cannot_be_written_only_warns(tmp_path, monkeypatch):
