@@ -159,7 +159,8 @@ class SimtPlan(TiledPlan[Tile]):
 
     def kernels(self, epilogue: Epilogue) -> list[tl.Kernel]:
         tile, groups = self.tile, math.prod(self.grid)
-        residents = min(tile.residents, 512 // tile.threads)
+        resident_threads = 384 if epilogue.is_heavy else 512  # Each gets 168 registers, or 128.
+        residents = min(tile.residents, resident_threads // tile.threads)
         with tl.kernel(self.product.name, groups, tile.threads, residents=residents) as kernel:
             (slot, corner), thread = self.place_group(), _Thread(tile)
             sums = [
