@@ -19,6 +19,7 @@ from tilegrad._graph import ops, shapes
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, ancestry, cast, constant, reshape, widen
 from tilegrad._graph.ops import Pair
+from tilegrad._kernels.machine import Machine
 from tilegrad._kernels.matmul.problem import Phase, overhang, phase_window
 from tilegrad._kernels.scatter import SortByRow, SumRows
 from tilegrad._kernels.sparse.passes import SparseInputGrad, SparseWeightGrad
@@ -83,9 +84,15 @@ class Rewriter:
         if isinstance(node.op, ops.Scan):
             return tiled(node, node.op, self.target.machine)
         if isinstance(node.op, ops.MatMul):
-            operands = [self._matrix(each, node.op.precision) for each in inputs]
-            return Node(node.op, operands, node.shape, node.dtype)
+            return self._product(node, node.op)
         return self._convolution(node, node.op) if isinstance(node.op, ops.ConvPass) else node
+
+    def _product(self, node: Node, op: ops.MatMul) -> Node:
+        a, b = (self._matrix(each, op.precision) for each in node.inputs)
+        if not _is_better_turned(node, self.target.machine):
+            return Node(op, (a, b), node.shape, node.dtype)
+        turned = shapes.transposed(b), shapes.transposed(a)
+        return shapes.transposed(Node(op, turned, node.shape[::-1], node.dtype))
 
     def _rounded(self, x: Node, precision: DType) -> Node:
         """`x` in `precision`. The cast goes below views, where all passes share it."""
@@ -199,6 +206,17 @@ class Rewriter:
         if isinstance(op, ops.ConvInputGrad):  # The weight gradient can read the same copy.
             self._padded[x] = self._settle(shapes.strided(padded, starts, (1,) * 4, x.shape))
         return padded, replace(op, window=window)
+
+
+def _is_better_turned(product: Node, machine: Machine) -> bool:
+    """A CPU packs the second operand and only streams the first, which had better be the larger.
+
+    A weight gradient, whose first operand is transposed, must keep the layout of its weights.
+    """
+    a, (m, n) = product.inputs[0], product.shape[-2:]
+    if machine.gpu or product.rank > 2 or isinstance(a.op, ops.Permute):
+        return False
+    return m >= 64 and m % machine.lanes == 0 and min(n, a.shape[1]) >= 4 * m
 
 
 def _in_stages(parts: list[Node], axis: int) -> Node:
