@@ -183,15 +183,15 @@ def test_mixed_precision_keeps_sums_and_probabilities_in_float32():
 def test_a_layer_much_wider_than_its_batch_is_exact_when_the_cpu_turns_it(precision):
     random = np.random.default_rng(0)
     x, w, g = (random.integers(-1, 2, x).astype("f") for x in [(64, 260), (270, 260), (64, 270)])
-    inputs, weight = (tg.nn.Parameter(tg.tensor(each)) for each in (x, w))
+    shift, weight = tg.nn.Parameter(tg.zeros(x.shape)), tg.nn.Parameter(tg.tensor(w))
 
     @tg.compile(precision=precision)
-    def step(upstream):
-        (y := F.linear(inputs, weight).relu().float()).backward(upstream)
+    def step(inputs, upstream):
+        (y := F.linear(inputs + shift, weight).relu().float()).backward(upstream)
         return y
 
-    names = [launch.name for launch in step.plan(g).launches]
+    names = [launch.name for launch in step.plan(x, g).launches]
     assert {"matmul_270x64x260", "matmul_260x64x270"} <= set(names)
-    np.testing.assert_array_equal(step(g).numpy(), np.maximum(x @ w.T, 0))
-    np.testing.assert_array_equal(inputs.grad.numpy(), (g * (x @ w.T > 0)) @ w)
+    np.testing.assert_array_equal(step(x, g).numpy(), np.maximum(x @ w.T, 0))
+    np.testing.assert_array_equal(shift.grad.numpy(), (g * (x @ w.T > 0)) @ w)
     np.testing.assert_array_equal(weight.grad.numpy(), (g * (x @ w.T > 0)).T @ x)
