@@ -140,6 +140,7 @@ def test_nothing_is_kept_for_a_small_gain_or_a_slower_step(
     assert tunings.load(cpu) == {}
 
 
+@pytest.mark.slow
 def test_a_wrong_plan_is_reported_and_never_chosen(run, cpu, monkeypatch):
     last_is_fastest(monkeypatch, 0.5, [2, 1])
     spoil(monkeypatch, lambda plan, product: plan.label != favourite(product))

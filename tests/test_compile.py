@@ -272,6 +272,7 @@ def test_masks_are_fresh_at_each_call_and_the_same_everywhere(device):
 
 
 @pytest.mark.parametrize("label", [3, -1, 2**32 + 1])
+@pytest.mark.slow_on("opencl")
 def test_a_bad_label_stops_updates_and_raises_at_the_next_read(label, device):
     trainer, control = Trainer(device), Trainer(device)
     x, good = trainer.batch()
@@ -286,6 +287,7 @@ def test_a_bad_label_stops_updates_and_raises_at_the_next_read(label, device):
 
 
 @both_ways
+@pytest.mark.slow_on("opencl")
 def test_a_bad_token_raises_at_synchronize(wrap, device):
     table = nn.Embedding(5, 4).to(device)
     optimizer, before = optim.SGD(table.parameters(), lr=1), table.weight.tolist()
@@ -304,6 +306,7 @@ def test_a_bad_token_raises_at_synchronize(wrap, device):
 # Plans and profiles
 
 
+@pytest.mark.slow_on("opencl")
 def test_plan_and_profile_describe_a_step_without_taking_it(device):
     trainer, control = Trainer(device, dropout=0.5), Trainer(device, dropout=0.5)
     before, batch = trainer.state(), trainer.batch()

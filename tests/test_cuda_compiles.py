@@ -140,6 +140,7 @@ def test_every_other_family_compiles(card, monkeypatch):
     assert [fault for kernel in kernels for fault in faults(kernel, target)] == []
 
 
+@pytest.mark.slow
 def test_a_spill_is_noticed():
     kernel, target = matrix_kernel("A100", "simt", simt.TILES[0], ops.Conv)
     kernel.residents = 8

@@ -32,6 +32,7 @@ def served(feed, batches):
 
 
 @pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.slow_on("opencl")
 def test_batches_follow_the_order_and_are_normalised(device, channels):
     images = random_images(11, 5, 7, channels)
     mean, std = (0.5, 0.4, 0.1)[:channels], (0.2, 0.3, 2.0)[:channels]

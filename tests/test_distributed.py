@@ -32,6 +32,7 @@ def succeed(ranks, *arguments):
 
 @pytest.mark.exhaustive_on("opencl")
 @pytest.mark.parametrize("mode", ["compiled", pytest.param("eager", marks=pytest.mark.exhaustive)])
+@pytest.mark.slow
 def test_two_ranks_with_uneven_shares_follow_one(device, mode, tmp_path):
     for ranks in 1, 2:
         succeed(ranks, Path(__file__).parent / "ranks" / "hand_written.py", device, mode, tmp_path)

@@ -138,6 +138,7 @@ def test_a_limit_is_a_positive_number(limit):
         tg.compile(memory_limit=limit)
 
 
+@pytest.mark.slow
 def test_the_command_keeps_to_a_limit_or_names_the_least(tmp_path, capsys):
     pixels = RANDOM.integers(0, 256, (2000, 8, 8), np.uint8)
     np.savez(data := tmp_path / "pictures.npz", x=pixels, y=np.arange(2000) % 2)

@@ -125,6 +125,7 @@ def test_unfold_gives_each_sequence_its_windows(device):
         np.testing.assert_array_equal(got, expected.T.numpy())
 
 
+@pytest.mark.slow_on("opencl")
 def test_padding_never_wins_a_maximum(device):
     weight = tg.ones(1, 1, 2, device=device)
     for others in [], [np.full((9, 1), 5.0)]:
@@ -144,6 +145,7 @@ def test_the_first_of_equal_maxima_takes_the_gradient(device):
     assert x.grad.tolist() == [0, 1, 0]
 
 
+@pytest.mark.slow_on("opencl")
 def test_a_window_may_be_larger_than_a_work_group(device):
     batch = tg.ragged([np.ones((6, 300)), np.ones((3, 300))], device)
     y = F.conv1d(batch, tg.ones(2, 300, 4, device=device))

@@ -13,6 +13,7 @@ both_modes = pytest.mark.parametrize("wrap", [lambda f: f, tg.compile], ids=["ea
 
 
 @both_modes
+@pytest.mark.slow_on("opencl")
 def test_descent_can_be_written_by_hand(wrap, device):
     w = tg.ones(2, device=device, requires_grad=True)
     p = nn.Parameter(tg.ones(2, device=device))
