@@ -4,7 +4,6 @@ import importlib
 from math import inf, pi
 from typing import TYPE_CHECKING, Any
 
-from tilegrad import blas, nn, optim
 from tilegrad._backends.interface import DeviceError
 from tilegrad._graph.dtypes import DType as dtype
 from tilegrad._tensor.devices import device, devices, set_num_threads, synchronize
@@ -48,7 +47,7 @@ from tilegrad._tensor.tensor import Tensor
 from tilegrad._trace.compiled import compile
 
 if TYPE_CHECKING:
-    from tilegrad import cuda, data, models, utils
+    from tilegrad import blas, cuda, data, models, nn, optim, utils
     from tilegrad._training.fit import fit
 
 Size = tuple  # type: ignore[type-arg]
@@ -311,6 +310,7 @@ __all__ = [
 ]
 
 
+_LOADED_ON_USE = "blas cuda darknet data distributed models nn onnx optim utils"
 _ABSENT = {
     "amp autocast": 'for mixed precision, use tg.compile(precision="bfloat16")',
     "float64 double float16 half": "use tg.float32 or tg.bfloat16",
@@ -321,7 +321,7 @@ _ABSENT = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("cuda", "darknet", "data", "distributed", "models", "onnx", "utils"):
+    if name in _LOADED_ON_USE.split():
         return importlib.import_module(f"tilegrad.{name}")
     if name == "fit":
         return importlib.import_module("tilegrad._training.fit").fit
