@@ -29,7 +29,7 @@ from tilegrad._kernels.sparse.listed import listed_kernel
 from tilegrad._kernels.sparse.passes import SparsePass
 from tilegrad._kernels.sparse.rare import rare_kernel
 from tilegrad._kernels.sparse.teams import team_kernel
-from tilegrad._kernels.tiles import TileTransform, transform_kernel
+from tilegrad._kernels.tiles import TileTransform, is_streamed, transform_kernel
 from tilegrad._kernels.views import View, unsqueeze
 
 MANY_SPLITS = 24
@@ -58,7 +58,8 @@ class Lowering:
             if write.value in group.members and write.value not in operands:
                 self.views.setdefault(write.value, self.views[write.target])
         for node in read - self.views.keys():
-            self.views[node] = self._new_view(node, "value")
+            streamed = is_streamed(node, self.machine)
+            self.views[node] = self._new_view(node, "value", streamed=streamed)
         self.messages: list[tl.Buffer] = []
         for head in (group.head for group in groups):
             if head and isinstance(head.op, ops.Message):

@@ -40,6 +40,14 @@ class Untile(TileTransform):
     """[n, points * c, p, q] to [n, c, h, w]. The results lie side by side, cut off at the edge."""
 
 
+def is_streamed(node: Node, machine: Machine) -> bool:
+    """Whether `node` is a set of transformed tiles too large for the caches to keep.
+
+    A tile's points lie far apart, so an ordinary store would wait for each line to be fetched.
+    """
+    return isinstance(node.op, Tile) and node.nbytes > 4 * machine.units * machine.local_bytes
+
+
 def _combine(weights: Sequence[float], values: Sequence[tl.Value]) -> tl.Value:
     terms = sorted(
         (pair for pair in zip(weights, values, strict=True) if pair[0]), key=lambda t: t[0] != 1

@@ -55,7 +55,7 @@ class Buffer:
 
     A local buffer lies `local_at` bytes into the memory that a group of threads shares: on a GPU
     its fast local memory, on a CPU the running thread's scratch. One that is `streamed` starts at
-    a cache line and will not be read soon, so its stores may pass the caches by.
+    a cache line and would leave the caches before it is read, so its stores may pass them by.
     """
 
     dtype: DType

@@ -84,9 +84,8 @@ def store(buffer: Buffer, offset: Integer, value: Value, guard: Condition = True
 
 def prefetch(buffer: Buffer, offset: Index) -> None:
     """Hint that the line at `offset` is wanted soon. The offset may lie outside the buffer."""
-    if not buffer.streamed:
-        use(buffer)
-        emit(ir.Prefetch(buffer, offset.value()))
+    use(buffer)
+    emit(ir.Prefetch(buffer, offset.value()))
 
 
 def assembly(

@@ -142,6 +142,8 @@ class LlvmPrinter:
                     self.loop(statement)
                 case ir.Branch():
                     self.branch(statement)
+                case ir.Prefetch(buffer, _) if buffer.streamed and buffer in self.kernel.written:
+                    pass
                 case ir.Prefetch(buffer, offset):
                     self.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
                     address = self.address(buffer, offset)
