@@ -16,6 +16,8 @@ from tilegrad._backends import registry
 from tilegrad._backends.interface import Place, Step
 
 TASKS, TURNS, CHAINS = 256, 50_000, 12
+PAUSE = 0.25
+"""Seconds between turns. OpenBLAS's threads spin for a tenth of one after each product."""
 
 
 def peak_gflops() -> float:
@@ -46,7 +48,7 @@ def main() -> None:
     left, right = tg.tensor(a), tg.tensor(b)
     np.testing.assert_allclose((left @ right).numpy(), a @ b, atol=1e-6 * size)
     peak = peak_gflops()
-    times = race({"tilegrad": lambda: left @ right, "numpy": lambda: a @ b}, lambda: None)
+    times = race({"tilegrad": lambda: left @ right, "numpy": lambda: a @ b}, lambda: None, PAUSE)
     gflops = {name: round(2 * size**3 / ms / 1e6) for name, ms in times.items()}
     print(json.dumps({"gflops": {**gflops, "peak": round(peak)}}))
 
