@@ -9,9 +9,10 @@ import pytest
 from engine import harness, table
 from engine.table import CASES
 from tilegrad._backends import registry
-from tilegrad._compiler import recompute, rewrite
+from tilegrad._compiler import lowering, recompute, rewrite
 from tilegrad._graph import layers, reference, shapes
 from tilegrad._graph.node import apply
+from tilegrad._kernels.tiles import Tile
 
 # PoCL compiles slowly, so Oclgrind takes the cases that are small enough for it.
 QUICK_ON_OPENCL = {"unary", "reduce_rows", "matmul_odd", "conv_stride_float32"}
@@ -69,6 +70,17 @@ def test_winograd_is_good_to_five_digits(taps, side, padding, device, monkeypatc
     ):
         np.testing.assert_allclose(got, value, rtol=0, atol=2e-5 * np.abs(value).max())
         assert not np.array_equal(got, other)
+
+
+@pytest.mark.parametrize("channels", [16, 20], ids=["whole lines", "parts of lines"])
+def test_tiles_that_pass_the_caches_by_have_the_same_bits(channels, monkeypatch):
+    monkeypatch.setattr(rewrite, "choose_tile", lambda node, op, machine: 4)
+    sizes = (3, channels, 11, 14), (32, channels, 3, 3)
+    graph = harness.Graph(functools.partial(table.conv, *sizes, {"padding": 1}, table.F32))
+    cached = harness.run(graph, "cpu", winograd=True)
+    monkeypatch.setattr(lowering, "is_streamed", lambda node, machine: isinstance(node.op, Tile))
+    for got, value in zip(harness.run(graph, "cpu", winograd=True), cached, strict=True):
+        np.testing.assert_array_equal(got, value)
 
 
 @pytest.mark.slow_on("opencl")
