@@ -73,9 +73,9 @@ def choose_tile(node: Node, op: ops.ConvPass, machine: Machine) -> int | None:
         return 2.3 * points * tiles * inputs * outputs + moved * machine.balance + launches
 
     best = min(_TILES.get(taps, ()), key=cost, default=None)
-    direct = 2 * images * height * width * inputs * outputs * window.taps
-    if op.precision is DType.bfloat16:
-        direct //= int(max(1, machine.pair_speedup))
+    direct = 2.0 * images * height * width * inputs * outputs * window.taps
+    if op.precision is DType.bfloat16:  # Padding and pairing the operands cost part of the gain.
+        direct /= max(1, 0.6 * machine.pair_speedup)
     return best if best and cost(best) < 0.9 * direct else None
 
 
