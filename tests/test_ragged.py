@@ -12,6 +12,7 @@ import tilegrad as tg
 import tilegrad.nn.functional as F
 from tilegrad import nn, optim
 from tilegrad._backends import registry
+from tilegrad._compiler import rewrite
 
 LENGTHS = [5, 1, 0, 11, 2, 7, 3]
 
@@ -126,6 +127,20 @@ def test_unfold_gives_each_sequence_its_windows(device):
 
 
 @pytest.mark.slow_on("opencl")
+@pytest.mark.parametrize("size", [(3, 1), (4, 1), (5, 1), (3, 3)])
+def test_winograd_keeps_a_nan_within_its_sequence(size, monkeypatch):
+    monkeypatch.setattr(rewrite, "choose_tile", lambda node, op, _: 4 * (op.window.taps > 1))
+    ours, theirs = twins("Conv2d", "cpu", 4, 8, size, padding=1)
+    items = sequences(4, 3, lengths=[5, 6, 7, 8, 0, 9, 1, 3, 4, 2, 13])
+    for item in items[1::2]:
+        item[:] = np.nan
+    with tg.no_grad():
+        results = tg.compile(ours)(tg.ragged(items)).tolist()
+    for item, result in zip(items[::2], results[::2], strict=True):
+        expected = convolved(theirs, torch.tensor(item).double()).detach()
+        np.testing.assert_allclose(result, expected, rtol=0, atol=2e-5)
+
+
 def test_padding_never_wins_a_maximum(device):
     weight = tg.ones(1, 1, 2, device=device)
     for others in [], [np.full((9, 1), 5.0)]:

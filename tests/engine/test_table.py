@@ -55,14 +55,18 @@ def test_all_devices_draw_the_same_uniform_numbers(device):
 
 @pytest.mark.exhaustive_on("opencl")
 @pytest.mark.parametrize(
-    ("taps", "side", "padding"), [(3, 2, (0, 3)), (3, 4, 1), (5, 2, 2), (5, 4, (1, 0))]
+    ("taps", "side", "padding"),
+    [
+        *[((3, 3), 2, (0, 3)), ((3, 3), 4, 1), ((5, 5), 2, 2), ((5, 5), 4, (1, 0))],
+        *[((1, 3), 4, (0, 1)), ((4, 1), 4, 2), ((1, 4), 4, 0), ((5, 1), 2, (3, 0))],
+    ],
 )
 def test_winograd_is_good_to_five_digits(taps, side, padding, device, monkeypatch):
     def choose(node, op, machine):
-        return side if op.window.size == (taps, taps) else None
+        return side if op.window.size == taps else None
 
     monkeypatch.setattr(rewrite, "choose_tile", choose)
-    sizes = (3, 16, 11, 14), (12, 16, taps, taps)
+    sizes = (3, 16, 11, 14), (12, 16, *taps)
     graph = harness.Graph(functools.partial(table.conv, *sizes, {"padding": padding}, table.F32))
     fast, direct = (harness.run(graph, device, winograd=each) for each in (True, False))
     for got, other, value in zip(

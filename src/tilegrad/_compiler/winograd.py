@@ -8,11 +8,13 @@ m + r - 1 points. With matrices that evaluate and interpolate at those points, a
     input gradient    the forward pass over dy, with the weights flipped
 
 The sum over channels at each point is a 1x1 convolution with a group for every point, so it runs
-on the ordinary kernels. A 4x4 tile under 3x3 taps takes 36 products instead of 144.
+on the ordinary kernels. A 4x4 tile under 3x3 taps takes 36 products instead of 144, and 4 steps of
+a sequence under 5 taps take 8 instead of 20.
 """
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -24,17 +26,25 @@ from tilegrad._graph.ops import Pair
 from tilegrad._kernels.machine import Machine, ceil_div
 from tilegrad._kernels.tiles import Matrix, Tile, Untile
 
-# Beside these and their negatives, the points are zero and infinity. Points near 1 that are about
-# each other's reciprocals keep the matrices well conditioned.
-_POINTS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
-_TILES = {3: (2, 4), 5: (2, 4)}
+# Beside these, the points are zero and infinity. Points near 1 that are about each other's
+# reciprocals keep the matrices well conditioned.
+_POINTS = {
+    4: (1.0, -1.0),
+    6: (0.625, -0.625, 1.5, -1.5),
+    7: (0.5, -0.5, 1.0, -1.0, 2.0),
+    8: (0.5, -0.5, 1.0, -1.0, 2.0, -2.0),
+}
+_SIDES = ops.TILE // 2, ops.TILE
+_UNCHANGED = ((1.0,),)
 
 
 @functools.cache
 def matrices(outputs: int, taps: int) -> tuple[Matrix, Matrix, Matrix]:
     """(B', G, A): what takes the inputs, the taps and the outputs to the points."""
     count = outputs + taps - 1
-    points = [0.0, *(sign * each for each in _POINTS[count] for sign in (1, -1))]
+    if count == 1:
+        return _UNCHANGED, _UNCHANGED, _UNCHANGED
+    points = [0.0, *_POINTS[count]]
 
     def evaluation(terms: int) -> np.ndarray[tuple[int, ...], np.dtype[np.float64]]:
         return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
@@ -46,12 +56,29 @@ def matrices(outputs: int, taps: int) -> tuple[Matrix, Matrix, Matrix]:
     return first, second, third
 
 
+def _tile(side: int, window: ops.Window) -> Pair:
+    """An axis with a single tap has nothing to gain."""
+    height, width = (side if taps > 1 else 1 for taps in window.size)
+    return height, width
+
+
+def _points(side: int, window: ops.Window) -> Pair:
+    (height, width), taps = _tile(side, window), window.size
+    return height + taps[0] - 1, width + taps[1] - 1
+
+
+def _tiles(side: int, node: Node, op: ops.ConvPass) -> Pair:
+    image = node.shape[2:] if isinstance(op, ops.ConvInputGrad) else op.window.positions
+    height, width = map(ceil_div, image, _tile(side, op.window))
+    return height, width
+
+
 def choose_tile(node: Node, op: ops.ConvPass, machine: Machine) -> int | None:
     """The side of the fastest output tile, if that clearly beats direct convolution."""
     window = op.window
     plain = op.groups == 1 and window.stride == window.dilation == (1, 1)
-    taps = window.size[0]
-    if not plain or window.size[1] != taps:
+    is_line = 1 in window.size and window.taps in ops.TILED_TAPS and not machine.gpu
+    if not plain or not (is_line or window.size in ((3, 3), (5, 5))):
         return None
     outputs, inputs = (node if isinstance(op, ops.ConvWeightGrad) else node.inputs[1]).shape[:2]
     height, width = node.shape[2:] if isinstance(op, ops.ConvInputGrad) else window.positions
@@ -59,10 +86,7 @@ def choose_tile(node: Node, op: ops.ConvPass, machine: Machine) -> int | None:
 
     def cost(side: int) -> float:
         """In operations."""
-        points, tiles = (
-            (side + taps - 1) ** 2,
-            images * ceil_div(height, side) * ceil_div(width, side),
-        )
+        points, tiles = math.prod(_points(side, window)), images * math.prod(_tiles(side, node, op))
         transformed = points * (tiles * (inputs + outputs) + inputs * outputs)
         moved = 4 * (1.3 * transformed + images * height * width * (inputs + outputs))
         if points * tiles * max(inputs, outputs) * 4 > min(machine.largest_allocation, 2 << 30):
@@ -72,28 +96,28 @@ def choose_tile(node: Node, op: ops.ConvPass, machine: Machine) -> int | None:
         )
         return 2.3 * points * tiles * inputs * outputs + moved * machine.balance + launches
 
-    best = min(_TILES.get(taps, ()), key=cost, default=None)
+    best = min((side for side in _SIDES if max(_points(side, window)) in _POINTS), key=cost)
     direct = 2.0 * images * height * width * inputs * outputs * window.taps
     if op.precision is DType.bfloat16:  # Padding and pairing the operands cost part of the gain.
-        direct /= max(1, 0.6 * machine.pair_speedup)
-    return best if best and cost(best) < 0.9 * direct else None
+        direct /= max(1, 0.8 * machine.pair_speedup)
+    return best if cost(best) < 0.9 * direct else None
 
 
 def winograd(node: Node, side: int, lower: Callable[[Node, ops.ConvPass], Node]) -> Node:
     op = node.op
     assert isinstance(op, ops.ConvPass)
-    (first, second), taps = node.inputs, op.window.size[0]
-    of_inputs, of_taps, of_outputs = matrices(side, taps)
-    backward, points = isinstance(op, ops.ConvInputGrad), len(of_inputs) ** 2
-    (top, left), image = op.window.padding, node.shape[2:] if backward else op.window.positions
-    padding = (taps - 1 - top, taps - 1 - left) if backward else (top, left)
-    tiles = ceil_div(image[0], side), ceil_div(image[1], side)
+    (first, second), taps, tile = node.inputs, op.window.size, _tile(side, op.window)
+    of_inputs, of_taps, of_outputs = zip(*map(matrices, tile, taps), strict=True)
+    backward, last = isinstance(op, ops.ConvInputGrad), (taps[0] - 1, taps[1] - 1)
+    points, tiles = math.prod(_points(side, op.window)), _tiles(side, node, op)
+    top, left = op.window.padding
+    padding = (last[0] - top, last[1] - left) if backward else (top, left)
 
-    def transform(x: Node, matrix: Matrix, padding: Pair, positions: Pair) -> Node:
-        size = len(matrix[0])
-        window = ops.Window((size, size), (side, side), padding, (1, 1), positions)
+    def transform(x: Node, each_axis: Sequence[Matrix], padding: Pair, positions: Pair) -> Node:
+        down, along = each_axis
+        window = ops.Window((len(down[0]), len(along[0])), tile, padding, (1, 1), positions)
         shape = x.shape[0], points * x.shape[1], *positions
-        return Node(Tile(matrix, window, type(op).__name__), (x,), shape, DType.float32)
+        return Node(Tile(down, along, window, type(op).__name__), (x,), shape, DType.float32)
 
     def at_points(a: Node, b: Node, shape: ops.Shape) -> Node:
         pointwise = replace(
@@ -101,17 +125,18 @@ def winograd(node: Node, side: int, lower: Callable[[Node, ops.ConvPass], Node])
         )
         return lower(Node(pointwise, (a, b), shape, DType.float32), pointwise)
 
-    def restore(x: Node, matrix: Matrix, shape: ops.Shape) -> Node:
-        return Node(Untile(tuple(zip(*matrix, strict=True))), (x,), shape, node.dtype)
+    def restore(x: Node, each_axis: Sequence[Matrix], shape: ops.Shape) -> Node:
+        transposed = (tuple(zip(*matrix, strict=True)) for matrix in each_axis)
+        return Node(Untile(*transposed), (x,), shape, node.dtype)
 
     images = transform(first, of_inputs, padding, tiles)
     if isinstance(op, ops.ConvWeightGrad):
         outputs, inputs = node.shape[:2]
         gradient = transform(second, of_outputs, (0, 0), tiles)
         sums = _by_input(at_points(images, gradient, (points * outputs, inputs, 1, 1)))
-        return _by_input(restore(sums, of_taps, (inputs, outputs, taps, taps)))
+        return _by_input(restore(sums, of_taps, (inputs, outputs, *taps)))
     if backward:
-        second = shapes.strided(second, (0, 0, taps - 1, taps - 1), (1, 1, -1, -1), second.shape)
+        second = shapes.strided(second, (0, 0, *last), (1, 1, -1, -1), second.shape)
     weights = _by_input(transform(_by_input(second), of_taps, (0, 0), (1, 1)))
     sums = at_points(images, weights, (node.shape[0], points * node.shape[1], *tiles))
     return restore(sums, of_outputs, node.shape)

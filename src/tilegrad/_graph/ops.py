@@ -12,6 +12,9 @@ from tilegrad._graph.dtypes import DType
 Pair = tuple[int, int]
 Shape = tuple[int, ...]
 
+TILE, TILED_TAPS = 4, (3, 4, 5)
+"""Along an axis with so many taps, a convolution may compute TILE positions together, or half."""
+
 
 @dataclass(frozen=True)
 class Window:

@@ -97,14 +97,21 @@ def spaced(
     """One long sequence for a window to slide over, and the runs of its positions that count.
 
     Each sequence gets its padding, and room for at least one window, which spans `reach` rows.
+    Where windows may be computed in tiles it gets whole tiles, since a tile's results share their
+    rounding errors and NaNs.
     """
     padding = sum(margins)
     beyond = apply("maximum", runs.lengths + (padding - reach), 0)
     positions = _quotient(beyond, stride) + 1
-    firsts = _sums_before(_quotient(beyond + (reach + stride - 1), stride))
-    rows = runs.steps + runs.count * (max(padding, reach - 1) + stride - 1)
-    gapped = moved(values, runs, replace(runs, starts=firsts * stride + margins[0]), rows)
     most = (runs.steps - runs.count + runs.count * max(padding + 1 - reach, 0)) // stride
+    if stride == 1 and reach in ops.TILED_TAPS:
+        room = (_quotient(beyond, ops.TILE) + 2) * ops.TILE
+        rows = most + runs.count * 2 * ops.TILE
+    else:
+        room = _quotient(beyond + (reach + stride - 1), stride)
+        rows = runs.steps + runs.count * (max(padding, reach - 1) + stride - 1)
+    firsts = _sums_before(room)
+    gapped = moved(values, runs, replace(runs, starts=firsts * stride + margins[0]), rows)
     return gapped, Runs(firsts, positions, most + runs.count)
 
 

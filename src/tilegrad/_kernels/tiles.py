@@ -1,4 +1,4 @@
-"""Winograd's transforms: each square tile X of an image becomes M X M', channel by channel.
+"""Winograd's transforms: each tile X of an image becomes D X A', channel by channel.
 
 Transformed tiles are held as channels-last images with a pixel for each tile, whose channels run
 through (point, channel). A thread takes one tile, for a few neighbouring channels.
@@ -21,7 +21,10 @@ Matrix = tuple[tuple[float, ...], ...]
 
 @dataclass(frozen=True)
 class TileTransform(ops.Op):
-    matrix: Matrix
+    """One matrix works `down` the columns, and one `along` the rows."""
+
+    down: Matrix
+    along: Matrix
 
 
 @dataclass(frozen=True)
@@ -92,42 +95,44 @@ def transform_kernel(node: Node, evaluator: Evaluator, out: View, machine: Machi
 
 
 class _OneTile:
-    """The matrix is applied along each row, and then down each column."""
+    """The rows are transformed first. The tile has `size`, and the result `side`."""
 
     def __init__(self, node: Node, evaluator: Evaluator, out: View, at: Sequence[tl.Index]) -> None:
         assert isinstance(node.op, TileTransform)
         self.node, self.op, self.evaluator, self.out, self.at = node, node.op, evaluator, out, at
-        self.size, self.side = len(node.op.matrix[0]), len(node.op.matrix)
+        self.size = len(node.op.down[0]), len(node.op.along[0])
+        self.side = len(node.op.down), len(node.op.along)
 
     def in_registers(self) -> None:
-        rows = [self._row(tl.Index(i)) for i in range(self.size)]
+        rows = [self._row(tl.Index(i)) for i in range(self.size[0])]
         for j, column in enumerate(zip(*rows, strict=True)):
             self._column(tl.Index(j), column)
 
     def through_scratch(self, lanes: int) -> None:
         """A CPU has too few registers for a tile."""
-        half_done = tl.local(DType.float32, self.size * self.side * lanes, "half_done")
+        rows, columns = self.size[0], self.side[1]
+        half_done = tl.local(DType.float32, rows * columns * lanes, "half_done")
 
         def place(i: tl.Integer, j: tl.Integer) -> tl.Index:
-            return tl.lane(lanes) + (i * self.side + j) * lanes
+            return tl.lane(lanes) + (i * columns + j) * lanes
 
-        with tl.loop("row", self.size) as row:
+        with tl.loop("row", rows) as row:
             for j, value in enumerate(self._row(row)):
                 tl.store(half_done, place(row, j), value)
-        with tl.loop("column", self.side) as column:
-            self._column(column, [tl.load(half_done, place(i, column)) for i in range(self.size)])
+        with tl.loop("column", columns) as column:
+            self._column(column, [tl.load(half_done, place(i, column)) for i in range(rows)])
 
     def _row(self, i: tl.Index) -> list[tl.Value]:
-        return _apply(self.op.matrix, [self._read(i, j) for j in range(self.size)])
+        return _apply(self.op.along, [self._read(i, j) for j in range(self.size[1])])
 
     def _column(self, j: tl.Index, values: Sequence[tl.Value]) -> None:
-        for i, value in enumerate(_apply(self.op.matrix, values)):
+        for i, value in enumerate(_apply(self.op.down, values)):
             self._write(i, j, value)
 
     def _read(self, i: tl.Index, j: int) -> tl.Value:
         (x,), (image, channel, p, q) = self.node.inputs, self.at
         if not isinstance(self.op, Tile):
-            point = i * self.size + j
+            point = i * self.size[1] + j
             return self.evaluator.at(x, (image, point * self.node.shape[1] + channel, p, q))
         window = self.op.window
         h, w = (
@@ -141,13 +146,13 @@ class _OneTile:
     def _write(self, i: int, j: tl.Index, value: tl.Value) -> None:
         node, out, (image, channel, p, q) = self.node, self.out, self.at
         if isinstance(self.op, Tile):
-            point = j + i * self.side
+            point = j + i * self.side[1]
             tl.store(
                 out.buffer,
                 out.locate((image, point * node.inputs[0].shape[1] + channel, p, q)),
                 value,
             )
         else:
-            h, w = p * self.side + i, q * self.side + j
+            h, w = p * self.side[0] + i, q * self.side[1] + j
             inside = tl.all_of(h < node.shape[2], w < node.shape[3])
             tl.store(out.buffer, out.locate((image, channel, h, w)), value, inside)

@@ -31,7 +31,7 @@ class CpuTarget(Target):
         machine = Machine(
             units=cores,
             local_bytes=(1024 if instructions.lanes == 16 else 512) << 10,
-            balance=min(24, max(2, cores) * instructions.lanes / 2),
+            balance=min(24, max(2, cores) * instructions.lanes / 4),
             pair_speedup=instructions.pair_speedup,
             lanes=instructions.lanes,
             registers=instructions.registers,
