@@ -268,7 +268,7 @@ def compile(
     """Make a function, such as a whole training step, run as one planned program.
 
     With `precision="bfloat16"`, matrix products and convolutions take and give bfloat16, while
-    weights, sums, statistics and losses stay float32. Large float32 3x3 and 5x5 convolutions use
+    weights, sums, statistics and losses stay float32. Large convolutions with 3 to 5 taps may use
     Winograd's algorithm, which is good to about five digits; `winograd=False` keeps them direct.
     To stay within `memory_limit` bytes, or within the device's memory, a step computes some
     activations twice instead of keeping them. That changes no result.
