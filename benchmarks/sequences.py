@@ -16,7 +16,7 @@ from workloads import build
 import tilegrad as tg
 import tilegrad.nn.functional as F
 
-BATCH, LONGEST = 64, 256
+LONGEST = 256
 
 
 def network(name: str, lib: Any) -> Any:
@@ -60,12 +60,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("networks", nargs="*", default=["textcnn", "lstm", "gru"])
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--batch", type=int, default=64, help="how many sequences")
     options = parser.parse_args()
     device, peer = options.device, "cpu" if options.device == "cpu" else "cuda"
-    random = np.random.default_rng(0)
-    shares = random.dirichlet(np.full(BATCH - 1, 4))
-    lengths = [LONGEST, *random.multinomial(LONGEST * BATCH // 4 - LONGEST, shares)]
-    padded = random.integers(0, 20_000, (BATCH, LONGEST)), random.integers(0, 6, BATCH)
+    random, count = np.random.default_rng(0), options.batch
+    shares = random.dirichlet(np.full(count - 1, 4))
+    lengths = [LONGEST, *random.multinomial(LONGEST * count // 4 - LONGEST, shares)]
+    padded = random.integers(0, 20_000, (count, LONGEST)), random.integers(0, 6, count)
     cut = [row[:length] for row, length in zip(padded[0], lengths, strict=True)]
 
     def finish() -> None:

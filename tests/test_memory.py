@@ -82,7 +82,7 @@ def test_a_refusal_comes_before_any_allocation():
     (model, step), device = trainer("cpu", 200_000, depth=2), registry.device("cpu")
     before = model[0][0].weight.numpy()
     with mock.patch.object(device, "allocate", wraps=device.allocate) as allocate:
-        with pytest.raises(tg.DeviceError, match=r"memory limit is 0\.2 MiB"):
+        with pytest.raises(tg.DeviceError, match="memory limit is 200,000 bytes"):
             step(*BATCH)
     assert max((call.args[0] for call in allocate.call_args_list), default=0) < 1024
     np.testing.assert_array_equal(model[0][0].weight.numpy(), before)

@@ -70,8 +70,8 @@ class Specialised:
         else:
             cause, advice = "its memory limit is", f"raise the limit to {least}, or use {advice}"
         refusal = OutOfMemory(
-            f"this step needs {least / 2**20:,.1f} MiB even if it recomputes all that it can, "
-            f"and {cause} {limit / 2**20:,.1f} MiB; {advice}"
+            f"this step needs {_size(least)} even if it recomputes all that it can, "
+            f"and {cause} {_size(limit)}; {advice}"
         )
         refusal.least = least
         raise refusal
@@ -160,3 +160,7 @@ class Specialised:
             held.append(storage := self._here(values[number]))
             self.executable.replay.bind(slot, storage.allocation.memory)
         return held
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes:,} bytes" if nbytes < 2**20 else f"{nbytes / 2**20:,.1f} MiB"
