@@ -2,11 +2,13 @@
 
 import os
 from collections import Counter
+from unittest import mock
 
 import pytest
 
 from tilegrad._backends import registry
 from tilegrad._backends.interface import DeviceError
+from tilegrad._compiler import saved
 
 DEVICES = os.environ.get("TILEGRAD_TEST_DEVICES", "cpu,opencl,cuda").replace(",", " ").split()
 MARKERS = {
@@ -52,6 +54,13 @@ def pytest_collection_modifyitems(items):
             if turns[item.function, kind] % spread.args[0]:
                 item.add_marker("exhaustive")
             turns[item.function, kind] += 1
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _generate_every_program():
+    """Tests patch the compiler, which the key of a saved program cannot see."""
+    with mock.patch.object(saved, "cached", lambda make, *_: make()):
+        yield
 
 
 @pytest.fixture(params=DEVICES)

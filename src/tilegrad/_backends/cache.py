@@ -1,4 +1,4 @@
-"""Compiled kernels on disk, keyed by their source and all else that shapes the binary."""
+"""Compiled kernels and programs on disk, keyed by their source and all else that shapes them."""
 
 import hashlib
 import os

@@ -5,7 +5,7 @@ that does not depend on the step before, such as the weights' gradient, is an or
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tilegrad._graph import gradients, ops, shapes
 from tilegrad._graph.dtypes import DType
@@ -23,9 +23,10 @@ class Cell:
     `adds` them, and uses nothing else of them, the two have the same gradient.
     """
 
+    name: str
     gates: int
     states: int
-    step: Callable[[Nodes, Nodes, Nodes], Nodes]
+    step: Callable[[Nodes, Nodes, Nodes], Nodes] = field(repr=False)
     adds: bool = True
 
 
@@ -49,10 +50,10 @@ def _relu(x: Nodes, z: Nodes, states: Nodes) -> Nodes:
     return [apply("relu", x[0] + z[0])]
 
 
-LSTM = Cell(4, 2, _lstm)
-GRU = Cell(3, 1, _gru, adds=False)
-TANH = Cell(1, 1, _tanh)
-RELU = Cell(1, 1, _relu)
+LSTM = Cell("lstm", 4, 2, _lstm)
+GRU = Cell("gru", 3, 1, _gru, adds=False)
+TANH = Cell("tanh", 1, 1, _tanh)
+RELU = Cell("relu", 1, 1, _relu)
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ class Executable:
         self._compile()
 
     def _compile(self) -> None:
-        from tilegrad._compiler.program import compile_request
+        from tilegrad._compiler.saved import program_for
 
-        self.program = compile_request(self.request, self.device.target)
+        self.program = program_for(self.request, self.device.target)
 
     @functools.cached_property
     def _replays(self) -> tuple[Replay, Replay]:
