@@ -161,6 +161,25 @@ def test_the_first_of_equal_maxima_takes_the_gradient(device):
 
 
 @pytest.mark.slow_on("opencl")
+def test_pooling_reads_every_row_of_a_sequence_of_any_length(device):
+    arrays = [normal(n, 12, seed=n).round() for n in range(1, 41)]  # Rounded, for many ties.
+    items = [tg.tensor(each, device=device, requires_grad=True) for each in arrays]
+
+    @tg.compile
+    def pooled():
+        batch = tg.ragged(items)
+        largest = F.max_over_time(batch)
+        largest.sum().backward()
+        return largest, F.mean_over_time(batch)
+
+    largest, means = pooled()
+    np.testing.assert_array_equal(largest.numpy(), [each.max(0) for each in arrays])
+    np.testing.assert_allclose(means.numpy(), [each.mean(0) for each in arrays], atol=1e-6)
+    for item, array in zip(items, arrays, strict=True):
+        np.testing.assert_array_equal(item.grad.numpy(), np.eye(len(array))[:, array.argmax(0)])
+
+
+@pytest.mark.slow_on("opencl")
 def test_a_window_may_be_larger_than_a_work_group(device):
     batch = tg.ragged([np.ones((6, 300)), np.ones((3, 300))], device)
     y = F.conv1d(batch, tg.ones(2, 300, 4, device=device))

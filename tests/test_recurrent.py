@@ -61,6 +61,7 @@ def assert_same(ours, theirs, results, leaves):
 
 
 LONG = pytest.mark.slow, pytest.mark.exhaustive_on("opencl")
+MANY = 539  # Enough to fill a large GPU's tiles with several sequences each, but for the last.
 
 
 def leaves_of(arrays, device):
@@ -75,6 +76,7 @@ def leaves_of(arrays, device):
         pytest.param("gru", (3, 15, 5), tg.compile, marks=LONG),
         pytest.param("relu", (6, 5), eagerly, marks=pytest.mark.oclgrind),
         pytest.param("deep_tanh", (1, 2, 5), tg.compile, marks=LONG),
+        pytest.param("lstm", (MANY, 3, 5), tg.compile, marks=LONG),
     ],
 )
 def test_padded_batches_match_pytorch(device, name, shape, wrap):
@@ -95,15 +97,17 @@ def test_padded_batches_match_pytorch(device, name, shape, wrap):
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("name", "count"),
     [
-        pytest.param("gru", marks=pytest.mark.oclgrind),
-        pytest.param("deep_lstm", marks=LONG),
+        pytest.param("gru", 7, marks=pytest.mark.oclgrind),
+        pytest.param("deep_lstm", 7, marks=LONG),
+        pytest.param("gru", MANY, marks=LONG),
     ],
 )
-def test_each_ragged_sequence_matches_pytorch_on_it_alone(device, name):
+def test_each_ragged_sequence_matches_pytorch_on_it_alone(device, name, count):
     ours, theirs = twins(name, device)
-    arrays = [normal(n, 5, seed=n) for n in (3, 9, 0, 1, 9, 4, 2)]
+    lengths = np.resize([3, 9, 0, 1, 9, 4, 2], count)
+    arrays = [normal(n, 5, seed=number) for number, n in enumerate(lengths)]
     mine, others = leaves_of(initial_states(ours, len(arrays)), device)
     outputs, finals = [], []
     for number, array in enumerate(arrays):

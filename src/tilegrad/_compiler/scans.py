@@ -24,7 +24,8 @@ def _longest_first(lengths: Node) -> Node:
 def tiled(node: Node, op: ops.Scan, machine: Machine) -> Node:
     *operands, starts, lengths = node.inputs
     depth, gates, hidden = operands[0].shape
-    tile = Tile.choose(starts.size, gates, hidden, machine)
+    ragged = not isinstance(lengths.op, ops.Constant)
+    tile = Tile.choose(starts.size, gates, hidden, machine, ragged=ragged)
     width = round_up(hidden, tile.width)
     weights, *others = (shapes.pad(x, [0] * x.rank, (*x.shape[:-1], width)) for x in operands)
     blocked = reshape(weights, (depth // hidden, hidden, gates, width // tile.width, tile.width))

@@ -40,6 +40,9 @@ _FUNCTIONS: dict[str, Callable[..., tl.Value]] = {
 _ON_TRUTH_VALUES = {"add": "or", "mul": "and"}
 _EXACT = {"neg", "abs", "relu", "maximum", "minimum", "where"}
 
+RUN_LOADS = 8
+"""A run has one thread, which must have many rows on their way to hide the memory's latency."""
+
 
 def narrowed(value: tl.Value, dtype: DType) -> tl.Value:
     """`value` as memory of `dtype` would return it, so that fusion never changes a result."""
@@ -216,12 +219,17 @@ class Evaluator:
         start, length = (tl.where(guard, self.at(each, (run,), guard), 0) for each in bounds)
         rows = values.shape[0]
         first, stop = (tl.symbol(x, rows + 1) for x in (start, start + length))
-        reduction = Node(ops.Reduce(kind, (0,)), (values,), (), node.dtype)
-        running = Running(Totals([reduction]), column.lanes)
-        with tl.loop("row", stop, start=first) as row:
-            running.add([self.at(values, (row, column))], row)
-        found = running.totals.results(running.get())[reduction]
-        return tl.where(length > 0, found, -1 if kind == "argmax" else 0)
+        swept = "sum" if kind == "sum" else "argmax"  # One sweep finds a maximum and its place.
+
+        def sweep() -> State:
+            reduction = Node(ops.Reduce(swept, (0,)), (values,), (), node.dtype)
+            running = Running(Totals([reduction]), column.lanes)
+            with tl.loop("row", stop, start=first, unroll=RUN_LOADS) as row:
+                running.add([self.at(values, (row, column))], row)
+            return running.get()
+
+        state = tl.remember((swept, *node.inputs, at, guard), sweep)
+        return tl.where(length > 0, *((state[1], -1) if kind == "argmax" else (state[0], 0)))
 
     def _sum_rows(self, node: Node, at: Coordinates, guard: tl.Condition) -> tl.Value:
         (values, table), (row, column) = node.inputs, at

@@ -39,13 +39,14 @@ class Tile:
     fenced: bool = False
 
     @staticmethod
-    def choose(count: int, gates: int, hidden: int, machine: Machine) -> "Tile":
+    def choose(count: int, gates: int, hidden: int, machine: Machine, *, ragged: bool) -> "Tile":
+        """A GPU waits for the tile with the longest sequence, so ragged ones go fewer to a tile."""
         each = ceil_div(count, machine.units)
         if machine.gpu:
             threads = min(machine.threads, power_of_two_above(hidden))
             if machine.emulated:
                 return Tile(1, 1, 1, threads, depth=2)
-            sequences = min(each, 4)
+            sequences = min(each, 2 if ragged else 4)
             depth = power_of_two_below(machine.registers * 3 // 4 // (gates + sequences))
             return Tile(sequences, 1, 1, threads, depth, fenced=machine.saves_registers)
         lanes = min(machine.lanes, power_of_two_above(hidden))
