@@ -63,6 +63,21 @@ import tilegrad as tg
 with ThreadPoolExecutor(3) as threads:
     assert sum(threads.map(lambda n: tg.ones(2) * n, [1, 2, 3])).tolist() == [6, 6]
 """
+SCATTERED = """
+import ctypes, mmap
+from ctypes import c_int, c_long, c_size_t, c_void_p
+from tilegrad._backends.cpu import jit
+
+source = "define double @f() { ret double 1.25 }"
+libraries, libc = [jit.Library(source, "f")], ctypes.CDLL(None)
+libc.mmap.restype, libc.mmap.argtypes = c_void_p, [c_void_p, c_size_t, c_int, c_int, c_int, c_long]
+start = libc.mmap(None, 8 << 32, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+for number in range(8):
+    assert libc.munmap(c_void_p(start + (number << 32)), c_size_t(mmap.PAGESIZE)) == 0
+for _ in range(3000):  # Enough to use up all earlier gaps.
+    libraries.append(jit.Library(source, "f"))
+    assert ctypes.CFUNCTYPE(ctypes.c_double)(libraries[-1]["f"])() == 1.25
+"""
 ENDLESS = """
 import signal
 
@@ -144,6 +159,11 @@ def test_processes_can_fill_one_cache_together(tmp_path):
     assert run(PRODUCT, TILEGRAD_CACHE=str(tmp_path)) == ""
     assert entries(tmp_path) == filled
     assert not any(path.suffix for path in filled)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it relies on where Linux puts mappings")
+def test_kernels_link_when_free_pages_lie_gigabytes_apart():
+    assert run(SCATTERED) == ""
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")

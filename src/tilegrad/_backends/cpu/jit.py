@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import sys
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -94,8 +95,13 @@ def object_code(source: str, instructions: InstructionSet) -> bytes:
 
 @functools.lru_cache(maxsize=1)
 def _linker(turn: int) -> Any:
+    """JITLink, which llvmlite lacks on Windows, keeps a kernel's code and constants together.
+
+    The older linker maps them one by one, and aborts the process if they land over 2 GB apart, as
+    they can around the ranges that a GPU's driver reserves.
+    """
     code_generator(host())
-    return llvm.create_lljit_compiler()
+    return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
 
 
 class Library:

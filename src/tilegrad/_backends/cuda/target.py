@@ -49,8 +49,9 @@ class CudaTarget(Target):
         return cache.cached(lambda: self.compile(source)[0], *key)
 
     def compile(self, source: str) -> tuple[bytes, str]:
-        """Machine code, and the assembler's report of registers and spills."""
-        options = f"--gpu-architecture={self.architecture}", "--fmad=false", "--ptxas-options=-v"
+        """Machine code, and the report of registers and spills, which NVRTC's own cache drops."""
+        options = [f"--gpu-architecture={self.architecture}", "--fmad=false"]
+        options += ["--ptxas-options=-v", "--no-cache"]
         _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
         try:
             (status,) = nvrtc.nvrtcCompileProgram(
