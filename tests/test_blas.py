@@ -83,10 +83,17 @@ def test_dot_is_the_same_on_every_call(tensor):
     assert [blas.dot(ones, ones).item() for _ in range(3)] == [16] * 3
 
 
-def test_a_long_dot_does_not_drift(tensor):
-    """Added one by one in float32, these come out 4% too large."""
-    x = tensor(np.full(1 << 22, 0.1))
-    assert blas.dot(x, tg.ones_like(x)).item() == pytest.approx(0.1 * (1 << 22), rel=2e-6)
+@pytest.mark.parametrize("length", [1 << 22, 1 << 24])
+def test_a_long_dot_does_not_drift(tensor, length):
+    """Added one by one in float32, these come out 4% too large or worse."""
+    x = tensor(np.full(length, 0.1))
+    assert blas.dot(x, tg.ones_like(x)).item() == pytest.approx(0.1 * length, rel=2e-6)
+
+
+@pytest.mark.parametrize("shape", [(2048, 8), (2047, 3), (1 << 18, 16), (256, 4096)])
+def test_sums_down_columns_do_not_drift_on_a_cpu(shape):
+    sums = tg.tensor(np.full(shape, 0.1, np.float32)).sum(0)
+    assert sums.tolist() == pytest.approx([0.1 * shape[0]] * shape[1], rel=2e-6)
 
 
 @pytest.mark.parametrize("size", [1e-37, 1e-22, 1e-12, 1, 1e18, 1e30, 6e37, math.inf, math.nan])

@@ -175,7 +175,7 @@ class _CpuSkeleton:
             last = tl.least(first + self.task_columns, self.columns)
             with tl.loop("column", last, start=first) as vector:
                 column = vector * self.column_lanes + tl.lane(self.column_lanes)
-                if r.along_kept or self.piece_steps <= 2 * self.STRETCH:
+                if self.piece_steps <= 2 * self.STRETCH:
                     state = self._sweep(column, start, stop)
                 else:
                     state = self._in_stretches(column, start, stop)
