@@ -2,6 +2,7 @@
 
 import errno
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -209,6 +210,14 @@ def test_summary(tilegrad):
     first = {"name": "0", "type": "Conv2d", "output_shape": [32, 28, 28], "parameters": 832}
     assert summary["layers"][0] == first
     assert "3x6x6 in 3 classes" in tilegrad("summary", "mlp", "--data", "data").out
+
+
+def test_a_tiny_step_s_memory_is_not_rounded_to_nothing(tilegrad):
+    Path("tiny.cfg").write_text(
+        "[net]\nwidth=4\nheight=4\nchannels=1\nbatch=1\n[connected]\noutput=2\n[softmax]\n"
+    )
+    said = tilegrad("summary", "tiny.cfg", "--device", "cpu").out
+    assert re.search(r"needs [1-9][\d.]* (bytes|kB) on cpu", said)
 
 
 def in_a_process(*arguments):
