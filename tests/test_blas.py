@@ -4,7 +4,9 @@ import math
 
 import numpy as np
 import pytest
-from beside_pytorch import (
+
+import tilegrad as tg
+from tests.beside_pytorch import (
     assert_matches,
     assert_same_gradients,
     backward_from,
@@ -13,9 +15,7 @@ from beside_pytorch import (
     to_torch,
     torch,
 )
-from engine.harness import dirty_memory
-
-import tilegrad as tg
+from tests.engine.harness import dirty_memory
 from tilegrad import blas
 from tilegrad._backends import registry
 

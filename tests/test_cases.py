@@ -5,10 +5,10 @@ import math
 
 import numpy as np
 import pytest
-from engine.harness import dirty_memory
 
 import tilegrad as tg
 import tilegrad.nn.functional as F
+from tests.engine.harness import dirty_memory
 from tilegrad import nn, optim
 from tilegrad._backends import registry
 from tilegrad._backends.cpu.pool import usable_cores

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from darknet_files import DETECTOR, random_values, weights_bytes, write_cfg
 
+from tests.darknet.files import DETECTOR, random_values, weights_bytes, write_cfg
 from tilegrad.data import _fashion
 
 ROOT = Path(__file__).parents[1]

@@ -12,18 +12,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from darknet_files import CLASSIFIER, DETECTOR, write_cfg
-from made_up_data import COLOURS, write_classes, write_idx, write_listing
 
 import tilegrad as tg
+from tests.darknet.files import CLASSIFIER, DETECTOR, write_cfg
+from tests.data.made_up import COLOURS, write_classes, write_idx, write_listing
 from tilegrad import nn
 from tilegrad._backends import registry, tunings
+from tilegrad._errors import InputError
 from tilegrad._training import checkpoints, pretrained, runs
 from tilegrad._training.placement import explaining_failures
 from tilegrad._training.setup import Job, prepare
 from tilegrad.darknet._schedule import schedule
 from tilegrad.data import _sources, _vectors
-from tilegrad.data._errors import InputError
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SECONDS_TO_A_HANG = 600

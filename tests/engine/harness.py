@@ -5,7 +5,7 @@ from unittest import mock
 
 import numpy as np
 
-from engine import bounds
+from tests.engine import bounds
 from tilegrad._backends import registry
 from tilegrad._compiler.layout import CHANNELS_LAST
 from tilegrad._compiler.request import cell_order, make_request

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from engine.harness import Graph
+from tests.engine.harness import Graph
 from tilegrad._graph import layers, ops, recurrent, runs, shapes
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, apply, cast, constant, detach, expand, reshape, where

@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import tilegrad as tg
-from engine import harness, table
-from engine.table import BF16, F32, slide
+from tests.engine import harness, table
+from tests.engine.table import BF16, F32, slide
 from tilegrad._graph import layers, shapes
 from tilegrad._graph.node import apply, cast, reshape, where, widen
 

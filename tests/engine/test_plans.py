@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import tilegrad as tg
-from engine import harness, table
-from engine.table import BF16, CASES, F32
+from tests.engine import harness, table
+from tests.engine.table import BF16, CASES, F32
 from tilegrad import nn
 from tilegrad._backends import registry
 from tilegrad._backends.interface import DeviceError, TooLarge

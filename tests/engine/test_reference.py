@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from engine import table
-from engine.harness import Graph
-from engine.table import CASES, F32, slide
+from tests.engine import table
+from tests.engine.harness import Graph
+from tests.engine.table import CASES, F32, slide
 from tilegrad._graph import layers, ops, philox, reference, shapes
 from tilegrad._graph.node import ancestry, apply, expand, reshape, where
 

@@ -7,8 +7,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from engine import harness, table
-from engine.table import BF16, F32, Case
+from tests.engine import harness, table
+from tests.engine.table import BF16, F32, Case
 from tilegrad._backends import registry
 from tilegrad._backends.cpu import jit
 from tilegrad._backends.cpu.device import CpuTarget

@@ -6,8 +6,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from engine import harness, table
-from engine.table import CASES
+from tests.engine import harness, table
+from tests.engine.table import CASES
 from tilegrad._backends import registry
 from tilegrad._compiler import lowering, recompute, rewrite
 from tilegrad._graph import layers, reference, shapes

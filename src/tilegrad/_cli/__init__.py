@@ -13,7 +13,7 @@ import tilegrad as tg
 from tilegrad._backends.interface import DeviceError
 from tilegrad._cli import check, detect, devices, evaluate, export, predict, summary, train, tune
 from tilegrad._cli.output import note, say
-from tilegrad.data._errors import InputError
+from tilegrad._errors import InputError
 
 app = typer.Typer(
     help="Train neural networks on any CPU, OpenCL GPU or CUDA GPU.",

@@ -12,6 +12,7 @@ from tilegrad import no_grad
 from tilegrad._cli import options
 from tilegrad._cli.drawing import annotated
 from tilegrad._cli.output import messages, note, say, say_json, say_table
+from tilegrad._errors import InputError
 from tilegrad._tensor.files import write_whole
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._training.placement import Placement, explaining_failures
@@ -20,7 +21,6 @@ from tilegrad.darknet._detection import detections, letterbox
 from tilegrad.darknet._network import Network
 from tilegrad.darknet._recipe import check_takes_pictures
 from tilegrad.data import _pictures, _text
-from tilegrad.data._errors import InputError
 
 
 def _class_names(network: Network, file: Path | None) -> Sequence[str]:

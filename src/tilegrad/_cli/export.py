@@ -8,11 +8,11 @@ from typer import Argument
 from tilegrad import darknet
 from tilegrad._cli import options
 from tilegrad._cli.output import say, say_json
+from tilegrad._errors import InputError, listed
 from tilegrad._tensor.files import write_whole
 from tilegrad._training import folders, runs
 from tilegrad._training.portable import portable
 from tilegrad.darknet._network import Network
-from tilegrad.data._errors import InputError, listed
 
 
 def _darknet(run: runs.Run, file: Path) -> dict[str, str]:

@@ -1,9 +1,9 @@
 """What is about to be trained, in words."""
 
+from tilegrad._errors import listed
 from tilegrad._training.placement import Placement
 from tilegrad._training.setup import Setup
 from tilegrad.darknet._recipe import CfgRecipe
-from tilegrad.data._errors import listed
 from tilegrad.data._features import Category, Number, Words
 from tilegrad.data._images import Images, spelled
 from tilegrad.data._rows import Rows

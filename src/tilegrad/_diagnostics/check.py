@@ -14,10 +14,10 @@ from tilegrad._backends.interface import Device, Target
 from tilegrad._diagnostics.choices import choosing, compiled_together, main_loop, products_of
 from tilegrad._diagnostics.families import Family, Graph, request_for
 from tilegrad._graph import reference
+from tilegrad._graph.dtypes import Array
 from tilegrad._kernels.matmul.epilogue import Plan
 from tilegrad._kernels.matmul.problem import Product
 from tilegrad._runtime.executable import Executable
-from tilegrad._runtime.storage import Array
 
 _PACKAGES = "tilegrad", "numpy", "llvmlite", "pyopencl", "cuda-bindings"
 

@@ -18,9 +18,9 @@ from tilegrad._compiler.lowering import Lowering
 from tilegrad._diagnostics import samples
 from tilegrad._diagnostics.choices import choosing, main_loop
 from tilegrad._graph import dtypes
+from tilegrad._graph.dtypes import Array
 from tilegrad._kernels.matmul.epilogue import Plan
 from tilegrad._kernels.matmul.problem import Product
-from tilegrad._runtime.storage import Array
 
 CANDIDATES = 8
 HOPELESS = 3

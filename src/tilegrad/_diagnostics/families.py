@@ -12,9 +12,9 @@ from tilegrad._compiler.request import Request, cell_order, make_request
 from tilegrad._compiler.winograd import winograd
 from tilegrad._diagnostics.choices import main_loop, products_of
 from tilegrad._graph import dtypes, gradients, layers, ops, recurrent, runs, shapes
-from tilegrad._graph.dtypes import DType
+from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node, apply, cast, detach, where
-from tilegrad._runtime.storage import Array, Storage, leaf
+from tilegrad._runtime.storage import Storage, leaf
 
 
 class Graph:

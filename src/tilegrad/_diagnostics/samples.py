@@ -10,9 +10,9 @@ import numpy as np
 
 from tilegrad import _lang as tl
 from tilegrad._graph import dtypes, reference
+from tilegrad._graph.dtypes import Array
 from tilegrad._kernels.matmul.problem import Axes, Product
 from tilegrad._kernels.views import View
-from tilegrad._runtime.storage import Array
 
 PERIOD = 1_000_003
 MOST_TERMS = 1 << 21

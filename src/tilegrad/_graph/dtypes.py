@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+Array = np.ndarray[Any, Any]
+
 
 class DType(Enum):
     """An element type. Members stand in order of promotion."""

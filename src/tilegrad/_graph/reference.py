@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 
 from tilegrad._graph import dtypes, ops, philox
-from tilegrad._graph.dtypes import DType
+from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node, ancestry
 from tilegrad._graph.ops import Shape
-
-Array = np.ndarray[Any, Any]
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("abs", "floor", "exp", "expm1", "log", "log1p")},

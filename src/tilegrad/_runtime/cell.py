@@ -9,10 +9,10 @@ import numpy as np
 from tilegrad._backends.interface import Device
 from tilegrad._compiler.request import cell_order
 from tilegrad._graph import dtypes
-from tilegrad._graph.dtypes import DType
+from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node
 from tilegrad._graph.ops import Shape
-from tilegrad._runtime.storage import Array, Storage, leaf
+from tilegrad._runtime.storage import Storage, leaf
 
 
 class Changes:

@@ -16,7 +16,7 @@ import numpy as np
 
 from tilegrad._backends import registry
 from tilegrad._backends.interface import DeviceError
-from tilegrad._runtime.storage import Array
+from tilegrad._graph.dtypes import Array
 
 _LAUNCHERS = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "PMIX_RANK"
 _EAGER_SECONDS = 0.5

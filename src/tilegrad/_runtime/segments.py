@@ -9,8 +9,8 @@ import numpy as np
 
 from tilegrad._backends.interface import Device, Replay, Step
 from tilegrad._compiler.exchanges import Exchange
+from tilegrad._graph.dtypes import Array
 from tilegrad._runtime.ranks import world
-from tilegrad._runtime.storage import Array
 
 
 def record(device: Device, steps: Sequence[Step]) -> Replay:

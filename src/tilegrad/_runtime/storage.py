@@ -8,12 +8,10 @@ import numpy as np
 from tilegrad._backends.interface import Allocation, Device
 from tilegrad._compiler.request import check_size
 from tilegrad._graph import dtypes, ops
-from tilegrad._graph.dtypes import DType
+from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node
 from tilegrad._graph.ops import Shape
 from tilegrad._graph.shapes import inverse
-
-Array = np.ndarray[Any, Any]
 
 
 class Storage:

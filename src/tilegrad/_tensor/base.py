@@ -5,11 +5,12 @@ from typing import Any, Literal, Self
 
 from tilegrad._backends.interface import Device
 from tilegrad._graph import ops
+from tilegrad._graph.dtypes import Array
 from tilegrad._graph.node import Node, cast, detach, expand, with_derivative
 from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell, Changes
 from tilegrad._runtime.context import Context
-from tilegrad._runtime.storage import Array, leaf
+from tilegrad._runtime.storage import leaf
 from tilegrad._runtime.trace import Trace, active_trace, refuse_while_tracing
 
 grad_enabled: ContextVar[bool] = ContextVar("grad_enabled", default=True)

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias, overload
 import numpy as np
 
 from tilegrad._backends.interface import Device
-from tilegrad._graph.dtypes import DType
+from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node, Operand, apply, cast, constant
 from tilegrad._graph.ops import Shape
 from tilegrad._runtime.cell import Cell
-from tilegrad._runtime.storage import Array, Storage, leaf
+from tilegrad._runtime.storage import Storage, leaf
 from tilegrad._tensor import devices
 from tilegrad._tensor.autograd import Autograd
 from tilegrad._tensor.base import TensorBase

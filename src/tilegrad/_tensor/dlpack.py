@@ -17,9 +17,9 @@ from tilegrad._backends import registry
 from tilegrad._backends.interface import Allocation, Device
 from tilegrad._compiler.request import check_size
 from tilegrad._graph import dtypes
-from tilegrad._graph.dtypes import DType
+from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.shapes import dense_strides
-from tilegrad._runtime.storage import Array, Storage
+from tilegrad._runtime.storage import Storage
 
 VERSION = 1, 0
 HOST = 1, 0

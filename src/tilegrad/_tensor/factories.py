@@ -8,11 +8,11 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 
 from tilegrad._graph import dtypes
-from tilegrad._graph.dtypes import DType
+from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node, apply, cast, constant, number
 from tilegrad._graph.ops import Shape
 from tilegrad._runtime import effects
-from tilegrad._runtime.storage import Array, Storage, leaf
+from tilegrad._runtime.storage import Storage, leaf
 from tilegrad._runtime.trace import active_trace, refuse_while_tracing
 from tilegrad._tensor import dlpack
 from tilegrad._tensor.core import Sizes, checked_dtype, integers

@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 
 from tilegrad._graph import dtypes
-from tilegrad._graph.dtypes import DType
-from tilegrad._runtime.storage import Array
+from tilegrad._graph.dtypes import Array, DType
 from tilegrad._tensor.factories import tensor
 from tilegrad._tensor.tensor import Tensor
 

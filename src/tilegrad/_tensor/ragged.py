@@ -7,10 +7,9 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import numpy as np
 
 from tilegrad._graph import shapes
-from tilegrad._graph.dtypes import DType
+from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node
 from tilegrad._graph.runs import Runs
-from tilegrad._runtime.storage import Array
 from tilegrad._runtime.trace import active_trace
 from tilegrad._tensor.core import read, result
 from tilegrad._tensor.factories import as_tensor, tensor

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad._graph.dtypes import DType
-from tilegrad._runtime.storage import Array
+from tilegrad._graph.dtypes import Array, DType
 from tilegrad._runtime.trace import active_trace
 from tilegrad._tensor.core import Core
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad._graph.dtypes import to_numpy
-from tilegrad._runtime.storage import Array, Storage
+from tilegrad._graph.dtypes import Array, to_numpy
+from tilegrad._runtime.storage import Storage
 from tilegrad._tensor import dlpack
 from tilegrad._tensor.core import Core
 from tilegrad._tensor.devices import named

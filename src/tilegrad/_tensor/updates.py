@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 from tilegrad._graph import dtypes
+from tilegrad._graph.dtypes import Array
 from tilegrad._graph.node import Node, apply
 from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell
-from tilegrad._runtime.storage import Array, Storage, leaf
+from tilegrad._runtime.storage import Storage, leaf
 from tilegrad._runtime.trace import active_trace
 from tilegrad._tensor.arithmetic import between, clamped, power, remainder
 from tilegrad._tensor.core import Core, Other, read, result

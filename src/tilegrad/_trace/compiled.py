@@ -12,9 +12,9 @@ from typing import Any, overload
 import numpy as np
 
 from tilegrad._graph import dtypes
-from tilegrad._graph.dtypes import DType
+from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node
-from tilegrad._runtime.storage import Array, Storage, leaf
+from tilegrad._runtime.storage import Storage, leaf
 from tilegrad._runtime.trace import Argument, Trace, active_trace
 from tilegrad._tensor.base import grad_enabled
 from tilegrad._tensor.ragged import Ragged

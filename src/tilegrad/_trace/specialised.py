@@ -8,13 +8,13 @@ import numpy as np
 from tilegrad._backends.interface import OutOfMemory
 from tilegrad._compiler.request import Write, make_request
 from tilegrad._compiler.shadows import with_shadows
-from tilegrad._graph.dtypes import DType
+from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node, apply, cast
 from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell, Changes
 from tilegrad._runtime.context import Context
 from tilegrad._runtime.executable import Executable
-from tilegrad._runtime.storage import Array, Storage, leaf
+from tilegrad._runtime.storage import Storage, leaf
 from tilegrad._runtime.trace import Argument, Trace
 from tilegrad._trace.surroundings import Surroundings
 

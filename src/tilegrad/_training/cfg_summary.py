@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilegrad import no_grad
+from tilegrad._errors import InputError
 from tilegrad._training.cfg_trainer import Descent
 from tilegrad._training.placement import Placement, explaining_failures
 from tilegrad._training.summary import Layer
 from tilegrad.darknet import _recipe as cfg
 from tilegrad.darknet._files import allocate
 from tilegrad.darknet._network import Network
-from tilegrad.data._errors import InputError
 from tilegrad.data._images import check_size
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 import tilegrad.nn.functional as F
 from tilegrad import optim, zeros_like
-from tilegrad._runtime.storage import Array
+from tilegrad._graph.dtypes import Array
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._training.epochs import EpochLoop
 from tilegrad._training.placement import Placement

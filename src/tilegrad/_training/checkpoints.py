@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 import tilegrad as tg
-from tilegrad._runtime.storage import Array
-from tilegrad.data._errors import InputError
+from tilegrad._errors import InputError
+from tilegrad._graph.dtypes import Array
 
 FORMAT = 1
 LATEST, PREVIOUS = NAMES = "checkpoint.safetensors", "checkpoint.previous.safetensors"

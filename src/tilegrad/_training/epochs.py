@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from tilegrad import nn, optim
+from tilegrad._errors import InputError
+from tilegrad._graph.dtypes import Array
 from tilegrad._runtime.context import Context
-from tilegrad._runtime.storage import Array
 from tilegrad._trace.compiled import Compiled
 from tilegrad._training.meter import Meter
 from tilegrad._training.placement import Placement, compile_ahead
 from tilegrad._training.scores import Score
 from tilegrad._training.sharing import Sharing
-from tilegrad.data._errors import InputError
 from tilegrad.data._feed import Arguments, Feed
 from tilegrad.data._order import shuffled
 from tilegrad.data._samples import Samples

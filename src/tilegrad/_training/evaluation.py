@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilegrad import nn, no_grad
-from tilegrad._runtime.storage import Array
+from tilegrad._graph.dtypes import Array
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._training.meter import Meter, loss_of
 from tilegrad._training.placement import Placement, compile_ahead

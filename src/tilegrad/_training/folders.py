@@ -9,8 +9,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from tilegrad._errors import InputError, listed
 from tilegrad._training import checkpoints
-from tilegrad.data._errors import InputError, listed
 from tilegrad.models._designs import COPIES
 
 WEIGHTS, DESCRIPTION = "model.safetensors", "run.json"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tilegrad import nn
-from tilegrad.data._errors import InputError, listed
+from tilegrad._errors import InputError, listed
 from tilegrad.models._head import head_of
 
 BACKBONE = "backbone"

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilegrad import nn
+from tilegrad._errors import InputError, listed
 from tilegrad.darknet import _recipe as cfg
 from tilegrad.darknet._network import Network
 from tilegrad.darknet._recipe import CfgRecipe
 from tilegrad.data._encoding import Encoding
-from tilegrad.data._errors import InputError, listed
 from tilegrad.data._images import Images, spelled
 from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.data._rows import Rows

@@ -8,13 +8,13 @@ import numpy as np
 
 import tilegrad.nn.functional as F
 from tilegrad._backends.interface import Device
+from tilegrad._errors import InputError
 from tilegrad._graph.dtypes import DType
 from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._training.scores import Score
 from tilegrad._training.sharing import Sharing, of_each_rank
-from tilegrad.data._errors import InputError
 from tilegrad.data._samples import Samples
 
 

@@ -8,11 +8,11 @@ import numpy as np
 
 import tilegrad as tg
 import tilegrad.nn.functional as F
+from tilegrad._errors import InputError, extra
 from tilegrad._graph.shapes import iota
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._training.runs import Run
 from tilegrad.data._encoding import Encoding
-from tilegrad.data._errors import InputError, extra
 from tilegrad.data._features import Number
 from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.models._catalogue import logits_of

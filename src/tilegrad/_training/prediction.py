@@ -9,13 +9,13 @@ import numpy as np
 
 import tilegrad.nn.functional as F
 from tilegrad import no_grad
+from tilegrad._errors import InputError
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._training.placement import Placement
 from tilegrad._training.runs import Run
 from tilegrad.data import _pictures, _sentences, _tables
 from tilegrad.data._columns import Table
 from tilegrad.data._encoding import Encoding
-from tilegrad.data._errors import InputError
 from tilegrad.data._feed import feed_for
 from tilegrad.data._images import Images
 from tilegrad.data._order import batch_sizes, in_order

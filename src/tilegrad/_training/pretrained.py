@@ -9,10 +9,10 @@ from typing import Any
 
 import tilegrad as tg
 from tilegrad import nn
+from tilegrad._errors import InputError, extra, listed
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._training import folders, runs
 from tilegrad.data._encoding import Encoding
-from tilegrad.data._errors import InputError, extra, listed
 from tilegrad.data._images import spelled
 from tilegrad.data._preprocessing import IMAGENET, Preprocessing
 from tilegrad.models._head import head_of

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilegrad import nn
+from tilegrad._errors import InputError
 from tilegrad._graph.ops import Shape
 from tilegrad._trace.compiled import Compiled
 from tilegrad._training.placement import Placement
@@ -14,7 +15,6 @@ from tilegrad.darknet._files import allocate, describe
 from tilegrad.darknet._network import Network
 from tilegrad.darknet._recipe import batching, check_trainable
 from tilegrad.data._encoding import Encoding, TextShape
-from tilegrad.data._errors import InputError
 from tilegrad.data._feed import Arguments
 from tilegrad.data._images import Images, check_size
 from tilegrad.data._preprocessing import Preprocessing

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from tilegrad._errors import InputError
 from tilegrad._training import checkpoints
 from tilegrad._training.checkpoints import Checkpoint
 from tilegrad._training.folders import DEFAULT_PARENT
 from tilegrad._training.placement import Placement
 from tilegrad._training.setup import Job, Setup, prepare
-from tilegrad.data._errors import InputError
 from tilegrad.data._images import spelled
 from tilegrad.data._samples import Samples
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import tilegrad as tg
 from tilegrad import nn
+from tilegrad._errors import InputError
 from tilegrad._graph.ops import Shape
 from tilegrad._tensor.files import write_whole
 from tilegrad._training import checkpoints
@@ -26,7 +27,6 @@ from tilegrad._training.folders import (
 from tilegrad.darknet._files import allocate
 from tilegrad.darknet._network import Header, Network
 from tilegrad.data._encoding import Encoding
-from tilegrad.data._errors import InputError
 from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.models import _designs
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilegrad._runtime.storage import Array
+from tilegrad._graph.dtypes import Array
 
 
 @dataclass(frozen=True)

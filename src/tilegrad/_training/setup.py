@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tilegrad import manual_seed, nn
+from tilegrad._errors import InputError
 from tilegrad._training import pretrained
 from tilegrad._training.freezing import freeze, frozen_share
 from tilegrad._training.lesson import Lesson, plan
@@ -14,7 +15,6 @@ from tilegrad.darknet import _files
 from tilegrad.darknet._recipe import check_takes_pictures, check_trainable
 from tilegrad.data import _vectors
 from tilegrad.data._encoding import Encoding
-from tilegrad.data._errors import InputError
 from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.data._rows import Rows
 from tilegrad.data._samples import Samples

@@ -8,10 +8,9 @@ from typing import TypeVar
 import numpy as np
 
 from tilegrad._backends.interface import Device
-from tilegrad._graph.dtypes import DType
+from tilegrad._graph.dtypes import Array, DType
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.ranks import world
-from tilegrad._runtime.storage import Array
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.distributed import get_rank, get_world_size
 

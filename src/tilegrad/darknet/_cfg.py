@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
+from tilegrad._errors import InputError
 from tilegrad._trace.surroundings import Opaque
 from tilegrad.data import _text
-from tilegrad.data._errors import InputError
 
 MOST_BYTES, MOST_LAYERS, LARGEST = 1_000_000, 2000, 2**31 - 1
 

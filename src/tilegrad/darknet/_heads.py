@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from tilegrad._runtime.storage import Array
+from tilegrad._graph.dtypes import Array
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.darknet._cfg import Section
 from tilegrad.darknet._layer import Layer

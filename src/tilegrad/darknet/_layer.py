@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from tilegrad import nn
-from tilegrad._runtime.storage import Array
+from tilegrad._graph.dtypes import Array
 from tilegrad._tensor.factories import full, tensor
 from tilegrad.darknet._activations import ACTIVATIONS
 from tilegrad.darknet._cfg import Section

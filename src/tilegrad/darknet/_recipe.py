@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tilegrad._errors import InputError, listed
 from tilegrad.darknet import _keys
 from tilegrad.darknet._network import Network
 from tilegrad.darknet._schedule import schedule
-from tilegrad.data._errors import InputError, listed
 from tilegrad.data._images import spelled
 
 LARGEST_BATCH = 1 << 16

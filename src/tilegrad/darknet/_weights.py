@@ -13,11 +13,11 @@ from typing import BinaryIO
 
 import numpy as np
 
-from tilegrad._runtime.storage import Array
+from tilegrad._errors import InputError
+from tilegrad._graph.dtypes import Array
 from tilegrad.darknet._layer import Layer, Stored
 from tilegrad.darknet._network import Header, Network
 from tilegrad.darknet._weighted import BatchNorm, Connected
-from tilegrad.data._errors import InputError
 
 _VERSION = struct.Struct("<3i")
 _FLOAT = np.dtype("<f4")

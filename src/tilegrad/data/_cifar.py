@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from tilegrad._errors import InputError
 from tilegrad.data import _text
-from tilegrad.data._errors import InputError
 from tilegrad.data._images import Images, check_size, named
 
 SUFFIX = ".bin"

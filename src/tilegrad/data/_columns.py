@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tilegrad._runtime.storage import Array
-from tilegrad.data._errors import InputError, listed
+from tilegrad._errors import InputError, listed
+from tilegrad._graph.dtypes import Array
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?"})
 

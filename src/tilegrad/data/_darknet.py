@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from tilegrad._errors import InputError, listed
 from tilegrad.data import _pictures, _text
-from tilegrad.data._errors import InputError, listed
 from tilegrad.data._images import Images, ImageShape
 from tilegrad.data._samples import positions
 

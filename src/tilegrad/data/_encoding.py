@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilegrad._errors import InputError, listed
+from tilegrad._graph.dtypes import Array
 from tilegrad._graph.node import Node
 from tilegrad._graph.ops import Shape
-from tilegrad._runtime.storage import Array
 from tilegrad.data import _words
 from tilegrad.data._columns import Table
-from tilegrad.data._errors import InputError, listed
 from tilegrad.data._features import KINDS, Feature, Number, feature_for
 from tilegrad.data._images import check_size
 

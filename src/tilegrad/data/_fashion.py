@@ -10,7 +10,7 @@ import zlib
 from pathlib import Path
 
 from tilegrad._backends import cache
-from tilegrad.data._errors import InputError
+from tilegrad._errors import InputError
 
 NAME = "fashion-mnist"
 CLASSES = (

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from tilegrad._runtime.storage import Array
+from tilegrad._graph.dtypes import Array
 from tilegrad.data import _numbers, _words
 from tilegrad.data._columns import Column, Table, plain_value
 

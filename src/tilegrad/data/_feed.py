@@ -10,11 +10,11 @@ import numpy as np
 
 from tilegrad._backends.interface import Device
 from tilegrad._graph import shapes
-from tilegrad._graph.dtypes import DType
+from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node, cast, reshape
 from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell
-from tilegrad._runtime.storage import Array, Storage, leaf
+from tilegrad._runtime.storage import Storage, leaf
 from tilegrad._tensor.ragged import ragged
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.data._augmentation import moved

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from tilegrad._errors import InputError
 from tilegrad.data import _pictures
-from tilegrad.data._errors import InputError
 from tilegrad.data._images import Images, ImageShape
 from tilegrad.data._samples import positions
 

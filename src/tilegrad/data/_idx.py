@@ -11,8 +11,8 @@ from typing import BinaryIO, cast
 
 import numpy as np
 
-from tilegrad._runtime.storage import Array
-from tilegrad.data._errors import InputError
+from tilegrad._errors import InputError
+from tilegrad._graph.dtypes import Array
 from tilegrad.data._images import Images, check_size, named, spelled
 
 _IMAGES_NAME = re.compile(r"([^.].*)?images([-._])idx[34]([-._]ubyte)(\.gz)?", re.IGNORECASE)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tilegrad._runtime.storage import Array
-from tilegrad.data._errors import InputError
+from tilegrad._errors import InputError
+from tilegrad._graph.dtypes import Array
 from tilegrad.data._samples import Samples, positions
 from tilegrad.data._stream import Stream
 

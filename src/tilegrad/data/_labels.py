@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilegrad._runtime.storage import Array
+from tilegrad._errors import InputError, listed
+from tilegrad._graph.dtypes import Array
 from tilegrad.data import _numbers
 from tilegrad.data._columns import Column, Table, plain_value
-from tilegrad.data._errors import InputError, listed
 from tilegrad.data._samples import check_several, positions
 
 MOST_CLASSES, _FEW_VALUES = 10_000, 20

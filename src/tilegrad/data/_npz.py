@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad._runtime.storage import Array
-from tilegrad.data._errors import InputError, listed
+from tilegrad._errors import InputError, listed
+from tilegrad._graph.dtypes import Array
 from tilegrad.data._images import Images, check_size, named, spelled
 
 SUFFIX = ".npz"

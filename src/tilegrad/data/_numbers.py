@@ -8,9 +8,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tilegrad._runtime.storage import Array
+from tilegrad._errors import InputError
+from tilegrad._graph.dtypes import Array
 from tilegrad.data._columns import Column, Table
-from tilegrad.data._errors import InputError
 
 _OTHER_MARK = {".": ",", ",": "."}
 _SPACERS = " '\u2019\u00a0\u202f"

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilegrad._runtime.storage import Array
+from tilegrad._graph.dtypes import Array
 
 DICE, FACES = 3, 1 << 16
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tilegrad._errors import InputError, listed
 from tilegrad.data import _cifar, _darknet, _fashion, _folders, _idx, _npz
-from tilegrad.data._errors import InputError, listed
 from tilegrad.data._images import Images, ImageShape
 
 Reader = Callable[[ImageShape | int, Sequence[str] | None], Images]

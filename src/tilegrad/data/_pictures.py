@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from tilegrad._runtime.storage import Array
-from tilegrad.data._errors import InputError
+from tilegrad._errors import InputError
+from tilegrad._graph.dtypes import Array
 from tilegrad.data._images import Images, ImageShape
 from tilegrad.data._stream import Stream
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tilegrad._errors import InputError
+from tilegrad._graph.dtypes import Array
 from tilegrad._graph.ops import Shape
-from tilegrad._runtime.storage import Array
 from tilegrad.data import _numbers
 from tilegrad.data._columns import Column, Table, find_name
 from tilegrad.data._encoding import Encoding
-from tilegrad.data._errors import InputError
 from tilegrad.data._features import Number, is_text
 from tilegrad.data._labels import classes_of, labelled, labels_of
 from tilegrad.data._samples import Samples, held_out

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from tilegrad._errors import InputError, listed
+from tilegrad._graph.dtypes import Array
 from tilegrad._graph.ops import Shape
-from tilegrad._runtime.storage import Array
-from tilegrad.data._errors import InputError, listed
 
 HELD_OUT_PERCENT = 10
 

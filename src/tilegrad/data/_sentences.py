@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from tilegrad._errors import InputError, listed
 from tilegrad.data import _text
 from tilegrad.data._columns import Column, Table
-from tilegrad.data._errors import InputError, listed
 from tilegrad.data._rows import LABEL, TEXT
 
 MOST_BYTES = 256_000_000

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tilegrad._errors import InputError, listed
 from tilegrad.data import _fashion, _parts, _pictures, _rows, _sentences, _tables
 from tilegrad.data._columns import Table
 from tilegrad.data._encoding import Encoding
-from tilegrad.data._errors import InputError, listed
 from tilegrad.data._images import Images, ImageShape, spelled
 from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.data._rows import RowReading, Rows

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad._runtime.storage import Array
+from tilegrad._graph.dtypes import Array
 
 MOST_BYTES_KEPT = 256_000_000
 """A larger set of pictures is decoded again in every epoch."""

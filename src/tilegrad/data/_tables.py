@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilegrad._errors import InputError, extra
 from tilegrad.data import _numbers, _text
 from tilegrad.data._columns import MISSING, Column, Table, plain_name
-from tilegrad.data._errors import InputError, extra
 
 SUFFIXES = ".csv", ".tsv", ".tab"
 MOST_BYTES, MOST_COLUMNS = 256_000_000, 4096

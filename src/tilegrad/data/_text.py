@@ -4,7 +4,7 @@ import re
 import unicodedata
 from pathlib import Path
 
-from tilegrad.data._errors import InputError
+from tilegrad._errors import InputError
 
 
 def read(path: Path, kind: str, most_bytes: int) -> str:

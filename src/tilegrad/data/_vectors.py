@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tilegrad._runtime.storage import Array
-from tilegrad.data._errors import InputError
+from tilegrad._errors import InputError
+from tilegrad._graph.dtypes import Array
 
 MOST_WIDTH = 4096
 _ADVICE = "give an unpacked UTF-8 file with a word and its numbers on each line, as GloVe has"

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeGuard
 
 from tilegrad import nn
+from tilegrad._errors import InputError
 from tilegrad._graph.ops import Shape
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.darknet._network import Network
 from tilegrad.data._encoding import TextShape
-from tilegrad.data._errors import InputError
 from tilegrad.data._images import spelled
 from tilegrad.models._mobilenet import MobileNetV2
 from tilegrad.models._recipe import Recipe

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tilegrad import nn
+from tilegrad._errors import InputError, extra
 from tilegrad._graph.ops import Shape
-from tilegrad.data._errors import InputError, extra
 from tilegrad.data._images import ImageShape
 from tilegrad.data._preprocessing import Preprocessing
 from tilegrad.models import _catalogue as catalogue

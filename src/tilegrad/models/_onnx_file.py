@@ -11,10 +11,10 @@ import onnx
 from onnx import numpy_helper
 
 from tilegrad import empty, nn
+from tilegrad._errors import InputError
 from tilegrad._graph.ops import Shape
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.data._encoding import TextShape
-from tilegrad.data._errors import InputError
 from tilegrad.data._images import ImageShape, spelled
 from tilegrad.data._preprocessing import IMAGENET, Preprocessing
 from tilegrad.onnx import _file

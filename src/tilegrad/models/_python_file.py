@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tilegrad import nn
+from tilegrad._errors import InputError, listed
 from tilegrad._graph.ops import Shape
-from tilegrad.data._errors import InputError, listed
 
 _MODULE_NAME = "tilegrad_model"
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from tilegrad.data._errors import InputError
+from tilegrad._errors import InputError
 
 _LEAST_BATCH, _LEAST_STEPS_TO_AN_EPOCH = 16, 16
 

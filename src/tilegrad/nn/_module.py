@@ -6,8 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from tilegrad._graph.dtypes import DType
-from tilegrad._runtime.storage import Array
+from tilegrad._graph.dtypes import Array, DType
 from tilegrad._runtime.trace import refuse_while_tracing
 from tilegrad._tensor.devices import cuda_name
 from tilegrad._tensor.tensor import Tensor, destination

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilegrad._backends.interface import Device
+from tilegrad._graph.dtypes import Array
 from tilegrad._graph.node import Node, cast, widen
-from tilegrad._runtime.storage import Array, Storage, leaf
+from tilegrad._runtime.storage import Storage, leaf
 from tilegrad._tensor.core import Sizes, floats, read, result
 from tilegrad._tensor.indexing import selected
 from tilegrad._tensor.rearranging import interleaved

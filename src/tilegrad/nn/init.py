@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from tilegrad._runtime.storage import Array
+from tilegrad._graph.dtypes import Array
 from tilegrad._runtime.trace import refuse_while_tracing
 from tilegrad._tensor.seeds import HostRandom
 from tilegrad._tensor.tensor import Tensor

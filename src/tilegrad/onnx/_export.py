@@ -11,9 +11,9 @@ from onnx import helper
 
 from tilegrad import nn
 from tilegrad._graph import dtypes
-from tilegrad._graph.dtypes import DType
+from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node
-from tilegrad._runtime.storage import Array, leaf
+from tilegrad._runtime.storage import leaf
 from tilegrad._runtime.trace import Argument, Trace, active_trace, refuse_while_tracing
 from tilegrad._tensor.files import write_whole
 from tilegrad._tensor.grad_mode import no_grad

@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from tilegrad.data._errors import InputError
+from tilegrad._errors import InputError
 from tilegrad.onnx._types import numpy_type
 
 MOST_BYTES = 2**31 - 1

@@ -6,11 +6,11 @@ from pathlib import Path
 import onnx
 from onnx import checker, inliner
 
+from tilegrad._errors import InputError
+from tilegrad._graph.dtypes import Array
 from tilegrad._graph.node import Node, cast
-from tilegrad._runtime.storage import Array
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._trace.surroundings import Opaque
-from tilegrad.data._errors import InputError
 from tilegrad.onnx import _file
 from tilegrad.onnx._scope import Scope
 from tilegrad.onnx._step import STANDARD_DOMAINS, Step, unsupported

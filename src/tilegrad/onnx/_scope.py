@@ -11,8 +11,9 @@ import numpy as np
 from tilegrad._backends.interface import Device
 from tilegrad._compiler.request import check_size
 from tilegrad._graph import dtypes, reference
+from tilegrad._graph.dtypes import Array
 from tilegrad._graph.node import Node, ancestry, constant
-from tilegrad._runtime.storage import Array, Storage, leaf
+from tilegrad._runtime.storage import Storage, leaf
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.onnx._types import held_as
 

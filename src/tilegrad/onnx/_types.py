@@ -7,8 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tilegrad._graph import dtypes
-from tilegrad._graph.dtypes import DType
-from tilegrad._runtime.storage import Array
+from tilegrad._graph.dtypes import Array, DType
 
 
 def numpy_type(code: int) -> np.dtype[Any]:

@@ -13,9 +13,10 @@ from onnx import helper
 from onnx.backend.base import BackendRep, namedtupledict
 
 from tilegrad._backends.interface import Device, DeviceError
-from tilegrad._runtime.storage import Array, Storage, leaf
+from tilegrad._errors import InputError
+from tilegrad._graph.dtypes import Array
+from tilegrad._runtime.storage import Storage, leaf
 from tilegrad._tensor.devices import named
-from tilegrad.data._errors import InputError
 from tilegrad.onnx._network import program_of
 from tilegrad.onnx._program import Program
 from tilegrad.onnx._scope import Scope

@@ -7,9 +7,8 @@ from typing import Any, Literal
 import numpy as np
 
 from tilegrad._graph import shapes
-from tilegrad._graph.dtypes import DType
+from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node, cast, expand, reshape, where
-from tilegrad._runtime.storage import Array
 from tilegrad._tensor.arithmetic import clamped, rounded
 from tilegrad._tensor.core import axis_of
 from tilegrad._tensor.indexing import selected

@@ -8,9 +8,8 @@ from typing import Any, Literal
 import numpy as np
 
 from tilegrad._graph import dtypes, shapes
-from tilegrad._graph.dtypes import DType
+from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node, broadcast_shapes, constant, expand, reshape, where
-from tilegrad._runtime.storage import Array
 from tilegrad._tensor.core import axes_of, axis_of
 from tilegrad._tensor.indexing import gathered, selected
 from tilegrad._tensor.rearranging import repeated

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tilegrad._runtime.storage import Array
+from tilegrad._graph.dtypes import Array
 from tilegrad.onnx._writing.graph import Call, Graph, call
 
 SIZES = 97, 98, 99

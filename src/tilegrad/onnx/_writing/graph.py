@@ -10,9 +10,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tilegrad._graph import dtypes
-from tilegrad._graph.dtypes import DType
+from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node
-from tilegrad._runtime.storage import Array
 
 Input = Node | str | Array | Sequence[int]
 """A node of ours, the name of an ONNX value, or a constant. Integers are int64."""

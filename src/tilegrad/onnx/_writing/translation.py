@@ -6,9 +6,10 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from tilegrad._graph.dtypes import Array
 from tilegrad._graph.node import Node
 from tilegrad._runtime.cell import Cell
-from tilegrad._runtime.storage import Array, Storage
+from tilegrad._runtime.storage import Storage
 from tilegrad.onnx._writing.graph import Form, Graph, call, nodes_in
 from tilegrad.onnx._writing.layers import recognised
 from tilegrad.onnx._writing.operations import spelled
