@@ -11,7 +11,7 @@ import tilegrad.nn.functional as F
 from tests.engine.harness import dirty_memory
 from tilegrad import nn, optim
 from tilegrad._backends import registry
-from tilegrad._backends.cpu.pool import usable_cores
+from tilegrad._backends.host import usable_cores
 from tilegrad._backends.interface import DeviceError
 
 NAN, INF = math.nan, math.inf

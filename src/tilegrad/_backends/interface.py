@@ -169,6 +169,15 @@ class Device(ABC):
             for memory in spare:
                 self.release(memory)
 
+    @property
+    def host_threads(self) -> int:
+        """How many of the host's threads run its kernels. Only the CPU's can be set."""
+        return 0
+
+    @host_threads.setter
+    def host_threads(self, count: int) -> None:
+        raise DeviceError(f"{self.name} does not run its kernels on this process's threads")
+
     @abstractmethod
     def driver(self) -> str:
         """The software that compiles and runs its kernels, with versions."""

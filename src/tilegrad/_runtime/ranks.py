@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from tilegrad._backends import registry
+from tilegrad._backends.host import usable_cores
 from tilegrad._backends.interface import DeviceError
 from tilegrad._graph.dtypes import Array
 
@@ -27,8 +28,6 @@ class World:
     """`local_rank` counts among the ranks of one machine."""
 
     def __init__(self, mpi: Any) -> None:
-        from tilegrad._backends.cpu.pool import usable_cores
-
         self._mpi, self._all = mpi, mpi.COMM_WORLD.Dup()
         self.rank: int = self._all.rank
         self.size: int = self._all.size
@@ -36,8 +35,8 @@ class World:
         self.local_rank: int = neighbours.rank
         cores = os.sched_getaffinity(0) if sys.platform == "linux" else None
         sharing = neighbours.allgather(cores).count(cores)
-        pool = vars(registry.device("cpu"))["pool"]
-        pool.threads = min(pool.threads, max(1, usable_cores() // sharing))
+        cpu = registry.device("cpu")
+        cpu.host_threads = min(cpu.host_threads, max(1, usable_cores() // sharing))
         self._begun = 0
         self._pending: dict[int, Any] = {}
         self._gone: dict[int, int] = {}

@@ -74,4 +74,4 @@ def set_num_threads(threads: int, /) -> None:
     """Set how many threads the `cpu` device uses. Results do not depend on it."""
     if operator.index(threads) < 1:
         raise ValueError(f"the number of threads must be at least 1, not {threads}")
-    vars(named("cpu"))["pool"].threads = threads
+    named("cpu").host_threads = threads

@@ -14,8 +14,9 @@ from llvmlite.binding import llvm_version_info
 from tilegrad import _lang as tl
 from tilegrad._backends.cpu import jit, matmul
 from tilegrad._backends.cpu.helpers import helping_with
-from tilegrad._backends.cpu.pool import Memory, Pool, usable_cores
+from tilegrad._backends.cpu.pool import Memory, Pool
 from tilegrad._backends.cpu.printer import LlvmPrinter
+from tilegrad._backends.host import usable_cores
 from tilegrad._backends.interface import Device, Places, Replay, Step, Target
 from tilegrad._kernels.machine import Machine
 from tilegrad._kernels.matmul.epilogue import Plan
@@ -91,6 +92,14 @@ class CpuDevice(Device):
         if sys.platform != "win32":
             self.capacity = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         self._loaded: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+    @property
+    def host_threads(self) -> int:
+        return self.pool.threads
+
+    @host_threads.setter
+    def host_threads(self, count: int) -> None:
+        self.pool.threads = count
 
     def driver(self) -> str:
         return f"LLVM {'.'.join(map(str, llvm_version_info))} for {jit.host().triple}"

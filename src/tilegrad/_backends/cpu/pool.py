@@ -2,7 +2,6 @@
 
 import atexit
 import ctypes
-import math
 import os
 import sys
 import threading
@@ -27,16 +26,6 @@ class Memory:
         start = -block.ctypes.data % 64
         self.bytes = block[start : start + nbytes]
         self.address: int = self.bytes.ctypes.data
-
-
-def usable_cores() -> int:
-    """The cores that this process may use, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):
-        return cores
 
 
 def runtime_source(instructions: jit.InstructionSet) -> str:
