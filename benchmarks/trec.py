@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tilegrad as tg
-from tilegrad.data._order import batch_sizes, shuffled
+from tilegrad.data._sampler import batch_sizes, shuffled
 from tilegrad.models._catalogue import recipe_for
 
 WIDTHS = 3, 4, 5

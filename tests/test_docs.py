@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.darknet.files import DETECTOR, random_values, weights_bytes, write_cfg
-from tilegrad.data import _fashion
+from tilegrad.data._images import fashion
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
@@ -26,7 +26,7 @@ def yolo_files():
 )
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_fashion, "folder", lambda: _fashion.SAMPLE)
+    monkeypatch.setattr(fashion, "folder", lambda: fashion.SAMPLE)
     text = page.read_text()
     if "yolov3-tiny.weights" in text:
         yolo_files()

@@ -23,7 +23,8 @@ from tilegrad._training import checkpoints, pretrained, runs
 from tilegrad._training.placement import explaining_failures
 from tilegrad._training.setup import Job, prepare
 from tilegrad.darknet._schedule import schedule
-from tilegrad.data import _sources, _vectors
+from tilegrad.data import _sources
+from tilegrad.data._text import word_vectors
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SECONDS_TO_A_HANG = 600
@@ -152,9 +153,9 @@ def labelled_lines():
 
 
 @reader
-def word_vectors():
+def vectors_of_words():
     (path := Path("vectors.txt")).write_text("3 2\nis 0.5 -1\nit 1e-3 2\n? 0 0\n")
-    return [path], lambda: _vectors.read(path, ["it", "is"])
+    return [path], lambda: word_vectors.read(path, ["it", "is"])
 
 
 @reader

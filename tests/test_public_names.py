@@ -22,7 +22,7 @@ OBJECTS = {
     "a launch": lambda: type(tg.compile(tg.relu).plan(tg.ones(2)).launches[0]),
     "fit's result": lambda: importlib.import_module("tilegrad._training.fit").Result,
     "images": lambda: tg.data.Images,
-    "rows": lambda: importlib.import_module("tilegrad.data._rows").Rows,
+    "rows": lambda: importlib.import_module("tilegrad.data._tables.rows").Rows,
 }
 COMMAND = typer.main.get_command(app)
 COMMANDS = {"$ tilegrad": COMMAND} | {f"$ tilegrad {k}": x for k, x in COMMAND.commands.items()}

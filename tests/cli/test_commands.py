@@ -17,7 +17,7 @@ from tilegrad._backends import registry
 from tilegrad._backends.interface import DeviceError
 from tilegrad._cli import main, output
 from tilegrad._training import runs
-from tilegrad.data import _fashion
+from tilegrad.data._images import fashion
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "run-format-1"
 QUICK = "lenet", "--data", "data", "--device", "cpu", "--epochs", "3"
@@ -139,7 +139,7 @@ def test_a_run_that_appears_during_training_is_kept(tmp_path):
         (["train", *QUICK, "--out", "data/red/0.png"], ["cannot write", "--out"]),
         (["train", "resnet9", "--data", "data"], ["at least 8 pixels"]),
         (["eval", "data", "--data", "data"], ["not a run", "run.json"]),
-        (["eval", FORMAT_1, "--data", _fashion.SAMPLE], ["out of range"]),
+        (["eval", FORMAT_1, "--data", fashion.SAMPLE], ["out of range"]),
         (["predict", FORMAT_1, "missing.png"], ["missing.png does not exist"]),
         (["predict", FORMAT_1, FORMAT_1 / "run.json"], ["cannot read", "run.json"]),
         (["predict", FORMAT_1, FORMAT_1], ["holds no pictures"]),
@@ -232,7 +232,7 @@ def test_with_no_arguments_it_learns_the_sample(tmp_path):
 
 @pytest.mark.exhaustive
 def test_lenet_learns_fashion_mnist(tmp_path):
-    if not _fashion.INSTALLED.is_dir():
+    if not fashion.INSTALLED.is_dir():
         pytest.skip("needs Debian's dataset-fashion-mnist")
     arguments = "lenet", "--data", "fashion-mnist", "--epochs", "3", "--out", tmp_path
     assert in_a_process("train", *arguments)["accuracy"] >= 0.91

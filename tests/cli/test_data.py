@@ -12,7 +12,7 @@ import tilegrad as tg
 from tests.cli.test_commands import QUICK, in_a_process, tilegrad
 from tests.data.made_up import write_classes
 from tilegrad._training import plots, reports
-from tilegrad.data import _stream
+from tilegrad.data._images import stream
 
 __all__ = ["tilegrad"]
 CPU = "--device", "cpu"
@@ -145,7 +145,7 @@ def test_streaming_changes_no_bit(tilegrad, monkeypatch):
     write_classes(Path("large"), 12, size=(9, 9))
     arguments = "train", "mlp", "--data", "large", "--augment", "--epochs", "2", *CPU
     assert "streamed" not in tilegrad(*arguments).err
-    monkeypatch.setattr(_stream, "MOST_BYTES_KEPT", 0)
+    monkeypatch.setattr(stream, "MOST_BYTES_KEPT", 0)
     assert "streamed" in tilegrad(*arguments).err
     kept, streamed = (tg.load(f"runs/{number}/model.safetensors") for number in (1, 2))
     assert all(tg.equal(kept[key], streamed[key]) for key in kept)

@@ -5,7 +5,7 @@ import pytest
 
 from tilegrad import data
 from tilegrad._errors import InputError
-from tilegrad.data import _images
+from tilegrad.data._images import images
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 32, 32, 3), np.uint8)
 PLANES, LABELS = PIXELS.transpose(0, 3, 1, 2), np.array([1, 0, 1, 0])
@@ -60,7 +60,7 @@ def test_archives_that_cannot_be_used(tmp_path, arrays, message):
 
 def test_an_archive_that_is_too_large_or_cut_short(tmp_path, monkeypatch):
     path = saved(tmp_path, x=PIXELS, y=LABELS)
-    monkeypatch.setattr(_images, "MOST_BYTES", PIXELS.size - 1)
+    monkeypatch.setattr(images, "MOST_BYTES", PIXELS.size - 1)
     with pytest.raises(InputError, match=r"an array in .* would take"):
         data.load(path)
     path.write_bytes(path.read_bytes()[:999])

@@ -9,9 +9,9 @@ import tilegrad as tg
 from tilegrad._backends import registry
 from tilegrad.data import Images
 from tilegrad.data._feed import feed_for
-from tilegrad.data._order import shuffled
-from tilegrad.data._preprocessing import Preprocessing
-from tilegrad.data._stream import Stream
+from tilegrad.data._images.preprocessing import Preprocessing
+from tilegrad.data._images.stream import Stream
+from tilegrad.data._sampler import shuffled
 
 
 def random_images(count, height, width, channels):

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image
 from tests.data.made_up import COLOURS, write_classes
 from tilegrad import data
 from tilegrad._errors import InputError
-from tilegrad.data import _pictures, _stream
+from tilegrad.data._images import pictures, stream
 
 
 def names(images):
@@ -116,7 +116,7 @@ def test_the_shape_follows_the_pictures(tmp_path, sizes, mode, shape):
 )
 def test_colours_survive(tmp_path, picture, suffix, expected):
     picture.save(path := tmp_path / f"picture.{suffix}")
-    pixels = _pictures.decode(path, (3, 4, 4)).astype(int)
+    pixels = pictures.decode(path, (3, 4, 4)).astype(int)
     np.testing.assert_allclose(pixels, np.broadcast_to(expected, (4, 4, 3)), atol=2)
 
 
@@ -125,15 +125,15 @@ def test_a_turned_camera_is_undone(tmp_path):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     Image.fromarray(np.rot90(upright)).save(path := tmp_path / "turned.png", exif=exif)
-    assert _pictures.common_shape([path], 64) == (1, 6, 4)
-    np.testing.assert_array_equal(_pictures.decode(path, (1, 6, 4))[..., 0], upright)
+    assert pictures.common_shape([path], 64) == (1, 6, 4)
+    np.testing.assert_array_equal(pictures.decode(path, (1, 6, 4))[..., 0], upright)
 
 
 def test_a_wide_picture_is_cropped_at_the_centre(tmp_path):
     wide = np.zeros((8, 40), np.uint8)
     wide[:, 12:28] = 200
     Image.fromarray(wide).save(path := tmp_path / "wide.png")
-    assert (_pictures.decode(path, (1, 4, 4)) == 200).all()
+    assert (pictures.decode(path, (1, 4, 4)) == 200).all()
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 20, 60])
@@ -146,9 +146,9 @@ def test_an_unreadable_picture_is_named(tmp_path, kept_bytes):
 
 def test_a_large_folder_is_decoded_only_as_it_is_needed(tmp_path, monkeypatch):
     kept, _ = data.load(write_classes(tmp_path, 12))
-    monkeypatch.setattr(_stream, "MOST_BYTES_KEPT", 36 * 108 - 1)
-    decoded, decode = [], _pictures.decode
-    monkeypatch.setattr(_pictures, "decode", lambda *args: decoded.append(args) or decode(*args))
+    monkeypatch.setattr(stream, "MOST_BYTES_KEPT", 36 * 108 - 1)
+    decoded, decode = [], pictures.decode
+    monkeypatch.setattr(pictures, "decode", lambda *args: decoded.append(args) or decode(*args))
     streamed, _ = data.load(tmp_path)
     assert not decoded
     batches = streamed.pixels.batches(np.arange(33).reshape(11, 3))

@@ -10,8 +10,8 @@ import pytest
 from tests.data.made_up import idx_bytes, write_idx
 from tilegrad import data
 from tilegrad._errors import InputError
-from tilegrad.data import _fashion
-from tilegrad.data._preprocessing import Preprocessing
+from tilegrad.data._images import fashion
+from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._sources import load_held_out
 
 PIXELS = np.arange(6 * 3 * 5, dtype=np.uint8).reshape(6, 3, 5)
@@ -106,16 +106,16 @@ def test_labels_are_positions_among_named_classes(tmp_path):
 
 
 def test_fashion_mnist_matches_a_models_classes_by_name():
-    plain = load_held_out(None, Preprocessing.plain((1, 28, 28)), _fashion.CLASSES)
-    backwards = load_held_out(None, Preprocessing.plain((1, 28, 28)), _fashion.CLASSES[::-1])
+    plain = load_held_out(None, Preprocessing.plain((1, 28, 28)), fashion.CLASSES)
+    backwards = load_held_out(None, Preprocessing.plain((1, 28, 28)), fashion.CLASSES[::-1])
     np.testing.assert_array_equal(backwards.labels, 9 - plain.labels)
 
 
 def test_the_sample_is_the_beginning_of_debians_copy():
-    if not _fashion.INSTALLED.is_dir():
+    if not fashion.INSTALLED.is_dir():
         pytest.skip("needs Debian's dataset-fashion-mnist")
-    for name, checksum in _fashion.CHECKSUMS.items():
-        assert _fashion._matches((_fashion.INSTALLED / f"{name}.gz").read_bytes(), checksum)
+    for name, checksum in fashion.CHECKSUMS.items():
+        assert fashion._matches((fashion.INSTALLED / f"{name}.gz").read_bytes(), checksum)
     for part, whole, count in zip(
         data.load(), data.load("fashion-mnist"), (5000, 1000), strict=True
     ):
@@ -134,20 +134,20 @@ def upstream(tmp_path, monkeypatch):
         path.stem: hashlib.sha256(gzip.decompress(path.read_bytes())).hexdigest()
         for path in sorted(folder.iterdir())
     }
-    monkeypatch.setattr(_fashion, "ADDRESS", folder.as_uri())
-    monkeypatch.setattr(_fashion, "CHECKSUMS", sums)
-    monkeypatch.setattr(_fashion, "INSTALLED", tmp_path / "absent")
+    monkeypatch.setattr(fashion, "ADDRESS", folder.as_uri())
+    monkeypatch.setattr(fashion, "CHECKSUMS", sums)
+    monkeypatch.setattr(fashion, "INSTALLED", tmp_path / "absent")
     monkeypatch.setenv("TILEGRAD_CACHE", str(tmp_path / "cache"))
     return folder
 
 
 def test_only_missing_or_damaged_files_are_downloaded(upstream):
-    kept = _fashion.folder()
+    kept = fashion.folder()
     (kept / "train-images-idx3-ubyte.gz").write_bytes(b"damaged")
     (upstream / "t10k-images-idx3-ubyte.gz").unlink()
     for part in data.load("fashion-mnist"):
         np.testing.assert_array_equal(part.pixels[..., 0], PIXELS)
-        assert part.classes == _fashion.CLASSES
+        assert part.classes == fashion.CLASSES
 
 
 def test_a_failed_download_leaves_nothing(upstream, tmp_path):

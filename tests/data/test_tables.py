@@ -9,9 +9,9 @@ import pytest
 
 from tilegrad import data
 from tilegrad._errors import InputError
-from tilegrad.data import _tables
-from tilegrad.data._features import Category, Number, Words
 from tilegrad.data._sources import Reading, load_held_out, read
+from tilegrad.data._tables import table_files
+from tilegrad.data._tables.features import Category, Number, Words
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* occur only once")
 HEADER = "kind,town,length,mass"
@@ -111,7 +111,7 @@ def test_limits_and_a_missing_extra(load, monkeypatch):
         load(CLEAN)
     with pytest.raises(InputError, match="4,096 columns"):
         load("kind" + ",x" * 4096)
-    monkeypatch.setattr(_tables, "MOST_BYTES", len(CLEAN) - 1)
+    monkeypatch.setattr(table_files, "MOST_BYTES", len(CLEAN) - 1)
     with pytest.raises(InputError, match="is larger than"):
         load(CLEAN)
 

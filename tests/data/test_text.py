@@ -3,9 +3,9 @@
 import pytest
 
 from tilegrad._errors import InputError
-from tilegrad.data import _text, _vectors, _words
-from tilegrad.data._encoding import UNKNOWN, TextShape
 from tilegrad.data._sources import Reading, load_held_out, read
+from tilegrad.data._tables.encoding import UNKNOWN, TextShape
+from tilegrad.data._text import text_files, tokenizer, word_vectors
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* occur only once")
 PLAIN = "HUM Who is Zoë?\nLOC Where is it\n"
@@ -51,7 +51,7 @@ def test_the_form_makes_no_difference(file, content):
 def test_utf_8_is_never_taken_for_another_encoding(file, word):
     for rows in 1, 19, 400:
         text = "city,size\n" + f"{word},1.5\nParis,2\n" * rows
-        assert _text.read(file(text), "a table", 10**6) == text
+        assert text_files.read(file(text), "a table", 10**6) == text
 
 
 def test_fine_labels_and_numbers_are_classes(file):
@@ -67,7 +67,7 @@ def test_unknown_words_and_empty_texts_are_kept(file):
 
 
 def test_words_of_other_scripts_stay_whole():
-    assert _words.split("नमस्ते, it\u2019s 東京") == ["नमस्ते", ",", "it", "'", "s", "東", "京"]
+    assert tokenizer.split("नमस्ते, it\u2019s 東京") == ["नमस्ते", ",", "it", "'", "s", "東", "京"]
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_a_column_of_prose_becomes_tokens_beside_the_other_columns(file):
 @pytest.mark.parametrize("header", ["", "4 2\n", "\ufeff"])
 def test_word_vectors(file, header):
     path = file(header + "The 1 2\r\nthe 3 4\r\n. . . 5 6\r\n\r\n. -7 8e-1 \r\n")
-    found = _vectors.read(path, ["cat", ".", "the"])
+    found = word_vectors.read(path, ["cat", ".", "the"])
     assert {place: x.tolist() for place, x in found.items()} == {
         2: [1, 2],
         1: [-7, pytest.approx(0.8)],
@@ -118,4 +118,4 @@ def test_word_vectors(file, header):
 )
 def test_vectors_that_cannot_be_used(file, content, message):
     with pytest.raises(InputError, match=message):
-        _vectors.read(file(content), ["the"])
+        word_vectors.read(file(content), ["the"])

@@ -21,7 +21,7 @@ from tilegrad._backends import registry
 from tilegrad._training import checkpointer, checkpoints, epochs, folders
 from tilegrad._training.cfg_trainer import CfgTrainer
 from tilegrad._training.trainer import Trainer
-from tilegrad.data import _stream
+from tilegrad.data._images import stream
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint-format-1"
 SMALL = "net.py:net", "--data", "data.npz", "--batch-size", "9", "--augment", "--device", "cpu"
@@ -101,7 +101,7 @@ def cfg_in_passes():
 def test_a_run_stopped_again_and_again_ends_as_if_left_alone(
     command, before_step, job, monkeypatch
 ):
-    monkeypatch.setattr(_stream, "MOST_BYTES_KEPT", 0)
+    monkeypatch.setattr(stream, "MOST_BYTES_KEPT", 0)
     train = "train", *job(), "--device", "cpu"
     assert command(*train, "--out", "whole").status == 0
     stops = {1: signal.SIGINT, 6: signal.SIGTERM, 8: signal.SIGINT, 12: signal.SIGTERM}

@@ -15,7 +15,7 @@ from tilegrad import nn
 from tilegrad._errors import InputError
 from tilegrad._training import freezing, pretrained, runs
 from tilegrad._training.setup import Job, prepare
-from tilegrad.data._preprocessing import IMAGENET
+from tilegrad.data._images.preprocessing import IMAGENET
 from tilegrad.models._mobilenet import key_from_timm
 
 __all__ = ["tilegrad"]

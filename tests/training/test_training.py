@@ -8,7 +8,7 @@ from tests.data.made_up import colour_images
 from tilegrad import nn
 from tilegrad._errors import InputError
 from tilegrad._trace.compiled import Compiled
-from tilegrad.data._order import batch_sizes
+from tilegrad.data._sampler import batch_sizes
 from tilegrad.models._catalogue import CATALOGUE, name_for
 
 

@@ -20,7 +20,8 @@ from tilegrad.darknet import _files
 from tilegrad.darknet._detection import detections, letterbox
 from tilegrad.darknet._network import Network
 from tilegrad.darknet._recipe import check_takes_pictures
-from tilegrad.data import _pictures, _text
+from tilegrad.data._images import pictures
+from tilegrad.data._text import text_files
 
 
 def _class_names(network: Network, file: Path | None) -> Sequence[str]:
@@ -32,7 +33,7 @@ def _class_names(network: Network, file: Path | None) -> Sequence[str]:
     for head in heads:
         if head.classes != classes:
             raise head.section.error(f"must be {classes}, as in {heads[0].title}", "classes")
-    names = _text.names(file) if file else [str(number) for number in range(classes)]
+    names = text_files.names(file) if file else [str(number) for number in range(classes)]
     if len(names) != classes:
         raise InputError(
             f"{file} has {len(names)} names, but {network.net.origin} has {classes} classes; "
@@ -88,7 +89,7 @@ def detect(
     if not 0 <= threshold <= 1:
         raise InputError(f"--threshold must be from 0 to 1, such as 0.25; not {threshold:g}")
     network, placement = _files.describe(cfg), Placement.choose(device, precision)
-    labels, paths = _class_names(network, names), _pictures.named(images)
+    labels, paths = _class_names(network, names), pictures.named(images)
     check_takes_pictures(network)
     _files.allocate(network, weights)
     network.to(placement.device.name).eval()
@@ -102,7 +103,7 @@ def detect(
     records = []
     with messages.status("Detecting"):
         for number, path in enumerate(paths):
-            picture = _pictures.upright(path)
+            picture = pictures.upright(path)
             pixels = np.atleast_3d(np.asarray(picture if channels == 3 else picture.convert("L")))
             with explaining_failures(1):
                 raw = [output.numpy()[0] for output in run(letterbox(pixels, frame)[None])]

@@ -4,11 +4,11 @@ from tilegrad._errors import listed
 from tilegrad._training.placement import Placement
 from tilegrad._training.setup import Setup
 from tilegrad.darknet._recipe import CfgRecipe
-from tilegrad.data._features import Category, Number, Words
-from tilegrad.data._images import Images, spelled
-from tilegrad.data._rows import Rows
+from tilegrad.data._images.images import Images, spelled
+from tilegrad.data._images.stream import Stream
 from tilegrad.data._samples import Samples
-from tilegrad.data._stream import Stream
+from tilegrad.data._tables.features import Category, Number, Words
+from tilegrad.data._tables.rows import Rows
 from tilegrad.distributed import get_world_size
 from tilegrad.models._recipe import Recipe
 

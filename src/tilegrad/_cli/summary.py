@@ -13,7 +13,7 @@ from tilegrad._training.placement import Placement
 from tilegrad._training.rehearsal import Rehearsal, cfg_network
 from tilegrad._training.summary import summarise
 from tilegrad.darknet._network import Network
-from tilegrad.data._images import spelled
+from tilegrad.data._images.images import spelled
 from tilegrad.models import _catalogue as catalogue
 
 

@@ -12,7 +12,7 @@ from tilegrad._training.summary import Layer
 from tilegrad.darknet import _recipe as cfg
 from tilegrad.darknet._files import allocate
 from tilegrad.darknet._network import Network
-from tilegrad.data._images import check_size
+from tilegrad.data._images.images import check_size
 
 
 @dataclass(frozen=True)

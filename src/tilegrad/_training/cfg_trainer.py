@@ -17,10 +17,10 @@ from tilegrad.darknet._network import Network
 from tilegrad.darknet._plain import Cost, Softmax
 from tilegrad.darknet._recipe import CfgRecipe
 from tilegrad.darknet._schedule import schedule
-from tilegrad.data._encoding import Encoding
 from tilegrad.data._feed import Arguments
-from tilegrad.data._preprocessing import Preprocessing
+from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._samples import Samples
+from tilegrad.data._tables.encoding import Encoding
 from tilegrad.distributed import average_gradients
 
 

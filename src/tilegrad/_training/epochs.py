@@ -18,7 +18,7 @@ from tilegrad._training.placement import Placement, compile_ahead
 from tilegrad._training.scores import Score
 from tilegrad._training.sharing import Sharing
 from tilegrad.data._feed import Arguments, Feed
-from tilegrad.data._order import shuffled
+from tilegrad.data._sampler import shuffled
 from tilegrad.data._samples import Samples
 
 SECONDS_BETWEEN_READS = 0.25

@@ -12,10 +12,10 @@ from tilegrad._tensor.tensor import Tensor
 from tilegrad._training.meter import Meter, loss_of
 from tilegrad._training.placement import Placement, compile_ahead
 from tilegrad._training.scores import Score
-from tilegrad.data._encoding import Encoding
-from tilegrad.data._order import batch_sizes, in_order
-from tilegrad.data._preprocessing import Preprocessing
+from tilegrad.data._images.preprocessing import Preprocessing
+from tilegrad.data._sampler import batch_sizes, in_order
 from tilegrad.data._samples import Samples
+from tilegrad.data._tables.encoding import Encoding
 from tilegrad.models._catalogue import logits_of
 
 

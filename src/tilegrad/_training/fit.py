@@ -6,9 +6,9 @@ from tilegrad import nn
 from tilegrad._training.lesson import plan
 from tilegrad._training.loop import Observer, train_epochs
 from tilegrad._training.placement import Placement
-from tilegrad.data._images import Images
-from tilegrad.data._preprocessing import Preprocessing
-from tilegrad.data._rows import Rows
+from tilegrad.data._images.images import Images
+from tilegrad.data._images.preprocessing import Preprocessing
+from tilegrad.data._tables.rows import Rows
 
 
 @dataclass(frozen=True, kw_only=True)

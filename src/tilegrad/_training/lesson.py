@@ -8,11 +8,11 @@ from tilegrad._errors import InputError, listed
 from tilegrad.darknet import _recipe as cfg
 from tilegrad.darknet._network import Network
 from tilegrad.darknet._recipe import CfgRecipe
-from tilegrad.data._encoding import Encoding
-from tilegrad.data._images import Images, spelled
-from tilegrad.data._preprocessing import Preprocessing
-from tilegrad.data._rows import Rows
+from tilegrad.data._images.images import Images, spelled
+from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._samples import Samples
+from tilegrad.data._tables.encoding import Encoding
+from tilegrad.data._tables.rows import Rows
 from tilegrad.models._catalogue import recipe_for
 from tilegrad.models._recipe import FOR_TABLES, Recipe
 

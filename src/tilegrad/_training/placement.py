@@ -10,10 +10,10 @@ from tilegrad._backends.interface import Device, OutOfMemory
 from tilegrad._errors import InputError
 from tilegrad._graph.dtypes import Array
 from tilegrad._trace.compiled import Compiled, compile, signature_of
-from tilegrad.data._encoding import Encoding
 from tilegrad.data._feed import Feed, feed_for
-from tilegrad.data._preprocessing import Preprocessing
+from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._samples import Samples
+from tilegrad.data._tables.encoding import Encoding
 from tilegrad.distributed import get_device
 
 

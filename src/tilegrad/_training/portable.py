@@ -12,9 +12,9 @@ from tilegrad._errors import InputError, extra
 from tilegrad._graph.shapes import iota
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._training.runs import Run
-from tilegrad.data._encoding import Encoding
-from tilegrad.data._features import Number
-from tilegrad.data._preprocessing import Preprocessing
+from tilegrad.data._images.preprocessing import Preprocessing
+from tilegrad.data._tables.encoding import Encoding
+from tilegrad.data._tables.features import Number
 from tilegrad.models._catalogue import logits_of
 from tilegrad.models._text import TextCNN
 from tilegrad.nn import Module

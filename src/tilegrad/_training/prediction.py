@@ -13,14 +13,16 @@ from tilegrad._errors import InputError
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._training.placement import Placement
 from tilegrad._training.runs import Run
-from tilegrad.data import _pictures, _sentences, _tables
-from tilegrad.data._columns import Table
-from tilegrad.data._encoding import Encoding
 from tilegrad.data._feed import feed_for
-from tilegrad.data._images import Images
-from tilegrad.data._order import batch_sizes, in_order
-from tilegrad.data._rows import Rows
+from tilegrad.data._images import pictures
+from tilegrad.data._images.images import Images
+from tilegrad.data._sampler import batch_sizes, in_order
 from tilegrad.data._samples import Samples
+from tilegrad.data._tables import table_files
+from tilegrad.data._tables.columns import Table
+from tilegrad.data._tables.encoding import Encoding
+from tilegrad.data._tables.rows import Rows
+from tilegrad.data._text import labelled_lines
 from tilegrad.models._catalogue import logits_of
 
 _BATCH_SIZE = 64
@@ -31,22 +33,22 @@ def _tables_of(inputs: Sequence[str], encoding: Encoding) -> Iterator[tuple[list
 
     def is_table(given: str) -> bool:
         one_text = len(encoding.texts) == len(encoding.names) == 1
-        return not one_text or given.lower().endswith(_tables.SUFFIXES)
+        return not one_text or given.lower().endswith(table_files.SUFFIXES)
 
     for are_tables, group in itertools.groupby(inputs, is_table):
         if not are_tables:
-            yield _sentences.unlabelled(list(group), encoding.texts[0])
+            yield labelled_lines.unlabelled(list(group), encoding.texts[0])
             continue
         for given in group:
-            table = _tables.read(Path(given).expanduser(), encoding.names)
+            table = table_files.read(Path(given).expanduser(), encoding.names)
             yield [f"{given}:{number}" for number in table.numbers], table
 
 
 def _unlabelled(run: Run, inputs: Sequence[str]) -> Iterator[tuple[Sequence[str], Samples]]:
     """Samples whose labels mean nothing, and what to call each."""
     if not isinstance(encoding := run.preprocessing, Encoding):
-        paths = _pictures.named([Path(each).expanduser() for each in inputs])
-        pixels = _pictures.stream(paths, encoding.shape)
+        paths = pictures.named([Path(each).expanduser() for each in inputs])
+        pixels = pictures.stream(paths, encoding.shape)
         yield pixels.keys.tolist(), Images(pixels, np.zeros(len(paths), int), run.classes)
         return
     for names, table in _tables_of(inputs, encoding):

@@ -12,9 +12,9 @@ from tilegrad import nn
 from tilegrad._errors import InputError, extra, listed
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._training import folders, runs
-from tilegrad.data._encoding import Encoding
-from tilegrad.data._images import spelled
-from tilegrad.data._preprocessing import IMAGENET, Preprocessing
+from tilegrad.data._images.images import spelled
+from tilegrad.data._images.preprocessing import IMAGENET, Preprocessing
+from tilegrad.data._tables.encoding import Encoding
 from tilegrad.models._head import head_of
 from tilegrad.models._mobilenet import MobileNetV2, key_from_timm
 

@@ -14,11 +14,11 @@ from tilegrad._training.trainer import Trainer
 from tilegrad.darknet._files import allocate, describe
 from tilegrad.darknet._network import Network
 from tilegrad.darknet._recipe import batching, check_trainable
-from tilegrad.data._encoding import Encoding, TextShape
 from tilegrad.data._feed import Arguments
-from tilegrad.data._images import Images, check_size
-from tilegrad.data._preprocessing import Preprocessing
-from tilegrad.data._rows import Rows
+from tilegrad.data._images.images import Images, check_size
+from tilegrad.data._images.preprocessing import Preprocessing
+from tilegrad.data._tables.encoding import Encoding, TextShape
+from tilegrad.data._tables.rows import Rows
 from tilegrad.models import _catalogue as catalogue
 from tilegrad.models import _designs as designs
 

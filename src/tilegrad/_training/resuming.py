@@ -16,7 +16,7 @@ from tilegrad._training.checkpoints import Checkpoint
 from tilegrad._training.folders import DEFAULT_PARENT
 from tilegrad._training.placement import Placement
 from tilegrad._training.setup import Job, Setup, prepare
-from tilegrad.data._images import spelled
+from tilegrad.data._images.images import spelled
 from tilegrad.data._samples import Samples
 
 _ADVICE = "give what it began with, or leave out --resume and give another --out"

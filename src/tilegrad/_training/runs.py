@@ -26,8 +26,8 @@ from tilegrad._training.folders import (
 )
 from tilegrad.darknet._files import allocate
 from tilegrad.darknet._network import Header, Network
-from tilegrad.data._encoding import Encoding
-from tilegrad.data._preprocessing import Preprocessing
+from tilegrad.data._images.preprocessing import Preprocessing
+from tilegrad.data._tables.encoding import Encoding
 from tilegrad.models import _designs
 
 FORMAT = 1

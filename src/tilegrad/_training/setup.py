@@ -13,12 +13,12 @@ from tilegrad._training.pretrained import Pretrained
 from tilegrad._training.runs import Run
 from tilegrad.darknet import _files
 from tilegrad.darknet._recipe import check_takes_pictures, check_trainable
-from tilegrad.data import _vectors
-from tilegrad.data._encoding import Encoding
-from tilegrad.data._preprocessing import Preprocessing
-from tilegrad.data._rows import Rows
+from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._samples import Samples
 from tilegrad.data._sources import Reading, read
+from tilegrad.data._tables.encoding import Encoding
+from tilegrad.data._tables.rows import Rows
+from tilegrad.data._text import word_vectors
 from tilegrad.models import _catalogue as catalogue
 from tilegrad.models import _designs as designs
 from tilegrad.models._designs import Design
@@ -96,7 +96,9 @@ def _reading(job: Job, design: Design | None, weights: Pretrained | None) -> Rea
         fine_labels=job.fine_labels,
     )
     if job.vectors:
-        reading = replace(reading, embedding_width=_vectors.width(Path(job.vectors).expanduser()))
+        reading = replace(
+            reading, embedding_width=word_vectors.width(Path(job.vectors).expanduser())
+        )
     match weights and weights.preprocessing:
         case Preprocessing(shape) if isinstance(reading.shape, int):
             return replace(reading, shape=shape)
@@ -109,7 +111,7 @@ def _seed_embedding(model: nn.Module, train: Samples, vectors: Path) -> str:
     if not (isinstance(model, TextCNN) and isinstance(train, Rows)):
         raise InputError("--vectors are for textcnn; give that as the model, or leave them out")
     words, matrix = train._encoding.vocabulary, model.embed.weight.numpy()
-    found = _vectors.read(vectors, words)
+    found = word_vectors.read(vectors, words)
     matrix[[1 + place for place in found]] = list(found.values())
     model.embed.load_state_dict({"weight": matrix})
     return f"{vectors} has {len(found):,} of the {len(words):,} words"

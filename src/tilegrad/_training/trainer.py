@@ -7,11 +7,11 @@ from tilegrad import nn, optim
 from tilegrad._training.epochs import EpochLoop
 from tilegrad._training.meter import loss_of
 from tilegrad._training.placement import Placement
-from tilegrad.data._encoding import Encoding
 from tilegrad.data._feed import Arguments
-from tilegrad.data._order import batch_sizes
-from tilegrad.data._preprocessing import Preprocessing
+from tilegrad.data._images.preprocessing import Preprocessing
+from tilegrad.data._sampler import batch_sizes
 from tilegrad.data._samples import Samples
+from tilegrad.data._tables.encoding import Encoding
 from tilegrad.distributed import average_gradients
 from tilegrad.models._catalogue import logits_of
 from tilegrad.models._head import head_of

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tilegrad._errors import InputError
 from tilegrad._trace.surroundings import Opaque
-from tilegrad.data import _text
+from tilegrad.data._text import text_files
 
 MOST_BYTES, MOST_LAYERS, LARGEST = 1_000_000, 2000, 2**31 - 1
 
@@ -121,7 +121,7 @@ class Section(Opaque):
 def parse(text: str, origin: str) -> list[Section]:
     """[net], then the layers. Spaces mean nothing, and the first of two equal keys counts."""
     sections: list[Section] = []
-    for number, written in _text.lines(text):
+    for number, written in text_files.lines(text):
         if not (line := "".join(re.split("[#;]", written)[0].split())):
             continue
         key, equals, value = line.partition("=")

@@ -8,14 +8,14 @@ from tilegrad import nn
 from tilegrad._tensor.files import write_whole
 from tilegrad.darknet import _cfg, _weights
 from tilegrad.darknet._network import Network
-from tilegrad.data import _text
+from tilegrad.data._text import text_files
 
 FilePath = str | os.PathLike[str]
 
 
 def describe(cfg: FilePath) -> Network:
     """The network's layers and shapes, without any arrays yet."""
-    return Network(_text.read(Path(cfg), "a .cfg file", _cfg.MOST_BYTES), str(cfg))
+    return Network(text_files.read(Path(cfg), "a .cfg file", _cfg.MOST_BYTES), str(cfg))
 
 
 def allocate(network: Network, weights: FilePath | None = None, *, partial: bool = False) -> str:

@@ -10,7 +10,7 @@ from tilegrad._tensor.tensor import Tensor
 from tilegrad.darknet._activations import ACTIVATIONS
 from tilegrad.darknet._cfg import Section
 from tilegrad.darknet._layer import Layer
-from tilegrad.data._images import spelled
+from tilegrad.data._images.images import spelled
 
 
 def _described(layers: Sequence[Layer]) -> str:

@@ -9,7 +9,7 @@ from tilegrad._graph.dtypes import Array
 from tilegrad._tensor.factories import full, tensor
 from tilegrad.darknet._activations import ACTIVATIONS
 from tilegrad.darknet._cfg import Section
-from tilegrad.data._images import ImageShape
+from tilegrad.data._images.images import ImageShape
 
 Stored = tuple[tuple[str, tuple[int, ...]], ...]
 """The names and shapes of a layer's arrays, in the order of a .weights file."""

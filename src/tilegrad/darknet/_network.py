@@ -10,7 +10,7 @@ from tilegrad.darknet import _cfg, _joining, _keys, _plain, _weighted
 from tilegrad.darknet._cfg import Section
 from tilegrad.darknet._heads import Head, Region, Yolo
 from tilegrad.darknet._layer import Layer
-from tilegrad.data._images import ImageShape, spelled
+from tilegrad.data._images.images import ImageShape, spelled
 
 MOST_WEIGHTS, MOST_OUTPUTS = 500_000_000, 1_000_000_000
 """The second counts the input and the outputs of all layers, for one image."""

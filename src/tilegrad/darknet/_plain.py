@@ -11,7 +11,7 @@ from tilegrad._tensor.tensor import Tensor
 from tilegrad.darknet._cfg import LARGEST, Section
 from tilegrad.darknet._layer import Layer
 from tilegrad.darknet._windows import LARGEST_WINDOW, positions, strides
-from tilegrad.data._images import spelled
+from tilegrad.data._images.images import spelled
 
 
 class MaxPool(Layer):

@@ -9,7 +9,7 @@ from tilegrad._errors import InputError, listed
 from tilegrad.darknet import _keys
 from tilegrad.darknet._network import Network
 from tilegrad.darknet._schedule import schedule
-from tilegrad.data._images import spelled
+from tilegrad.data._images.images import spelled
 
 LARGEST_BATCH = 1 << 16
 

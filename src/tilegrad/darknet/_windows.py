@@ -2,7 +2,7 @@
 
 from tilegrad.darknet._cfg import Section
 from tilegrad.darknet._layer import Layer
-from tilegrad.data._images import spelled
+from tilegrad.data._images.images import spelled
 
 LARGEST_WINDOW = 255
 

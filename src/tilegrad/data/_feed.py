@@ -17,14 +17,14 @@ from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.storage import Storage, leaf
 from tilegrad._tensor.ragged import ragged
 from tilegrad._tensor.tensor import Tensor
-from tilegrad.data._augmentation import moved
-from tilegrad.data._encoding import Encoding
-from tilegrad.data._images import Images
-from tilegrad.data._order import DICE
-from tilegrad.data._preprocessing import Preprocessing
-from tilegrad.data._rows import Rows
+from tilegrad.data._images.augmentation import moved
+from tilegrad.data._images.images import Images
+from tilegrad.data._images.preprocessing import Preprocessing
+from tilegrad.data._images.stream import Stream
+from tilegrad.data._sampler import DICE
 from tilegrad.data._samples import Samples
-from tilegrad.data._stream import Stream
+from tilegrad.data._tables.encoding import Encoding
+from tilegrad.data._tables.rows import Rows
 
 Arguments = tuple[Any, ...]
 
@@ -32,7 +32,7 @@ Arguments = tuple[Any, ...]
 class Feed(ABC):
     """The host calls a step with what `serve` yields, and the step hands that to `unpack`.
 
-    Batches are those of `_order`. With `augment`, each image is moved as its dice say.
+    Batches are those of `_sampler`. With `augment`, each image is moved as its dice say.
     """
 
     def __init__(

@@ -6,18 +6,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tilegrad._errors import InputError, listed
-from tilegrad.data import _fashion, _parts, _pictures, _rows, _sentences, _tables
-from tilegrad.data._columns import Table
-from tilegrad.data._encoding import Encoding
-from tilegrad.data._images import Images, ImageShape, spelled
-from tilegrad.data._preprocessing import Preprocessing
-from tilegrad.data._rows import RowReading, Rows
+from tilegrad.data._images import fashion, pictures, splits
+from tilegrad.data._images.images import Images, ImageShape, spelled
+from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._samples import check_several, held_out
+from tilegrad.data._tables import rows, table_files
+from tilegrad.data._tables.columns import Table
+from tilegrad.data._tables.encoding import Encoding
+from tilegrad.data._tables.rows import RowReading, Rows
+from tilegrad.data._text import labelled_lines
 
 Source = str | os.PathLike[str]
 
 _UNREAD = {".7z", ".gz", ".json", ".jsonl", ".npy", ".ods", ".parquet", ".tar", ".tgz", ".xls"}
-_UNREAD |= {".xlsx", ".zip", *_pictures.SUFFIXES}
+_UNREAD |= {".xlsx", ".zip", *pictures.SUFFIXES}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,17 +30,15 @@ class Reading(RowReading):
     seed: int = 0
 
 
-def _locate(source: Source | None) -> _parts.Parts | Path:
+def _locate(source: Source | None) -> splits.Splits | Path:
     """Images, or else the file of a table or of text."""
-    if source is None or source == _fashion.NAME:
-        return _parts.fashion(whole=source is not None)
+    if source is None or source == fashion.NAME:
+        return splits.fashion_mnist(whole=source is not None)
     path = Path(source).expanduser()
     if not path.exists():
-        raise InputError(
-            f"{path} does not exist; give a folder or file of data, or {_fashion.NAME}"
-        )
-    if _parts.holds_images(path):
-        return _parts.locate(path)
+        raise InputError(f"{path} does not exist; give a folder or file of data, or {fashion.NAME}")
+    if splits.holds_images(path):
+        return splits.locate(path)
     if path.suffix.lower() in _UNREAD:
         raise InputError(
             f"{path} is not data that tilegrad reads; give a folder of class folders, IDX files "
@@ -60,20 +60,20 @@ def _images(
             f"the images in {images.origin} are {spelled(images.shape)}, and the model is trained "
             f"on {spelled(shape)}; give data of the same kind"
         )
-    return _pictures.rescaled(images, shape)
+    return pictures.rescaled(images, shape)
 
 
 def _table(source: Source | None, label: str | None, fine_labels: bool) -> Table:
     if not isinstance(path := _locate(source), Path):
         raise InputError(f"{source} holds images, and the model takes none; give other data")
     if label is not None:
-        return _tables.read(path, [label])
-    if path.suffix.lower() in _tables.SUFFIXES:
+        return table_files.read(path, [label])
+    if path.suffix.lower() in table_files.SUFFIXES:
         raise InputError(
             f"{path} is a table; say which column to predict with --label: "
-            + listed(_tables.read(path, []).columns, most=30)
+            + listed(table_files.read(path, []).columns, most=30)
         )
-    return _sentences.read(path, fine_labels=fine_labels)
+    return labelled_lines.read(path, fine_labels=fine_labels)
 
 
 def read(
@@ -85,14 +85,14 @@ def read(
     if isinstance(parts, Path):
         table = _table(source, label, reading.fine_labels)
         other = None if valid is None else _table(valid, label, reading.fine_labels)
-        return _rows.prepare(table, other, reading, reading.seed)
+        return rows.prepare(table, other, reading, reading.seed)
     if label is not None:
         raise InputError("--label names a column of a table, and the data is images; leave it out")
     if valid is not None:
         _locate(valid)  # A wrong path shows before the long wait.
     train = parts.train(shape, None)
     if rescale := not isinstance(shape, int):
-        train = _pictures.rescaled(train, shape)
+        train = pictures.rescaled(train, shape)
     check_several(train.classes, train.origin)
     if valid is not None or parts.held_out:
         return train, _images(valid or source, train.shape, train.classes, rescale=rescale)
@@ -127,4 +127,4 @@ def load_held_out(
     if isinstance(preprocessing, Preprocessing):
         return _images(source, preprocessing.shape, classes, rescale=True)
     table = _table(source, preprocessing.label, preprocessing.fine_labels)
-    return _rows.encode(table, preprocessing, classes)
+    return rows.encode(table, preprocessing, classes)

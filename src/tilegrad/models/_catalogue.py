@@ -9,8 +9,8 @@ from tilegrad._errors import InputError
 from tilegrad._graph.ops import Shape
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.darknet._network import Network
-from tilegrad.data._encoding import TextShape
-from tilegrad.data._images import spelled
+from tilegrad.data._images.images import spelled
+from tilegrad.data._tables.encoding import TextShape
 from tilegrad.models._mobilenet import MobileNetV2
 from tilegrad.models._recipe import Recipe
 from tilegrad.models._resnets import ResNet9, ResNet18, ResNet50

@@ -8,8 +8,8 @@ from pathlib import Path
 from tilegrad import nn
 from tilegrad._errors import InputError, extra
 from tilegrad._graph.ops import Shape
-from tilegrad.data._images import ImageShape
-from tilegrad.data._preprocessing import Preprocessing
+from tilegrad.data._images.images import ImageShape
+from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.models import _catalogue as catalogue
 from tilegrad.models import _python_file
 

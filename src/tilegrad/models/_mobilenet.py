@@ -4,7 +4,7 @@ import re
 
 from tilegrad import nn
 from tilegrad._tensor.tensor import Tensor
-from tilegrad.data._images import ImageShape
+from tilegrad.data._images.images import ImageShape
 
 _STAGES = (16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)
 """The width, the number of blocks, and the first block's stride."""

@@ -14,9 +14,9 @@ from tilegrad import empty, nn
 from tilegrad._errors import InputError
 from tilegrad._graph.ops import Shape
 from tilegrad._tensor.tensor import Tensor
-from tilegrad.data._encoding import TextShape
-from tilegrad.data._images import ImageShape, spelled
-from tilegrad.data._preprocessing import IMAGENET, Preprocessing
+from tilegrad.data._images.images import ImageShape, spelled
+from tilegrad.data._images.preprocessing import IMAGENET, Preprocessing
+from tilegrad.data._tables.encoding import TextShape
 from tilegrad.onnx import _file
 from tilegrad.onnx._network import Network
 from tilegrad.onnx._program import Program

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from tilegrad import nn
 from tilegrad._tensor.tensor import Tensor
-from tilegrad.data._images import ImageShape
+from tilegrad.data._images.images import ImageShape
 
 
 def _normed(

@@ -5,7 +5,7 @@ import math
 from tilegrad import nn
 from tilegrad._graph.ops import Shape
 from tilegrad._tensor.tensor import Tensor
-from tilegrad.data._images import ImageShape
+from tilegrad.data._images.images import ImageShape
 
 
 class MLP(nn.Sequential):

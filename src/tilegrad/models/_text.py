@@ -4,7 +4,7 @@ import tilegrad.nn.functional as F
 from tilegrad import cat, nn, no_grad
 from tilegrad._tensor.ragged import Ragged
 from tilegrad._tensor.tensor import Tensor
-from tilegrad.data._encoding import UNKNOWN, TextShape
+from tilegrad.data._tables.encoding import UNKNOWN, TextShape
 
 _FILTERS, _WIDTHS = 128, (3, 4, 5)
 

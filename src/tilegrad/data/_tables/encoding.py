@@ -13,10 +13,10 @@ from tilegrad._errors import InputError, listed
 from tilegrad._graph.dtypes import Array
 from tilegrad._graph.node import Node
 from tilegrad._graph.ops import Shape
-from tilegrad.data import _words
-from tilegrad.data._columns import Table
-from tilegrad.data._features import KINDS, Feature, Number, feature_for
-from tilegrad.data._images import check_size
+from tilegrad.data._images.images import check_size
+from tilegrad.data._tables.columns import Table
+from tilegrad.data._tables.features import KINDS, Feature, Number, feature_for
+from tilegrad.data._text import tokenizer
 
 MOST_VOCABULARY = 50_000
 UNKNOWN = 0
@@ -73,9 +73,9 @@ class Encoding:
                 stacklevel=2,
             )
         counts = Counter(
-            x for name in texts for text in table[name].values for x in _words.split(text)
+            x for name in texts for text in table[name].values for x in tokenizer.split(text)
         )
-        return Encoding(label, features, tuple(texts), _words.commonest(counts, MOST_VOCABULARY))
+        return Encoding(label, features, tuple(texts), tokenizer.commonest(counts, MOST_VOCABULARY))
 
     @staticmethod
     def described(given: Mapping[str, Any]) -> "Encoding":
@@ -130,7 +130,7 @@ class Encoding:
         known = {word: token for token, word in enumerate(self.vocabulary, 1)}
         columns = [table[name] for name in self.texts]
         texts = (" ".join(x.values[x.codes[row]] for x in columns) for row in range(len(table)))
-        found = ([known.get(word, UNKNOWN) for word in _words.split(text)] for text in texts)
+        found = ([known.get(word, UNKNOWN) for word in tokenizer.split(text)] for text in texts)
         return [np.array(tokens or [UNKNOWN], np.int32) for tokens in found]
 
     def apply(self, vectors: Node) -> Node:

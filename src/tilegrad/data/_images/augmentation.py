@@ -3,7 +3,7 @@
 from tilegrad._graph import shapes
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, apply, cast, reshape, where
-from tilegrad.data._order import DICE, FACES
+from tilegrad.data._sampler import DICE, FACES
 
 SHIFT_DIVISOR = 8
 """An image moves by up to an eighth of its size: 4 pixels of 32."""

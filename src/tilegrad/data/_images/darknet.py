@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from tilegrad._errors import InputError, listed
-from tilegrad.data import _pictures, _text
-from tilegrad.data._images import Images, ImageShape
+from tilegrad.data._images import pictures
+from tilegrad.data._images.images import Images, ImageShape
 from tilegrad.data._samples import positions
+from tilegrad.data._text import text_files
 
 SUFFIX = ".data"
 
@@ -40,7 +41,7 @@ def _find(written: str, file: Path, line: int) -> Path:
 
 def describe(path: Path) -> Listing:
     entries: dict[str, tuple[str, int]] = {}
-    for number, line in _text.lines(_text.read(path, "a .data file", 1_000_000)):
+    for number, line in text_files.lines(text_files.read(path, "a .data file", 1_000_000)):
         if line.startswith(("#", ";")):
             continue
         key, equals, value = re.split(r"\s[#;]", line)[0].partition("=")
@@ -58,7 +59,7 @@ def describe(path: Path) -> Listing:
         )
         raise InputError(f"{path} needs the line {missing}")
     names_file = file("names") or labels_file
-    labels, names = _text.names(labels_file), _text.names(names_file)
+    labels, names = text_files.names(labels_file), text_files.names(names_file)
     if len(set(labels)) < len(labels):
         repeated = next(label for label in labels if labels.count(label) > 1)
         raise InputError(f"{labels_file} lists {repeated!r} twice; give each class its own label")
@@ -121,7 +122,7 @@ def read(
     file: Path, listing: Listing, shape: ImageShape | int, classes: Sequence[str] | None
 ) -> Images:
     """`shape` is that of the result, or the longest side that it may have."""
-    lines = _text.lines(_text.read(file, "a list of pictures", 200_000_000))
+    lines = text_files.lines(text_files.read(file, "a list of pictures", 200_000_000))
     if not (lines := [(number, line) for number, line in lines if not line.startswith("#")]):
         raise InputError(f"{file} is empty; list the pictures in it, one to a line")
     paths = [_find(line, file, number) for number, line in lines]
@@ -129,4 +130,4 @@ def read(
     if classes is not None and list(classes) != list(listing.names):
         called = listing.labels if set(listing.labels) <= set(classes) else listing.names
         labels = positions(called, classes, file)[labels].tolist()
-    return _pictures.labelled(paths, labels, classes or listing.names, shape, str(file))
+    return pictures.labelled(paths, labels, classes or listing.names, shape, str(file))

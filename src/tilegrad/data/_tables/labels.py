@@ -7,9 +7,9 @@ import numpy as np
 
 from tilegrad._errors import InputError, listed
 from tilegrad._graph.dtypes import Array
-from tilegrad.data import _numbers
-from tilegrad.data._columns import Column, Table, plain_value
 from tilegrad.data._samples import check_several, positions
+from tilegrad.data._tables import numbers
+from tilegrad.data._tables.columns import Column, Table, plain_value
 
 MOST_CLASSES, _FEW_VALUES = 10_000, 20
 
@@ -17,8 +17,8 @@ MOST_CLASSES, _FEW_VALUES = 10_000, 20
 def labelled(table: Table, label: str) -> Table:
     """The rows that can be learned from. A warning counts the others."""
     present = table[label].present()
-    if _numbers.is_numeric(table[label]):
-        present = ~np.isnan(_numbers.read(table, label))
+    if numbers.is_numeric(table[label]):
+        present = ~np.isnan(numbers.read(table, label))
     if len(others := [x for x in table.columns.values() if x is not table[label]]) > 1:
         present &= np.logical_or.reduce([x.present() for x in others])  # Else it is a footnote.
     if not present.any():
@@ -38,18 +38,18 @@ def labelled(table: Table, label: str) -> Table:
 def _class_names(table: Table, label: str, classes: Sequence[str] = ()) -> Column:
     """1 and 1.0 are one class. So are Yes and yes, spelled as in `classes` or as most often."""
     column = table[label]
-    if not _numbers.is_numeric(column) or set(column.values) <= set(classes):
+    if not numbers.is_numeric(column) or set(column.values) <= set(classes):
         ranked = [column.values[code] for code in np.argsort(column.counts(), kind="stable")]
         spellings = {plain_value(name): name for name in (*ranked, *classes)}
         return column.renamed(spellings[plain_value(name)] for name in column.values)
-    numbers, codes = np.unique(_numbers.read(table, label), return_inverse=True)
-    return Column([f"{number:.15g}" for number in numbers], codes)
+    values, codes = np.unique(numbers.read(table, label), return_inverse=True)
+    return Column([f"{number:.15g}" for number in values], codes)
 
 
 def classes_of(table: Table, label: str, classify: bool) -> tuple[str, ...]:
     """There are none for numbers, unless there are just two."""
     names = (found := _class_names(table, label)).values
-    if not _numbers.is_numeric(table[label]):
+    if not numbers.is_numeric(table[label]):
         names = sorted(names)
     elif len(names) > 2 and not classify:
         if len(names) <= _FEW_VALUES and all(name.isdecimal() for name in names):
@@ -76,6 +76,6 @@ def classes_of(table: Table, label: str, classify: bool) -> tuple[str, ...]:
 
 def labels_of(table: Table, label: str, classes: Sequence[str]) -> Array:
     if not classes:
-        return _numbers.read(table, label)
+        return numbers.read(table, label)
     names = _class_names(table, label, classes)
     return positions(names.values, classes, table.origin)[names.codes].astype(np.int32)

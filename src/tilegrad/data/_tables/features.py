@@ -8,8 +8,9 @@ from typing import Literal
 import numpy as np
 
 from tilegrad._graph.dtypes import Array
-from tilegrad.data import _numbers, _words
-from tilegrad.data._columns import Column, Table, plain_value
+from tilegrad.data._tables import numbers
+from tilegrad.data._tables.columns import Column, Table, plain_value
+from tilegrad.data._text import tokenizer
 
 MOST_CATEGORIES, MOST_WORDS = 256, 1024
 _IDENTIFIER = re.compile(r"(?i:id|index|rowid|rownames|unnamed: \d+|.*[ _]id)|.*[a-z]I[dD]")
@@ -27,7 +28,7 @@ class Number:
 
     @staticmethod
     def measure(table: Table, name: str) -> "Number":
-        values = _numbers.read(table, name)
+        values = numbers.read(table, name)
         known = values[~np.isnan(values)]
         spread = float(known.std()) if np.ptp(known) else 1.0
         return Number(name, float(known.mean()), spread, len(known) < len(values))
@@ -37,7 +38,7 @@ class Number:
         return 1 + self.gaps
 
     def encode(self, table: Table) -> Array:
-        values = (_numbers.read(table, self.name) - self.mean) / self.std
+        values = (numbers.read(table, self.name) - self.mean) / self.std
         return np.stack([np.nan_to_num(values), np.isnan(values)][: self.width], 1)
 
 
@@ -53,7 +54,7 @@ class Category:
     def measure(table: Table, name: str) -> "Category":
         column = table[name].renamed(map(plain_value, table[name].values))
         counts = dict(zip(column.values, column.counts(), strict=True))
-        return Category(name, _words.commonest(counts, MOST_CATEGORIES, least_count=2))
+        return Category(name, tokenizer.commonest(counts, MOST_CATEGORIES, least_count=2))
 
     @property
     def width(self) -> int:
@@ -76,8 +77,8 @@ class Words:
 
     @staticmethod
     def measure(table: Table, name: str) -> "Words":
-        counts = Counter(word for text in table[name].values for word in set(_words.split(text)))
-        return Words(name, _words.commonest(counts, MOST_WORDS, least_count=2))
+        counts = Counter(word for text in table[name].values for word in set(tokenizer.split(text)))
+        return Words(name, tokenizer.commonest(counts, MOST_WORDS, least_count=2))
 
     @property
     def width(self) -> int:
@@ -87,7 +88,7 @@ class Words:
         column, places = table[self.name], {x: place for place, x in enumerate(self.values)}
         found = np.zeros((len(column.values), self.width), bool)
         for row, text in zip(found, column.values, strict=True):
-            row[[places[word] for word in _words.split(text) if word in places]] = True
+            row[[places[word] for word in tokenizer.split(text) if word in places]] = True
         return found[column.codes]
 
 
@@ -99,8 +100,8 @@ def is_text(column: Column) -> bool:
     """Its values have several words, and there are too many of them for categories."""
     some = [value for value in column.values[:1000] if value]
     varied = len(column.values) > min(32, len(column.codes) / 2)
-    wordy = sum(len(value.split()) > 1 or len(_words.split(value)) > 9 for value in some)
-    return varied and wordy > len(some) / 2 and not _numbers.is_numeric(column)
+    wordy = sum(len(value.split()) > 1 or len(tokenizer.split(value)) > 9 for value in some)
+    return varied and wordy > len(some) / 2 and not numbers.is_numeric(column)
 
 
 def feature_for(table: Table, name: str) -> Feature | None:
@@ -108,6 +109,6 @@ def feature_for(table: Table, name: str) -> Feature | None:
     column = table[name]
     if _IDENTIFIER.fullmatch(name) and len(column.values) == len(table):
         return None
-    kind = Number if _numbers.is_numeric(column) else Words if is_text(column) else Category
+    kind = Number if numbers.is_numeric(column) else Words if is_text(column) else Category
     feature = kind.measure(table, name)
     return feature if isinstance(feature, Number) or any(feature.values) else None

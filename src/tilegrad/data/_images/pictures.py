@@ -13,8 +13,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from tilegrad._errors import InputError
 from tilegrad._graph.dtypes import Array
-from tilegrad.data._images import Images, ImageShape
-from tilegrad.data._stream import Stream
+from tilegrad.data._images.images import Images, ImageShape
+from tilegrad.data._images.stream import Stream
 
 SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm"}
 SUFFIXES |= {".tif", ".tiff", ".webp"}

@@ -7,19 +7,19 @@ from pathlib import Path
 import numpy as np
 
 from tilegrad._errors import InputError
-from tilegrad.data import _pictures
-from tilegrad.data._images import Images, ImageShape
+from tilegrad.data._images import pictures
+from tilegrad.data._images.images import Images, ImageShape
 from tilegrad.data._samples import positions
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return sorted(x for x in folder.iterdir() if x.is_dir() and not _pictures.is_hidden(x.name))
+    return sorted(x for x in folder.iterdir() if x.is_dir() and not pictures.is_hidden(x.name))
 
 
 def read(folder: Path, shape: ImageShape | int, classes: Sequence[str] | None = None) -> Images:
     """`shape` is that of the result, or the longest side that it may have."""
     # macOS spells accents as two characters where other systems use one.
-    found = [(unicodedata.normalize("NFC", x.name), _pictures.find(x)) for x in subfolders(folder)]
+    found = [(unicodedata.normalize("NFC", x.name), pictures.find(x)) for x in subfolders(folder)]
     found = [(name, paths) for name, paths in found if paths]
     if not found:
         raise InputError(
@@ -30,4 +30,4 @@ def read(folder: Path, shape: ImageShape | int, classes: Sequence[str] | None = 
     classes = sorted(set(names)) if classes is None else classes
     labels = np.repeat(positions(names, classes, folder), [len(paths) for _, paths in found])
     paths = [path for _, paths in found for path in paths]
-    return _pictures.labelled(paths, labels, classes, shape, str(folder))
+    return pictures.labelled(paths, labels, classes, shape, str(folder))

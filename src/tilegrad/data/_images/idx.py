@@ -13,7 +13,7 @@ import numpy as np
 
 from tilegrad._errors import InputError
 from tilegrad._graph.dtypes import Array
-from tilegrad.data._images import Images, check_size, named, spelled
+from tilegrad.data._images.images import Images, check_size, named, spelled
 
 _IMAGES_NAME = re.compile(r"([^.].*)?images([-._])idx[34]([-._]ubyte)(\.gz)?", re.IGNORECASE)
 _UNSIGNED_BYTES = 8

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilegrad._graph import shapes
 from tilegrad._graph.node import Node, constant, where, widen
-from tilegrad.data._images import Images, ImageShape
+from tilegrad.data._images.images import Images, ImageShape
 
 LONGEST_SIDE = 1 << 16
 _SURVEYED_BYTES = 8 << 20

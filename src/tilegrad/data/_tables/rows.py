@@ -8,12 +8,12 @@ import numpy as np
 from tilegrad._errors import InputError
 from tilegrad._graph.dtypes import Array
 from tilegrad._graph.ops import Shape
-from tilegrad.data import _numbers
-from tilegrad.data._columns import Column, Table, find_name
-from tilegrad.data._encoding import Encoding
-from tilegrad.data._features import Number, is_text
-from tilegrad.data._labels import classes_of, labelled, labels_of
 from tilegrad.data._samples import Samples, held_out
+from tilegrad.data._tables import numbers
+from tilegrad.data._tables.columns import Column, Table, find_name
+from tilegrad.data._tables.encoding import Encoding
+from tilegrad.data._tables.features import Number, is_text
+from tilegrad.data._tables.labels import classes_of, labelled, labels_of
 
 LABEL, TEXT = "label", "text"
 """The columns of a table that was read from lines of text."""
@@ -82,7 +82,7 @@ def _measured(table: Table, target: str, reading: RowReading) -> Encoding:
     if (sequences := reading.sequences) is None or reading.label is None:
         sequences = texts == names or any(_is_prose(table[name]) for name in texts)
     if sequences and not texts:
-        texts = [name for name in names if not _numbers.is_numeric(table[name])]
+        texts = [name for name in names if not numbers.is_numeric(table[name])]
     encoding = Encoding.measure(table, target, names, texts if sequences else ())
     return replace(encoding, embedding_width=reading.embedding_width)
 

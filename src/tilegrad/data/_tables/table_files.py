@@ -15,8 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tilegrad._errors import InputError, extra
-from tilegrad.data import _numbers, _text
-from tilegrad.data._columns import MISSING, Column, Table, plain_name
+from tilegrad.data._tables import numbers
+from tilegrad.data._tables.columns import MISSING, Column, Table, plain_name
+from tilegrad.data._text import text_files
 
 SUFFIXES = ".csv", ".tsv", ".tab"
 MOST_BYTES, MOST_COLUMNS = 256_000_000, 4096
@@ -103,7 +104,7 @@ def _names(columns: Sequence[Column], place: str) -> list[str]:
 
 def read(path: Path, wanted: Sequence[str]) -> Table:
     """`wanted` are names that the header should have. What stands above it is passed over."""
-    text = unicodedata.normalize("NFC", _text.read(path, "a table", MOST_BYTES))
+    text = unicodedata.normalize("NFC", text_files.read(path, "a table", MOST_BYTES))
     text = re.sub(r"\r+\n?", "\n", text.replace("\ufeff", ""))
     header = _header(text, wanted)
     text = text.split("\n", above := header.lines_above)[-1]
@@ -125,4 +126,4 @@ def read(path: Path, wanted: Sequence[str]) -> Table:
     for name, whole in zip(_names(columns, f"{path}, row {above + 1}"), columns, strict=True):
         column = whole.subset(rows)
         found[name] = column.renamed("" if x.lower() in MISSING else x for x in column.values)
-    return Table(found, above + 1 + rows, str(path), _numbers.decimal_mark(found.values()))
+    return Table(found, above + 1 + rows, str(path), numbers.decimal_mark(found.values()))

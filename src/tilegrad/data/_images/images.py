@@ -8,8 +8,8 @@ import numpy as np
 
 from tilegrad._errors import InputError
 from tilegrad._graph.dtypes import Array
+from tilegrad.data._images.stream import Stream
 from tilegrad.data._samples import Samples, positions
-from tilegrad.data._stream import Stream
 
 ImageShape = tuple[int, int, int]
 """Channels, height and width."""

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from tilegrad._errors import InputError, listed
-from tilegrad.data import _text
-from tilegrad.data._columns import Column, Table
-from tilegrad.data._rows import LABEL, TEXT
+from tilegrad.data._tables.columns import Column, Table
+from tilegrad.data._tables.rows import LABEL, TEXT
+from tilegrad.data._text import text_files
 
 MOST_BYTES = 256_000_000
 _MARKED = re.compile(r"(?<!\S)__label__(\S+)")
@@ -31,8 +31,10 @@ def _parted(line: str, place: str, *, marked: bool) -> tuple[str, str]:
 
 def read(path: Path, *, fine_labels: bool) -> Table:
     """If all labels are like TREC's `COARSE:fine`, they are cut short unless `fine_labels`."""
-    text = unicodedata.normalize("NFC", _text.read(path, "a file of labelled text", MOST_BYTES))
-    if not (lines := _text.lines(text)):
+    text = unicodedata.normalize(
+        "NFC", text_files.read(path, "a file of labelled text", MOST_BYTES)
+    )
+    if not (lines := text_files.lines(text)):
         raise InputError(f"{path} is empty; write a label and a text on each line")
     marked = bool(_MARKED.search(text))
     parted = [_parted(line, f"{path}, line {number}", marked=marked) for number, line in lines]
@@ -53,7 +55,7 @@ def unlabelled(inputs: Sequence[str], column: str) -> tuple[list[str], Table]:
     for given in inputs:
         # Path.is_file would raise for a text that is too long to be a name.
         if os.path.isfile(given) or _TEXT_FILE.fullmatch(given):  # noqa: PTH113
-            lines = _text.lines(_text.read(Path(given), "a file of text", MOST_BYTES))
+            lines = text_files.lines(text_files.read(Path(given), "a file of text", MOST_BYTES))
             if not lines:
                 raise InputError(f"{given} is empty; write one text on each line")
             texts += (line for _, line in lines)

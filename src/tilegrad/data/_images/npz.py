@@ -13,7 +13,7 @@ import numpy as np
 
 from tilegrad._errors import InputError, listed
 from tilegrad._graph.dtypes import Array
-from tilegrad.data._images import Images, check_size, named, spelled
+from tilegrad.data._images.images import Images, check_size, named, spelled
 
 SUFFIX = ".npz"
 _DAMAGE = zipfile.BadZipFile, zlib.error, tokenize.TokenError

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilegrad._errors import InputError
 from tilegrad._graph.dtypes import Array
-from tilegrad.data._columns import Column, Table
+from tilegrad.data._tables.columns import Column, Table
 
 _OTHER_MARK = {".": ",", ",": "."}
 _SPACERS = " '\u2019\u00a0\u202f"

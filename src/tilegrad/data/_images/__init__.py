@@ -1,0 +1,1 @@
+"""Sets of images: their file formats, decoding, preprocessing and augmentation."""

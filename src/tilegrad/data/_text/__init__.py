@@ -1,0 +1,1 @@
+"""Text: reading its files, tokenizing it, and pretrained word vectors."""
