@@ -19,9 +19,10 @@ from tests.data.made_up import COLOURS, write_classes, write_idx, write_listing
 from tilegrad import nn
 from tilegrad._backends import registry, tunings
 from tilegrad._errors import InputError
-from tilegrad._training import checkpoints, pretrained, runs
+from tilegrad._training.jobs import pretrained
+from tilegrad._training.jobs.setup import Job, prepare
 from tilegrad._training.placement import explaining_failures
-from tilegrad._training.setup import Job, prepare
+from tilegrad._training.storage import checkpoints, saved_run
 from tilegrad.darknet._schedule import schedule
 from tilegrad.data import _sources
 from tilegrad.data._text import word_vectors
@@ -90,7 +91,7 @@ def classifier_cfg():
     steps = "policy=steps\nsteps=10,20\nscales=.1,.1\nburn_in=4\npower=4\nmomentum=.9\ndecay=.01"
 
     def read():
-        network = training_on("data", model="net.cfg")().lesson.model
+        network = training_on("data", model="net.cfg")().config.model
         assert all(np.isfinite(schedule(network.net)(update)) for update in (1, 15, 40))
 
     return [write_cfg(".", CLASSIFIER.replace("policy=poly", steps))], read
@@ -161,16 +162,16 @@ def vectors_of_words():
 @reader
 def run_on_images():
     shutil.copytree(FIXTURES / "run-format-1", "run")
-    return ["run/run.json"], lambda: runs.load(Path("run"))
+    return ["run/run.json"], lambda: saved_run.load(Path("run"))
 
 
 @reader
 def run_on_a_table():
     write_table()
-    runs.save(training_on("set.csv", label="price")().run, Path("run"), {}, overwrite=False)
+    saved_run.save(training_on("set.csv", label="price")().run, Path("run"), {}, overwrite=False)
 
     def read():
-        run = runs.load(Path("run"))
+        run = saved_run.load(Path("run"))
         _sources.load_held_out("set.csv", run.preprocessing, run.classes)
 
     return ["run/run.json"], read

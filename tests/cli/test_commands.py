@@ -16,7 +16,7 @@ from tests.data.made_up import COLOURS, write_classes
 from tilegrad._backends import registry
 from tilegrad._backends.interface import DeviceError
 from tilegrad._cli import main, output
-from tilegrad._training import runs
+from tilegrad._training.storage import saved_run
 from tilegrad.data._images import fashion
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "run-format-1"
@@ -120,10 +120,10 @@ def test_a_full_disk_keeps_the_old_run(tilegrad, monkeypatch):
 
 def test_a_run_that_appears_during_training_is_kept(tmp_path):
     shutil.copytree(FORMAT_1, tmp_path / "out")
-    saved = runs.save(runs.load(FORMAT_1), tmp_path / "out", {}, overwrite=False)
+    saved = saved_run.save(saved_run.load(FORMAT_1), tmp_path / "out", {}, overwrite=False)
     assert saved == tmp_path / "1"
     assert contents(tmp_path / "out") == contents(FORMAT_1)
-    assert runs.load(saved).classes == tuple(COLOURS)
+    assert saved_run.load(saved).classes == tuple(COLOURS)
 
 
 @pytest.mark.parametrize(

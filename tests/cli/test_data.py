@@ -11,7 +11,8 @@ from PIL import Image
 import tilegrad as tg
 from tests.cli.test_commands import QUICK, in_a_process, tilegrad
 from tests.data.made_up import write_classes
-from tilegrad._training import plots, reports
+from tilegrad._training.metrics import plots
+from tilegrad._training.storage import reports
 from tilegrad.data._images import stream
 
 __all__ = ["tilegrad"]

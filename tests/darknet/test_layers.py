@@ -8,7 +8,7 @@ import pytest
 
 import tilegrad as tg
 from tests.darknet.files import infer, layers_cfg, material, weights_bytes, write_cfg
-from tilegrad._training.cfg_trainer import Descent
+from tilegrad._training.loop.cfg_trainer import DarknetSGD
 from tilegrad._training.placement import Placement
 from tilegrad.darknet import _recipe
 from tilegrad.darknet._activations import ACTIVATIONS
@@ -163,12 +163,12 @@ def test_yolov4_tiny_has_two_heads():
 def descend(model, trace, device):
     """The mean loss of each update."""
     placement, recipe = Placement.choose(device, "float32"), _recipe.recipe(model, 12)
-    descent = Descent(model.to(device).train(), recipe, placement)
-    learn, losses = placement.compile(descent.learn), []
+    sgd = DarknetSGD(model.to(device).train(), recipe, placement)
+    learn, losses = placement.compile(sgd.learn), []
     for inputs, labels in zip(trace["x"], trace["y"].argmax(2), strict=True):
         passes = zip(*(np.split(x, recipe.subdivisions) for x in (inputs, labels)), strict=True)
         losses.append(np.mean([learn(*each)[0].item() for each in passes]))
-        descent.finish()
+        sgd.finish()
     return losses
 
 

@@ -18,9 +18,10 @@ import tilegrad as tg
 from tests.cli.test_commands import FORMAT_1, contents, tilegrad  # noqa: F401
 from tests.darknet.files import CLASSIFIER, write_cfg
 from tilegrad._backends import registry
-from tilegrad._training import checkpointer, checkpoints, epochs, folders
-from tilegrad._training.cfg_trainer import CfgTrainer
-from tilegrad._training.trainer import Trainer
+from tilegrad._training.loop import trainer
+from tilegrad._training.loop.cfg_trainer import CfgTrainer
+from tilegrad._training.loop.recipe_trainer import RecipeTrainer
+from tilegrad._training.storage import checkpointer, checkpoints, folders
 from tilegrad.data._images import stream
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint-format-1"
@@ -37,7 +38,7 @@ def command(tilegrad, monkeypatch):  # noqa: F811
     """The loss is read after every step, and nothing is plotted."""
     for name in "net.py", "data.npz":
         shutil.copy(FIXTURE / name, name)
-    monkeypatch.setattr(epochs, "SECONDS_BETWEEN_READS", 1e-9)
+    monkeypatch.setattr(trainer, "SECONDS_BETWEEN_READS", 1e-9)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     monkeypatch.setattr(registry.device("cpu").target, "tuned", {})
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -49,7 +50,7 @@ def command(tilegrad, monkeypatch):  # noqa: F811
 def before_step(monkeypatch):
     """Actions by the number of a step. Each is given the trainer, once."""
     actions = {}
-    for kind in Trainer, CfgTrainer:
+    for kind in RecipeTrainer, CfgTrainer:
 
         def update(self, served, real=kind._update):
             actions.pop(self.steps + 1, lambda _: None)(self)
@@ -237,7 +238,7 @@ def spoil(trainer):
 
 @pytest.mark.parametrize("seconds", [1e-9, 1e9], ids=["read at once", "read later"])
 def test_a_loss_that_is_not_finite_names_its_step(command, before_step, seconds, monkeypatch):
-    monkeypatch.setattr(epochs, "SECONDS_BETWEEN_READS", seconds)
+    monkeypatch.setattr(trainer, "SECONDS_BETWEEN_READS", seconds)
     before_step[9] = spoil
     assert command(*TRAIN, "--out", "run").refuses("the loss is nan at step 9", "up to step 6")
     assert "schedule for --lr 0.001" in command(*RESUME, "--lr", "1e-3").err
@@ -276,14 +277,15 @@ ONE_RANK_IS_STOPPED = """
 import signal, sys
 from tilegrad import distributed
 from tilegrad._cli import main
-from tilegrad._training import epochs, trainer
+from tilegrad._training.loop import trainer
+from tilegrad._training.loop import recipe_trainer
 
-def update(self, served, real=trainer.Trainer._update):
+def update(self, served, real=recipe_trainer.RecipeTrainer._update):
     if (distributed.get_rank(), self.steps) == (1, 8):
         signal.raise_signal(signal.SIGTERM)
     real(self, served)
 
-trainer.Trainer._update, epochs.SECONDS_BETWEEN_READS = update, 1e-9
+recipe_trainer.RecipeTrainer._update, trainer.SECONDS_BETWEEN_READS = update, 1e-9
 main(sys.argv[1:])
 """
 

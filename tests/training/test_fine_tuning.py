@@ -13,8 +13,9 @@ from tests.cli.test_commands import FORMAT_1, tilegrad
 from tests.data.made_up import COLOURS, write_classes
 from tilegrad import nn
 from tilegrad._errors import InputError
-from tilegrad._training import freezing, pretrained, runs
-from tilegrad._training.setup import Job, prepare
+from tilegrad._training.jobs import freezing, pretrained
+from tilegrad._training.jobs.setup import Job, prepare
+from tilegrad._training.storage import saved_run
 from tilegrad.data._images.preprocessing import IMAGENET
 from tilegrad.models._mobilenet import key_from_timm
 
@@ -67,7 +68,7 @@ def test_an_own_module_is_trained_and_kept_with_the_run(tilegrad, own):
     assert (tuned.json["accuracy"], "with a new head" in tuned.err) == (1, True)
     states = (tg.load(f"runs/{number}/model.safetensors") for number in (1, 2))
     assert changed(*states) == {"3.weight", "3.bias"}
-    assert runs.outline(Path("runs/1"))[1] == runs.outline(Path("runs/2"))[1]
+    assert saved_run.describe(Path("runs/1"))[1] == saved_run.describe(Path("runs/2"))[1]
 
     Path("net.py").unlink()
     assert tilegrad("predict", "runs/2", "two/red/0.png", *CPU, "--json").json[0]["label"] == "red"
@@ -129,7 +130,7 @@ def test_a_file_from_elsewhere_brings_its_normalisation(tilegrad):
     with pytest.raises(InputError, match=r"lacks '3\.bias'.* --partial-weights"):
         prepare(Job(**job))
     setup = prepare(Job(**job, partial_weights=True))
-    assert (setup.lesson.train.shape, setup.run.preprocessing.std) == ((3, 7, 7), (1, 2, 3))
+    assert (setup.config.train.shape, setup.run.preprocessing.std) == ((3, 7, 7), (1, 2, 3))
     assert setup.notes["Weights"].endswith("untrained: '3.bias'")
 
 

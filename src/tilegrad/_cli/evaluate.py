@@ -6,10 +6,10 @@ from typing import Annotated
 from typer import Option
 
 from tilegrad._cli import options
-from tilegrad._cli.output import merit, messages, percent, say, say_json, say_table
-from tilegrad._training import runs
-from tilegrad._training.evaluation import Evaluator, by_class
+from tilegrad._cli.output import main_metric, messages, percent, say, say_json, say_table
+from tilegrad._training.metrics.evaluation import Evaluator, by_class
 from tilegrad._training.placement import Placement
+from tilegrad._training.storage import saved_run
 from tilegrad.data._sources import load_held_out
 from tilegrad.models._catalogue import recipe_for
 
@@ -23,7 +23,7 @@ def evaluate(
     json: options.Json = False,
 ) -> None:
     """Score a run on the data's validation part, or on all of it."""
-    run, placement = runs.load(folder), Placement.choose(device, precision)
+    run, placement = saved_run.load(folder), Placement.choose(device, precision)
     with messages.status("Reading the data") as status:
         samples = load_held_out(data, run.preprocessing, run.classes)
         status.update("Scoring")
@@ -31,7 +31,7 @@ def evaluate(
         size = batch_size or recipe_for(model).batch_size
         evaluator = Evaluator(model, samples, run.preprocessing, placement, size)
         score = evaluator.run()
-    classes = by_class(run.classes, samples.labels, evaluator.guesses()) if run.classes else []
+    classes = by_class(run.classes, samples.labels, evaluator.predictions()) if run.classes else []
     speed, where = score.samples / score.seconds, placement.device.name
     if json:
         figures = {**score.figures, "samples_per_second": speed, "device": where}
@@ -44,6 +44,6 @@ def evaluate(
         say_table(["Class"], ["Samples", "Recall", "Precision"], rows)
         say("")
     say(
-        f"{' '.join(merit(score))} and loss {score.loss:.4f} on {len(samples):,} {samples._noun} "
-        f"from {samples.origin}; {speed:,.0f} {samples._noun}/s on {where}"
+        f"{' '.join(main_metric(score))} and loss {score.loss:.4f} on {len(samples):,} "
+        f"{samples._noun} from {samples.origin}; {speed:,.0f} {samples._noun}/s on {where}"
     )

@@ -10,12 +10,12 @@ from tilegrad._cli import options
 from tilegrad._cli.output import say, say_json
 from tilegrad._errors import InputError, listed
 from tilegrad._tensor.files import write_whole
-from tilegrad._training import folders, runs
-from tilegrad._training.portable import portable
+from tilegrad._training.inference.onnx_export import onnx_model
+from tilegrad._training.storage import folders, saved_run
 from tilegrad.darknet._network import Network
 
 
-def _darknet(run: runs.Run, file: Path) -> dict[str, str]:
+def _darknet(run: saved_run.Run, file: Path) -> dict[str, str]:
     if not isinstance(run.model, Network):
         raise InputError(
             f"this run's model is {run.name}, and only one trained from a .cfg has a .weights "
@@ -25,8 +25,8 @@ def _darknet(run: runs.Run, file: Path) -> dict[str, str]:
     return {}
 
 
-def _onnx(run: runs.Run, file: Path) -> dict[str, str]:
-    model, metadata = portable(run)
+def _onnx(run: saved_run.Run, file: Path) -> dict[str, str]:
+    model, metadata = onnx_model(run)
     write_whole(file, model.SerializeToString())
     return {"input": metadata["input"]}
 
@@ -43,7 +43,7 @@ def export(
     """Write a run's model in another program's format."""
     if not (write := _WRITERS.get(file.suffix.lower())):
         raise InputError(f"cannot tell a format from the name {file}; end it in {_ENDINGS}")
-    notes = write(run := runs.load(folder), file)
+    notes = write(run := saved_run.load(folder), file)
     if json:
         say_json({"file": str(file), "classes": run.classes, **notes})
         return

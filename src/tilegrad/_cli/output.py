@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from tilegrad._training.scores import Score
+from tilegrad._training.metrics.scores import Score
 
 messages = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
@@ -29,7 +29,7 @@ def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
 
 
-def merit(score: Score) -> tuple[str, str]:
+def main_metric(score: Score) -> tuple[str, str]:
     """The name of the figure that people go by, and its value."""
     if score.accuracy is None:
         return "RMSE", rounded(score.rmse or 0, 5)

@@ -1,8 +1,8 @@
 """What is about to be trained, in words."""
 
 from tilegrad._errors import listed
+from tilegrad._training.jobs.setup import Setup
 from tilegrad._training.placement import Placement
-from tilegrad._training.setup import Setup
 from tilegrad.darknet._recipe import CfgRecipe
 from tilegrad.data._images.images import Images, spelled
 from tilegrad.data._images.stream import Stream
@@ -45,7 +45,7 @@ def _columns(rows: Rows) -> str:
 
 
 def overview(setup: Setup, placement: Placement) -> str:
-    train, valid = setup.lesson.train, setup.lesson.valid
+    train, valid = setup.config.train, setup.config.valid
     lines = {
         "Training": _samples(train),
         "Validation": f"{len(valid):,} {valid._noun}, from {valid.origin}",
@@ -56,6 +56,6 @@ def overview(setup: Setup, placement: Placement) -> str:
         f"{setup.run.name} on {placement.device.name} in {placement.precision}"
         + f", on each of {get_world_size()} ranks" * (get_world_size() > 1)
         + "; "
-        + _recipe(setup.lesson.recipe)
+        + _recipe(setup.config.recipe)
     )
     return "\n".join(f"{name + ':':11} {text}" for name, text in {**lines, **setup.notes}.items())

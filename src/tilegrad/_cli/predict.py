@@ -6,8 +6,9 @@ from typer import Argument
 
 from tilegrad._cli import options
 from tilegrad._cli.output import messages, percent, rounded, say_json, say_table
-from tilegrad._training import prediction, runs
+from tilegrad._training.inference import prediction
 from tilegrad._training.placement import Placement
+from tilegrad._training.storage import saved_run
 
 
 def predict(
@@ -21,7 +22,7 @@ def predict(
     json: options.Json = False,
 ) -> None:
     """Give the class, or the value, of each picture, row or sentence."""
-    run, placement = runs.load(folder), Placement.choose(device, precision)
+    run, placement = saved_run.load(folder), Placement.choose(device, precision)
     with messages.status("Predicting"):
         predictions = list(prediction.predict(run, inputs, placement))
     if json:

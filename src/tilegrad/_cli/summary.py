@@ -8,10 +8,10 @@ from typer import Argument
 
 from tilegrad._cli import options
 from tilegrad._cli.output import messages, say, say_json, say_table
-from tilegrad._training.cfg_summary import summarise_cfg
 from tilegrad._training.placement import Placement
-from tilegrad._training.rehearsal import Rehearsal, cfg_network
-from tilegrad._training.summary import summarise
+from tilegrad._training.planning.cfg_summary import summarise_cfg
+from tilegrad._training.planning.model_summary import summarise
+from tilegrad._training.planning.synthetic_step import SyntheticStep, cfg_network
 from tilegrad.darknet._network import Network
 from tilegrad.data._images.images import spelled
 from tilegrad.models import _catalogue as catalogue
@@ -54,7 +54,7 @@ def summary(
         _cfg_summary(cfg_network(model, data, label), placement, batch_size, json)
         return
     with messages.status("Planning"):
-        found = summarise(sized := Rehearsal.of(model, data, label, batch_size), placement)
+        found = summarise(sized := SyntheticStep.of(model, data, label, batch_size), placement)
     if json:
         say_json(asdict(found))
         return

@@ -11,7 +11,7 @@ from tilegrad._cli.output import messages, note, say, say_json, say_table
 from tilegrad._diagnostics import tune as tuning
 from tilegrad._diagnostics.contest import Outcome
 from tilegrad._training.placement import Placement
-from tilegrad._training.rehearsal import Rehearsal
+from tilegrad._training.planning.synthetic_step import SyntheticStep
 
 
 def _row(outcome: Outcome) -> list[str]:
@@ -34,8 +34,8 @@ def tune(
     file = tunings.path(placement.device)
     file.parent.mkdir(parents=True, exist_ok=True)
     with messages.status("Planning") as status:
-        rehearsal = Rehearsal.of(model, data, label, batch_size)
-        found, size = tuning.tune(rehearsal, placement, status.update), rehearsal.size
+        synthetic = SyntheticStep.of(model, data, label, batch_size)
+        found, size = tuning.tune(synthetic, placement, status.update), synthetic.size
     for outcome in found.products:
         for plan in outcome.wrong:
             note(

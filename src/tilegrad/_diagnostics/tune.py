@@ -13,7 +13,7 @@ from tilegrad._compiler.request import Request
 from tilegrad._diagnostics.choices import choosing, compiled_together
 from tilegrad._diagnostics.contest import Contest, Outcome
 from tilegrad._training.placement import Placement, explaining_failures
-from tilegrad._training.rehearsal import Rehearsal
+from tilegrad._training.planning.synthetic_step import SyntheticStep
 
 ROUNDS, ROUND_SECONDS = 5, 0.1
 
@@ -51,7 +51,9 @@ def contests(request: Request, device: Device, report: Callable[[str], None]) ->
 class _Step:
     """A model's training step on noise, under one choice of plans."""
 
-    def __init__(self, rehearsal: Rehearsal, placement: Placement, labels: dict[str, str]) -> None:
+    def __init__(
+        self, rehearsal: SyntheticStep, placement: Placement, labels: dict[str, str]
+    ) -> None:
         self.step, self.arguments = rehearsal.step(placement)
         self.size, self.device, self.labels = rehearsal.size, placement.device, labels
 
@@ -76,7 +78,7 @@ def _compare(steps: list[_Step]) -> list[float]:
     return [float(each) for each in np.median(rounds, axis=0)]
 
 
-def tune(rehearsal: Rehearsal, placement: Placement, report: Callable[[str], None]) -> Tuning:
+def tune(rehearsal: SyntheticStep, placement: Placement, report: Callable[[str], None]) -> Tuning:
     """The model is trained on noise. Choices that were stored for other products stay."""
     device, usual = placement.device, _Step(rehearsal, placement, {})
     entered = contests(usual.request(), device, report)

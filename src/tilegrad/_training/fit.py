@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from tilegrad import nn
-from tilegrad._training.lesson import plan
-from tilegrad._training.loop import Observer, train_epochs
+from tilegrad._training.config import configure
+from tilegrad._training.loop.epochs import Observer, train_epochs
 from tilegrad._training.placement import Placement
 from tilegrad.data._images.images import Images
 from tilegrad.data._images.preprocessing import Preprocessing
@@ -48,9 +48,11 @@ def fit(
     `seed` fixes the order of the data, and is given to `tg.manual_seed` for all other draws.
     Under mpiexec, every rank makes the same call and learns from its share of each batch.
     """
-    lesson = plan(model, train, valid, epochs=epochs, batch_size=batch_size, lr=lr, augment=augment)
+    config = configure(
+        model, train, valid, epochs=epochs, batch_size=batch_size, lr=lr, augment=augment
+    )
     placement = Placement.choose(device, precision, memory_limit)
-    history, given = train_epochs(lesson, placement, seed, Observer()), lesson.preprocessing
+    history, given = train_epochs(config, placement, seed, Observer()), config.preprocessing
     if isinstance(given, Preprocessing):
         mean, std = given.mean, given.std
     else:

@@ -24,7 +24,7 @@ _SHORT_NAMES = {
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 
 
-class Entry(NamedTuple):
+class Setting(NamedTuple):
     value: str
     line: int
 
@@ -39,7 +39,7 @@ class Section(Opaque):
 
     def __init__(self, kind: str, origin: str, line: int) -> None:
         self.kind, self.origin, self.line = _SHORT_NAMES.get(kind, kind), origin, line
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, Setting] = {}
         self._known: set[str] = set()
 
     def place(self, key: str | None = None) -> str:
@@ -134,7 +134,7 @@ def parse(text: str, origin: str) -> list[Section]:
                 f"{origin}, line {number}: cannot read {written[:60]!r}; a cfg begins with [net], "
                 "and each line is a [section], key=value or a # comment"
             )
-        elif (first := sections[-1].entries.setdefault(key, Entry(value, number))).value != value:
+        elif (first := sections[-1].entries.setdefault(key, Setting(value, number))).value != value:
             warnings.warn(
                 f"{origin}, line {number}: {line} is ignored, since line {first.line} sets {key}",
                 stacklevel=2,

@@ -8,9 +8,9 @@ from tilegrad import nn
 from tilegrad._errors import InputError
 from tilegrad._graph.ops import Shape
 from tilegrad._trace.compiled import Compiled
+from tilegrad._training.jobs.setup import Job, prepare
+from tilegrad._training.loop.recipe_trainer import RecipeTrainer
 from tilegrad._training.placement import Placement
-from tilegrad._training.setup import Job, prepare
-from tilegrad._training.trainer import Trainer
 from tilegrad.darknet._files import allocate, describe
 from tilegrad.darknet._network import Network
 from tilegrad.darknet._recipe import batching, check_trainable
@@ -33,7 +33,7 @@ def cfg_network(cfg: str, data: str | None, label: str | None) -> Network:
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class SyntheticStep:
     """A model, and the batches that it takes: `size` samples of `shape`."""
 
     model: nn.Module
@@ -42,20 +42,24 @@ class Rehearsal:
     size: int
 
     @staticmethod
-    def of(name: str, data: str | None, label: str | None, size: int | None) -> "Rehearsal":
+    def of(name: str, data: str | None, label: str | None, size: int | None) -> "SyntheticStep":
         """Without data, a model gets the sizes of the set that it is known from."""
         if catalogue.is_cfg(name):
             check_trainable(network := cfg_network(name, data, label))
             allocate(network)
             batch, passes = batching(network, size)
-            return Rehearsal(network, network.shape, network.layers[-1].shape[0], batch // passes)
+            return SyntheticStep(
+                network, network.shape, network.layers[-1].shape[0], batch // passes
+            )
         if data is None and label is None:
             design = designs.named(name)
             model = design.build(*design.usual)
-            return Rehearsal(model, *design.usual, size or catalogue.recipe_for(model).batch_size)
-        lesson = prepare(Job(model=name, data=data, label=label, batch_size=size)).lesson
-        train = lesson.train
-        return Rehearsal(lesson.model, train.shape, train.outputs, lesson.recipe.batch_size)
+            return SyntheticStep(
+                model, *design.usual, size or catalogue.recipe_for(model).batch_size
+            )
+        config = prepare(Job(model=name, data=data, label=label, batch_size=size)).config
+        train = config.train
+        return SyntheticStep(config.model, train.shape, train.outputs, config.recipe.batch_size)
 
     def _noise(self) -> Images | Rows:
         random, shape, size = np.random.default_rng(0), self.shape, self.size
@@ -76,5 +80,5 @@ class Rehearsal:
         given = noise._encoding if isinstance(noise, Rows) else Preprocessing.measure(noise)
         recipe = own.adapted(self.size, batch_size=self.size, lr=1e-6)
         self.model.to(placement.device.name).train()
-        trainer = Trainer(self.model, noise, given, placement, recipe)
+        trainer = RecipeTrainer(self.model, noise, given, placement, recipe)
         return trainer.step, next(trainer.feed.serve(trainer.batches(0, 1)))

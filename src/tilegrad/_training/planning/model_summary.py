@@ -6,11 +6,11 @@ from typing import Any
 
 from tilegrad import nn
 from tilegrad._training.placement import Placement, explaining_failures
-from tilegrad._training.rehearsal import Rehearsal
+from tilegrad._training.planning.synthetic_step import SyntheticStep
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerSummary:
     name: str
     type: str
     output_shape: tuple[int, ...]
@@ -23,27 +23,27 @@ class Summary:
 
     parameters: int
     peak_bytes: int
-    layers: list[Layer]
+    layers: list[LayerSummary]
 
 
 def _count(module: nn.Module) -> int:
     return sum(each.numel() for each in module.parameters())
 
 
-def summarise(rehearsal: Rehearsal, placement: Placement) -> Summary:
+def summarise(synthetic: SyntheticStep, placement: Placement) -> Summary:
     """The model is used up: its layers are left recording their outputs."""
-    layers: list[Layer] = []
+    layers: list[LayerSummary] = []
 
     def record(name: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         if callable(getattr(module, "operations", None)):  # An ONNX graph has no layers to call.
-            layers.extend(Layer(*each) for each in module.operations(*inputs))
+            layers.extend(LayerSummary(*each) for each in module.operations(*inputs))
         elif not list(module.children()):
             shape = getattr(output, "shape", ())[1:]
-            layers.append(Layer(name, type(module).__name__, shape, _count(module)))
+            layers.append(LayerSummary(name, type(module).__name__, shape, _count(module)))
 
-    for name, module in rehearsal.model.named_modules():
+    for name, module in synthetic.model.named_modules():
         module.register_forward_hook(functools.partial(record, name))
-    step, arguments = rehearsal.step(placement)
-    with explaining_failures(rehearsal.size):
+    step, arguments = synthetic.step(placement)
+    with explaining_failures(synthetic.size):
         peak_bytes = step.plan(*arguments).peak_bytes
-    return Summary(_count(rehearsal.model), peak_bytes, layers)
+    return Summary(_count(synthetic.model), peak_bytes, layers)

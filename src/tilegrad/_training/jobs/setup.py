@@ -6,11 +6,11 @@ from pathlib import Path
 
 from tilegrad import manual_seed, nn
 from tilegrad._errors import InputError
-from tilegrad._training import pretrained
-from tilegrad._training.freezing import freeze, frozen_share
-from tilegrad._training.lesson import Lesson, plan
-from tilegrad._training.pretrained import Pretrained
-from tilegrad._training.runs import Run
+from tilegrad._training.config import TrainingConfig, configure
+from tilegrad._training.jobs import pretrained
+from tilegrad._training.jobs.freezing import freeze, frozen_share
+from tilegrad._training.jobs.pretrained import Pretrained
+from tilegrad._training.storage.saved_run import Run
 from tilegrad.darknet import _files
 from tilegrad.darknet._recipe import check_takes_pictures, check_trainable
 from tilegrad.data._images.preprocessing import Preprocessing
@@ -48,10 +48,10 @@ class Job:
 
 @dataclass(frozen=True)
 class Setup:
-    """`run` is what will be saved, once its model has had the `lesson`. `notes` have headings."""
+    """`run` is what will be saved, once its model has had the `config`. `notes` have headings."""
 
     run: Run
-    lesson: Lesson
+    config: TrainingConfig
     notes: Mapping[str, str]
 
 
@@ -141,7 +141,7 @@ def prepare(job: Job, kept: Mapping[str, bytes] | None = None) -> Setup:
     if job.freeze:
         freeze(model, job.freeze)
         notes["Frozen"] = frozen_share(model)
-    lesson = plan(
+    config = configure(
         model,
         train,
         valid,
@@ -152,5 +152,5 @@ def prepare(job: Job, kept: Mapping[str, bytes] | None = None) -> Setup:
         lr=job.lr,
         augment=job.augment,
     )
-    run = Run(design.name, model, tuple(train.classes), lesson.preprocessing, design.files)
-    return Setup(run, lesson, notes)
+    run = Run(design.name, model, tuple(train.classes), config.preprocessing, design.files)
+    return Setup(run, config, notes)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from tilegrad import nn, optim
-from tilegrad._training.epochs import EpochLoop
-from tilegrad._training.meter import loss_of
+from tilegrad._training.loop.trainer import Trainer
+from tilegrad._training.metrics.meter import loss_of
 from tilegrad._training.placement import Placement
 from tilegrad.data._feed import Arguments
 from tilegrad.data._images.preprocessing import Preprocessing
@@ -32,7 +32,7 @@ def _optimizer(model: nn.Module, recipe: Recipe) -> optim.Optimizer:
     return optim.AdamW(groups, weight_decay=decay)
 
 
-class Trainer(EpochLoop):
+class RecipeTrainer(Trainer):
     """Follows a recipe: one pass to an update, under a one-cycle schedule."""
 
     def __init__(
@@ -46,7 +46,7 @@ class Trainer(EpochLoop):
         feed = placement.feed(samples, preprocessing, augment=recipe.augment)
         super().__init__(model, samples, feed, placement, recipe.lr)
         self._batch_sizes = batch_sizes(len(samples), recipe.batch_size)
-        meter, sharing, optimizer = self._meter, self._sharing, _optimizer(model, recipe)
+        meter, sharding, optimizer = self._meter, self._sharding, _optimizer(model, recipe)
         self._optimizer = optimizer
         self._schedule = OneCycleLR(
             optimizer,
@@ -63,7 +63,7 @@ class Trainer(EpochLoop):
             outputs = logits_of(model, *inputs)
             loss = loss_of(outputs, labels, samples, recipe.label_smoothing)
             # A short batch is noisier, so it counts for less.
-            sharing.weighted(loss, labels.shape[0], recipe.batch_size).backward()
+            sharding.weighted(loss, labels.shape[0], recipe.batch_size).backward()
             average_gradients(model.parameters())
             optimizer.step()
             optimizer.zero_grad()  # Gradients that do not outlive the step need no memory.

@@ -14,8 +14,8 @@ from tilegrad import nn
 from tilegrad._errors import InputError
 from tilegrad._graph.ops import Shape
 from tilegrad._tensor.files import write_whole
-from tilegrad._training import checkpoints
-from tilegrad._training.folders import (
+from tilegrad._training.storage import checkpoints
+from tilegrad._training.storage.folders import (
     DEFAULT_PARENT,
     DESCRIPTION,
     REPORTS,
@@ -115,7 +115,7 @@ def _description(folder: Path) -> Iterator[Mapping[str, Any]]:
         raise InputError(f"{path} is damaged ({cause}); {_ADVICE}") from error
 
 
-def outline(folder: Path) -> tuple[str, Preprocessing | Encoding, tuple[str, ...]]:
+def describe(folder: Path) -> tuple[str, Preprocessing | Encoding, tuple[str, ...]]:
     """The name of a run's model, its preprocessing and its classes."""
     with _description(folder) as given:
         name, classes = str(given["model"]), given["classes"]
@@ -127,7 +127,7 @@ def outline(folder: Path) -> tuple[str, Preprocessing | Encoding, tuple[str, ...
 
 
 def load(folder: Path) -> Run:
-    name, preprocessing, classes = outline(folder)
+    name, preprocessing, classes = describe(folder)
     with _description(folder) as given:
         if "darknet" in given:
             network = _network(name, given["darknet"], preprocessing.shape, len(classes))

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tilegrad._errors import InputError, listed
-from tilegrad._training import checkpoints
+from tilegrad._training.storage import checkpoints
 from tilegrad.models._designs import COPIES
 
 WEIGHTS, DESCRIPTION = "model.safetensors", "run.json"
@@ -44,7 +44,7 @@ def last_with_checkpoint() -> Path | None:
 
 
 @contextlib.contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> Iterator[None]:
     """The system drops the lock however the process ends. Some file systems have no locks."""
     with contextlib.ExitStack() as stack:
         if sys.platform != "win32":
@@ -100,7 +100,7 @@ def reserved(folder: Path | None, *, overwrite: bool, resume: bool) -> Iterator[
             f"cannot write a run to {folder or DEFAULT_PARENT} ({error.strerror}); "
             "give --out a folder that you can write to"
         ) from error
-    with _alone_in(folder):
+    with _locked(folder):
         try:
             if not overwrite:
                 _check_unused(folder, resume=resume)

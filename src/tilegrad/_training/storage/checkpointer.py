@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tilegrad._training import checkpoints
-from tilegrad._training.checkpoints import Checkpoint
-from tilegrad._training.sharing import of_each_rank
+from tilegrad._training.data_parallel import all_gather
+from tilegrad._training.storage import checkpoints
+from tilegrad._training.storage.checkpoints import Checkpoint
 
 SECONDS_BETWEEN_CHECKPOINTS = 180
 
@@ -31,22 +31,22 @@ class Checkpointer:
     """
 
     def __init__(self, checkpoint: Checkpoint, folder: Path | None) -> None:
-        self._outline, self._folder = replace(checkpoint, progress=None), folder
+        self._initial, self._folder = replace(checkpoint, progress=None), folder
         self.earlier = checkpoint.progress
         self.steps: int = checkpoint.progress["steps"] if checkpoint.progress else 0
         self._last_tried = time.monotonic()
         self._signal = 0
 
     @contextlib.contextmanager
-    def on_duty(self) -> Iterator[None]:
+    def active(self) -> Iterator[None]:
         """A new run's choices are kept from the start, unless it fails before it has progress."""
-        announced = not self.steps and self._write(self._outline)
+        announced = not self.steps and self._write(self._initial)
         try:
             with self._catching_signals():
                 yield
         except Exception:
             if self._folder and announced and not self.steps:
-                checkpoints.withdraw(self._folder)
+                checkpoints.drop_latest(self._folder)
             raise
 
     @contextlib.contextmanager
@@ -73,12 +73,12 @@ class Checkpointer:
 
     def is_due(self) -> bool:
         waited = time.monotonic() - self._last_tried
-        return any(of_each_rank(self._signal or waited >= SECONDS_BETWEEN_CHECKPOINTS))
+        return any(all_gather(self._signal or waited >= SECONDS_BETWEEN_CHECKPOINTS))
 
-    def keep(self, progress: dict[str, Any]) -> None:
-        if self._write(replace(self._outline, progress=progress)):
+    def save(self, progress: dict[str, Any]) -> None:
+        if self._write(replace(self._initial, progress=progress)):
             self.steps = progress["steps"]
-        if number := int(max(of_each_rank(self._signal))):
+        if number := int(max(all_gather(self._signal))):
             raise Stopped(number)
 
     def _write(self, checkpoint: Checkpoint) -> bool:

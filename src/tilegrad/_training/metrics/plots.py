@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from tilegrad._graph.dtypes import Array
-from tilegrad._training.scores import History
+from tilegrad._training.metrics.scores import History
 
 MOST_CLASSES_SHOWN, _LONGEST_NAME = 30, 24
 _TITLES = {"loss": "Loss", "accuracy": "Accuracy", "rmse": "Root mean squared error"}
@@ -36,12 +36,14 @@ def curves(history: History) -> bytes:
     return _png(figure)
 
 
-def confusion(classes: Sequence[str], labels: Array, guesses: Array) -> bytes:
+def confusion(classes: Sequence[str], labels: Array, predictions: Array) -> bytes:
     """Shaded by the share of each true class. Of many classes, those most confused are shown."""
-    wrong = labels != guesses
-    mistakes = np.bincount([*labels[wrong], *guesses[wrong]], minlength=len(classes))
+    wrong = labels != predictions
+    mistakes = np.bincount([*labels[wrong], *predictions[wrong]], minlength=len(classes))
     shown = np.sort(np.argsort(-mistakes, kind="stable")[:MOST_CLASSES_SHOWN])
-    counts = np.array([np.bincount(guesses[labels == x], minlength=len(classes)) for x in shown])
+    counts = np.array(
+        [np.bincount(predictions[labels == x], minlength=len(classes)) for x in shown]
+    )
     shares = (counts / np.maximum(1, counts.sum(1, keepdims=True)))[:, shown]
     names = [repr(classes[x])[1:-1] for x in shown]
     names = [x if len(x) <= _LONGEST_NAME else x[: _LONGEST_NAME - 1] + "…" for x in names]

@@ -13,10 +13,10 @@ from tilegrad._errors import InputError
 from tilegrad._graph.dtypes import Array
 from tilegrad._runtime.context import Context
 from tilegrad._trace.compiled import Compiled
-from tilegrad._training.meter import Meter
+from tilegrad._training.data_parallel import Sharding
+from tilegrad._training.metrics.meter import Meter
+from tilegrad._training.metrics.scores import Score
 from tilegrad._training.placement import Placement, compile_ahead
-from tilegrad._training.scores import Score
-from tilegrad._training.sharing import Sharing
 from tilegrad.data._feed import Arguments, Feed
 from tilegrad.data._sampler import shuffled
 from tilegrad.data._samples import Samples
@@ -24,7 +24,7 @@ from tilegrad.data._samples import Samples
 SECONDS_BETWEEN_READS = 0.25
 
 
-class EpochLoop(ABC):
+class Trainer(ABC):
     """What all trainers share: it makes an epoch's updates, and watches their score.
 
     It has made `steps` updates, and `position` of them in an epoch that is not yet over.
@@ -37,8 +37,8 @@ class EpochLoop(ABC):
         self, model: nn.Module, samples: Samples, feed: Feed, placement: Placement, lr: float
     ) -> None:
         self._model, self._count, self.feed, self._lr = model, len(samples), feed, lr
-        self._sharing = Sharing(placement.device)
-        self._meter = Meter(placement.device, samples, self._sharing)
+        self._sharding = Sharding(placement.device)
+        self._meter = Meter(placement.device, samples, self._sharding)
         self._random = Context.of(placement.device).random
         self._steps_between_reads, self.steps, self.position = 1, 0, 0
         self._totals: Mapping[str, Any] = {}
@@ -60,7 +60,7 @@ class EpochLoop(ABC):
         return batches
 
     def _own_passes(self, batches: Sequence[Array]) -> Sequence[Array]:
-        return [self._sharing.share(picks) for picks in self._passes(batches)]
+        return [self._sharding.share(picks) for picks in self._passes(batches)]
 
     def _set_mode(self) -> None:
         """Frozen batch norm keeps its statistics too."""
@@ -87,7 +87,7 @@ class EpochLoop(ABC):
         before, due = self.steps, self.position + self._steps_between_reads
         with contextlib.closing(self.feed.serve(self._own_passes(left))) as served:
             for batch in left:
-                self._sharing.begin(self._passes([batch])[0])
+                self._sharding.begin(self._passes([batch])[0])
                 self._update(served)
                 self.steps += 1
                 self.position += 1
@@ -96,7 +96,7 @@ class EpochLoop(ABC):
                 if self.position in (due, len(batches)):
                     score = self._meter.read(samples)
                     if not math.isfinite(score.loss):
-                        sound = self._meter.sound_passes() // len(self._passes([batch]))
+                        sound = self._meter.finite_passes() // len(self._passes([batch]))
                         raise self.diverged(f"the loss is {score.loss}", before + sound + 1)
                     watch(score)
                     pace = self.position / score.seconds

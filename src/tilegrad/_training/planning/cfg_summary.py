@@ -6,9 +6,9 @@ import numpy as np
 
 from tilegrad import no_grad
 from tilegrad._errors import InputError
-from tilegrad._training.cfg_trainer import Descent
+from tilegrad._training.loop.cfg_trainer import DarknetSGD
 from tilegrad._training.placement import Placement, explaining_failures
-from tilegrad._training.summary import Layer
+from tilegrad._training.planning.model_summary import LayerSummary
 from tilegrad.darknet import _recipe as cfg
 from tilegrad.darknet._files import allocate
 from tilegrad.darknet._network import Network
@@ -16,7 +16,7 @@ from tilegrad.data._images.images import check_size
 
 
 @dataclass(frozen=True)
-class CfgLayer(Layer):
+class CfgLayerSummary(LayerSummary):
     """`operations` counts the multiplications and additions of a matrix product, for one image."""
 
     operations: int
@@ -31,7 +31,7 @@ class CfgSummary:
     peak_bytes: int
     batch_size: int
     training: bool
-    layers: list[CfgLayer]
+    layers: list[CfgLayerSummary]
 
 
 def _is_trainable(network: Network) -> bool:
@@ -49,7 +49,7 @@ def _peak_bytes(
     inputs = np.broadcast_to(np.float32(0), (size, *network.shape))
     with explaining_failures(size):
         if recipe:
-            step = placement.compile(Descent(network, recipe, placement).learn)
+            step = placement.compile(DarknetSGD(network, recipe, placement).learn)
             return step.plan(inputs, np.zeros(size, np.int64)).peak_bytes
         with no_grad():
             return placement.compile(network.eval()).plan(inputs).peak_bytes
@@ -64,7 +64,7 @@ def summarise_cfg(network: Network, batch_size: int | None, placement: Placement
     allocate(network)
     network.to(placement.device.name)
     layers = [
-        CfgLayer(
+        CfgLayerSummary(
             str(layer.index),
             layer.section.kind,
             layer.shape[:1] if layer.is_vector else layer.shape,

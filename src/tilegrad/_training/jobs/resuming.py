@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from tilegrad._errors import InputError
-from tilegrad._training import checkpoints
-from tilegrad._training.checkpoints import Checkpoint
-from tilegrad._training.folders import DEFAULT_PARENT
+from tilegrad._training.jobs.setup import Job, Setup, prepare
 from tilegrad._training.placement import Placement
-from tilegrad._training.setup import Job, Setup, prepare
+from tilegrad._training.storage import checkpoints
+from tilegrad._training.storage.checkpoints import Checkpoint
+from tilegrad._training.storage.folders import DEFAULT_PARENT
 from tilegrad.data._images.images import spelled
 from tilegrad.data._samples import Samples
 
@@ -40,17 +40,17 @@ def _summary(samples: Samples) -> str:
 
 def _identity(job: Job, setup: Setup) -> dict[str, Any]:
     """What a run keeps to its end. Its files may move, and its length and rate may change."""
-    lesson = setup.lesson
+    config = setup.config
     return {
         "the model": Path(setup.run.name).name,
         "--seed": job.seed,
-        "--batch-size": lesson.recipe.batch_size,
-        "--augment": lesson.recipe.augment,
+        "--batch-size": config.recipe.batch_size,
+        "--augment": config.recipe.augment,
         "--freeze": sorted(job.freeze),
         "--weights": "given" if job.weights else "left out",
         "--vectors": "given" if job.vectors else "left out",
-        "the training data": _summary(lesson.train),
-        "the validation data": _summary(lesson.valid),
+        "the training data": _summary(config.train),
+        "the validation data": _summary(config.valid),
     }
 
 
@@ -63,7 +63,7 @@ def _check_same_run(saved: Checkpoint, now: Checkpoint, setup: Setup) -> None:
     if not (progress := saved.progress):
         return
     begun = len(progress["epochs"]) + bool(progress["position"])
-    if setup.lesson.recipe.epochs < begun:
+    if setup.config.recipe.epochs < begun:
         raise InputError(f"the run has reached epoch {begun}; give --epochs {begun} or more")
     if changed := [x for x in ("epochs", "lr") if saved.choices.get(x) != now.choices.get(x)]:
         options = " ".join(f"--{name} {now.choices[name]}" for name in changed)

@@ -5,8 +5,8 @@ import io
 import warnings
 from importlib.util import find_spec
 
-from tilegrad._training.folders import CONFUSION, CURVES, METRICS
-from tilegrad._training.scores import History
+from tilegrad._training.metrics.scores import History
+from tilegrad._training.storage.folders import CONFUSION, CURVES, METRICS
 from tilegrad.data._samples import Samples
 
 
@@ -30,10 +30,10 @@ def files(history: History, valid: Samples) -> dict[str, bytes]:
     """The contents by name. There are pictures only if matplotlib is installed."""
     found = {METRICS: _metrics(history)}
     if find_spec("matplotlib"):
-        from tilegrad._training import plots
+        from tilegrad._training.metrics import plots
 
         with warnings.catch_warnings(action="ignore"):  # The font may lack a name's characters.
             found[CURVES] = plots.curves(history)
             if valid.classes:
-                found[CONFUSION] = plots.confusion(valid.classes, valid.labels, history.guesses)
+                found[CONFUSION] = plots.confusion(valid.classes, valid.labels, history.predictions)
     return found

@@ -11,7 +11,7 @@ import tilegrad.nn.functional as F
 from tilegrad._errors import InputError, extra
 from tilegrad._graph.shapes import iota
 from tilegrad._tensor.tensor import Tensor
-from tilegrad._training.runs import Run
+from tilegrad._training.storage.saved_run import Run
 from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._tables.encoding import Encoding
 from tilegrad.data._tables.features import Number
@@ -100,7 +100,7 @@ def _inputs(given: Preprocessing | Encoding) -> _Pictures | _Rows | _Text:
     return _Text(given) if given.texts else _Rows(given)
 
 
-def portable(run: Run) -> tuple[Any, dict[str, str]]:
+def onnx_model(run: Run) -> tuple[Any, dict[str, str]]:
     """The model, and the metadata that it holds."""
     inputs, scale = _inputs(run.preprocessing), run.preprocessing.scale
 

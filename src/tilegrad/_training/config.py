@@ -18,7 +18,7 @@ from tilegrad.models._recipe import FOR_TABLES, Recipe
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingConfig:
     model: nn.Module
     train: Samples
     valid: Samples
@@ -26,7 +26,7 @@ class Lesson:
     recipe: Recipe | CfgRecipe
 
 
-def plan(
+def configure(
     model: nn.Module,
     train: Images | Rows,
     valid: Images | Rows,
@@ -34,7 +34,7 @@ def plan(
     trained_with: Preprocessing | Encoding | None = None,
     fine_tuning: bool = False,
     **choices: Any,
-) -> Lesson:
+) -> TrainingConfig:
     """The model's own recipe, with the user's `epochs`, `batch_size`, `lr` and `augment`."""
     if wrong := [type(x).__name__ for x in (train, valid) if not isinstance(x, Samples)]:
         raise TypeError(f"data must come from tg.data.load or tg.data.Images, not a {wrong[0]}")
@@ -56,14 +56,16 @@ def plan(
         if choices.get("augment"):
             raise InputError("only images can be shifted and flipped; leave out --augment")
         recipe = recipe if train.tokens else FOR_TABLES
-        return Lesson(model, train, valid, train._encoding, recipe.adapted(len(train), **choices))
+        return TrainingConfig(
+            model, train, valid, train._encoding, recipe.adapted(len(train), **choices)
+        )
     if isinstance(model, Network):
         cfg.check_trainable(model)
         cfg.check_classes(model, train.classes)
         plain = Preprocessing.plain(train.shape)
-        return Lesson(model, train, valid, plain, cfg.recipe(model, len(train), **choices))
+        return TrainingConfig(model, train, valid, plain, cfg.recipe(model, len(train), **choices))
     if not (isinstance(trained_with, Preprocessing) and trained_with.shape == train.shape):
         trained_with = Preprocessing.measure(train)
     if fine_tuning:
         recipe = recipe.for_fine_tuning()
-    return Lesson(model, train, valid, trained_with, recipe.adapted(len(train), **choices))
+    return TrainingConfig(model, train, valid, trained_with, recipe.adapted(len(train), **choices))

@@ -9,14 +9,14 @@ from typing import Any
 
 from typer import Exit
 
-from tilegrad._cli.output import merit, messages, note, say, say_json
+from tilegrad._cli.output import main_metric, messages, note, say, say_json
 from tilegrad._cli.overview import overview
-from tilegrad._cli.progress import Display
-from tilegrad._training import folders, reports, runs
-from tilegrad._training.checkpointer import Checkpointer, Stopped
-from tilegrad._training.loop import Observer, train_epochs
-from tilegrad._training.resuming import begin, checkpoint_to_resume
-from tilegrad._training.sharing import failing_together, of_first_rank
+from tilegrad._cli.progress import ProgressDisplay
+from tilegrad._training.data_parallel import broadcast_object, failing_together
+from tilegrad._training.jobs.resuming import begin, checkpoint_to_resume
+from tilegrad._training.loop.epochs import Observer, train_epochs
+from tilegrad._training.storage import folders, reports, saved_run
+from tilegrad._training.storage.checkpointer import Checkpointer, Stopped
 from tilegrad.distributed import get_rank
 
 
@@ -52,38 +52,40 @@ def train_run(
                     folders.reserved(out, overwrite=overwrite, resume=resume)
                 )
                 saved = checkpoint_to_resume(out, given) if resume else None
-        saved = of_first_rank(saved)
+        saved = broadcast_object(saved)
         with (
             failing_together(),
             messages.status("Reading the data") if leads else contextlib.nullcontext(),
         ):
             start = begin(given, saved)
-        setup, placement, lesson = start.setup, start.placement, start.setup.lesson
+        setup, placement, config = start.setup, start.placement, start.setup.config
         checkpointer = Checkpointer(start.checkpoint, folder if leads else None)
         if not leads:
             with contextlib.suppress(Stopped):
-                train_epochs(lesson, placement, start.job.seed, Observer(), checkpointer)
+                train_epochs(config, placement, start.job.seed, Observer(), checkpointer)
             return
         note(overview(setup, placement))
-        display = Display(lesson.recipe.epochs, lesson.train)
+        display = ProgressDisplay(config.recipe.epochs, config.train)
         with _saying_how_to_go_on(checkpointer, folder):
             with display.bar:
-                history = train_epochs(lesson, placement, start.job.seed, display, checkpointer)
+                history = train_epochs(config, placement, start.job.seed, display, checkpointer)
             figures = {
                 **history.held_out.figures,
                 "samples_per_second": history.samples_per_second,
                 "device": placement.device.name,
             }
             record = {
-                **asdict(lesson.recipe),
+                **asdict(config.recipe),
                 "seed": start.job.seed,
                 "precision": placement.precision,
                 **figures,
             }
-            files = reports.files(history, lesson.valid)
-            run = runs.save(setup.run, folder, record, overwrite=overwrite or resume, reports=files)
+            files = reports.files(history, config.valid)
+            run = saved_run.save(
+                setup.run, folder, record, overwrite=overwrite or resume, reports=files
+            )
     if json:
         say_json({**figures, "run": str(run)})
     else:
-        score = " ".join(merit(history.held_out))
-        say(f"{score} on held-out {lesson.valid._noun}. The run is in {run}")
+        score = " ".join(main_metric(history.held_out))
+        say(f"{score} on held-out {config.valid._noun}. The run is in {run}")

@@ -11,7 +11,7 @@ import tilegrad as tg
 from tilegrad import nn
 from tilegrad._errors import InputError, extra, listed
 from tilegrad._tensor.tensor import Tensor
-from tilegrad._training import folders, runs
+from tilegrad._training.storage import folders, saved_run
 from tilegrad.data._images.images import spelled
 from tilegrad.data._images.preprocessing import IMAGENET, Preprocessing
 from tilegrad.data._tables.encoding import Encoding
@@ -20,7 +20,7 @@ from tilegrad.models._mobilenet import MobileNetV2, key_from_timm
 
 MOST_BYTES = 4_000_000_000
 _HUB, _CONFIG = "hf:", "config.json"
-_TELLTALES = {
+_MODEL_BY_KEY = {
     "layer4.2.conv3.weight": "resnet50",
     "layer4.1.conv2.weight": "resnet18",
     "features.18.0.weight": "mobilenet_v2",
@@ -94,10 +94,10 @@ def fetch(source: str) -> Pretrained:
     path = _downloaded(source.removeprefix(_HUB)) if on_hub else Path(source).expanduser()
     path = path / folders.WEIGHTS if path.is_dir() else path
     state = _state(path)
-    model = next((name for key, name in _TELLTALES.items() if key in state), None)
+    model = next((name for key, name in _MODEL_BY_KEY.items() if key in state), None)
     found = Pretrained(source, state, model)
     if path.name == folders.WEIGHTS and path.with_name(folders.DESCRIPTION).is_file():
-        return Pretrained(source, state, *runs.outline(path.parent))
+        return Pretrained(source, state, *saved_run.describe(path.parent))
     if (config := path.with_name(_CONFIG)).is_file() and (preprocessing := _from_timm(config)):
         return replace(found, preprocessing=preprocessing)
     has_imagenets_head = model and any(x.shape == (1000,) for x in state.values())

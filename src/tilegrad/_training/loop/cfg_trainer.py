@@ -10,9 +10,9 @@ import tilegrad.nn.functional as F
 from tilegrad import optim, zeros_like
 from tilegrad._graph.dtypes import Array
 from tilegrad._tensor.tensor import Tensor
-from tilegrad._training.epochs import EpochLoop
+from tilegrad._training.data_parallel import Sharding
+from tilegrad._training.loop.trainer import Trainer
 from tilegrad._training.placement import Placement
-from tilegrad._training.sharing import Sharing
 from tilegrad.darknet._network import Network
 from tilegrad.darknet._plain import Cost, Softmax
 from tilegrad.darknet._recipe import CfgRecipe
@@ -50,7 +50,7 @@ def _gain(network: Network) -> float:
     return softmax.temperature * (1 + last.scale if isinstance(last, Cost) else 1)
 
 
-class Descent:
+class DarknetSGD:
     """Darknet's update. Compile `learn` into a step, and call `finish` after a batch's passes."""
 
     def __init__(
@@ -58,13 +58,13 @@ class Descent:
         network: Network,
         recipe: CfgRecipe,
         placement: Placement,
-        sharing: Sharing | None = None,
+        sharding: Sharding | None = None,
     ) -> None:
         self._network, self._recipe, self._schedule = network, recipe, schedule(network.net)
         self.optimizer = optimizer = _optimizer(network, recipe)
         self.seek(0)
 
-        self._sharing = sharing or Sharing(placement.device)
+        self._sharding = sharding or Sharding(placement.device)
 
         def apply_sums() -> None:
             average_gradients(network.parameters())
@@ -88,7 +88,7 @@ class Descent:
         """One pass. Returns its mean loss and its logits."""
         logits = self._network.logits(inputs)
         loss = F.cross_entropy(logits, labels, label_smoothing=self._recipe.label_smoothing)
-        share = self._sharing.weighted(loss, len(labels), self._recipe.batch_size)
+        share = self._sharding.weighted(loss, len(labels), self._recipe.batch_size)
         (share * _gain(self._network)).backward()
         if self._recipe.subdivisions == 1:
             average_gradients(self._network.parameters())
@@ -102,7 +102,7 @@ class Descent:
         self.seek(self.updates + 1)
 
 
-class CfgTrainer(EpochLoop):
+class CfgTrainer(Trainer):
     """An epoch's last batch is filled up from its beginning."""
 
     def __init__(
@@ -117,9 +117,9 @@ class CfgTrainer(EpochLoop):
         length = self._to_an_epoch * recipe.batch_size
         feed = placement.feed(images, preprocessing, augment=recipe.augment, length=length)
         super().__init__(network, images, feed, placement, recipe.lr)
-        self._descent = Descent(network, recipe, placement, self._sharing)
-        self._optimizer = self._descent.optimizer
-        learn, meter = self._descent.learn, self._meter
+        self._sgd = DarknetSGD(network, recipe, placement, self._sharding)
+        self._optimizer = self._sgd.optimizer
+        learn, meter = self._sgd.learn, self._meter
 
         def step(*arguments: Any) -> None:
             (inputs,), labels = feed.unpack(*arguments)
@@ -132,7 +132,7 @@ class CfgTrainer(EpochLoop):
         return [self._recipe.batch_size] * min(self._to_an_epoch, left)
 
     def _seek(self, steps: int) -> None:
-        self._descent.seek(steps)
+        self._sgd.seek(steps)
 
     def _passes(self, batches: Sequence[Array]) -> Sequence[Array]:
         return [part for batch in batches for part in np.split(batch, self._recipe.subdivisions)]
@@ -140,4 +140,4 @@ class CfgTrainer(EpochLoop):
     def _update(self, served: Iterator[Arguments]) -> None:
         for _ in range(self._recipe.subdivisions):
             self.step(*next(served))
-        self._descent.finish()
+        self._sgd.finish()

@@ -61,7 +61,7 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
         (folder / STAGED).unlink(missing_ok=True)
 
 
-def withdraw(folder: Path) -> None:
+def drop_latest(folder: Path) -> None:
     """Drop the latest checkpoint. The one before it takes its place."""
     (folder / LATEST).unlink(missing_ok=True)
     if (folder / PREVIOUS).exists():
@@ -96,5 +96,5 @@ def read(folder: Path) -> Checkpoint | None:
         )
     if len(damaged) > 1:
         warnings.warn(f"{damaged[0]} is damaged; going on from the one before it", stacklevel=2)
-    withdraw(folder)
+    drop_latest(folder)
     return previous

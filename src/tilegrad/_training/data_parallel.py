@@ -20,7 +20,7 @@ LEAST_SHARE = 2
 _T = TypeVar("_T")
 
 
-class Sharing:
+class Sharding:
     """Deals each batch out. If it is too short for all, the last ranks stand by: they compute on
     samples that others have too, and count for nothing.
     """
@@ -54,17 +54,17 @@ class Sharing:
         return ranks.total(*numbers) if (ranks := world()) else list(numbers)
 
 
-def of_each_rank(number: float) -> list[float]:
+def all_gather(number: float) -> list[float]:
     if (ranks := world()) is None:
         return [number]
     return ranks.total(*(number * (rank == ranks.rank) for rank in range(ranks.size)))
 
 
-def of_first_rank(thing: _T) -> _T:
+def broadcast_object(thing: _T) -> _T:
     if (ranks := world()) is None:
         return thing
     own = np.frombuffer(bytearray(pickle.dumps(thing)), np.uint8)
-    size = int(of_each_rank(own.size)[0])
+    size = int(all_gather(own.size)[0])
     ranks.broadcast(content := np.empty(size, np.uint8) if ranks.rank else own)
     return pickle.loads(content.data) if ranks.rank else thing
 

@@ -30,23 +30,23 @@ class Score:
 
 @dataclass(frozen=True)
 class History:
-    """Each epoch's scores in training and on held-out data, and the last guesses for that."""
+    """Each epoch's scores in training and on held-out data, and the last predictions for that."""
 
     epochs: Sequence[tuple[Score, Score]]
-    guesses: Array
+    predictions: Array
 
     def table(self) -> Array:
         """[epochs, 2, fields of a score], with NaN for None."""
         return np.array([[[*vars(x).values()] for x in pair] for pair in self.epochs], np.float64)
 
     @staticmethod
-    def from_table(table: Array, guesses: Array) -> "History":
+    def from_table(table: Array, predictions: Array) -> "History":
         def score(loss: float, accuracy: float, rmse: float, count: float, seconds: float) -> Score:
             if math.isnan(rmse):
                 return Score(loss, accuracy, None, int(count), seconds)
             return Score(loss, None, rmse, int(count), seconds)
 
-        return History([(score(*a), score(*b)) for a, b in table.tolist()], guesses)
+        return History([(score(*a), score(*b)) for a, b in table.tolist()], predictions)
 
     @property
     def held_out(self) -> Score:

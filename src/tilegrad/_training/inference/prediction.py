@@ -12,7 +12,7 @@ from tilegrad import no_grad
 from tilegrad._errors import InputError
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._training.placement import Placement
-from tilegrad._training.runs import Run
+from tilegrad._training.storage.saved_run import Run
 from tilegrad.data._feed import feed_for
 from tilegrad.data._images import pictures
 from tilegrad.data._images.images import Images

@@ -13,8 +13,8 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell
 from tilegrad._tensor.tensor import Tensor
-from tilegrad._training.scores import Score
-from tilegrad._training.sharing import Sharing, of_each_rank
+from tilegrad._training.data_parallel import Sharding, all_gather
+from tilegrad._training.metrics.scores import Score
 from tilegrad.data._samples import Samples
 
 
@@ -35,48 +35,48 @@ def loss_of(outputs: Tensor, labels: Tensor, samples: Samples, smoothing: float 
 
 
 class Meter:
-    """With `sharing`, it adds up over all ranks, which must then read it together."""
+    """With `sharding`, it adds up over all ranks, which must then read it together."""
 
-    def __init__(self, device: Device, samples: Samples, sharing: Sharing | None = None) -> None:
-        self._sharing, self._loss = sharing, Cell(device, (), DType.float32)
-        self._correct, self._sound = (Cell(device, (), DType.int32) for _ in range(2))
+    def __init__(self, device: Device, samples: Samples, sharding: Sharding | None = None) -> None:
+        self._sharding, self._loss = sharding, Cell(device, (), DType.float32)
+        self._correct, self._finite = (Cell(device, (), DType.int32) for _ in range(2))
         self._classified, self._unit = bool(samples.classes), samples._label_unit
         self._began = 0.0
 
     def restart(self, loss: float = 0, correct: int = 0, seconds: float = 0) -> None:
         """From nothing, or from what `totals` gave."""
-        if self._sharing and self._sharing.rank:
+        if self._sharding and self._sharding.rank:
             loss = correct = 0
-        for cell, value in (self._loss, loss), (self._correct, correct), (self._sound, 0):
+        for cell, value in (self._loss, loss), (self._correct, correct), (self._finite, 0):
             cell.load(np.array(value))
         self._began = time.perf_counter() - seconds
 
     def totals(self) -> dict[str, Any]:
         loss, correct = (Tensor._holding(x).item() for x in (self._loss, self._correct))
-        if self._sharing:
-            loss, correct = self._sharing.total(loss, correct)
+        if self._sharding:
+            loss, correct = self._sharding.total(loss, correct)
         return {"loss": loss, "correct": int(correct), "seconds": time.perf_counter() - self._began}
 
-    def sound_passes(self) -> int:
+    def finite_passes(self) -> int:
         """How many were added since the restart, before the loss stopped being finite."""
-        own = Tensor._holding(self._sound).item()
-        return int(min(of_each_rank(own)) if self._sharing else own)
+        own = Tensor._holding(self._finite).item()
+        return int(min(all_gather(own)) if self._sharding else own)
 
     def add(self, mean_loss: Tensor, logits: Tensor, labels: Tensor) -> None:
         parts = {self._loss: mean_loss * labels.shape[0]}
         if self._classified:
             parts[self._correct] = (logits.argmax(1) == labels).sum()
-        if self._sharing:
-            parts = {cell: self._sharing.counted(part) for cell, part in parts.items()}
-        parts[self._sound] = (Tensor._holding(self._loss) + parts[self._loss]).abs() < math.inf
+        if self._sharding:
+            parts = {cell: self._sharding.counted(part) for cell, part in parts.items()}
+        parts[self._finite] = (Tensor._holding(self._loss) + parts[self._loss]).abs() < math.inf
         effects.write({cell: effects.read(cell) + part._read() for cell, part in parts.items()})
 
     def read(self, samples: int) -> Score:
         """Waits for the device."""
         loss, accuracy = (Tensor._holding(x).item() / samples for x in (self._loss, self._correct))
         seconds = time.perf_counter() - self._began
-        if sharing := self._sharing:
-            loss, accuracy, seconds = sharing.total(loss, accuracy, seconds / sharing.size)
+        if sharding := self._sharding:
+            loss, accuracy, seconds = sharding.total(loss, accuracy, seconds / sharding.size)
         if self._classified:
             return Score(loss, accuracy, None, samples, seconds)
         return Score(loss, None, math.sqrt(loss) * self._unit, samples, seconds)

@@ -9,9 +9,9 @@ import numpy as np
 from tilegrad import nn, no_grad
 from tilegrad._graph.dtypes import Array
 from tilegrad._tensor.tensor import Tensor
-from tilegrad._training.meter import Meter, loss_of
+from tilegrad._training.metrics.meter import Meter, loss_of
+from tilegrad._training.metrics.scores import Score
 from tilegrad._training.placement import Placement, compile_ahead
-from tilegrad._training.scores import Score
 from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._sampler import batch_sizes, in_order
 from tilegrad.data._samples import Samples
@@ -33,7 +33,7 @@ class Evaluator:
         self._model, self._batches = model, in_order(batch_sizes(len(samples), batch_size))
         self._feed = feed = placement.feed(samples, preprocessing)
         self._meter = meter = Meter(placement.device, samples)
-        self._guesses: list[Tensor] = []
+        self._predictions: list[Tensor] = []
 
         def step(*arguments: Any) -> Tensor:
             with no_grad():
@@ -49,18 +49,18 @@ class Evaluator:
     def run(self) -> Score:
         self._model.eval()
         self._meter.restart()
-        self._guesses = [self._step(*each) for each in self._feed.serve(self._batches)]
+        self._predictions = [self._step(*each) for each in self._feed.serve(self._batches)]
         return self._meter.read(sum(map(len, self._batches)))
 
-    def guesses(self) -> Array:
+    def predictions(self) -> Array:
         """What the last run took each sample's label to be."""
-        return np.concatenate([each.numpy() for each in self._guesses])
+        return np.concatenate([each.numpy() for each in self._predictions])
 
 
 @dataclass(frozen=True)
 class ClassScore:
     """`recall` is the share of the class's samples that were found, and `precision` the share of
-    the guesses for it that were right. Either is None where there is nothing to count.
+    the predictions for it that were right. Either is None where there is nothing to count.
     """
 
     label: str
@@ -69,8 +69,8 @@ class ClassScore:
     precision: float | None
 
 
-def by_class(classes: Sequence[str], labels: Array, guesses: Array) -> list[ClassScore]:
-    counts = (labels, guesses, labels[labels == guesses])
+def by_class(classes: Sequence[str], labels: Array, predictions: Array) -> list[ClassScore]:
+    counts = (labels, predictions, labels[labels == predictions])
     rows = zip(
         classes, *(np.bincount(x, minlength=len(classes)).tolist() for x in counts), strict=True
     )

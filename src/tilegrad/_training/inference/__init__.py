@@ -1,0 +1,1 @@
+"""Using a trained run: predictions, and export to ONNX."""

@@ -1,0 +1,1 @@
+"""Measuring a model: loss, accuracy, results by class, and plots of them."""

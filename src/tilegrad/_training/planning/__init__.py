@@ -1,0 +1,1 @@
+"""A model's layers, memory and training step, found without real data."""
