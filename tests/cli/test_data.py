@@ -116,7 +116,7 @@ def test_metrics_pictures_and_results_by_class(tilegrad):
     with Path("runs/1/metrics.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert [row["epoch"] for row in rows] == ["1", "2", "3"]
-    assert float(rows[-1]["valid_loss"]) == pytest.approx(trained["loss"])
+    assert min(float(row["valid_loss"]) for row in rows) == pytest.approx(trained["loss"])
     assert all(Image.open(f"runs/1/{name}.png").width > 400 for name in ("curves", "confusion"))
 
     write_classes(Path("new"), 1, {"blue": (30, 40, 220)})

@@ -23,6 +23,7 @@ from tests.darknet.files import (
 )
 from tests.data.made_up import colour_images, write_idx, write_listing
 from tilegrad._backends import registry, tunings
+from tilegrad._training.config import configure
 from tilegrad.darknet._detection import detections, letterbox
 from tilegrad.darknet._files import describe
 
@@ -52,7 +53,7 @@ def probabilities(weights, paths):
 @pytest.mark.exhaustive_on("opencl")
 def test_train_predict_and_export(command, device):
     common = "--device", device, "--precision", "float32", "--json"
-    trained = command(*TRAIN[:4], *common)
+    trained = command(*TRAIN[:4], *common, "--keep-last")
     assert trained.json["accuracy"] == 1
     assert "40 batches of 8 in 2 passes" in trained.err
     Path("net.cfg").rename("moved.cfg")
@@ -82,6 +83,22 @@ def test_a_backbone_is_reported_and_stopbackward_keeps_it(command):
     assert "start untrained: 2" in command(*TRAIN, "--weights", "backbone", "--partial-weights").err
     kernel = tg.load("runs/1/model.safetensors")["layers.0.weight"].numpy()
     np.testing.assert_array_equal(kernel.ravel(), values[16:])
+
+
+@pytest.mark.parametrize(
+    ("key", "given", "flips"),
+    [
+        ("hue=.1", {}, False),
+        ("flip=1", {}, True),
+        ("flip=1", {"flip": False}, False),
+        ("flip=1", {"augment": False}, False),
+        ("flip=0", {"flip": True}, True),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*does not follow hue")
+def test_a_cfg_flips_only_if_it_or_the_user_says_so(tmp_path, key, given, flips):
+    model = tg.darknet.load(write_cfg(tmp_path, CLASSIFIER.replace("[net]", f"[net]\n{key}")))
+    assert configure(model, colour_images(5), colour_images(5), **given).flip == flips
 
 
 def test_fit_follows_the_cfg(tmp_path):

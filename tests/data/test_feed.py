@@ -51,7 +51,7 @@ UNCHANGED = Preprocessing(IMAGES.shape, (0, 0, 0), (1 / 255,) * 3)
 
 
 def test_each_image_gets_its_own_shift_and_flip(device):
-    feed = feed_for(IMAGES, UNCHANGED, registry.device(device), augment=True)
+    feed = feed_for(IMAGES, UNCHANGED, registry.device(device), augment=True, flip=True)
     padded = np.pad(IMAGES.pixels, [(0, 0), (1, 1), (2, 2), (0, 0)], "reflect")
     moves = list(itertools.product(range(3), range(5), (1, -1)))
     candidates = np.stack([padded[:, y : y + 9, x : x + 17][:, :, ::way] for y, x, way in moves])
@@ -70,7 +70,7 @@ def test_each_image_gets_its_own_shift_and_flip(device):
 @pytest.mark.parametrize("images", [IMAGES, streamed(IMAGES)], ids=["resident", "streamed"])
 def test_any_part_of_an_epoch_can_be_served_alone(images):
     def feed(images):
-        return feed_for(images, UNCHANGED, registry.device("cpu"), augment=True)
+        return feed_for(images, UNCHANGED, registry.device("cpu"), augment=True, flip=True)
 
     whole = served(feed(IMAGES), shuffled(200, [200], 3, 2))
     later_halves = [batch[1::2] for batch in shuffled(200, [40] * 5, 3, 2)[2:]]

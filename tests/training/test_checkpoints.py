@@ -117,6 +117,22 @@ def test_a_run_stopped_again_and_again_ends_as_if_left_alone(
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
+@pytest.mark.parametrize("stops", [(7, 9), (18,)], ids=["soon after it", "at the end"])
+def test_the_best_epoch_outlasts_a_stop(command, before_step, stops):
+    """The held-out labels are all wrong, so every epoch makes their loss worse."""
+    with np.load("data.npz") as data:
+        images, labels = data.values()
+    np.savez("wrong.npz", x=images, y=(labels + 1) % 3)
+    train = *TRAIN, "--valid", "wrong.npz", "--batch-size", "10", "--lr", "0.03", "--json"
+    assert command(*train, "--out", "whole").json["epoch"] == 1
+    before_step.update({step: sending(signal.SIGTERM) for step in stops})
+    for _ in stops:
+        assert command(*train, "--resume", "--out", "run").status == 128 + signal.SIGTERM
+    for _ in "unfinished", "finished":
+        assert command(*RESUME, "--json").json["epoch"] == 1
+        assert outcome("run") == outcome("whole")
+
+
 def test_a_long_epoch_is_saved_by_the_clock(command, before_step, monkeypatch):
     before_step[4] = lambda _: monkeypatch.setattr(checkpointer, "SECONDS_BETWEEN_CHECKPOINTS", 0)
     seen = []
@@ -182,7 +198,7 @@ def test_a_run_and_its_files_may_move(command, monkeypatch):
 
 
 def test_a_finished_run_stays_as_it_is_or_is_made_longer(command):
-    first = command(*TRAIN, "--out", "run", "--resume", "--json")
+    first = command(*TRAIN, "--keep-last", "--out", "run", "--resume", "--json")
     assert "starting from the beginning" in first.err
     before = contents("run")
     assert command(*RESUME, "--json").json == first.json
@@ -214,8 +230,8 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(command, damage):
 
 def test_a_later_format_is_not_taken_for_damage(command):
     LATEST.parent.mkdir()
-    tg.save({"format": 2}, LATEST)
-    assert command(*RESUME).refuses("format 2", "upgrade")
+    tg.save({"format": 3}, LATEST)
+    assert command(*RESUME).refuses("format 3", "upgrade")
 
 
 def test_a_full_disk_keeps_the_checkpoint_and_training_goes_on(command, before_step, monkeypatch):

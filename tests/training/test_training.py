@@ -32,6 +32,35 @@ def test_the_result_describes_the_trained_model(device):
     assert result.device == device
 
 
+@pytest.mark.parametrize(("keep_last", "epoch"), [(False, 1), (True, 3)])
+def test_the_epoch_with_the_lowest_held_out_loss_is_kept(keep_last, epoch):
+    """The held-out labels are all wrong, so every epoch makes their loss worse."""
+    model, wrong = (
+        small_model(),
+        tg.data.Images(TRAIN.pixels, (TRAIN.labels + 1) % 3, TRAIN.classes),
+    )
+    result = tg.fit(model, TRAIN, wrong, epochs=3, device="cpu", keep_last=keep_last)
+    inputs = ((wrong.pixels / 255 - result.mean) / result.std).transpose(0, 3, 1, 2)
+    loss = nn.functional.cross_entropy(model(tg.tensor(inputs).float()), tg.tensor(wrong.labels))
+    assert (result.epoch, result.loss) == (epoch, pytest.approx(loss.item(), rel=1e-4))
+
+
+@pytest.mark.parametrize("augment", [False, True])
+def test_left_and_right_are_told_apart_unless_flips_are_asked_for(augment):
+    labels, ramp = np.arange(64) % 2, np.tile(np.linspace(0, 255, 8), (3, 8, 1)).transpose(1, 2, 0)
+    pixels = np.array([ramp, ramp[:, ::-1]], np.uint8)[labels]
+    arrows = tg.data.Images(pixels, labels, ["right", "left"])
+    options = {"epochs": 8, "lr": 0.01, "augment": augment, "device": "cpu", "keep_last": True}
+
+    def trained(**flip):
+        tg.manual_seed(0)
+        model = nn.Sequential(nn.Flatten(), nn.Linear(192, 2))
+        return tg.fit(model, arrows, arrows, **options, **flip)
+
+    assert trained().loss < 0.01
+    assert trained(flip=True).loss > 0.3
+
+
 def test_a_seed_fixes_the_weights():
     def weights(seed):
         model = small_model()

@@ -1,6 +1,7 @@
 """What is about to be trained, in words."""
 
 from tilegrad._errors import listed
+from tilegrad._training.config import TrainingConfig
 from tilegrad._training.jobs.setup import Setup
 from tilegrad._training.placement import Placement
 from tilegrad.darknet._recipe import CfgRecipe
@@ -15,15 +16,17 @@ from tilegrad.models._recipe import Recipe
 _KINDS = {Number: "numbers", Category: "categories", Words: "bags of words"}
 
 
-def _recipe(recipe: Recipe | CfgRecipe) -> str:
+def _recipe(config: TrainingConfig) -> str:
+    recipe = config.recipe
     batches = f"batches of {recipe.batch_size}"
     if isinstance(recipe, CfgRecipe):
-        passes = f" in {recipe.subdivisions} passes" * (recipe.subdivisions > 1)
+        passes = f" in {recipe.subdivisions} passes" if recipe.subdivisions > 1 else ""
         batches = f"{recipe.updates:,} {batches}{passes}"
     rate = f"peak rate {recipe.lr:.3g}"
     if isinstance(recipe, Recipe) and recipe.head_lr:
         rate += f" and {recipe.head_lr:.3g} for the head"
-    return f"{batches}, {rate}" + ", shifts and flips" * recipe.augment
+    changes = [name for name, on in (("shifts", recipe.augment), ("flips", config.flip)) if on]
+    return ", ".join([batches, rate, *changes])
 
 
 def _samples(samples: Samples) -> str:
@@ -56,6 +59,6 @@ def overview(setup: Setup, placement: Placement) -> str:
         f"{setup.run.name} on {placement.device.name} in {placement.precision}"
         + f", on each of {get_world_size()} ranks" * (get_world_size() > 1)
         + "; "
-        + _recipe(setup.config.recipe)
+        + _recipe(setup.config)
     )
     return "\n".join(f"{name + ':':11} {text}" for name, text in {**lines, **setup.notes}.items())

@@ -66,8 +66,16 @@ def train(
     ] = None,
     augment: Annotated[
         bool | None,
-        Option("--augment/--no-augment", help="Shift and flip images. Default: the recipe."),
+        Option("--augment/--no-augment", help="Shift images at random. Default: the recipe."),
     ] = None,
+    flip: Annotated[
+        bool | None,
+        Option("--flip/--no-flip", help="Mirror half of the images left to right. Default: no."),
+    ] = None,
+    keep_last: Annotated[
+        bool,
+        Option("--keep-last", help="Save the last epoch, not that with the lowest held-out loss."),
+    ] = False,
     resume: Annotated[
         bool, Option("--resume", help="Go on with the run in --out, or the last one in runs/.")
     ] = False,
@@ -90,6 +98,8 @@ def train(
         "batch_size": batch_size,
         "lr": lr,
         "augment": augment,
+        "flip": flip,
+        "keep_last": keep_last or None,
         "seed": seed,
         "device": device,
         "precision": precision,

@@ -71,11 +71,14 @@ def train_run(
                 history = train_epochs(config, placement, start.job.seed, display, checkpointer)
             figures = {
                 **history.held_out.figures,
+                "epoch": history.kept_epoch,
                 "samples_per_second": history.samples_per_second,
                 "device": placement.device.name,
             }
             record = {
                 **asdict(config.recipe),
+                "flip": config.flip,
+                "keep_last": config.keep_last,
                 "seed": start.job.seed,
                 "precision": placement.precision,
                 **figures,
@@ -88,4 +91,5 @@ def train_run(
         say_json({**figures, "run": str(run)})
     else:
         score = " ".join(main_metric(history.held_out))
-        say(f"{score} on held-out {config.valid._noun}. The run is in {run}")
+        kept = f"at epoch {history.kept_epoch}"
+        say(f"{score} on held-out {config.valid._noun}, {kept}. The run is in {run}")

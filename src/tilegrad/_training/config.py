@@ -1,4 +1,4 @@
-"""All that training needs: a model, its data, how that is presented, and a recipe."""
+"""The training config: a model, its data, its preprocessing and its recipe."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,11 +19,18 @@ from tilegrad.models._recipe import FOR_TABLES, Recipe
 
 @dataclass(frozen=True)
 class TrainingConfig:
+    """`flip` mirrors half of the training images from left to right.
+
+    Training ends with the weights of the epoch with the lowest held-out loss, unless `keep_last`.
+    """
+
     model: nn.Module
     train: Samples
     valid: Samples
     preprocessing: Preprocessing | Encoding
     recipe: Recipe | CfgRecipe
+    flip: bool = False
+    keep_last: bool = False
 
 
 def configure(
@@ -33,6 +40,8 @@ def configure(
     *,
     trained_with: Preprocessing | Encoding | None = None,
     fine_tuning: bool = False,
+    flip: bool | None = None,
+    keep_last: bool = False,
     **choices: Any,
 ) -> TrainingConfig:
     """The model's own recipe, with the user's `epochs`, `batch_size`, `lr` and `augment`."""
@@ -47,25 +56,27 @@ def configure(
         )
     if not any(each.requires_grad for each in model.parameters()):
         raise InputError("the model has no parameter to train; freeze less, or add a layer")
-    recipe = recipe_for(model)
     if isinstance(train, Rows):
-        if isinstance(model, Network):
-            raise InputError(
-                f"a cfg takes images, and {train.origin} has none; leave out the model"
-            )
-        if choices.get("augment"):
-            raise InputError("only images can be shifted and flipped; leave out --augment")
-        recipe = recipe if train.tokens else FOR_TABLES
-        return TrainingConfig(
-            model, train, valid, train._encoding, recipe.adapted(len(train), **choices)
-        )
+        _check_suits_rows(model, train, augment=choices.get("augment"), flip=flip)
+        recipe = (recipe_for(model) if train.tokens else FOR_TABLES).adapted(len(train), **choices)
+        return TrainingConfig(model, train, valid, train._encoding, recipe, keep_last=keep_last)
     if isinstance(model, Network):
         cfg.check_trainable(model)
         cfg.check_classes(model, train.classes)
-        plain = Preprocessing.plain(train.shape)
-        return TrainingConfig(model, train, valid, plain, cfg.recipe(model, len(train), **choices))
+        if flip is None:
+            flip = cfg.asks_for_flips(model) and choices.get("augment") is not False
+        plain, from_cfg = Preprocessing.plain(train.shape), cfg.recipe(model, len(train), **choices)
+        return TrainingConfig(model, train, valid, plain, from_cfg, flip, keep_last)
     if not (isinstance(trained_with, Preprocessing) and trained_with.shape == train.shape):
         trained_with = Preprocessing.measure(train)
-    if fine_tuning:
-        recipe = recipe.for_fine_tuning()
-    return TrainingConfig(model, train, valid, trained_with, recipe.adapted(len(train), **choices))
+    recipe = recipe_for(model).for_fine_tuning() if fine_tuning else recipe_for(model)
+    recipe = recipe.adapted(len(train), **choices)
+    return TrainingConfig(model, train, valid, trained_with, recipe, bool(flip), keep_last)
+
+
+def _check_suits_rows(model: nn.Module, train: Rows, **image_options: bool | None) -> None:
+    if isinstance(model, Network):
+        raise InputError(f"a cfg takes images, and {train.origin} has none; leave out the model")
+    for name, given in image_options.items():
+        if given:
+            raise InputError(f"only images can be shifted and flipped; leave out --{name}")

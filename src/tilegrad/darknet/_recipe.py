@@ -74,6 +74,11 @@ def check_classes(network: Network, classes: Sequence[str]) -> None:
         )
 
 
+def asks_for_flips(network: Network) -> bool:
+    """True only if the cfg sets `flip` itself. Darknet also flips when the key is absent."""
+    return network.net.flag("flip")
+
+
 def batching(network: Network, batch_size: int | None) -> tuple[int, int]:
     """The images of an update, and the passes that they are divided into."""
     net = network.net
@@ -110,11 +115,11 @@ def recipe(
     smoothing = net.number("label_smooth_eps", 0, most=0.5) * classes / (classes - 1)
     distortions = net.changed(_keys.AUGMENTATION)
     if augment is None:
-        augment = bool(distortions) and net.integer("flip", 1, least=0) != 0
+        augment = bool(distortions)
         if distortions:
             warnings.warn(
-                f"{net.place(distortions[0])}: tilegrad does not follow {', '.join(distortions)}"
-                + "; it shifts and flips the images instead" * augment,
+                f"{net.place(distortions[0])}: tilegrad does not follow {', '.join(distortions)}; "
+                "it shifts the images instead",
                 stacklevel=2,
             )
     if size == 1 and batch_size is None:

@@ -32,13 +32,14 @@ Arguments = tuple[Any, ...]
 class Feed(ABC):
     """The host calls a step with what `serve` yields, and the step hands that to `unpack`.
 
-    Batches are those of `_sampler`. With `augment`, each image is moved as its dice say.
+    Batches are those of `_sampler`. `augment` shifts images at random, and `flip` flips them.
     """
 
     def __init__(
-        self, preprocessing: Preprocessing | Encoding, device: Device, augment: bool
+        self, preprocessing: Preprocessing | Encoding, device: Device, augment: bool, flip: bool
     ) -> None:
         self._preprocessing, self._device, self._augment = preprocessing, device, augment
+        self._flip = flip
 
     @abstractmethod
     def serve(self, batches: Sequence[Array]) -> Generator[Arguments, None, None]:
@@ -55,7 +56,10 @@ class Feed(ABC):
     def _tensors(
         self, values: Node, rows: Node, picks: Node, labels: Node
     ) -> tuple[Arguments, Tensor]:
-        chosen = moved(values, rows, picks) if self._augment else shapes.take(values, rows)
+        if self._augment or self._flip:
+            chosen = moved(values, rows, picks, shift=self._augment, flip=self._flip)
+        else:
+            chosen = shapes.take(values, rows)
         inputs = self._preprocessing.apply(chosen)
         labels = labels if labels.dtype.is_floating_point else cast(labels, DType.int64)
         return (Tensor._result(inputs, self._device),), Tensor._result(labels, self._device)
@@ -142,6 +146,7 @@ def feed_for(
     device: Device,
     *,
     augment: bool = False,
+    flip: bool = False,
     length: int | None = None,
     memory_limit: int | None = None,
 ) -> Feed:
@@ -150,7 +155,7 @@ def feed_for(
     Samples stay on the device only if they leave most of it free, and there is no `memory_limit`.
     """
     assert isinstance(samples, Images | Rows)
-    settings = preprocessing, device, augment
+    settings = preprocessing, device, augment, flip
     if isinstance(samples, Rows) and samples.tokens:
         return TextFeed(samples, *settings)
     values = samples.pixels if isinstance(samples, Images) else samples.features

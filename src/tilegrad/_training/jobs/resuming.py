@@ -46,6 +46,8 @@ def _identity(job: Job, setup: Setup) -> dict[str, Any]:
         "--seed": job.seed,
         "--batch-size": config.recipe.batch_size,
         "--augment": config.recipe.augment,
+        "--flip": config.flip,
+        "--keep-last": config.keep_last,
         "--freeze": sorted(job.freeze),
         "--weights": "given" if job.weights else "left out",
         "--vectors": "given" if job.vectors else "left out",

@@ -43,12 +43,14 @@ class Job:
     batch_size: int | None = None
     lr: float | None = None
     augment: bool | None = None
+    flip: bool | None = None
+    keep_last: bool = False
     seed: int = 0
 
 
 @dataclass(frozen=True)
 class Setup:
-    """`run` is what will be saved, once its model has had the `config`. `notes` have headings."""
+    """`run` is saved once `config` has trained its model. `notes` are for the user, by heading."""
 
     run: Run
     config: TrainingConfig
@@ -151,6 +153,8 @@ def prepare(job: Job, kept: Mapping[str, bytes] | None = None) -> Setup:
         batch_size=job.batch_size,
         lr=job.lr,
         augment=job.augment,
+        flip=job.flip,
+        keep_last=job.keep_last,
     )
     run = Run(design.name, model, tuple(train.classes), config.preprocessing, design.files)
     return Setup(run, config, notes)

@@ -1,7 +1,7 @@
 """Training as a Darknet cfg describes it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import tilegrad.nn.functional as F
 from tilegrad import optim, zeros_like
 from tilegrad._graph.dtypes import Array
 from tilegrad._tensor.tensor import Tensor
+from tilegrad._training.config import TrainingConfig
 from tilegrad._training.data_parallel import Sharding
 from tilegrad._training.loop.trainer import Trainer
 from tilegrad._training.placement import Placement
@@ -18,9 +19,6 @@ from tilegrad.darknet._plain import Cost, Softmax
 from tilegrad.darknet._recipe import CfgRecipe
 from tilegrad.darknet._schedule import schedule
 from tilegrad.data._feed import Arguments
-from tilegrad.data._images.preprocessing import Preprocessing
-from tilegrad.data._samples import Samples
-from tilegrad.data._tables.encoding import Encoding
 from tilegrad.distributed import average_gradients
 
 
@@ -78,7 +76,7 @@ class DarknetSGD:
                 parameter.grad = zeros_like(parameter) if parameter.requires_grad else None
 
     def seek(self, updates: int) -> None:
-        """Set the rate for the update that follows so many."""
+        """Set the learning rate to what it is after this many updates."""
         self.updates = updates
         rate = self._recipe.lr * self._schedule((updates + 1) * self._recipe.pace)
         for group in self.optimizer.param_groups:
@@ -103,19 +101,18 @@ class DarknetSGD:
 
 
 class CfgTrainer(Trainer):
-    """An epoch's last batch is filled up from its beginning."""
+    """Follows a cfg. An epoch's last batch is filled up with its first samples."""
 
-    def __init__(
-        self,
-        network: Network,
-        images: Samples,
-        preprocessing: Preprocessing | Encoding,
-        placement: Placement,
-        recipe: CfgRecipe,
-    ) -> None:
-        self._recipe, self._to_an_epoch = recipe, math.ceil(len(images) / recipe.batch_size)
-        length = self._to_an_epoch * recipe.batch_size
-        feed = placement.feed(images, preprocessing, augment=recipe.augment, length=length)
+    def __init__(self, config: TrainingConfig, placement: Placement) -> None:
+        network, images, recipe = config.model, config.train, config.recipe
+        assert isinstance(network, Network)
+        assert isinstance(recipe, CfgRecipe)
+        self._network = network
+        self._recipe, self._updates_per_epoch = recipe, math.ceil(len(images) / recipe.batch_size)
+        length = self._updates_per_epoch * recipe.batch_size
+        feed = placement.feed(
+            images, config.preprocessing, augment=recipe.augment, flip=config.flip, length=length
+        )
         super().__init__(network, images, feed, placement, recipe.lr)
         self._sgd = DarknetSGD(network, recipe, placement, self._sharding)
         self._optimizer = self._sgd.optimizer
@@ -127,9 +124,14 @@ class CfgTrainer(Trainer):
 
         self.step = placement.compile(step)
 
+    def finish(self, epoch: int, weights: Mapping[str, Array] | None) -> None:
+        super().finish(epoch, weights)
+        updates = min(self._recipe.updates, epoch * self._updates_per_epoch)
+        self._network.header = self._network.header._replace(seen=updates * self._recipe.batch_size)
+
     def _sizes(self, epoch: int) -> list[int]:
-        left = self._recipe.updates - (epoch - 1) * self._to_an_epoch
-        return [self._recipe.batch_size] * min(self._to_an_epoch, left)
+        left = self._recipe.updates - (epoch - 1) * self._updates_per_epoch
+        return [self._recipe.batch_size] * min(self._updates_per_epoch, left)
 
     def _seek(self, steps: int) -> None:
         self._sgd.seek(steps)

@@ -2,11 +2,13 @@
 
 import contextlib
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tilegrad import manual_seed
+from tilegrad._graph.dtypes import Array
 from tilegrad._training.config import TrainingConfig
 from tilegrad._training.loop.cfg_trainer import CfgTrainer
 from tilegrad._training.loop.recipe_trainer import RecipeTrainer
@@ -15,16 +17,15 @@ from tilegrad._training.metrics.evaluation import Evaluator
 from tilegrad._training.metrics.scores import History, Score
 from tilegrad._training.placement import Placement
 from tilegrad._training.storage.checkpointer import Checkpointer
-from tilegrad.darknet._network import Network
 from tilegrad.darknet._recipe import CfgRecipe
 from tilegrad.distributed import broadcast_state
 
 
 class Observer:
-    """Is told how a run is going. This one ignores it."""
+    """Callbacks for a run's progress. These do nothing."""
 
     def compiled(self) -> None:
-        """Training begins."""
+        """Called before the first step."""
 
     def advanced(self, epoch: int, so_far: Score) -> None:
         """Called a few times a second."""
@@ -33,30 +34,45 @@ class Observer:
         """Called after each epoch."""
 
 
-def _trainer(config: TrainingConfig, placement: Placement) -> Trainer:
-    model, recipe = config.model, config.recipe
-    broadcast_state(model.to(placement.device.name))
-    if isinstance(recipe, CfgRecipe):
-        assert isinstance(model, Network)
-        model.header = model.header._replace(seen=recipe.updates * recipe.batch_size)
-        return CfgTrainer(model, config.train, config.preprocessing, placement, recipe)
-    return RecipeTrainer(model, config.train, config.preprocessing, placement, recipe)
+class _Progress:
+    """A run's scores so far, and the weights of its best epoch unless it keeps the last."""
 
+    def __init__(self, trainer: Trainer, keep_last: bool) -> None:
+        self._trainer, self._keep_last = trainer, keep_last
+        self.history = History([], 0, np.empty(0))
+        self.best_weights: dict[str, Array] | None = None
 
-def _progress(trainer: Trainer, history: History) -> dict[str, Any]:
-    return {
-        "steps": trainer.steps,
-        "position": trainer.position,
-        "epochs": history.table(),
-        "guesses": history.predictions,
-        "state": trainer.state(),
-    }
+    def add_epoch(self, trained: Score, held_out: Score, evaluator: Evaluator) -> None:
+        epochs = [*self.history.epochs, (trained, held_out)]
+        if self._keep_last or len(epochs) == 1 or held_out.loss < self.history.held_out.loss:
+            self.history = History(epochs, len(epochs), evaluator.predictions())
+            self.best_weights = None if self._keep_last else self._trainer.weights()
+        else:
+            self.history = replace(self.history, epochs=epochs)
 
+    def state(self) -> dict[str, Any]:
+        """For a checkpoint. The best weights are left out while they are the current ones."""
+        trainer, history = self._trainer, self.history
+        is_at_best = trainer.position == 0 and history.kept_epoch == len(history.epochs)
+        return {
+            "steps": trainer.steps,
+            "position": trainer.position,
+            "epochs": history.table(),
+            "kept_epoch": history.kept_epoch,
+            "predictions": history.predictions,
+            "best_weights": None if is_at_best else self.best_weights,
+            "state": trainer.state(),
+        }
 
-def _restore(progress: dict[str, Any], trainer: Trainer) -> History:
-    """The state is taken out of `progress`, so that the host need not keep it."""
-    trainer.restore(progress.pop("state"), progress["steps"], progress["position"])
-    return History.from_table(progress["epochs"], progress["guesses"])
+    def restore(self, saved: dict[str, Any]) -> None:
+        """The large arrays are removed from `saved`, so that their memory can be freed."""
+        state, best_weights = saved.pop("state"), saved.pop("best_weights")
+        self._trainer.restore(state, saved["steps"], saved["position"])
+        self.history = History.from_table(
+            saved["epochs"], saved["kept_epoch"], saved["predictions"]
+        )
+        if self.history.epochs and not self._keep_last:
+            self.best_weights = best_weights or state["weights"]
 
 
 def train_epochs(
@@ -66,33 +82,36 @@ def train_epochs(
     observer: Observer,
     checkpointer: Checkpointer | None = None,
 ) -> History:
-    trainer, history = _trainer(config, placement), History([], np.empty(0))
+    """Train `config.model` in place, from the checkpointer's earlier progress if it has any."""
+    broadcast_state(config.model.to(placement.device.name))
+    kind = CfgTrainer if isinstance(config.recipe, CfgRecipe) else RecipeTrainer
+    trainer = kind(config, placement)
+    progress = _Progress(trainer, config.keep_last)
     manual_seed(seed)
     if checkpointer and checkpointer.earlier:
-        history = _restore(checkpointer.earlier, trainer)
-    epochs = range(len(history.epochs) + 1, config.recipe.epochs + 1)
-    if not epochs:
-        return history
-    trainer.compile(trainer.batches(seed, epochs[0]))
-    evaluator = Evaluator(
-        config.model, config.valid, config.preprocessing, placement, config.recipe.pass_size
-    )
+        progress.restore(checkpointer.earlier)
 
     def watch(so_far: Score) -> None:
-        observer.advanced(len(history.epochs) + 1, so_far)
+        observer.advanced(len(progress.history.epochs) + 1, so_far)
         if checkpointer and checkpointer.is_due():
-            checkpointer.save(_progress(trainer, history))
+            checkpointer.save(progress.state())
 
-    with checkpointer.active() if checkpointer else contextlib.nullcontext():
-        observer.compiled()
-        for epoch in epochs:
-            trained = trainer.epoch(trainer.batches(seed, epoch), watch)
-            broadcast_state(config.model)  # Each rank has its own running statistics.
-            held_out = evaluator.run()
-            if not math.isfinite(held_out.loss):
-                raise trainer.diverged(f"the held-out loss is {held_out.loss}", trainer.steps)
-            history = History([*history.epochs, (trained, held_out)], evaluator.predictions())
-            if checkpointer:
-                checkpointer.save(_progress(trainer, history))
-            observer.finished(epoch, trained, held_out)
-    return history
+    if epochs := range(len(progress.history.epochs) + 1, config.recipe.epochs + 1):
+        trainer.compile(trainer.batches(seed, epochs[0]))
+        evaluator = Evaluator(
+            config.model, config.valid, config.preprocessing, placement, config.recipe.pass_size
+        )
+        with checkpointer.active() if checkpointer else contextlib.nullcontext():
+            observer.compiled()
+            for epoch in epochs:
+                trained = trainer.epoch(trainer.batches(seed, epoch), watch)
+                broadcast_state(config.model)  # Each rank has its own running statistics.
+                held_out = evaluator.run()
+                if not math.isfinite(held_out.loss):
+                    raise trainer.diverged(f"the held-out loss is {held_out.loss}", trainer.steps)
+                progress.add_epoch(trained, held_out, evaluator)
+                if checkpointer:
+                    checkpointer.save(progress.state())
+                observer.finished(epoch, trained, held_out)
+    trainer.finish(progress.history.kept_epoch, progress.best_weights)
+    return progress.history

@@ -4,14 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from tilegrad import nn, optim
+from tilegrad._training.config import TrainingConfig
 from tilegrad._training.loop.trainer import Trainer
 from tilegrad._training.metrics.meter import loss_of
 from tilegrad._training.placement import Placement
 from tilegrad.data._feed import Arguments
-from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._sampler import batch_sizes
-from tilegrad.data._samples import Samples
-from tilegrad.data._tables.encoding import Encoding
 from tilegrad.distributed import average_gradients
 from tilegrad.models._catalogue import logits_of
 from tilegrad.models._head import head_of
@@ -35,15 +33,12 @@ def _optimizer(model: nn.Module, recipe: Recipe) -> optim.Optimizer:
 class RecipeTrainer(Trainer):
     """Follows a recipe: one pass to an update, under a one-cycle schedule."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        samples: Samples,
-        preprocessing: Preprocessing | Encoding,
-        placement: Placement,
-        recipe: Recipe,
-    ) -> None:
-        feed = placement.feed(samples, preprocessing, augment=recipe.augment)
+    def __init__(self, config: TrainingConfig, placement: Placement) -> None:
+        model, samples, recipe = config.model, config.train, config.recipe
+        assert isinstance(recipe, Recipe)
+        feed = placement.feed(
+            samples, config.preprocessing, augment=recipe.augment, flip=config.flip
+        )
         super().__init__(model, samples, feed, placement, recipe.lr)
         self._batch_sizes = batch_sizes(len(samples), recipe.batch_size)
         meter, sharding, optimizer = self._meter, self._sharding, _optimizer(model, recipe)

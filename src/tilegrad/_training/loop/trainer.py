@@ -1,4 +1,4 @@
-"""The loop over an epoch, and the state that it can be taken up from."""
+"""The base class of trainers: the loop over one epoch, and the state for a checkpoint."""
 
 import contextlib
 import math
@@ -20,14 +20,15 @@ from tilegrad._training.placement import Placement, compile_ahead
 from tilegrad.data._feed import Arguments, Feed
 from tilegrad.data._sampler import shuffled
 from tilegrad.data._samples import Samples
+from tilegrad.distributed import broadcast_state
 
 SECONDS_BETWEEN_READS = 0.25
 
 
 class Trainer(ABC):
-    """What all trainers share: it makes an epoch's updates, and watches their score.
+    """Makes an epoch's updates, and tracks their loss and accuracy.
 
-    It has made `steps` updates, and `position` of them in an epoch that is not yet over.
+    `steps` counts all updates so far, and `position` those of the unfinished epoch.
     """
 
     step: Compiled
@@ -56,14 +57,14 @@ class Trainer(ABC):
         """Put the schedule where it stands after so many updates."""
 
     def _passes(self, batches: Sequence[Array]) -> Sequence[Array]:
-        """The picks for each call of the step."""
+        """The sampler's rows for each call of the step. An update may take several calls."""
         return batches
 
     def _own_passes(self, batches: Sequence[Array]) -> Sequence[Array]:
         return [self._sharding.share(picks) for picks in self._passes(batches)]
 
     def _set_mode(self) -> None:
-        """Frozen batch norm keeps its statistics too."""
+        """Training mode, except for frozen batch norms, whose statistics stay fixed too."""
         self._model.train()
         for module in self._model.modules():
             learns = [each.requires_grad for each in module.parameters(recurse=False)]
@@ -71,7 +72,7 @@ class Trainer(ABC):
                 module.eval()
 
     def batches(self, seed: int, epoch: int) -> list[Array]:
-        """The picks for each of an epoch's updates. Epochs count from 1."""
+        """The sampler's rows for each of an epoch's updates. Epochs count from 1."""
         return shuffled(self._count, self._sizes(epoch), seed, epoch)
 
     def compile(self, batches: Sequence[Array]) -> None:
@@ -96,8 +97,8 @@ class Trainer(ABC):
                 if self.position in (due, len(batches)):
                     score = self._meter.read(samples)
                     if not math.isfinite(score.loss):
-                        sound = self._meter.finite_passes() // len(self._passes([batch]))
-                        raise self.diverged(f"the loss is {score.loss}", before + sound + 1)
+                        finite = self._meter.finite_passes() // len(self._passes([batch]))
+                        raise self.diverged(f"the loss is {score.loss}", before + finite + 1)
                     watch(score)
                     pace = self.position / score.seconds
                     self._steps_between_reads = math.ceil(SECONDS_BETWEEN_READS * pace)
@@ -105,19 +106,29 @@ class Trainer(ABC):
         self.position = 0
         return self._meter.read(samples)
 
-    def diverged(self, sign: str, step: int) -> InputError:
+    def diverged(self, symptom: str, step: int) -> InputError:
         return InputError(
-            f"training diverged: {sign} at step {step}; use a learning rate below {self._lr:g}"
+            f"training diverged: {symptom} at step {step}; use a learning rate below {self._lr:g}"
         )
 
-    def state(self) -> dict[str, Any]:
-        """All that the next update depends on, as arrays and numbers."""
-        weights = {name: x.numpy() for name, x in self._model.state_dict().items()}
+    def weights(self) -> dict[str, Array]:
+        """A copy of the model's state on the host. Raises if a trained weight is not finite."""
+        weights = {name: x.numpy().copy() for name, x in self._model.state_dict().items()}
         for name, parameter in self._model.named_parameters():
             if parameter.requires_grad and not np.isfinite(weights[name]).all():
                 raise self.diverged(f"{name} is not finite", self.steps)
+        return weights
+
+    def finish(self, epoch: int, weights: Mapping[str, Array] | None) -> None:
+        """Leave the model as it was after `epoch`. `weights` are None if it is so already."""
+        if weights is not None:
+            self._model.load_state_dict(weights)
+        broadcast_state(self._model)  # Ranks that round differently may prefer different epochs.
+
+    def state(self) -> dict[str, Any]:
+        """All that the next update depends on, as arrays and numbers."""
         return {
-            "weights": weights,
+            "weights": self.weights(),
             "optimizer": {
                 number: {name: x.numpy() for name, x in held.items()}
                 for number, held in self._optimizer.state_dict()["state"].items()
@@ -127,7 +138,7 @@ class Trainer(ABC):
         }
 
     def restore(self, state: Mapping[str, Any], steps: int, position: int) -> None:
-        """The optimizer's settings stay this trainer's own."""
+        """Load what `state` returned. The optimizer's hyperparameters are left as they are."""
         try:
             self._model.load_state_dict(state["weights"])
             own = self._optimizer.state_dict()

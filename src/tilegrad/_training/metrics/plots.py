@@ -27,6 +27,9 @@ def curves(history: History) -> bytes:
         for scores, label in zip(parts, ("Training", "Held out"), strict=True):
             marker = "o" if len(epochs) <= 30 else ""
             axes.plot(epochs, [x.figures[name] for x in scores], marker=marker, ms=4, label=label)
+        kept = history.kept_epoch
+        axes.axvline(kept, color="grey", linestyle=":", label=f"Kept: epoch {kept}")
+        axes.plot(kept, history.held_out.figures[name], "o", ms=10, mec="black", mfc="none")
         axes.set(title=_TITLES[name], xlabel="Epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         if name == "accuracy":

@@ -11,7 +11,7 @@ from tilegrad._graph.dtypes import Array
 
 @dataclass(frozen=True)
 class Score:
-    """The means over a pass through the data, or its beginning, and how long that took.
+    """The means over `samples` samples, and the time that they took.
 
     There is an `accuracy` for classes and an `rmse`, in the user's units, for values.
     """
@@ -30,9 +30,14 @@ class Score:
 
 @dataclass(frozen=True)
 class History:
-    """Each epoch's scores in training and on held-out data, and the last predictions for that."""
+    """Each epoch's scores in training and on held-out data.
+
+    `kept_epoch`, counted from 1, is the one whose weights training ends with, and `predictions`
+    are its labels for the held-out data.
+    """
 
     epochs: Sequence[tuple[Score, Score]]
+    kept_epoch: int
     predictions: Array
 
     def table(self) -> Array:
@@ -40,17 +45,18 @@ class History:
         return np.array([[[*vars(x).values()] for x in pair] for pair in self.epochs], np.float64)
 
     @staticmethod
-    def from_table(table: Array, predictions: Array) -> "History":
+    def from_table(table: Array, kept_epoch: int, predictions: Array) -> "History":
         def score(loss: float, accuracy: float, rmse: float, count: float, seconds: float) -> Score:
             if math.isnan(rmse):
                 return Score(loss, accuracy, None, int(count), seconds)
             return Score(loss, None, rmse, int(count), seconds)
 
-        return History([(score(*a), score(*b)) for a, b in table.tolist()], predictions)
+        return History([(score(*a), score(*b)) for a, b in table.tolist()], kept_epoch, predictions)
 
     @property
     def held_out(self) -> Score:
-        return self.epochs[-1][1]
+        """The kept epoch's score."""
+        return self.epochs[self.kept_epoch - 1][1]
 
     @property
     def samples_per_second(self) -> float:

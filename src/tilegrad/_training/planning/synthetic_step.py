@@ -8,6 +8,7 @@ from tilegrad import nn
 from tilegrad._errors import InputError
 from tilegrad._graph.ops import Shape
 from tilegrad._trace.compiled import Compiled
+from tilegrad._training.config import TrainingConfig
 from tilegrad._training.jobs.setup import Job, prepare
 from tilegrad._training.loop.recipe_trainer import RecipeTrainer
 from tilegrad._training.placement import Placement
@@ -80,5 +81,5 @@ class SyntheticStep:
         given = noise._encoding if isinstance(noise, Rows) else Preprocessing.measure(noise)
         recipe = own.adapted(self.size, batch_size=self.size, lr=1e-6)
         self.model.to(placement.device.name).train()
-        trainer = RecipeTrainer(self.model, noise, given, placement, recipe)
+        trainer = RecipeTrainer(TrainingConfig(self.model, noise, noise, given, recipe), placement)
         return trainer.step, next(trainer.feed.serve(trainer.batches(0, 1)))

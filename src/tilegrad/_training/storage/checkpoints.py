@@ -3,7 +3,7 @@
 import warnings
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import tilegrad as tg
 from tilegrad._errors import InputError
 from tilegrad._graph.dtypes import Array
 
-FORMAT = 1
+FORMAT = 2
 LATEST, PREVIOUS = NAMES = "checkpoint.safetensors", "checkpoint.previous.safetensors"
 STAGED = ".checkpoint.partial"
 
@@ -68,7 +68,19 @@ def drop_latest(folder: Path) -> None:
         (folder / PREVIOUS).replace(folder / LATEST)
 
 
-def _whole(path: Path) -> Checkpoint | None:
+def _from_format_1(old: Checkpoint) -> Checkpoint:
+    """A run of format 1 keeps its last epoch, and flips its images if it shifts them."""
+    augment = old.identity["--augment"]
+    choices = {**old.choices, "augment": augment, "flip": augment, "keep_last": True}
+    identity = {**old.identity, "--flip": augment, "--keep-last": True}
+    if progress := old.progress:
+        progress["predictions"] = progress.pop("guesses")
+        progress.update(kept_epoch=len(progress["epochs"]), best_weights=None)
+    return replace(old, choices=choices, identity=identity)
+
+
+def _read_intact(path: Path) -> Checkpoint | None:
+    """The checkpoint in a file, or None if the file is missing or damaged."""
     try:
         fields = dict(tg.load(path))
     except (ValueError, TypeError, FileNotFoundError):
@@ -76,20 +88,21 @@ def _whole(path: Path) -> Checkpoint | None:
     version, crc = fields.pop("format", None), fields.pop("crc32", None)
     if isinstance(version, int) and version > FORMAT:
         raise InputError(
-            f"{path} has format {version}, and this tilegrad reads format {FORMAT}; "
-            "upgrade tilegrad"
+            f"{path} has format {version}, and this tilegrad reads up to {FORMAT}; upgrade tilegrad"
         )
-    return Checkpoint(**fields) if crc == _checksum(fields) else None
+    if crc != _checksum(fields):
+        return None
+    return _from_format_1(Checkpoint(**fields)) if version == 1 else Checkpoint(**fields)
 
 
 def read(folder: Path) -> Checkpoint | None:
     """The newest that is whole, or None if the folder has none at all."""
     if not exists(folder):
         return None
-    if latest := _whole(folder / LATEST):
+    if latest := _read_intact(folder / LATEST):
         return latest
     damaged = [folder / name for name in NAMES if (folder / name).exists()]
-    if not (previous := _whole(folder / PREVIOUS)):
+    if not (previous := _read_intact(folder / PREVIOUS)):
         raise InputError(
             f"{damaged[0]} is damaged, and there is no earlier checkpoint to go back to; "
             "restore it, or start again with --overwrite in place of --resume"

@@ -9,17 +9,19 @@ SHIFT_DIVISOR = 8
 """An image moves by up to an eighth of its size: 4 pixels of 32."""
 
 
-def moved(pixels: Node, rows: Node, picks: Node) -> Node:
-    """These `rows` of the images: shifted, mirrored at their borders, and maybe flipped."""
+def moved(pixels: Node, rows: Node, picks: Node, *, shift: bool, flip: bool) -> Node:
+    """These `rows` of the images, shifted with mirrored borders, and half of them flipped."""
     count, height, width, channels = pixels.shape
     each = rows.size, 1, 1
-    down, across, flip = (
+    down, across, coin = (
         cast(reshape(shapes.narrow(picks, 1, 1 + die, 1), each), DType.float32) * (1 / FACES)
         for die in range(DICE)
     )
-    y = _shifted(shapes.iota((height, 1), 0), height, down)
-    x = _shifted(shapes.iota((width,), 0), width, across)
-    x = where(flip < 0.5, width - 1 - x, x)
+    y, x = shapes.iota((height, 1), 0), shapes.iota((width,), 0)
+    if shift:
+        y, x = _shifted(y, height, down), _shifted(x, width, across)
+    if flip:
+        x = where(coin < 0.5, width - 1 - x, x)
     table = reshape(pixels, (count * height * width, channels))
     return shapes.take(table, (reshape(rows, each) * height + y) * width + x)
 
