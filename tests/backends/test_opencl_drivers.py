@@ -18,13 +18,15 @@ from tilegrad._compiler.program import compile_request
 from tilegrad._diagnostics import families
 from tilegrad._diagnostics.choices import main_loop, products_of
 
-GPU, DEDICATED, GLOBAL = 4, 1, 2
+GPU, DEDICATED, GLOBAL, FMA = 4, 1, 2, 32
 
 
 def record(vendor, units, threads, local_kib, local_type=DEDICATED, allocation=1 << 30):
     return SimpleNamespace(
         type=GPU,
-        vendor_id=vendor,
+        vendor=vendor,
+        platform=SimpleNamespace(vendor=vendor),
+        single_fp_config=FMA,
         max_compute_units=units,
         max_work_group_size=threads,
         max_work_item_sizes=[threads] * 3,
@@ -35,12 +37,12 @@ def record(vendor, units, threads, local_kib, local_type=DEDICATED, allocation=1
 
 
 RECORDS = {
-    "amd": record(0x1002, 60, 256, 64, allocation=14 << 30),
-    "intel": record(0x8086, 512, 1024, 64, allocation=4 << 30),
-    "small intel": record(0x8086, 12, 256, 64),
-    "mali": record(0x13B5, 4, 384, 32, GLOBAL),
-    "adreno": record(0x5143, 2, 1024, 32, allocation=256 << 20),
-    "unknown": record(0x1234, 1, 48, 16),
+    "amd": record("Advanced Micro Devices, Inc.", 60, 256, 64, allocation=14 << 30),
+    "intel": record("Intel(R) Corporation", 512, 1024, 64, allocation=4 << 30),
+    "small intel": record("Intel", 12, 256, 64),
+    "mali": record("ARM", 4, 384, 32, GLOBAL),
+    "adreno": record("QUALCOMM", 2, 1024, 32, allocation=256 << 20),
+    "unknown": record("Farm Graphics", 1, 48, 16),
 }
 
 NOT_PORTABLE = "|".join(
@@ -68,7 +70,25 @@ def test_kernels_keep_within_what_a_device_reports(name, monkeypatch):
             assert step.kernel.local_bytes <= properties.local_mem_size
             assert 16 * len(step.kernel.buffers) <= 1024
             assert re.findall(NOT_PORTABLE, re.sub("//.*", "", step.source)) == []
+            assert name != "mali" or not re.search(r"\bfma\(", step.source)
     assert loops == {"direct" if name == "mali" else "simt"}
+
+
+def test_a_family_is_known_by_its_vendors_name():
+    def threads(vendor):
+        return machine_of(record(vendor, 4, 1024, 32)).threads
+
+    assert [threads(each) for each in ("ARM", "Arm", "Qualcomm", "Farm")] == [64, 64, 128, 256]
+    assert machine_of(RECORDS["intel"]).units == 32
+    for vendor in "NVIDIA Corporation", "AMD", "Advanced Micro Devices, Inc.":
+        assert machine_of(record(vendor, 4, 256, 32)).registers == 128
+
+
+def test_fma_is_used_only_where_the_hardware_has_it():
+    nvidia, mesa, without = (record(each, 4, 256, 32) for each in ("NVIDIA", "AMD", "Other"))
+    mesa.platform.vendor, without.single_fp_config = "Mesa/X.org", 0
+    found = [machine_of(each).has_fma for each in (nvidia, mesa, without, RECORDS["mali"])]
+    assert found == [True, False, False, False]
 
 
 def simulated(command, log, threads):

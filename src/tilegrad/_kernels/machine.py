@@ -15,6 +15,7 @@ class Machine:
     multipliers         float32 multiply-adds a cycle on one unit of a GPU
     pair_speedup        a CPU's bfloat16 dot product over its float32 multiply-add; 0 without one
     balance             how many float32 operations take as long as moving a byte of memory
+    has_fma             a fused multiply-add is one instruction, and is not emulated
     in_order            launches never overlap, and the host pays for each one
     saves_registers     its compiler cannot be told that a kernel may take all the registers
     emulated            a CPU behind an OpenCL driver. Those compile long kernels slowly, and
@@ -31,6 +32,7 @@ class Machine:
     pair_speedup: float = 0
     balance: float = 16
     fast_local_memory: bool = True
+    has_fma: bool = True
     in_order: bool = False
     saves_registers: bool = False
     emulated: bool = False

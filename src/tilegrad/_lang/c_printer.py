@@ -157,14 +157,18 @@ class CPrinter(ABC):
             chosen = statement.detail or [n % len(lanes) for n in range(result.lanes)]
             self.lanes[result] = [lanes[n] for n in chosen]
             return
-        if op == "convert":
-            template = f"({_TYPES[result.type]}){{0}}"
-        elif op == "reinterpret":
-            template = f"as_{_TYPES[result.type]}({{0}})"
-        else:
-            template = _TEMPLATES.get(op) or f"{{0}} {_INFIX[op]} {{1}}"
+        template = self.template(statement)
         by_lane = ([each[n % len(each)] for each in operands] for n in range(result.lanes))
         self.define(result, [template.format(*each) for each in by_lane])
+
+    def template(self, statement: ir.Compute) -> str:
+        """The expression for one lane, with {0}, {1} and so on for its operands."""
+        op, kind = statement.op, _TYPES[statement.result.type]
+        if op == "convert":
+            return f"({kind}){{0}}"
+        if op == "reinterpret":
+            return f"as_{kind}({{0}})"
+        return _TEMPLATES.get(op) or f"{{0}} {_INFIX[op]} {{1}}"
 
     def accesses(
         self, statement: ir.Load | ir.Store, lanes: int

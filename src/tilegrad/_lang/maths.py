@@ -14,6 +14,16 @@ _LN2_HEAD = 22713 / 32768  # So few bits that its products with exponents are ex
 _LN2_TAIL = math.log(2) - _LN2_HEAD
 
 
+def _exact_fma(a: Operand, b: Operand, c: Operand) -> Value:
+    """For a sum that cancels. Hardware without a fused instruction rounds a plain fma's product."""
+    return compute("fma", a, b, c, detail="exact")
+
+
+def _rough_quotient(a: Operand, b: Operand) -> Value:
+    """a / b, which may be a few units off in the last place where that is faster."""
+    return compute("div", a, b, detail="rough")
+
+
 def absolute(x: Value) -> Value:
     return compute("abs", x) if x.type is Type.F32 else where(x < 0, -x, x)
 
@@ -51,7 +61,7 @@ def floor_divide(a: Value, b: Value) -> Value:
     """Integers give 0 where the hardware would trap: for a divisor of zero."""
     if a.type is Type.F32:
         quotient = floor(a / b)
-        left = where(quotient.equals(0), a, fma(-quotient, b, a))
+        left = where(quotient.equals(0), a, _exact_fma(-quotient, b, a))
         result = where(left * b < 0, quotient - 1, quotient)  # Rounding may have lifted a / b.
         return where(absolute(a).equals(math.inf) & b.differs(0), math.nan, result)
     risky = b.equals(0) | b.equals(-1)
@@ -98,7 +108,7 @@ def _log_in_parts(x: Value) -> tuple[Value, Value]:
     bits = x.bits_as(Type.I32)
     exponent = (bits - 0x3F3504F3) >> 23  # The bits of sqrt(1/2).
     mantissa = (bits - exponent * (1 << 23)).bits_as(Type.F32)
-    ratio = (mantissa - 1) / (mantissa + 1)
+    ratio = _rough_quotient(mantissa - 1, mantissa + 1)
     series = ratio * _polynomial(ratio * ratio, [2 / n for n in range(1, 11, 2)])
     return exponent.to(Type.F32), series
 
@@ -131,7 +141,7 @@ def erf(x: Value) -> Value:
         2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(11)
     ]
     size = absolute(x)
-    t = 1 / fma(size, 0.3275911, 1)
+    t = _rough_quotient(1, fma(size, 0.3275911, 1))
     tail = _polynomial(t, [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
     far = 1 - tail * exp(-(x * x))
     return where(size < 1, x * _polynomial(x * x, terms), where(x < 0, -far, far))
@@ -143,7 +153,7 @@ def _sine(x: Value, quarter_turns: int) -> Value:
     rest, remaining = x, math.pi / 2
     for bits in 23, 46:
         part = round(remaining * 2**bits) / 2**bits
-        rest, remaining = fma(quarters, -part, rest), remaining - part
+        rest, remaining = _exact_fma(quarters, -part, rest), remaining - part
     square = rest * rest
     odd = rest * _polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in range(6)])
     even = _polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in range(6)])
@@ -166,7 +176,7 @@ def _positive_power(base: Value, exponent: Value) -> Value:
     rough = exponent * log(base)
     in_range, (twos, series) = absolute(rough) < 100, _log_in_parts(base)
     whole = floor(fma(where(in_range, rough, 0), 1 / math.log(2), 0.5))
-    rest = fma(exponent, series, fma(exponent, twos, -whole) * math.log(2))
+    rest = fma(exponent, series, _exact_fma(exponent, twos, -whole) * math.log(2))
     return where(in_range, _exp_from_parts(whole, rest), exp(rough))
 
 

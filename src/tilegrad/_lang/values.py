@@ -134,7 +134,7 @@ _COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": o
 _NEUTRAL = {"add": 0, "sub": 0, "or": 0, "xor": 0, "shl": 0, "shr": 0, "mul": 1}
 
 
-def compute(op: str, *given: Operand) -> Value:
+def compute(op: str, *given: Operand, detail: Any = None) -> Value:
     """The operation `op`. Python numbers take the type of the values beside them."""
     kind = next(each.type for each in given if isinstance(each, Value))
     operands = [literal(each, kind) for each in given]
@@ -151,7 +151,7 @@ def compute(op: str, *given: Operand) -> Value:
             return a
     lanes = max(each.lanes for each in operands)
     spread = tuple(each.spread(lanes) for each in operands)
-    return _pure(op, Type.BOOL if op in _COMPARISONS else kind, lanes, spread)
+    return _pure(op, Type.BOOL if op in _COMPARISONS else kind, lanes, spread, detail)
 
 
 def settled(condition: Condition) -> Condition:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad._backends.cuda.driver import SUCCESS, checked, cu
+from tilegrad._backends.cuda.driver import SUCCESS, checked, cu, is_pinned
 from tilegrad._backends.cuda.graph import CudaReplay, Function
 from tilegrad._backends.cuda.target import CudaTarget, nvrtc_version
 from tilegrad._backends.interface import Device, DeviceError, Replay, Step
@@ -78,8 +78,10 @@ class CudaDevice(Device):
         return int(self.stream)
 
     def upload(self, memory: int, data: np.ndarray[Any, Any]) -> None:
-        """The driver has taken a copy of pageable memory by the time this call returns."""
+        """The driver reads pageable memory during the call, but pinned memory in its own time."""
         checked(cu.cuMemcpyHtoDAsync(memory, data.ctypes.data, data.size, self.enter()))
+        if is_pinned(data.ctypes.data):
+            self.synchronize()
 
     def download(self, memory: int, data: np.ndarray[Any, Any]) -> None:
         checked(cu.cuMemcpyDtoHAsync(data.ctypes.data, memory, data.size, self.enter()))

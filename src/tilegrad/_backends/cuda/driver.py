@@ -21,6 +21,12 @@ def checked(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) > 1 else None
 
 
+def is_pinned(address: int) -> bool:
+    """Whether CUDA has allocated or registered this host memory. It knows nothing of the rest."""
+    memory_type = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+    return bool(cu.cuPointerGetAttribute(memory_type, address)[0] == SUCCESS)
+
+
 def encode(source: TiledMap | Im2colMap, address: int) -> bytes:
     """The 128 bytes that describe an operand, at its buffer's `address`, to the copy engine."""
     kind = cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16

@@ -21,14 +21,21 @@ nvrtc: Any = bindings
 
 
 class CudaTarget(Target):
-    """`capability` is as in sm_80. Without `warpgroups`, Hopper runs the kernels of sm_80."""
+    """`capability` is as in sm_80. Without `warpgroups`, Hopper runs the kernels of sm_80.
+
+    For a card that NVRTC does not know, kernels are compiled to PTX, which the driver finishes.
+    """
 
     def __init__(
         self, capability: int, units: int, shared_bytes: int, *, warpgroups: bool = True
     ) -> None:
-        self.architecture = f"sm_{capability}{'a' * (capability == 90)}"
-        self.tensor_cores = capability >= 80
-        self.warpgroups = warpgroups and capability == 90
+        known = max(each for each in nvrtc_capabilities() if each <= capability)
+        self.emits_ptx = known != capability
+        self.architecture = f"compute_{known}" if self.emits_ptx else f"sm_{known}"
+        if self.architecture == "sm_90":
+            self.architecture = "sm_90a"
+        self.tensor_cores = known >= 80
+        self.warpgroups = warpgroups and self.architecture == "sm_90a"
         super().__init__(
             Machine(
                 gpu=True, units=units, threads=256, local_bytes=shared_bytes, most_arguments=512
@@ -49,7 +56,7 @@ class CudaTarget(Target):
         return cache.cached(lambda: self.compile(source)[0], *key)
 
     def compile(self, source: str) -> tuple[bytes, str]:
-        """Machine code, and the report of registers and spills, which NVRTC's own cache drops."""
+        """Machine code or PTX, and the report of spills, which NVRTC's own cache drops."""
         options = [f"--gpu-architecture={self.architecture}", "--fmad=false"]
         options += ["--ptxas-options=-v", "--no-cache"]
         _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
@@ -63,8 +70,12 @@ class CudaTarget(Target):
             if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
                 errors = "\n".join(re.findall(r".*(?:error|fatal).*", report)[:5]) or report
                 raise DeviceError(f"NVRTC cannot compile for {self.architecture}:\n{errors}")
-            binary = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
-            nvrtc.nvrtcGetCUBIN(program, binary)
+            if self.emits_ptx:
+                binary = bytes(nvrtc.nvrtcGetPTXSize(program)[1])
+                nvrtc.nvrtcGetPTX(program, binary)
+            else:
+                binary = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
+                nvrtc.nvrtcGetCUBIN(program, binary)
             return binary, report
         finally:
             nvrtc.nvrtcDestroyProgram(program)
@@ -74,4 +85,9 @@ def nvrtc_version() -> tuple[int, ...]:
     try:
         return tuple(nvrtc.nvrtcVersion()[1:])
     except (RuntimeError, OSError) as error:
-        raise DeviceError("cuda needs NVRTC; run: pip install 'tilegrad[cuda]'") from error
+        raise DeviceError('cuda needs NVRTC; run: pip install "nvidia-cuda-nvrtc==13.*"') from error
+
+
+def nvrtc_capabilities() -> list[int]:
+    """The cards that NVRTC has machine code for, such as 80 for sm_80."""
+    return list(nvrtc.nvrtcGetSupportedArchs()[1])

@@ -1,11 +1,12 @@
 """What an OpenCL device is like, from the properties that it reports and from its maker."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from tilegrad._kernels.machine import Machine, power_of_two_below
 
-_GPU, _DEDICATED = 1 << 2, 1  # CL_DEVICE_TYPE_GPU and CL_LOCAL.
+_GPU, _DEDICATED, _FMA = 1 << 2, 1, 1 << 5  # CL_DEVICE_TYPE_GPU, CL_LOCAL and CL_FP_FMA.
 
 
 @dataclass(frozen=True)
@@ -17,16 +18,17 @@ class Family:
     registers: int = 64
     threads: int = 256
     balance: float = 24
+    emulates_fma: bool = False
 
 
 FAMILIES = {
-    0x10DE: Family(multipliers=128, registers=128, balance=16),  # NVIDIA
-    0x1002: Family(registers=128),  # AMD
-    0x8086: Family(units_per_core=16, multipliers=128),  # Intel counts execution units.
-    0x13B5: Family(multipliers=32, threads=64),  # Arm Mali turns large groups down.
-    0x5143: Family(multipliers=256, threads=128),  # Qualcomm Adreno
+    "nvidia": Family(multipliers=128, registers=128, balance=16),
+    "amd|advanced micro devices": Family(registers=128),
+    "intel": Family(units_per_core=16, multipliers=128),  # Intel counts execution units.
+    "arm": Family(multipliers=32, threads=64, emulates_fma=True),  # Mali turns large groups down.
+    "qualcomm": Family(multipliers=256, threads=128),
 }
-"""By PCI vendor number. Only NVIDIA's row has been measured."""
+"""By the vendor's name, since Arm's driver reports many numbers. Only NVIDIA's row is measured."""
 _EMULATOR = Family(multipliers=128, registers=32, balance=16)
 
 
@@ -34,13 +36,30 @@ def is_gpu(device: Any) -> bool:
     return bool(device.type & _GPU)
 
 
+def _family_of(device: Any) -> Family:
+    if not is_gpu(device):
+        return _EMULATOR
+    for names, family in FAMILIES.items():
+        if re.search(rf"\b({names})\b", device.vendor, re.IGNORECASE):
+            return family
+    return Family()
+
+
+def _has_fma(device: Any) -> bool:
+    """Mesa emulates it on many GPUs, and its `mad` is the fastest form on all of them."""
+    if _family_of(device).emulates_fma or "Mesa" in device.platform.vendor:
+        return False
+    return bool(device.single_fp_config & _FMA)
+
+
 def machine_of(device: Any) -> Machine:
-    family = FAMILIES.get(device.vendor_id, Family()) if is_gpu(device) else _EMULATOR
+    family = _family_of(device)
     threads = min(family.threads, device.max_work_group_size, device.max_work_item_sizes[0])
     return Machine(
         gpu=True,
         emulated=not is_gpu(device),
         fast_local_memory=device.local_mem_type == _DEDICATED or not is_gpu(device),
+        has_fma=_has_fma(device),
         in_order=True,
         saves_registers=True,
         units=max(1, device.max_compute_units // family.units_per_core),

@@ -4,7 +4,37 @@ from collections.abc import Iterator, Sequence
 
 from tilegrad._backends.interface import Places
 from tilegrad._lang.c_printer import ELEMENTS, CPrinter
-from tilegrad._lang.ir import Buffer, Kernel
+from tilegrad._lang.ir import Buffer, Compute, Kernel, Type
+
+_HARDWARE_FMA = """\
+float exact_fma(float a, float b, float c) { return fma(a, b, c); }
+"""
+_DEKKER_FMA = """\
+float exact_fma(float a, float b, float c) {
+  const float a_high = as_float(as_uint(a) & 0xfffff000u), a_low = a - a_high;
+  const float b_high = as_float(as_uint(b) & 0xfffff000u), b_low = b - b_high;
+  const float product = a * b, sum = product + c;
+  const float lost = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low;
+  return fabs(product) > 1e-30f && fabs(lost) < fabs(product) ? sum + lost : sum;
+}
+"""
+"""Halves of 12 bits multiply exactly, and give what the product's rounding has lost."""
+
+_REFINED = """\
+float refined(float x, float change) { return fabs(change) < fabs(x) ? x + change : x; }
+float refined_quotient(float a, float b) {
+  const float guess = a / b;
+  return refined(guess, exact_fma(-guess, b, a) / b);
+}
+float refined_sqrt(float x) {
+  const float guess = sqrt(x);
+  return refined(guess, 0.5f * exact_fma(-guess, guess, x) / guess);
+}
+"""
+"""OpenCL lets a quotient or a root be 3 units off in the last place, so 41 / 41 may be below 1.
+
+One Newton step makes every result exact that a float can hold. It skips 0, infinity and NaN.
+"""
 
 
 def by_slot(kernel: Kernel, places: Places) -> dict[int, list[Buffer]]:
@@ -20,6 +50,7 @@ class OpenClPrinter(CPrinter):
     Offsets count units of 256 bytes. Every memory object adds about 4% to the cost of a launch.
 
     A kernel that runs `in_slices` finds a slice's first group in the launch's global offset.
+    Without `has_fma` it uses `mad`, since an emulated `fma` takes minutes to compile.
     """
 
     barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
@@ -33,12 +64,14 @@ uint to_bfloat16(float x) {
 uint pack_bfloat16(float low, float high) { return to_bfloat16(low) | to_bfloat16(high) << 16; }
 """
 
-    def __init__(self, kernel: Kernel, places: Places, *, in_slices: bool) -> None:
+    def __init__(self, kernel: Kernel, places: Places, *, in_slices: bool, has_fma: bool) -> None:
         super().__init__(kernel)
+        self.has_fma = has_fma
         self.slots, self.in_slices = by_slot(kernel, places), in_slices
 
     def opening(self) -> Iterator[str]:
         kernel = self.kernel
+        yield (_HARDWARE_FMA if self.has_fma else _DEKKER_FMA) + _REFINED
         memories = {x: f"memory{n}" for n, each in enumerate(self.slots.values()) for x in each}
         parameters = [f"\n    __global uint4* {name}" for name in dict.fromkeys(memories.values())]
         parameters += [f"\n    uint {self.names[buffer]}_offset" for buffer in kernel.buffers]
@@ -56,6 +89,18 @@ uint pack_bfloat16(float low, float high) { return to_bfloat16(low) | to_bfloat1
                 yield f"  {pointer} restrict {name} = ({pointer})({start});"
             else:
                 yield f"  {pointer} {name} = ({pointer})(scratch + {buffer.local_at // 16});"
+
+    def template(self, statement: Compute) -> str:
+        match statement.op, statement.detail:
+            case "fma", "exact":
+                return "exact_fma({0}, {1}, {2})"
+            case "fma", None if not self.has_fma:
+                return "mad({0}, {1}, {2})"
+            case "div", None if statement.result.type is Type.F32:
+                return "refined_quotient({0}, {1})"
+            case "sqrt", None:
+                return "refined_sqrt({0})"
+        return super().template(statement)
 
     def pointer(self, buffer: Buffer, element: str) -> str:
         if buffer.local_at is not None:

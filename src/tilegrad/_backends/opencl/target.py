@@ -24,7 +24,8 @@ class OpenClTarget(Target):
         return direct.plans(product, self.machine)
 
     def source(self, kernel: tl.Kernel, places: Places) -> str:
-        return OpenClPrinter(kernel, places, in_slices=len(self.slices(kernel)) > 1).source()
+        in_slices, has_fma = len(self.slices(kernel)) > 1, self.machine.has_fma
+        return OpenClPrinter(kernel, places, in_slices=in_slices, has_fma=has_fma).source()
 
     def slices(self, kernel: tl.Kernel) -> list[range]:
         """The groups of each launch that runs the kernel."""
