@@ -8,7 +8,7 @@ import pytest
 
 from tilegrad._backends import registry
 from tilegrad._backends.interface import DeviceError
-from tilegrad._compiler import saved
+from tilegrad._compiler import program_cache
 
 DEVICES = os.environ.get("TILEGRAD_TEST_DEVICES", "cpu,opencl,cuda").replace(",", " ").split()
 MARKERS = {
@@ -59,7 +59,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True, scope="session")
 def _generate_every_program():
     """Tests patch the compiler, which the key of a saved program cannot see."""
-    with mock.patch.object(saved, "cached", lambda make, *_: make()):
+    with mock.patch.object(program_cache, "cached", lambda make, *_: make()):
         yield
 
 

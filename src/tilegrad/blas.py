@@ -3,21 +3,21 @@
 They take slices of larger matrices, and return new tensors instead of overwriting an argument.
 """
 
-from tilegrad._graph import layers, shapes
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import (
     Node,
     Operand,
-    apply,
     cast,
     constant,
+    custom_vjp,
     detach,
     reshape,
     result_type,
     where,
     widen,
-    with_derivative,
 )
+from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._tensor.core import read, result
 from tilegrad._tensor.tensor import Tensor
@@ -77,9 +77,9 @@ def gemm(
 ) -> Tensor:
     """alpha * a @ b + beta * c, with `a` or `b` transposed if asked. Beta 0 ignores c's values."""
     left, right = _floats(a, "a", 2), _floats(b, "b", 2)
-    left = shapes.transposed(left) if trans_a else left
-    right = shapes.transposed(right) if trans_b else right
-    product = layers.matmul(left, right, effects.precision())
+    left = ops.transposed(left) if trans_a else left
+    right = ops.transposed(right) if trans_b else right
+    product = ops.matmul(left, right, effects.precision())
     return result(cast(_combined(alpha, product, beta, c, "c"), product.dtype), a, b, c)
 
 
@@ -101,7 +101,7 @@ def gemv(
         )
     # Each element is used once, so this is a reduction at the speed of memory, not a product.
     along = reshape(widen(vector), (vector.size, 1) if trans else (1, vector.size))
-    sums = reshape(shapes.reduce("sum", widen(matrix) * along, [axis]), (matrix.shape[1 - axis],))
+    sums = reshape(ops.reduce("sum", widen(matrix) * along, [axis]), (matrix.shape[1 - axis],))
     total = _combined(alpha, sums, beta, y, "y")
     return result(cast(total, result_type(matrix, vector)), a, x, y)
 
@@ -110,7 +110,7 @@ def dot(x: Tensor, y: Tensor) -> Tensor:
     """The sum of x * y, in float32."""
     first, second = _floats(x, "x", 1), _floats(y, "y", 1)
     _check_alike(first, second, "x and y")
-    return result(shapes.total(widen(first) * widen(second)), x, y)
+    return result(ops.total(widen(first) * widen(second)), x, y)
 
 
 def axpy(alpha: float | Tensor, x: Tensor, y: Tensor) -> Tensor:
@@ -133,10 +133,10 @@ def nrm2(x: Tensor) -> Tensor:
     values = widen(detach(source))
     # One pass sums the squares at three scales, and the sum in the middle tells which to trust.
     small, plain, large = (
-        apply("sqrt", shapes.total((scaled := values * 2.0**power) * scaled)) * 2.0**-power
+        apply("sqrt", ops.total((scaled := values * 2.0**power) * scaled)) * 2.0**-power
         for power in (90, 0, -90)
     )
     norm = where(plain < 2.0**-40, small, where(plain > 2.0**60, large, plain))
     return result(
-        with_derivative(norm, [source], lambda g: [where(norm > 0, values / norm * g, 0)]), x
+        custom_vjp(norm, [source], lambda g, y, v: [where(y > 0, widen(v) / y * g, 0)]), x
     )

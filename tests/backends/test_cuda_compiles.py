@@ -13,8 +13,8 @@ import tilegrad.nn.functional as F
 from tests.engine.test_plans import tile_of
 from tilegrad import optim
 from tilegrad._backends import registry
-from tilegrad._compiler.program import compile_request, fuse
-from tilegrad._diagnostics import families
+from tilegrad._compiler.program import compile_graph, fuse
+from tilegrad._diagnostics import self_test
 from tilegrad._diagnostics.choices import choosing, main_loop
 from tilegrad._graph import ops
 from tilegrad._kernels.matmul import simt
@@ -131,11 +131,13 @@ def test_every_tile_compiles_cleanly(card, loop, tile, kind):
 def test_every_other_family_compiles(card, monkeypatch):
     device, target = registry.device("cpu"), CudaTarget(*CARDS[card])
     monkeypatch.setattr(device, "target", target)
-    others = [each for each in families.families(device) if each.split or not each.loop]
+    others = [each for each in self_test.families(device) if each.split or not each.loop]
     kernels = []
     for family in {each.build: each for each in others}.values():
-        request, _ = families.request_for(family.build(families.Graph(device, family.precision, 0)))
-        kernels += [step.kernel for step in compile_request(request, target).steps]
+        request, _ = self_test.frozen_graph(
+            family.build(self_test.Graph(device, family.precision, 0))
+        )
+        kernels += [step.kernel for step in compile_graph(request, target).steps]
     assert len(kernels) > len(others)
     assert [fault for kernel in kernels for fault in faults(kernel, target)] == []
 

@@ -20,7 +20,7 @@ from tests.engine.test_sparse import SPARSE
 from tilegrad._backends.cpu import jit, pool
 from tilegrad._backends.cpu.device import CpuDevice, CpuTarget
 from tilegrad._backends.interface import Replay
-from tilegrad._compiler import rewrite
+from tilegrad._compiler.rules import convolution
 from tilegrad._graph import reference
 from tilegrad._kernels.machine import round_up
 
@@ -182,8 +182,10 @@ def test_backward_passes_that_skip_zeros_match_the_reference(name, neon):
     [(3, 4), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(3, 2), (5, 2), (5, 4)])],
 )
 def test_winograd_is_good_to_five_digits(taps, side, neon, monkeypatch):
-    monkeypatch.setattr(rewrite, "choose_tile", lambda _, op, __: side * (op.groups == 1) or None)
-    monkeypatch.setattr(rewrite, "winograd", restated := mock.Mock(wraps=rewrite.winograd))
+    monkeypatch.setattr(
+        convolution, "choose_tile", lambda _, op, __: side * (op.groups == 1) or None
+    )
+    monkeypatch.setattr(convolution, "winograd", restated := mock.Mock(wraps=convolution.winograd))
     sizes = (3, 16, 11, 14), (12, 16, taps, taps)
     graph = harness.Graph(functools.partial(table.conv, *sizes, {"padding": 1}, table.F32))
     expected = reference.evaluate(graph.outputs, graph.given)

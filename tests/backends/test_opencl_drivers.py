@@ -14,8 +14,8 @@ import tilegrad as tg
 from tilegrad._backends import registry
 from tilegrad._backends.opencl.hardware import machine_of
 from tilegrad._backends.opencl.target import OpenClTarget
-from tilegrad._compiler.program import compile_request
-from tilegrad._diagnostics import families
+from tilegrad._compiler.program import compile_graph
+from tilegrad._diagnostics import self_test
 from tilegrad._diagnostics.choices import main_loop, products_of
 
 GPU, DEDICATED, GLOBAL, FMA = 4, 1, 2, 32
@@ -62,10 +62,12 @@ def test_kernels_keep_within_what_a_device_reports(name, monkeypatch):
     assert target.machine.largest_allocation <= min(properties.max_mem_alloc_size, 2**32 - 1)
     monkeypatch.setattr(device, "target", target)
     loops = set()
-    for family in families.families(device):
-        request, _ = families.request_for(family.build(families.Graph(device, family.precision, 0)))
+    for family in self_test.families(device):
+        request, _ = self_test.frozen_graph(
+            family.build(self_test.Graph(device, family.precision, 0))
+        )
         loops |= {main_loop(target.plan_product(each)) for each in products_of(request, target)}
-        for step in compile_request(request, target).steps:
+        for step in compile_graph(request, target).steps:
             assert step.kernel.threads <= (64 if name == "mali" else properties.max_work_group_size)
             assert step.kernel.local_bytes <= properties.local_mem_size
             assert 16 * len(step.kernel.buffers) <= 1024

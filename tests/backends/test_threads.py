@@ -14,7 +14,7 @@ from tilegrad import nn, optim
 from tilegrad._backends import registry
 from tilegrad._backends.cpu import jit
 from tilegrad._backends.cpu.device import CpuTarget
-from tilegrad._compiler import rewrite
+from tilegrad._compiler.rules import convolution
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def test_winograd_sparse_passes_and_split_sums_have_the_same_bits_on_any_threads
         return plans[-1]
 
     plans = []
-    monkeypatch.setattr(rewrite, "choose_tile", choose_tile)
+    monkeypatch.setattr(convolution, "choose_tile", choose_tile)
     monkeypatch.setattr(cpu.target, "plan_product", plan_product)
     model = nn.Sequential(
         *(nn.Conv2d(4, 16, 1), nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()),

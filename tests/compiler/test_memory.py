@@ -15,7 +15,7 @@ from tests.engine.harness import dirty_memory
 from tilegrad import nn, optim
 from tilegrad._backends import registry
 from tilegrad._cli import main
-from tilegrad._compiler import fitting, memory
+from tilegrad._compiler.schedule import fitting, memory
 
 RANDOM = np.random.default_rng(0)
 BATCH = RANDOM.standard_normal((16, 8, 16, 16), np.float32), RANDOM.integers(0, 8, 16)

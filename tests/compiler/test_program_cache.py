@@ -10,22 +10,22 @@ import tilegrad as tg
 from tests.backends.test_process import entries, run
 from tilegrad import nn
 from tilegrad._backends import cache, registry
-from tilegrad._compiler import saved
+from tilegrad._compiler import program_cache
 
 TRAINING = """
 import hashlib, os, sys
 import tilegrad as tg
 from tilegrad import nn
-from tilegrad._compiler import saved
+from tilegrad._compiler import program_cache
 
 if "WARM" in os.environ:
-    compile_small = saved.compile_request
+    compile_small = program_cache.compile_graph
 
-    def compile_request(request, target):
-        assert len(request.entries) < saved.FEWEST_ENTRIES
+    def compile_graph(request, target):
+        assert len(request.nodes) < program_cache.FEWEST_NODES
         return compile_small(request, target)
 
-    saved.compile_request = compile_request
+    program_cache.compile_graph = compile_graph
 
 tg.manual_seed(0)
 model = nn.ModuleList([nn.Conv2d(64, 64, 3, padding=1), nn.GRU(64, 8)]).to(sys.argv[1])
@@ -48,9 +48,11 @@ X = np.linspace(-2, 2, 6, dtype=np.float32).reshape(3, 1, 2)
 def compiles(tmp_path, monkeypatch):
     """Every program is saved, in an empty cache. The mock counts those that were generated."""
     monkeypatch.setenv("TILEGRAD_CACHE", str(tmp_path))
-    monkeypatch.setattr(saved, "cached", cache.cached)
-    monkeypatch.setattr(saved, "FEWEST_ENTRIES", 0)
-    monkeypatch.setattr(saved, "compile_request", made := mock.Mock(wraps=saved.compile_request))
+    monkeypatch.setattr(program_cache, "cached", cache.cached)
+    monkeypatch.setattr(program_cache, "FEWEST_NODES", 0)
+    monkeypatch.setattr(
+        program_cache, "compile_graph", made := mock.Mock(wraps=program_cache.compile_graph)
+    )
     return made
 
 
@@ -75,7 +77,7 @@ def test_a_program_is_generated_again_if_anything_behind_it_changes(compiles, mo
     assert not generated()
     target = registry.device("cpu").target
     if change == "code":
-        monkeypatch.setattr(saved, "_CODE", "of another version")
+        monkeypatch.setattr(program_cache, "_CODE", "of another version")
     elif change == "machine":
         monkeypatch.setattr(target, "machine", replace(target.machine, units=999))
     elif change == "tuned":
@@ -94,6 +96,6 @@ def test_recurrent_cells_of_one_shape_do_not_share_a_program(compiles):
 def test_an_edit_to_any_source_file_changes_the_key(tmp_path):
     (tmp_path / "inner").mkdir()
     (source := tmp_path / "inner" / "kernel.py").write_text("TILE = 4")
-    before = saved._digest(tmp_path)
+    before = program_cache._digest(tmp_path)
     source.write_text("TILE = 8")
-    assert saved._digest(tmp_path) != before
+    assert program_cache._digest(tmp_path) != before

@@ -10,8 +10,8 @@ from tests.engine import harness
 from tests.engine.table import CASES
 from tilegrad._backends import registry, tunings
 from tilegrad._backends.cpu.matmul import CpuPlan
-from tilegrad._compiler.request import make_request
-from tilegrad._diagnostics import contest, families, tune
+from tilegrad._compiler.frozen import freeze
+from tilegrad._diagnostics import autotune, self_test, tune
 from tilegrad._kernels.matmul.epilogue import FusedEpilogue
 
 TUNE = "tune", "mlp", "--device", "cpu", "--batch-size", "8"
@@ -28,7 +28,7 @@ def cpu(tmp_path, monkeypatch):
     device, path = registry.device("cpu"), tunings.path
     monkeypatch.setattr(tunings, "path", lambda each: tmp_path / "tuned" / path(each).name)
     monkeypatch.setattr(device.target, "tuned", {})
-    monkeypatch.setattr(contest, "SECONDS", 0)
+    monkeypatch.setattr(autotune, "SECONDS", 0)
     monkeypatch.setattr(tune, "ROUND_SECONDS", 0)
     return device
 
@@ -41,7 +41,7 @@ def last_is_fastest(monkeypatch, gain, step_seconds):
     def times(self, replays):
         return dict.fromkeys(replays, 1.0) | dict.fromkeys(list(replays)[-1:], 1 - gain)
 
-    monkeypatch.setattr(contest.Contest, "_times", times)
+    monkeypatch.setattr(autotune.Autotuner, "_times", times)
     monkeypatch.setattr(tune, "_compare", lambda steps: step_seconds[: len(steps)])
 
 
@@ -79,7 +79,7 @@ def test_wrong_results_and_exceptions_are_reported_and_the_rest_go_on(run, monke
     def broken(graph):
         raise RuntimeError("the driver is unwell")
 
-    monkeypatch.setattr(families, "_gather", broken)
+    monkeypatch.setattr(self_test, "_gather", broken)
     spoil(monkeypatch, lambda plan, product: product.name.startswith("matmul") and plan.splits > 1)
     outcome = run("check", "--device", "cpu")
     failed = [line for line in outcome.out.splitlines() if "FAILED" in line]
@@ -104,7 +104,7 @@ def test_mistakes_get_one_message(run, cpu):
 def test_tuning_times_several_plans_and_the_whole_step(run, cpu):
     found = run(*TUNE, "--data", "data", "--json").json
     assert min(found["before"], found["after"]) > 0
-    assert max(len(each["seconds"]) for each in found["products"]) == contest.CANDIDATES
+    assert max(len(each["seconds"]) for each in found["products"]) == autotune.CANDIDATES
     assert all(each["chosen"] in each["seconds"] for each in found["products"])
     assert not any(each["wrong"] for each in found["products"])
     assert len(tunings.load(cpu)) == found["stored"]
@@ -152,7 +152,7 @@ def test_a_wrong_plan_is_reported_and_never_chosen(run, cpu, monkeypatch):
 
 def contests_of(name, device):
     outputs = harness._on_device(CASES[name].graph(), device)
-    request, _ = make_request(outputs, [], lambda data: data.order)
+    request, _ = freeze(outputs, [], lambda data: data.order)
     return list(tune.contests(request, device, lambda _: None).values())
 
 
@@ -162,8 +162,8 @@ def contests_of(name, device):
 )
 def test_the_sampled_reference_agrees_with_right_kernels(name, device, monkeypatch):
     """Through groups, padding, dilation, phases and transposed operands."""
-    monkeypatch.setattr(contest, "SECONDS", 0)
-    monkeypatch.setattr(contest.shortlist, "__defaults__", (1,))
+    monkeypatch.setattr(autotune, "SECONDS", 0)
+    monkeypatch.setattr(autotune.shortlist, "__defaults__", (1,))
     outcomes = [each.run() for each in contests_of(name, registry.device(device))]
     assert len(outcomes) >= 3
     assert all(list(each.seconds) == [each.default] and not each.wrong for each in outcomes)

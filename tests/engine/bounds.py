@@ -12,7 +12,8 @@ import numpy as np
 
 from tilegrad._graph import ops, reference
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, ancestry
+from tilegrad._graph.node import Node, toposort
+from tilegrad._graph.precision import FLOAT32
 
 ROUNDING, SMALLEST, LARGEST = 2.0**-24, 2.0**-126, float(np.finfo(np.float32).max)
 
@@ -25,11 +26,26 @@ _ROUNDINGS |= dict.fromkeys(["expm1", "log1p", "tanh", "pow"], 12)
 def evaluate(outputs, given):
     """Each output's reference value and bound."""
     known = {n: (reference.held_as(x, n.dtype), np.zeros(n.shape)) for n, x in given.items()}
-    for node in ancestry(outputs, lambda node: () if node in given else node.inputs):
-        if node not in given:
+    _extend(known, outputs)
+    return [known[node] for node in outputs]
+
+
+def _extend(known, outputs):
+    """A whole operation has the bounds of its decomposition."""
+    for node in toposort(outputs, lambda node: () if node in known else node.inputs):
+        if node in known:
+            continue
+        if isinstance(node.op, ops.Output):
+            known[node] = known[node.inputs[0]][node.op.index]
+        elif not isinstance(node.op, ops.Composite):
             with np.errstate(all="ignore"):
                 known[node] = _step(node, [known[each] for each in node.inputs])
-    return [known[node] for node in outputs]
+        elif isinstance(parts := node.op.decompose(node), Node):
+            _extend(known, [parts])
+            known[node] = known[parts]
+        else:
+            _extend(known, parts)
+            known[node] = [known[each] for each in parts]
 
 
 def _step(node, inputs):
@@ -81,14 +97,14 @@ def _error(node, value, values, errors):
             return _unrounded(node, errors, ops.Patches(window, ops.Constant("0")))
         case ops.Take():
             return _unrounded(node, [errors[0], values[1]], node.op)
-        case ops.Reduce(kind, axes):
+        case ops.Reduce(axes, kind=kind):
             return _reduction(kind, axes, value, values[0], errors[0])
         case ops.Fold() | ops.ScatterAdd():
             x, *indices = values
             count = x.shape[-1] if isinstance(node.op, ops.Fold) else len(x)
             own = _summing(count, _unrounded(node, [abs(x), *indices], node.op), x)
             return own + _unrounded(node, [errors[0], *indices], node.op)
-        case ops.ReduceRuns() | ops.Scan():
+        case ops.SegmentReduce() | ops.Scan():
             is_exact = all(np.array_equal(x, x.round()) for x in (value, *values))
             assert is_exact and not any(map(np.any, errors)), "only small integers are bounded"
             return 0
@@ -148,8 +164,10 @@ def _reduction(kind, axes, value, x, error):
 
 def _contraction(node, values, errors):
     op = node.op
-    (a, of_a), (b, of_b) = (_held(x, e, op.precision) for x, e in zip(values, errors, strict=True))
-    fields = {**vars(op), "precision": DType.float32}
+    (a, of_a), (b, of_b) = (
+        _held(x, e, op.precision.operands) for x, e in zip(values, errors, strict=True)
+    )
+    fields = {**vars(op), "precision": FLOAT32}
 
     def product(left, right):
         return _unrounded(node, [left, right], type(op)(**fields))
@@ -161,7 +179,7 @@ def _contraction(node, values, errors):
     else:
         count = b.size // max(node.shape[1], 1)
     # Tensor cores truncate their sums, so their errors do not cancel.
-    count = count + (count / 8) ** 2 if op.precision is DType.bfloat16 else count
+    count = count + (count / 8) ** 2 if op.precision.is_mixed else count
     error = _summing(count, product(abs(a), abs(b)), a, b)
     if of_a.any() or of_b.any():
         error = error + product(abs(a) + of_a, of_b) + product(of_a, abs(b))

@@ -7,11 +7,11 @@ import numpy as np
 
 from tests.engine import bounds
 from tilegrad._backends import registry
-from tilegrad._compiler.layout import CHANNELS_LAST
-from tilegrad._compiler.request import cell_order, make_request
+from tilegrad._compiler.frozen import freeze, state_order
+from tilegrad._compiler.layouts import CHANNELS_LAST
 from tilegrad._graph import dtypes, gradients, ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, ancestry
+from tilegrad._graph.node import Node, toposort
 from tilegrad._runtime import effects
 from tilegrad._runtime.executable import Executable
 from tilegrad._runtime.storage import Storage, leaf
@@ -53,7 +53,7 @@ class Graph:
 
     def variable(self, values, dtype=DType.float32, order=None):
         node = self.fixed(values, dtype, order)
-        return Node(ops.Variable(None), (node,), node.shape, dtype)
+        return Node(ops.RequiresGrad(None), (node,), node.shape, dtype)
 
     def new(self, *shape, dtype=DType.float32, order=None):
         return self.variable(self._draw(shape), dtype, order)
@@ -64,7 +64,7 @@ class Graph:
 
     def weights(self, *shape):
         """Laid out as parameters are."""
-        return self.new(*shape, order=cell_order(len(shape)))
+        return self.new(*shape, order=state_order(len(shape)))
 
     def between(self, low, high, *shape):
         return self.variable(self.random.uniform(low, high, shape))
@@ -94,7 +94,7 @@ def dirty_memory(device):
 def _on_device(graph, device):
     """A copy of the graph's outputs, whose inputs have data."""
     made = {x: leaf(Storage.of(array, device, graph.orders[x])) for x, array in graph.given.items()}
-    for node in ancestry(graph.outputs):
+    for node in toposort(graph.outputs):
         if node not in made:
             made[node] = Node(node.op, [made[x] for x in node.inputs], node.shape, node.dtype)
     return [made[each] for each in graph.outputs]
@@ -104,7 +104,7 @@ def run(graph, device, *, winograd=False):
     """The outputs, from one program. `device` is a device or its name."""
     device = registry.device(device) if isinstance(device, str) else device
     with dirty_memory(device):
-        request, inputs = make_request(_on_device(graph, device), [], lambda data: data.order)
+        request, inputs = freeze(_on_device(graph, device), [], lambda data: data.order)
         executable = Executable(request._replace(winograd=winograd), device)
         return [each.download() for each in executable.run_once(inputs)]
 
@@ -113,8 +113,11 @@ def run_unfused(graph, name):
     """The outputs, from a program for each operation that computes something."""
     device = registry.device(name)
     outputs = _on_device(graph, device)
-    for node in ancestry(outputs):
-        if node in outputs or isinstance(node.op, ops.Elementwise | ops.Contraction | ops.Reduce):
+    for node in toposort(outputs):
+        computes = ops.Elementwise | ops.Contraction | ops.Reduce | ops.Composite | ops.Output
+        if not isinstance(node.op, ops.MultiOutput) and (
+            node in outputs or isinstance(node.op, computes)
+        ):
             effects.compute([node], device)
     return [each.data.download() for each in outputs]
 

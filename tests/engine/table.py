@@ -9,11 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from tests.engine.harness import Graph
-from tilegrad._graph import layers, ops, recurrent, runs, shapes
+from tilegrad._graph import gradients, ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, apply, cast, constant, detach, expand, reshape, where
+from tilegrad._graph.node import Node, cast, constant, detach, expand, reshape, where
+from tilegrad._graph.ops import apply
+from tilegrad._graph.precision import BFLOAT16, FLOAT32
 
-F32, BF16 = DType.float32, DType.bfloat16
+F32, BF16 = FLOAT32, BFLOAT16
 NAN, INF = math.nan, math.inf
 SPECIAL = [NAN, INF, -INF, 0.0, -0.0, 1, -1, 2, -3, 0.5, -0.5, 1e-20, -1e-20, 100, -100]
 UNARY = ["neg", "abs", "relu", "floor", "exp", "expm1", "tanh", "sigmoid", "erf", "sin", "cos"]
@@ -50,7 +52,7 @@ def slide(x, size, stride=1, padding=0, dilation=1, ceil_mode=False):
         each if isinstance(each, tuple) else (each, each)
         for each in (size, stride, padding, dilation)
     )
-    return layers.slide(x.shape[2:], size, stride, padding, padding, dilation, ceil_mode=ceil_mode)
+    return ops.slide(x.shape[2:], size, stride, padding, padding, dilation, ceil_mode=ceil_mode)
 
 
 # Elementwise functions
@@ -116,7 +118,7 @@ def integers(g):
 def truth_values(g):
     a, b = g.integers(0, 2, 4, 16, dtype=DType.bool), g.integers(0, 2, 16, dtype=DType.bool)
     names = ["and", "or", "xor", "add", "mul", "maximum", "minimum", "lt", "ne"]
-    return [*(apply(name, a, b) for name in names), where(a, b, False), shapes.total(a)]
+    return [*(apply(name, a, b) for name in names), where(a, b, False), ops.total(a)]
 
 
 @case(smooth=False)
@@ -124,12 +126,12 @@ def casts(g):
     values = g.random.uniform(0, 255, 24) * (np.arange(24) % 5 > 0)
     halfway = g.fixed([1 + 2**-8, 1 + 3 * 2**-8, NAN, INF, -0.0, 3.4e38, -2.7, 2**-120])
     results = [cast(g.fixed(values, a), b) for a, b in itertools.permutations(DType, 2)]
-    return [*results, cast(halfway, BF16), cast(g.fixed(-values), DType.int64)]
+    return [*results, cast(halfway, DType.bfloat16), cast(g.fixed(-values), DType.int64)]
 
 
 @case(smooth=False)
 def bfloat16_chain(g):
-    a, b = g.new(9, 16, dtype=BF16), g.new(16, dtype=BF16)
+    a, b = g.new(9, 16, dtype=DType.bfloat16), g.new(16, dtype=DType.bfloat16)
     return [apply("tanh", a * b + 0.3) - a / 3, where(a > 0, a, 0.1) * b]
 
 
@@ -139,13 +141,13 @@ def bfloat16_chain(g):
 @case(whole=True)
 def views(g):
     x = g.new(4, 6, 5)
-    turned = shapes.permute(x, (2, 0, 1))
+    turned = ops.permute(x, (2, 0, 1))
     return [
         turned,
         reshape(turned, (3, 40)),
-        shapes.strided(x, (3, 1, 4), (-1, 2, -2), (4, 3, 2)),
-        expand(shapes.narrow(x, 1, 2, 1), (2, 4, 3, 5)),
-        reshape(g.images(2, 8, 3, 3), (2, 72)) + shapes.iota((2, 72), 1),
+        ops.strided(x, (3, 1, 4), (-1, 2, -2), (4, 3, 2)),
+        expand(ops.narrow(x, 1, 2, 1), (2, 4, 3, 5)),
+        reshape(g.images(2, 8, 3, 3), (2, 72)) + ops.iota((2, 72), 1),
     ]
 
 
@@ -153,19 +155,19 @@ def views(g):
 def pad_and_concat(g):
     x, y = g.images(2, 4, 3, 5), g.images(2, 12, 3, 5)
     return [
-        shapes.pad(x, (0, 1, 2, 0), (2, 7, 6, 5), fill=-7),
-        shapes.pad(x, (0, 0, 1, 9), (2, 4, 7, 11), steps=(1, 1, 2, -2)),
-        shapes.concat([x, y, x], 1),
-        shapes.concat([x, constant(3, (2, 4, 3, 1)), g.new(2, 4, 3, 0)], 3),
+        ops.pad(x, (0, 1, 2, 0), (2, 7, 6, 5), fill=-7),
+        ops.pad(x, (0, 0, 1, 9), (2, 4, 7, 11), steps=(1, 1, 2, -2)),
+        ops.concat([x, y, x], 1),
+        ops.concat([x, constant(3, (2, 4, 3, 1)), g.new(2, 4, 3, 0)], 3),
     ]
 
 
 @case(whole=True)
 def take(g):
     return [
-        shapes.take(g.new(11, 8), g.integers(0, 11, 5, 9)),
-        shapes.take(g.new(300, 3), g.integers(0, 256, 700, dtype=DType.uint8)),
-        shapes.take(g.new(4), g.fixed([0, 3, 3, -1, 4, 2**40, -(2**40)], DType.int64)),
+        ops.take(g.new(11, 8), g.integers(0, 11, 5, 9)),
+        ops.take(g.new(300, 3), g.integers(0, 256, 700, dtype=DType.uint8)),
+        ops.take(g.new(4), g.fixed([0, 3, 3, -1, 4, 2**40, -(2**40)], DType.int64)),
     ]
 
 
@@ -174,16 +176,16 @@ def patches_and_fold(g):
     x = g.images(2, 4, 7, 9)
     window = slide(x, (2, 3), (2, 1), (1, 2), (1, 2))
     return [
-        shapes.patches(x, window, 5),
-        shapes.fold(g.new(2, 3, *window.positions, 6), window, (7, 9)),
+        ops.patches(x, window, 5),
+        ops.fold(g.new(2, 3, *window.positions, 6), window, (7, 9)),
     ]
 
 
 @case()
 def random_numbers(g):
     state = g.fixed([-123456789, 2**31 - 2], DType.int32)
-    uniform = Node(ops.Random(3, False), (state,), (2, 8, 5, 3), F32)
-    normal = Node(ops.Random(0, True), (state,), (1001,), F32)
+    uniform = Node(ops.Random(3, False), (state,), (2, 8, 5, 3), DType.float32)
+    normal = Node(ops.Random(0, True), (state,), (1001,), DType.float32)
     return [uniform, normal, where(uniform < 0.3, 0, g.images(2, 8, 5, 3))]
 
 
@@ -192,8 +194,8 @@ def random_numbers(g):
 
 def _reductions(shape, axes, order, g):
     x = g.variable(g.random.normal(0.5, size=shape), order=order)
-    results = [shapes.reduce(kind, x, axes) for kind in ("sum", "max", "mean", "variance")]
-    return [*results, shapes.reduce("argmax", x, axes)] if len(axes) == 1 else results
+    results = [ops.reduce(kind, x, axes) for kind in ("sum", "max", "mean", "variance")]
+    return [*results, ops.reduce("argmax", x, axes)] if len(axes) == 1 else results
 
 
 for name, arguments in {
@@ -216,63 +218,124 @@ def largest_with_ties_and_nan(g):
         rows = g.random.integers(-2, 3, (4, length)).astype(float)
         rows[1], rows[2, [length // 2, -1]], rows[3, -2:] = -INF, NAN, INF
         x = g.fixed(rows if axis else rows.T)
-        results += [shapes.reduce(kind, x, [axis]) for kind in ("max", "argmax", "sum", "mean")]
+        results += [ops.reduce(kind, x, [axis]) for kind in ("max", "argmax", "sum", "mean")]
     return results
 
 
 @case(whole=True, smooth=False)
 def largest_shares_its_gradient(g):
-    return shapes.reduce("max", g.new(5, 90), [1])
+    return ops.reduce("max", g.new(5, 90), [1])
 
 
 @case()
 def variance_about_a_large_mean(g):
     inputs = [g.fixed(1e4 + g.random.normal(size=(rows, 8))) for rows in (20, 30_000)]
-    return [moment for x in inputs for moment in layers.moments(x, [0])]
+    return [moment for x in inputs for moment in ops.moments(x, [0])]
 
 
 @case()
 def reduce_integers(g):
     x, small = g.integers(-(2**40), 2**40, 3, 700), g.integers(0, 256, 900, 5, dtype=DType.uint8)
     pairs = itertools.product(("sum", "max", "argmax"), ((x, 1), (small, 0)))
-    return [shapes.reduce(kind, values, [axis]) for kind, (values, axis) in pairs]
+    return [ops.reduce(kind, values, [axis]) for kind, (values, axis) in pairs]
 
 
 @case()
 def softmax(g):
     x = g.variable(g.random.normal(size=(9, 130)) * 3 + 200)
-    return [layers.log_softmax(x, 1), layers.softmax(x, 0)]
+    return [ops.log_softmax(x, 1), ops.softmax(x, 0)]
 
 
 @case()
 def pooling(g):
     x = g.images(2, 8, 9, 11)
     return [
-        layers.max_pool(x, slide(x, 2, 2)),
-        layers.max_pool(x, slide(x, (3, 2), (2, 1), 1, (1, 2), ceil_mode=True)),
-        layers.max_pool(apply("relu", x), slide(x, 3, 2, 1)),
-        layers.sum_pool(x, slide(x, 3, 2, 1)),
+        ops.max_pool(x, slide(x, 2, 2)),
+        ops.max_pool(x, slide(x, (3, 2), (2, 1), 1, (1, 2), ceil_mode=True)),
+        ops.max_pool(apply("relu", x), slide(x, 3, 2, 1)),
+        ops.avg_pool(x, slide(x, 3, 2, 1), 9),
     ]
 
 
-# Runs of rows
+@case()
+def cross_entropy(g):
+    rows, pixels = g.new(9, 130), g.images(2, 5, 4, 6)
+    return [
+        ops.cross_entropy(rows, g.integers(0, 130, 9, 1), 1),
+        ops.cross_entropy(pixels, g.integers(0, 5, 2, 1, 4, 6), 1),
+    ]
 
 
-def _runs(g):
+@case()
+def largest_with_place(g):
+    return ops.largest_with_place(g.new(7, 45), [1])
+
+
+@case()
+def activations(g):
+    x, settings = g.between(-7, 7, 5, 48), {"clamp": (-1, 2), "softplus": (2, 9)}
+    settings |= {"elu": (0.7,), "leaky_relu": (0.1,)}
+    return [ops.activation(name, x, *settings.get(name, ())) for name in ops.FORMULAS]
+
+
+@case(whole=True)
+def embedding(g):
+    return ops.embedding(g.new(11, 8), g.integers(0, 11, 5, 9))
+
+
+@case()
+def layer_norm(g):
+    return ops.norm(g.new(3, 7, 40), [2], g.between(0.5, 2, 40), g.new(40), 1e-5)
+
+
+@case()
+def group_norm(g):
+    weight, bias = (ops.per_channel(g.between(0.5, 2, 12), 4) for _ in range(2))
+    return ops.norm(g.images(2, 12, 5, 7), [2, 3], weight, bias, 1e-5, group=4)
+
+
+@case()
+def batch_norm_inference(g):
+    vectors = (ops.per_channel(g.between(0.5, 2, 12), 4) for _ in range(4))
+    return ops.batch_norm_inference(g.images(2, 12, 5, 7), *vectors, 1e-5)
+
+
+@case()
+def attention(g):
+    q, k, v = g.new(2, 4, 9, 16), g.new(2, 2, 13, 16), g.new(2, 2, 13, 24)
+    keep = g.fixed(2.0 * g.random.integers(0, 2, (2, 4, 9, 13)))
+    return [
+        ops.scaled_attention(q, k, v, F32, scale=0.25, causal=True),
+        ops.scaled_attention(q, k, v, F32, scale=0.25, bias=g.new(4, 9, 13), keep=keep),
+    ]
+
+
+@case()
+def second_derivative_of_pooling(g):
+    x = g.images(2, 4, 7, 9)
+    y = ops.max_pool(x, slide(x, 3, 2, 1))
+    return gradients.backward(y, g.images(*y.shape), create_graph=True)[x]
+
+
+# Segments of rows
+
+
+def _segments(g):
     """Of 17 rows. One is empty, and there is filler between and after them."""
-    return runs.Runs(g.fixed([0, 3, 5, 9], DType.int32), g.fixed([3, 0, 4, 1], DType.int32), 17)
+    return ops.Segments(g.fixed([0, 3, 5, 9], DType.int32), g.fixed([3, 0, 4, 1], DType.int32), 17)
 
 
 @case(whole=True, smooth=False)
-def reduce_runs(g):
-    x, sequences = g.new(17, 21), _runs(g)
-    return [runs.total(x, sequences), runs.largest(x, sequences)]
+def reduce_segments(g):
+    x, sequences = g.new(17, 21), _segments(g)
+    gapped, _ = ops.spaced(x, sequences, 3, 2, (1, 1))
+    return [ops.segment_sum(x, sequences), ops.segment_max(x, sequences), gapped]
 
 
 @case(whole=True, smooth=False)
 def scan(g):
     operands = g.new(17, 3), g.new(3, 3), g.new(3), g.new(4, 1, 3)
-    return recurrent.recur(recurrent.RELU, *operands, _runs(g), reverse=True)[1:]
+    return ops.recur(ops.RELU_CELL, *operands, _segments(g), reverse=True)
 
 
 # Matrix products
@@ -280,10 +343,10 @@ def scan(g):
 
 def matmul(left, right, flips, precision, g):
     a, b = (
-        shapes.transposed(g.new(*shape[:-2], shape[-1], shape[-2])) if flip else g.new(*shape)
+        ops.transposed(g.new(*shape[:-2], shape[-1], shape[-2])) if flip else g.new(*shape)
         for shape, flip in ((left, "a" in flips), (right, "b" in flips))
     )
-    return layers.matmul(a, b, precision)
+    return ops.matmul(a, b, precision)
 
 
 PRODUCTS = {
@@ -306,14 +369,14 @@ for name in "odd", "linear", "batched":
 
 @case()
 def dense_layer_keeps_float32_digits(g):
-    y = layers.matmul(g.new(33, 40), shapes.transposed(g.new(24, 40)), F32)
-    return apply("relu", layers.add_bias(y, g.new(24)))
+    y = ops.matmul(g.new(33, 40), ops.transposed(g.new(24, 40)), F32)
+    return apply("relu", ops.add_bias(y, g.new(24)))
 
 
 @case(smooth=False)
 def dense_layer_rounds_to_bfloat16(g):
-    y = layers.matmul(g.new(64, 64), shapes.transposed(g.new(64, 64)), BF16)
-    return apply("relu", layers.add_bias(y, g.new(64)))
+    y = ops.matmul(g.new(64, 64), ops.transposed(g.new(64, 64)), BF16)
+    return apply("relu", ops.add_bias(y, g.new(64)))
 
 
 # Convolutions
@@ -323,7 +386,7 @@ def conv(images, filters, geometry, precision, g):
     """The number of groups follows from the two shapes."""
     x, weight = g.images(*images), g.weights(*filters)
     window = slide(x, filters[2:], **geometry)
-    return layers.conv(x, weight, window, images[1] // filters[1], precision)
+    return ops.conv(x, weight, window, images[1] // filters[1], precision)
 
 
 CONVOLUTIONS = {
@@ -357,44 +420,44 @@ for name, arguments in (CONVOLUTIONS | WIDE_CONVOLUTIONS).items():
         ):
             build = functools.partial(conv, *arguments, precision)
             smooth = precision is F32 and not large
-            CASES[f"conv_{name}_{precision.value}"] = Case(build, True, smooth, large)
+            CASES[f"conv_{name}_{precision.name}"] = Case(build, True, smooth, large)
 
 
 @case()
 def conv_of_plain_layouts_with_bias(g):
     x = g.new(2, 3, 8, 9)
-    y = layers.conv(x, g.new(10, 3, 3, 3), slide(x, 3, 1, 1), 1, F32)
-    return apply("relu", layers.add_bias(y, layers.per_channel(g.new(10), 4)))
+    y = ops.conv(x, g.new(10, 3, 3, 3), slide(x, 3, 1, 1), 1, F32)
+    return apply("relu", ops.add_bias(y, ops.per_channel(g.new(10), 4)))
 
 
 @case(whole=True)
 def conv_transpose(g):
-    window = layers.slide((10, 9), (3, 3), (2, 2), (1, 1), (1, 1), (1, 1))
+    window = ops.slide((10, 9), (3, 3), (2, 2), (1, 1), (1, 1), (1, 1))
     x = g.images(2, 6, *window.positions)
-    return layers.conv_transpose(x, g.weights(6, 2, 3, 3), window, (10, 9), 2, F32)
+    return ops.conv_transpose(x, g.weights(6, 2, 3, 3), window, (10, 9), 2, F32)
 
 
 def residual_block(images, precision, g):
     """Convolution, batch norm, a residual sum, ReLU and pooling, with the running statistics."""
     channels = images[1]
-    x = g.images(*images, dtype=precision)
-    y = layers.conv(x, g.weights(channels, channels, 3, 3), slide(x, 3, 1, 1), 1, precision)
-    mean, variance = layers.moments(y, (0, 2, 3))
-    weight, bias = (layers.per_channel(g.between(0.5, 1.5, channels), 4) for _ in range(2))
-    shortcut = g.variable(g.random.normal(size=images), precision, (0, 2, 3, 1))
-    z = apply("relu", layers.normalise(y, mean, variance, weight, bias, 1e-5) + shortcut)
-    return [layers.max_pool(z, slide(z, 2, 2)), detach(mean), detach(variance)]
+    x = g.images(*images, dtype=precision.operands)
+    y = ops.conv(x, g.weights(channels, channels, 3, 3), slide(x, 3, 1, 1), 1, precision)
+    weight, bias = (ops.per_channel(g.between(0.5, 1.5, channels), 4) for _ in range(2))
+    shortcut = g.variable(g.random.normal(size=images), precision.operands, (0, 2, 3, 1))
+    normed, mean, variance = ops.norm(y, (0, 2, 3), weight, bias, 1e-5)
+    z = apply("relu", normed + shortcut)
+    return [ops.max_pool(z, slide(z, 2, 2)), detach(mean), detach(variance)]
 
 
 def pooled_block(channels, pool, precision, g):
     """With pooling straight after batch norm, the backward sums run over the winners alone."""
-    x = g.images(4, 8, 11, 10, dtype=precision)
-    y = layers.conv(x, g.weights(channels, 8, 3, 3), slide(x, 3, 1, 1), 1, precision)
-    weight, bias = (layers.per_channel(g.between(-2, 2, channels), 4) for _ in range(2))
-    noise = g.fixed(g.random.normal(size=y.shape), precision, (0, 2, 3, 1))  # Breaks ties.
+    x = g.images(4, 8, 11, 10, dtype=precision.operands)
+    y = ops.conv(x, g.weights(channels, 8, 3, 3), slide(x, 3, 1, 1), 1, precision)
+    weight, bias = (ops.per_channel(g.between(-2, 2, channels), 4) for _ in range(2))
+    noise = g.fixed(g.random.normal(size=y.shape), precision.operands, (0, 2, 3, 1))  # Breaks ties.
     y = y + noise
-    z = apply("relu", layers.normalise(y, *layers.moments(y, (0, 2, 3)), weight, bias, 1e-5))
-    return layers.max_pool(z, slide(z, *pool))
+    z = apply("relu", ops.norm(y, (0, 2, 3), weight, bias, 1e-5)[0])
+    return ops.max_pool(z, slide(z, *pool))
 
 
 CASES["pooled_block"] = Case(functools.partial(pooled_block, 6, (3, 2, 1), F32), whole=True)
@@ -404,4 +467,4 @@ CASES["pooled_block_bfloat16"] = Case(
 CASES["block"] = Case(functools.partial(residual_block, (3, 6, 7, 6), F32), whole=True)
 for images, precision in ((6, 64, 18, 19), F32), ((6, 64, 18, 19), BF16), ((32, 128, 8, 8), BF16):
     build = functools.partial(residual_block, images, precision)
-    CASES[f"block_{images[1]}_{precision.value}"] = Case(build, True, smooth=False, large=True)
+    CASES[f"block_{images[1]}_{precision.name}"] = Case(build, True, smooth=False, large=True)

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 import tilegrad as tg
 from tests.engine import harness, table
 from tests.engine.table import BF16, F32, slide
-from tilegrad._graph import layers, shapes
-from tilegrad._graph.node import apply, cast, reshape, where, widen
+from tilegrad._graph import ops
+from tilegrad._graph.node import cast, reshape, where, widen
+from tilegrad._graph.ops import apply
 
 SOME_OR_MANY = pytest.mark.parametrize(
     "examples",
@@ -83,7 +84,7 @@ def convolutions(draw):
 def _pools(images, size, geometry, order, g):
     x = g.new(*images, order=order)
     window = slide(x, size, **geometry)
-    return [layers.max_pool(x, window), layers.sum_pool(x, window)]
+    return [ops.max_pool(x, window), ops.avg_pool(x, window, 1)]
 
 
 @st.composite
@@ -101,19 +102,19 @@ def _like(x, other, g):
 
 
 def _normalised(x, other, axis, g):
-    mean, variance = layers.moments(x, [each for each in range(4) if each != axis])
-    return layers.normalise(x, mean, variance, g.new(*mean.shape), g.new(*mean.shape), 0.1)
+    _, shape = ops.reduced_shape(x, axes := [each for each in range(4) if each != axis])
+    return ops.norm(x, axes, g.new(*shape), g.new(*shape), 0.1)[0]
 
 
 def _sliced(x, other, axis, g):
     starts, steps, shape = [0] * 4, [1] * 4, list(x.shape)
     starts[axis], steps[axis], shape[axis] = shape[axis] - 1, -2, (shape[axis] + 1) // 2
-    return shapes.strided(x, starts, steps, shape)
+    return ops.strided(x, starts, steps, shape)
 
 
 def _padded(x, other, axis, g):
     starts = [int(each == axis) for each in range(4)]
-    return shapes.pad(x, starts, [size + 3 * at for size, at in zip(x.shape, starts, strict=True)])
+    return ops.pad(x, starts, [size + 3 * at for size, at in zip(x.shape, starts, strict=True)])
 
 
 def _merged(x, other, axis, g):
@@ -123,11 +124,11 @@ def _merged(x, other, axis, g):
 def _convolved(x, other, axis, g):
     size = 1 + axis // 2 * 2
     window = slide(x, size, 1 + axis % 2, size // 2)
-    return layers.conv(x, g.weights(8, x.shape[1], size, size), window, 1, F32)
+    return ops.conv(x, g.weights(8, x.shape[1], size, size), window, 1, F32)
 
 
 def _reduced(kind, x, other, axis, g):
-    return shapes.reduce(kind, x, [axis] if kind == "max" else {axis, 2, 3})
+    return ops.reduce(kind, x, [axis] if kind == "max" else {axis, 2, 3})
 
 
 # Each takes a value, an earlier one, an axis and the graph. All values have four axes.
@@ -137,19 +138,19 @@ STEPS = {
     "where": lambda x, other, axis, g: where(_like(x, other, g) > 0.25, x, -0.5),
     "relu": lambda x, other, axis, g: apply("relu", x),
     "tanh": lambda x, other, axis, g: apply("tanh", x),
-    "round": lambda x, other, axis, g: widen(cast(x, BF16)),
-    "permute": lambda x, other, axis, g: shapes.permute(x, [(a + axis + 1) % 4 for a in range(4)]),
-    "concat": lambda x, other, axis, g: shapes.concat(
+    "round": lambda x, other, axis, g: widen(cast(x, BF16.operands)),
+    "permute": lambda x, other, axis, g: ops.permute(x, [(a + axis + 1) % 4 for a in range(4)]),
+    "concat": lambda x, other, axis, g: ops.concat(
         [x, other if other.shape == x.shape else -x], axis
     ),
-    "take": lambda x, other, axis, g: shapes.take(x, g.integers(0, x.shape[0], axis + 1)),
-    "softmax": lambda x, other, axis, g: layers.softmax(x, axis),
-    "matmul": lambda x, other, axis, g: layers.matmul(x, g.new(x.shape[3], 1 + 5 * axis), F32),
+    "take": lambda x, other, axis, g: ops.take(x, g.integers(0, x.shape[0], axis + 1)),
+    "softmax": lambda x, other, axis, g: ops.softmax(x, axis),
+    "matmul": lambda x, other, axis, g: ops.matmul(x, g.new(x.shape[3], 1 + 5 * axis), F32),
     "gram": lambda x, other, axis, g: (
-        layers.matmul(x, shapes.transposed(x), F32) if x.shape[2] < 50 else x
+        ops.matmul(x, ops.transposed(x), F32) if x.shape[2] < 50 else x
     ),
-    "pool": lambda x, other, axis, g: layers.max_pool(x, slide(x, 2 + axis % 2, 2, 1)),
-    "centre": lambda x, other, axis, g: x - shapes.reduce("mean", x, [axis]),
+    "pool": lambda x, other, axis, g: ops.max_pool(x, slide(x, 2 + axis % 2, 2, 1)),
+    "centre": lambda x, other, axis, g: x - ops.reduce("mean", x, [axis]),
     **{kind: functools.partial(_reduced, kind) for kind in ("sum", "max", "variance")},
     **{f.__name__[1:]: f for f in (_normalised, _sliced, _padded, _merged, _convolved)},
 }

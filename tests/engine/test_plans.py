@@ -13,9 +13,9 @@ from tests.engine.table import BF16, CASES, F32
 from tilegrad import nn
 from tilegrad._backends import registry
 from tilegrad._backends.interface import DeviceError, TooLarge
-from tilegrad._compiler import convolutions, rewrite
+from tilegrad._compiler.rules import convolution
 from tilegrad._diagnostics.choices import main_loop
-from tilegrad._graph import layers
+from tilegrad._graph import ops
 from tilegrad._graph.node import detach
 from tilegrad._kernels.matmul import direct, simt
 
@@ -51,7 +51,7 @@ def check_on(device, graph, suits, *, split):
 
 def with_moments(images, filters, precision, g):
     y = table.conv(images, filters, {"padding": 1}, precision, g)
-    return [y, *map(detach, layers.moments(y, (0, 2, 3)))]
+    return [y, *map(detach, ops.moments(y, (0, 2, 3)))]
 
 
 def forward_and_weight_gradient():
@@ -157,8 +157,8 @@ def test_a_driver_that_turns_down_one_thread_is_an_error(opencl, monkeypatch):
 @pytest.mark.slow
 def test_a_stem_by_blocks_of_pixels_is_right_on_a_gpu_kernel(opencl, monkeypatch):
     monkeypatch.setattr(opencl.target, "tensor_cores", True)
-    restated = mock.Mock(wraps=convolutions.space_to_depth)
-    monkeypatch.setattr(rewrite, "space_to_depth", restated)
+    restated = mock.Mock(wraps=convolution.space_to_depth)
+    monkeypatch.setattr(convolution, "space_to_depth", restated)
     graph = CASES["conv_odd_stem_bfloat16"].graph()
     graph.outputs = [each for each in graph.outputs if each.shape != (2, 2, 14, 17)]
     harness.check(graph, opencl)
@@ -167,7 +167,7 @@ def test_a_stem_by_blocks_of_pixels_is_right_on_a_gpu_kernel(opencl, monkeypatch
 
 def test_compiling_without_winograd_keeps_convolution_direct(monkeypatch):
     """Direct sums of small integers are exact, and Winograd's are not."""
-    monkeypatch.setattr(rewrite, "choose_tile", lambda node, op, _: 4 * (op.window.taps == 9))
+    monkeypatch.setattr(convolution, "choose_tile", lambda node, op, _: 4 * (op.window.taps == 9))
     random, layer = np.random.default_rng(0), nn.Conv2d(8, 8, 3, bias=False)
     layer.load_state_dict({"weight": random.integers(-2, 3, (8, 8, 3, 3)).astype(np.float32)})
     x = random.integers(-2, 3, (2, 8, 9, 7)).astype(np.float32)

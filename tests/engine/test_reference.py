@@ -3,16 +3,22 @@
 import numpy as np
 import pytest
 
-from tests.engine import table
+from tests.engine import bounds, table
 from tests.engine.harness import Graph
 from tests.engine.table import CASES, F32, slide
-from tilegrad._graph import layers, ops, philox, reference, shapes
-from tilegrad._graph.node import ancestry, apply, expand, reshape, where
+from tilegrad._compiler.table import RULES, rule_for
+from tilegrad._graph import gradients, ops, reference
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import Node, expand, reshape, toposort, where
+from tilegrad._graph.ops import apply
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.smooth])
 def test_gradients_match_finite_differences(name):
-    graph, step = CASES[name].graph(), 1e-6
+    assert_gradients_match_finite_differences(CASES[name].graph())
+
+
+def assert_gradients_match_finite_differences(graph, step=1e-6):
     for result, found in graph.gradients.items():
         for x, gradient in found.items():
             direction = graph.random.normal(size=x.shape)
@@ -27,13 +33,56 @@ def test_gradients_match_finite_differences(name):
 
 
 def test_the_table_holds_every_operation():
-    used = {node.op for case in CASES.values() for node in ancestry(case.graph().outputs)}
-    kinds = {x for x in vars(ops).values() if isinstance(x, type) and issubclass(x, ops.Op)}
-    never_traced = {ops.Arrange, ops.After, ops.Released}
-    between_ranks = {ops.Outgoing, ops.Send, ops.Receive}
-    final = {kind for kind in kinds if not kind.__subclasses__()} - never_traced - between_ranks
-    assert final <= {type(op) for op in used}
-    assert {ops.Elementwise(name) for name in reference._FUNCTIONS} <= used
+    nodes = [node for case in CASES.values() for node in toposort(case.graph().outputs)]
+    for node in nodes:
+        if isinstance(node.op, ops.Composite):
+            parts = node.op.decompose(node)
+            nodes += _new_nodes(node, parts)
+    used = {node.op for node in nodes}
+    final = {kind for kind in _operations() if not kind.__subclasses__()}
+    by_compiler = {ops.After, ops.AllReduceBuffer, ops.AllReduceStart, ops.AllReduceWait}
+    assert final - by_compiler - {ops.Released, ops.CustomVjp} <= {type(op) for op in used}
+    assert set(ops.FUNCTIONS.values()) <= used
+
+
+def _new_nodes(node, parts):
+    found = toposort([parts] if isinstance(parts, Node) else parts)
+    return sorted(set(found) - set(toposort([node])), key=lambda each: each.serial)
+
+
+def _operations():
+    return {x for x in vars(ops).values() if isinstance(x, type) and issubclass(x, ops.Op)}
+
+
+def test_the_compiler_has_a_rule_for_every_operation_and_no_default():
+    final = {kind for kind in _operations() if not kind.__subclasses__()}
+    assert {kind for kind in final if not issubclass(kind, ops.Alias | ops.Released)} <= set(RULES)
+    with pytest.raises(NotImplementedError, match="no rule for Released"):
+        rule_for(Node(ops.Released(), (), (), DType.float32))
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.smooth])
+def test_a_whole_operation_agrees_with_its_decomposition(name):
+    graph = CASES[name].graph()
+    whole = reference.evaluate(graph.outputs, graph.given)
+    for value, (decomposed, _) in zip(
+        whole, bounds.evaluate(graph.outputs, graph.given), strict=True
+    ):
+        np.testing.assert_allclose(value, decomposed, rtol=1e-9, atol=1e-9)
+
+
+SECOND = "softmax", "cross_entropy", "activations", "layer_norm", "group_norm", "attention"
+
+
+@pytest.mark.parametrize("name", [*SECOND, "block", "pooling", "reduce_short", "matmul_odd"])
+def test_second_derivatives_match_finite_differences(name):
+    def first_derivatives(g):
+        made = CASES[name].build(g)
+        results = [y for y in ([made] if isinstance(made, Node) else made) if y.tracked]
+        found = (gradients.backward(y, g.new(*y.shape), create_graph=True) for y in results)
+        return [part for each in found for part in each.values()]
+
+    assert_gradients_match_finite_differences(Graph(first_derivatives))
 
 
 def test_philox_gives_the_known_answers_of_random123():
@@ -42,7 +91,7 @@ def test_philox_gives_the_known_answers_of_random123():
         (0xFFFFFFFF, (0xFFFFFFFF, 0xFFFFFFFF), (0x2C3F628B, 0xAB4FD7AD)),
         (0x13198A2E, (0x243F6A88, 0x85A308D3), (0xDD7CE038, 0xF62A4C12)),
     ]:
-        assert tuple(map(int, philox.words(key, *counter))) == words
+        assert tuple(map(int, ops.philox(key, *counter))) == words
 
 
 def assert_like_pytorch(build, function):
@@ -99,11 +148,11 @@ def test_convolution_matches_pytorch(name):
 def _views(g):
     x = g.new(4, 6)
     return [
-        reshape(shapes.permute(x, (1, 0)), (3, 8)),
-        shapes.strided(x, (3, 1), (-1, 2), (4, 3)),
-        shapes.pad(x, (1, 0), (7, 6), fill=2),
-        shapes.concat([x, expand(shapes.narrow(x, 1, 2, 1), (4, 3))], 1),
-        shapes.take(x, g.integers(0, 4, 3, 5)),
+        reshape(ops.permute(x, (1, 0)), (3, 8)),
+        ops.strided(x, (3, 1), (-1, 2), (4, 3)),
+        ops.pad(x, (1, 0), (7, 6), fill=2),
+        ops.concat([x, expand(ops.narrow(x, 1, 2, 1), (4, 3))], 1),
+        ops.take(x, g.integers(0, 4, 3, 5)),
         where(x > 0, x, -2 * x),
     ]
 
@@ -123,7 +172,7 @@ def _their_views(torch, x, indices):
 
 def _reductions(g):
     x = g.variable(g.random.integers(0, 4, (5, 9, 3)))
-    return [shapes.reduce(kind, x, [1]) for kind in ("sum", "max", "argmax", "mean", "variance")]
+    return [ops.reduce(kind, x, [1]) for kind in ("sum", "max", "argmax", "mean", "variance")]
 
 
 def _their_reductions(torch, x):
@@ -136,14 +185,14 @@ def _their_pooling(torch, x):
         torch.max_pool2d(x, 2),
         torch.max_pool2d(x, (3, 2), (2, 1), 1, (1, 2), ceil_mode=True),
         torch.max_pool2d(x.relu(), 3, 2, 1),
-        torch.nn.functional.avg_pool2d(x, 3, 2, 1, divisor_override=1),
+        torch.nn.functional.avg_pool2d(x, 3, 2, 1),
     ]
 
 
 def _unfold(g):
     x = g.new(2, 3, 6, 7)
-    seen = shapes.patches(x, slide(x, (2, 3), (2, 1), 1, (1, 2)))
-    return reshape(shapes.permute(seen, (0, 1, 4, 2, 3)), (2, 18, 20))
+    seen = ops.patches(x, slide(x, (2, 3), (2, 1), 1, (1, 2)))
+    return reshape(ops.permute(seen, (0, 1, 4, 2, 3)), (2, 18, 20))
 
 
 def _their_block(torch, x, filters, weight, bias, shortcut):
@@ -160,7 +209,7 @@ PAIRS = {
     "unfold": (_unfold, lambda t, x: t.nn.functional.unfold(x, (2, 3), (1, 2), 1, (2, 1))),
     "softmax": (table.softmax, lambda t, x: [x.log_softmax(1), x.softmax(0)]),
     "matmul": (
-        lambda g: layers.matmul(g.new(3, 1, 4, 5), g.new(2, 5, 6), F32),
+        lambda g: ops.matmul(g.new(3, 1, 4, 5), g.new(2, 5, 6), F32),
         lambda t, a, b: a @ b,
     ),
     "transpose": (
@@ -179,7 +228,7 @@ def test_layers_match_pytorch(name):
 def test_bfloat16_rounds_operands_and_results_but_not_sums():
     def build(g):
         a, b = g.fixed([[1 + 2**-9, 2**-8, 2**-8]]), g.fixed([[1], [1], [1]])
-        return [shapes.matmul(a, b, table.BF16, F32), shapes.matmul(a, b, F32, table.BF16)]
+        return [ops.bmm(a, b, table.BF16, DType.float32), ops.bmm(a, b, F32, DType.bfloat16)]
 
     graph = Graph(build)
     assert [x.item() for x in reference.evaluate(graph.outputs, graph.given)] == [1 + 2**-7] * 2

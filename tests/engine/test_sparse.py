@@ -12,30 +12,30 @@ from tests.engine.table import BF16, F32, Case
 from tilegrad._backends import registry
 from tilegrad._backends.cpu import jit
 from tilegrad._backends.cpu.device import CpuTarget
-from tilegrad._graph import layers, shapes
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import apply
+from tilegrad._graph.ops import apply
 
 # Convolutions behind a maximum. Small integers make the sums exact, and many of the maxima tied.
 
 
 def pooled(images, filters, geometry, pool, g, *, relu=True, precision=F32):
     y = table.conv(images, filters, geometry, precision, g)
-    y = layers.add_bias(y, layers.per_channel(g.new(filters[0]), 4))
+    y = ops.add_bias(y, ops.per_channel(g.new(filters[0]), 4))
     y = apply("relu", y) if relu else y
-    return layers.max_pool(y, table.slide(y, *pool))
+    return ops.max_pool(y, table.slide(y, *pool))
 
 
 def largest(images, filters, geometry, g, *, relu=False):
     y = table.conv(images, filters, geometry, F32, g)
-    return shapes.reduce("max", apply("relu", y) if relu else y, (2, 3))
+    return ops.reduce("max", apply("relu", y) if relu else y, (2, 3))
 
 
 def tied_everywhere(g, length=18):
     """The gradient has no zeros at all, so the lists of terms are as long as they can be."""
     x = g.variable(np.ones((2, 48, 1, length)), order=(0, 2, 3, 1))
-    y = layers.conv(x, g.weights(8, 48, 1, 3), table.slide(x, (1, 3)), 1, F32)
-    return shapes.reduce("max", y, (2, 3))
+    y = ops.conv(x, g.weights(8, 48, 1, 3), table.slide(x, (1, 3)), 1, F32)
+    return ops.reduce("max", y, (2, 3))
 
 
 def _case(build, *arguments, **options):
@@ -146,6 +146,6 @@ def test_an_embedding_gradient_sums_every_use_of_each_row(name, device):
     shape, tokens = LOOKUPS[name]
 
     def look_up(g):
-        return shapes.take(g.new(*shape), g.fixed(tokens(g.random), DType.int64))
+        return ops.take(g.new(*shape), g.fixed(tokens(g.random), DType.int64))
 
     harness.check(harness.Graph(look_up, whole=True), device)

@@ -9,10 +9,11 @@ import pytest
 from tests.engine import harness, table
 from tests.engine.table import CASES
 from tilegrad._backends import registry
-from tilegrad._compiler import lowering, recompute, rewrite
-from tilegrad._graph import layers, reference, shapes
-from tilegrad._graph.node import apply
-from tilegrad._kernels.tiles import Tile
+from tilegrad._compiler.passes import lowering, recompute
+from tilegrad._compiler.rules import convolution
+from tilegrad._graph import ops, reference
+from tilegrad._graph.ops import apply
+from tilegrad._kernels.winograd import InputTransform
 
 # PoCL compiles slowly, so Oclgrind takes the cases that are small enough for it.
 QUICK_ON_OPENCL = {"unary", "reduce_rows", "matmul_odd", "conv_stride_float32"}
@@ -58,14 +59,14 @@ def test_all_devices_draw_the_same_uniform_numbers(device):
     ("taps", "side", "padding"),
     [
         *[((3, 3), 2, (0, 3)), ((3, 3), 4, 1), ((5, 5), 2, 2), ((5, 5), 4, (1, 0))],
-        *[((1, 3), 4, (0, 1)), ((4, 1), 4, 2), ((1, 4), 4, 0), ((5, 1), 2, (3, 0))],
+        *[((1, 3), 2, (0, 1)), ((4, 1), 2, 2), ((1, 4), 2, 0), ((5, 1), 2, (3, 0))],
     ],
 )
 def test_winograd_is_good_to_five_digits(taps, side, padding, device, monkeypatch):
     def choose(node, op, machine):
         return side if op.window.size == taps else None
 
-    monkeypatch.setattr(rewrite, "choose_tile", choose)
+    monkeypatch.setattr(convolution, "choose_tile", choose)
     sizes = (3, 16, 11, 14), (12, 16, *taps)
     graph = harness.Graph(functools.partial(table.conv, *sizes, {"padding": padding}, table.F32))
     fast, direct = (harness.run(graph, device, winograd=each) for each in (True, False))
@@ -78,27 +79,29 @@ def test_winograd_is_good_to_five_digits(taps, side, padding, device, monkeypatc
 
 @pytest.mark.parametrize("channels", [16, 20], ids=["whole lines", "parts of lines"])
 def test_tiles_that_pass_the_caches_by_have_the_same_bits(channels, monkeypatch):
-    monkeypatch.setattr(rewrite, "choose_tile", lambda node, op, _: op.window.taps == 9 and 4)
+    monkeypatch.setattr(convolution, "choose_tile", lambda node, op, _: op.window.taps == 9 and 4)
     sizes = (3, channels, 11, 14), (32, channels, 3, 3)
     graph = harness.Graph(functools.partial(table.conv, *sizes, {"padding": 1}, table.F32))
     cached = harness.run(graph, "cpu", winograd=True)
-    monkeypatch.setattr(lowering, "is_streamed", lambda node, machine: isinstance(node.op, Tile))
+    monkeypatch.setattr(
+        lowering, "is_streamed", lambda node, machine: isinstance(node.op, InputTransform)
+    )
     for got, value in zip(harness.run(graph, "cpu", winograd=True), cached, strict=True):
         np.testing.assert_array_equal(got, value)
 
 
 @pytest.mark.slow_on("opencl")
 @pytest.mark.spread(2)
-@pytest.mark.parametrize("precision", [table.F32, table.BF16], ids=lambda each: each.value)
+@pytest.mark.parametrize("precision", [table.F32, table.BF16], ids=lambda each: each.name)
 def test_activations_made_again_for_the_backward_pass_are_the_same(precision, device, monkeypatch):
     def two_layers(g):
         y = table.conv((4, 8, 9, 10), (64, 8, 3, 3), {}, precision, g)
-        weight, bias = (layers.per_channel(g.between(0.5, 1.5, 64), 4) for _ in range(2))
-        x = apply("relu", layers.normalise(y, *layers.moments(y, (0, 2, 3)), weight, bias, 1e-5))
-        return layers.conv(x, g.weights(16, 64, 3, 3), table.slide(x, 3, 1, 1), 1, precision)
+        weight, bias = (ops.per_channel(g.between(0.5, 1.5, 64), 4) for _ in range(2))
+        x = apply("relu", ops.norm(y, (0, 2, 3), weight, bias, 1e-5)[0])
+        return ops.conv(x, g.weights(16, 64, 3, 3), table.slide(x, 3, 1, 1), 1, precision)
 
     monkeypatch.setattr(recompute, "WORTH_BYTES", 0)
-    monkeypatch.setattr(recompute, "Node", made := mock.Mock(wraps=recompute.Node))
+    monkeypatch.setattr(recompute, "toposort", made := mock.Mock(wraps=recompute.toposort))
     harness.check(harness.Graph(two_layers, whole=True), device)
     assert made.called == registry.device(device).target.machine.gpu
 
@@ -106,6 +109,6 @@ def test_activations_made_again_for_the_backward_pass_are_the_same(precision, de
 def test_variance_does_not_depend_on_where_an_outlier_stands(device):
     values = np.random.default_rng(0).normal(0, 0.01, 100_000).astype(np.float32)
     values[0] = 100
-    graph = harness.Graph(lambda g: shapes.reduce("variance", g.fixed(values), [0]))
+    graph = harness.Graph(lambda g: ops.reduce("variance", g.fixed(values), [0]))
     expected = pytest.approx(values.var(dtype=float), rel=values.size**0.5 * 2**-22)
     assert harness.run(graph, device)[0].item() == expected

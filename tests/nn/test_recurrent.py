@@ -10,11 +10,10 @@ from tests.beside_pytorch import assert_matches, eagerly, normal, torch
 from tests.engine.harness import dirty_memory
 from tilegrad import nn
 from tilegrad._backends import registry
-from tilegrad._graph import recurrent, reference
+from tilegrad._graph import ops, reference
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, constant
-from tilegrad._graph.ops import Input
-from tilegrad._graph.runs import Runs
+from tilegrad._graph.ops import Input, Segments
 
 LAYERS = {
     "lstm": ("LSTM", 5, 19, {"batch_first": True}),
@@ -141,8 +140,8 @@ def test_the_reference_scan_is_pytorchs_lstm():
         arrays = [each.numpy() for each in (shares, theirs.weight_hh_l0, theirs.bias_hh_l0)]
         expected = theirs(x)[0].flatten(0, 1).numpy()
     given = {Node(Input(), (), each.shape, DType.float32): each for each in arrays}
-    initial, runs = constant(0, (2, 2, 19)), Runs.equal(2, 3)
-    _, outputs, _ = recurrent.recur(recurrent.LSTM, *given, initial, runs, reverse=False)
+    initial, runs = constant(0, (2, 2, 19)), Segments.equal(2, 3)
+    outputs, _ = ops.recur(ops.LSTM_CELL, *given, initial, runs, reverse=False)
     np.testing.assert_allclose(reference.evaluate([outputs], given)[0], expected, atol=1e-12)
 
 

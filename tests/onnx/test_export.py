@@ -10,7 +10,7 @@ import tilegrad.nn.functional as F
 from tests.darknet.files import material
 from tilegrad import nn
 from tilegrad._graph import reference
-from tilegrad._graph.node import ancestry
+from tilegrad._graph.node import toposort
 from tilegrad.onnx._export import _evaluating, _stand_in, _traced
 from tilegrad.onnx._operators import OPERATORS
 
@@ -31,7 +31,7 @@ def in_float64(model, *inputs):
     given = {_stand_in(x, len(x)): x for x in inputs}
     with _evaluating(model):
         outputs = _traced(model, list(given))
-    for node in ancestry(outputs):
+    for node in toposort(outputs):
         if node.data is not None and node not in given:
             given[node] = getattr(node.data, "storage", node.data).download()
     return reference.evaluate(outputs, given)

@@ -12,7 +12,7 @@ from tests.beside_pytorch import assert_matches, eagerly, normal, torch
 from tests.engine.harness import dirty_memory
 from tilegrad import nn, optim
 from tilegrad._backends import registry
-from tilegrad._compiler import rewrite
+from tilegrad._compiler.rules import convolution
 
 LENGTHS = [5, 1, 0, 11, 2, 7, 3]
 
@@ -129,7 +129,11 @@ def test_unfold_gives_each_sequence_its_windows(device):
 @pytest.mark.slow_on("opencl")
 @pytest.mark.parametrize("size", [(3, 1), (4, 1), (5, 1), (3, 3)])
 def test_winograd_keeps_a_nan_within_its_sequence(size, monkeypatch):
-    monkeypatch.setattr(rewrite, "choose_tile", lambda node, op, _: 4 * (op.window.taps > 1))
+    monkeypatch.setattr(
+        convolution,
+        "choose_tile",
+        lambda node, op, _: op.window.taps > 1 and (2 if op.sequence else 4),
+    )
     ours, theirs = twins("Conv2d", "cpu", 4, 8, size, padding=1)
     items = sequences(4, 3, lengths=[5, 6, 7, 8, 0, 9, 1, 3, 4, 2, 13])
     for item in items[1::2]:

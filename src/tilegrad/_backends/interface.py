@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tilegrad._graph.precision import BFLOAT16, Precision
 from tilegrad._kernels.machine import Machine, round_up
 
 if TYPE_CHECKING:
     from tilegrad import _lang as tl
-    from tilegrad._kernels.matmul.epilogue import Plan
+    from tilegrad._kernels.matmul.epilogue import MatmulPlan
     from tilegrad._kernels.matmul.problem import Product
 
 
@@ -53,11 +54,14 @@ class Target(ABC):
         self.machine = machine
         self.tuned: dict[str, str] = {}
 
+    def has_tensor_cores_for(self, precision: Precision) -> bool:
+        return self.tensor_cores and precision is BFLOAT16
+
     @abstractmethod
-    def plans(self, product: Product) -> Sequence[Plan]:
+    def plans(self, product: Product) -> Sequence[MatmulPlan]:
         """Every way in which this target can compute `product`."""
 
-    def plan_product(self, product: Product) -> Plan:
+    def plan_product(self, product: Product) -> MatmulPlan:
         """The plan whose label `tuned` holds for the product's key, or else the likely fastest."""
         plans = self.plans(product)
         if label := self.tuned.get(product.key):

@@ -8,7 +8,7 @@ from tilegrad._backends import registry
 from tilegrad._cli import options
 from tilegrad._cli.output import messages, note, say, say_json
 from tilegrad._diagnostics import check as checking
-from tilegrad._diagnostics.families import families
+from tilegrad._diagnostics.self_test import families
 
 
 def _line(verdict: checking.Verdict) -> str:
@@ -21,7 +21,7 @@ def _line(verdict: checking.Verdict) -> str:
 def check(device: options.Device = "auto", json: options.Json = False) -> None:
     """Verify each family of kernels on a device, and print a report for a bug tracker."""
     opened = registry.device(device)
-    facts = checking.surroundings(opened)
+    facts = checking.environment(opened)
     show = note if json else say  # Line by line, so that a driver's crash leaves what came before.
     for name, fact in facts.items():
         text = ", ".join(f"{k} {v}" for k, v in fact.items()) if isinstance(fact, dict) else fact

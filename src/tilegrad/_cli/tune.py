@@ -9,7 +9,7 @@ from tilegrad._backends import tunings
 from tilegrad._cli import options
 from tilegrad._cli.output import messages, note, say, say_json, say_table
 from tilegrad._diagnostics import tune as tuning
-from tilegrad._diagnostics.contest import Outcome
+from tilegrad._diagnostics.autotune import Outcome
 from tilegrad._training.placement import Placement
 from tilegrad._training.planning.synthetic_step import SyntheticStep
 

@@ -9,20 +9,28 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from tilegrad import _lang as tl
-from tilegrad._backends.interface import Place, Step, Target
-from tilegrad._compiler import schedule
-from tilegrad._compiler.exchanges import Exchange
-from tilegrad._compiler.fitting import fitted
-from tilegrad._compiler.fusion import Fuser, Group
-from tilegrad._compiler.lowering import Lowering
-from tilegrad._compiler.memory import MemoryPlan
-from tilegrad._compiler.preparation import Preparation
-from tilegrad._compiler.request import Request
-from tilegrad._compiler.rewrite import Rewriter
-from tilegrad._compiler.roots import choose_roots
+from tilegrad._backends.interface import Place, Places, Step, Target
+from tilegrad._compiler.frozen import FrozenGraph
+from tilegrad._compiler.passes.fusion import Fuser, FusionGroup
+from tilegrad._compiler.passes.layout import arrange_operands, layouts_of
+from tilegrad._compiler.passes.lowering import Lowering
+from tilegrad._compiler.passes.materialize import materialize
+from tilegrad._compiler.passes.precision import round_operands
+from tilegrad._compiler.passes.recompute import recompute_activations
+from tilegrad._compiler.passes.reuse import KernelReuse
+from tilegrad._compiler.passes.selection import select_kernels
+from tilegrad._compiler.passes.simplify import simplify
+from tilegrad._compiler.passes.sparsity import mark_sparse_gradients
+from tilegrad._compiler.rebuild import Graph
+from tilegrad._compiler.rules.choices import Options
+from tilegrad._compiler.schedule import launches
+from tilegrad._compiler.schedule.all_reduce import AllReduceLaunch
+from tilegrad._compiler.schedule.constant_folding import ConstantFolding
+from tilegrad._compiler.schedule.fitting import fitted
+from tilegrad._compiler.schedule.memory import MemoryPlan
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, ancestry
+from tilegrad._graph.node import Node, toposort
 
 
 @dataclass(frozen=True)
@@ -37,13 +45,13 @@ class Result:
 class Program:
     """Slots are numbered through the inputs, the results, the `kept` buffers and the arenas.
 
-    Kept buffers hold messages, or what the `preparation` makes of the request's steady inputs.
-    The request's output i is `results[outputs[i]]`; equal outputs share a result.
-    `peak_bytes` fills all slots. If it is over the request's limit, no lower limit would do.
+    Kept buffers hold all-reduces, or what `constant_folding` makes of the frozen weights.
+    The graph's output i is `results[outputs[i]]`; equal outputs share a result.
+    `peak_bytes` fills all slots. If it is over the graph's limit, no lower limit would do.
     """
 
     steps: list[Step]
-    preparation: list[Step]
+    constant_folding: list[Step]
     inputs: int
     results: list[Result]
     outputs: list[int]
@@ -52,19 +60,19 @@ class Program:
     peak_bytes: int
 
 
-def fuse(request: Request, target: Target) -> tuple[list[Group], Lowering, list[Node]]:
-    """The request's groups, what turns them into kernels, and its outputs."""
-    rewriter = Rewriter(target, winograd=request.winograd)
-    outputs, writes = rewriter.run(request)
-    layouts, results = rewriter.layouts, list(dict.fromkeys(outputs))
-    wanted = [each for each in results if each.size]
-    wanted += [x for w in writes for x in (w.target, w.value, w.veto) if x is not None]
-    nodes = ancestry(wanted)
-
-    groups = Fuser(choose_roots(nodes, wanted, spare_threads=target.machine.in_order)).run(
-        nodes, writes
-    )
-    return groups, Lowering(groups, results, layouts, target), outputs
+def fuse(frozen: FrozenGraph, target: Target) -> tuple[list[FusionGroup], Lowering, list[Node]]:
+    """The graph's fusion groups, what turns them into kernels, and its outputs."""
+    graph = simplify(mark_sparse_gradients(Graph.thaw(frozen)), target.machine)
+    graph = select_kernels(graph, Options(target, frozen.winograd))
+    graph = round_operands(graph, target)
+    graph = arrange_operands(graph, target)
+    if target.machine.gpu:
+        graph = recompute_activations(graph)
+    layouts, wanted = layouts_of(graph.nodes()), [each for each in graph.ends if each.size]
+    nodes = toposort(wanted)
+    groups = Fuser(materialize(nodes, wanted)).run(nodes, graph.writes)
+    outputs = list(graph.outputs)
+    return groups, Lowering(groups, list(dict.fromkeys(outputs)), layouts, target), outputs
 
 
 @contextmanager
@@ -80,10 +88,10 @@ def _no_collection() -> Iterator[None]:
 
 
 @_no_collection()
-def compile_request(request: Request, target: Target) -> Program:
-    groups, lowering, outputs = fuse(request, target)
-    results = list(dict.fromkeys(outputs))
-    inputs = [entry for entry in request.entries if isinstance(entry.op, ops.Input)]
+def compile_graph(graph: FrozenGraph, target: Target) -> Program:
+    groups, lowering, outputs = fuse(graph, target)
+    results = {node: number for number, node in enumerate(dict.fromkeys(outputs))}
+    inputs = [entry for entry in graph.nodes if isinstance(entry.op, ops.Input)]
     first_kept = len(inputs) + len(results)
     slots = {
         view.buffer: node.op.slot
@@ -92,14 +100,14 @@ def compile_request(request: Request, target: Target) -> Program:
     }
     slots |= {lowering.views[x].buffer: slot for slot, x in enumerate(results, len(inputs))}
 
-    steady = (buffer for buffer, slot in slots.items() if slot in request.steady)
-    preparation = Preparation(steady, {*slots, *lowering.messages})
+    frozen = (buffer for buffer, slot in slots.items() if slot in graph.frozen_weights)
+    folding, reuse = ConstantFolding(frozen, {*slots, *lowering.all_reduced}), KernelReuse()
     for group in groups:
-        preparation.sort(lowering.kernels(group, preparation.steady))
+        folding.sort(lowering.kernels(group, folding.frozen, reuse))
 
     given = sum(math.prod(x.shape) * x.dtype.itemsize for x in inputs)
     given += sum(x.nbytes for x in results)
-    limit = request.memory_limit or math.inf
+    limit = graph.memory_limit or math.inf
 
     def fit(kept: list[tl.Buffer], *stages: list[tl.Kernel]) -> _Fit:
         fixed = given + sum(buffer.nbytes for buffer in kept)
@@ -107,18 +115,22 @@ def compile_request(request: Request, target: Target) -> Program:
         arenas = [max(x) for x in zip_longest(*(plan.arenas for _, plan in plans), fillvalue=0)]
         return _Fit(fixed + sum(arenas), kept, arenas, plans)
 
-    best = fit(lowering.messages + preparation.kept(), preparation.once, preparation.always)
-    if best.peak_bytes > limit and preparation.once:
-        unprepared = fit(lowering.messages, [], preparation.kernels)
-        best = min(best, unprepared, key=lambda each: each.peak_bytes)
+    best = fit(lowering.all_reduced + folding.kept(), folding.once, folding.always)
+    if best.peak_bytes > limit and folding.once:
+        unfolded = fit(lowering.all_reduced, [], folding.kernels)
+        best = min(best, unfolded, key=lambda each: each.peak_bytes)
     slots |= {buffer: slot for slot, buffer in enumerate(best.kept, first_kept)}
-    once, always = (_steps(*x, slots, first_kept + len(best.kept), target) for x in best.plans)
+    sources, first_arena = _Sources(target), first_kept + len(best.kept)
+    once, always = (_steps(*each, slots, first_arena, sources) for each in best.plans)
+    for kernel in *folding.kernels, *(step.kernel for step in (*once, *always)):
+        kernel.body.clear()  # The source says it all, in far less memory.
+        kernel.origin = None
     return Program(
         steps=always,
-        preparation=once,
+        constant_folding=once,
         inputs=len(inputs),
         results=[Result(x.shape, x.dtype, lowering.layouts.order(x), x.nbytes) for x in results],
-        outputs=[results.index(each) for each in outputs],
+        outputs=[results[each] for each in outputs],
         kept=[buffer.nbytes for buffer in best.kept],
         arenas=best.arenas,
         peak_bytes=best.peak_bytes,
@@ -132,22 +144,37 @@ class _Fit(NamedTuple):
     plans: list[tuple[list[tl.Kernel], MemoryPlan]]
 
 
+class _Sources:
+    """Prints each piece of code once, however many kernels run it."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.printed: dict[tuple[tl.Kernel, tuple[int, ...]], str] = {}
+
+    def of(self, kernel: tl.Kernel, places: Places) -> str:
+        if isinstance(kernel, AllReduceLaunch):
+            return ""
+        code, own = kernel.origin or kernel, [places[each] for each in kernel.buffers]
+        numbers: dict[int, int] = {}
+        key = code, tuple(numbers.setdefault(place.slot, len(numbers)) for place in own)
+        if key not in self.printed:
+            self.printed[key] = self.target.source(code, dict(zip(code.buffers, own, strict=True)))
+        return self.printed[key]
+
+
 def _steps(
     kernels: list[tl.Kernel],
     memory: MemoryPlan,
     slots: dict[tl.Buffer, int],
     first_arena: int,
-    target: Target,
+    sources: _Sources,
 ) -> list[Step]:
     places = [{x: Place(slots[x]) for x in kernel.buffers if x in slots} for kernel in kernels]
     for block in memory.blocks:
         for user in block.users:
             places[user][block.buffer] = Place(first_arena + block.arena, block.start)
-    waits = [each | memory.waits[n] for n, each in enumerate(schedule.hazards(kernels))]
-    steps = [
-        Step(each, "" if isinstance(each, Exchange) else target.source(each, own), own, after)
-        for each, own, after in zip(kernels, places, schedule.direct_only(waits), strict=True)
+    waits = [each | memory.waits[n] for n, each in enumerate(launches.hazards(kernels))]
+    return [
+        Step(kernel, sources.of(kernel, own), own, after)
+        for kernel, own, after in zip(kernels, places, launches.direct_only(waits), strict=True)
     ]
-    for kernel in kernels:
-        kernel.body.clear()  # The source says it all, in far less memory.
-    return steps

@@ -12,10 +12,10 @@ import numpy as np
 
 from tilegrad._backends.interface import Device, Target
 from tilegrad._diagnostics.choices import choosing, compiled_together, main_loop, products_of
-from tilegrad._diagnostics.families import Family, Graph, request_for
+from tilegrad._diagnostics.self_test import Family, Graph, frozen_graph
 from tilegrad._graph import reference
 from tilegrad._graph.dtypes import Array
-from tilegrad._kernels.matmul.epilogue import Plan
+from tilegrad._kernels.matmul.epilogue import MatmulPlan
 from tilegrad._kernels.matmul.problem import Product
 from tilegrad._runtime.executable import Executable
 
@@ -33,7 +33,7 @@ class Verdict:
     problem: str | None = None
 
 
-def surroundings(device: Device) -> dict[str, Any]:
+def environment(device: Device) -> dict[str, Any]:
     """What a bug report must say about the software and the hardware."""
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
@@ -50,7 +50,7 @@ def surroundings(device: Device) -> dict[str, Any]:
     }
 
 
-def _plan(family: Family, product: Product, target: Target) -> Plan:
+def _plan(family: Family, product: Product, target: Target) -> MatmulPlan:
     """Plans are listed with the largest tiles first, and those ask the most of a driver."""
     plans = [plan for plan in target.plans(product) if main_loop(plan) == family.loop]
     if not family.split:
@@ -70,7 +70,7 @@ class _Run:
         self.family, self.target = family, device.target
         self.graph = Graph(device, family.precision, seed)
         self.outputs = family.build(self.graph)
-        request, self.inputs = request_for(self.outputs)
+        request, self.inputs = frozen_graph(self.outputs)
         products = products_of(request, self.target) if family.loop else []
         self.labels = {each.key: _plan(family, each, self.target).label for each in products}
         with choosing(self.target, self.labels):

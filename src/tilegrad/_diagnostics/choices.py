@@ -4,18 +4,18 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 
 from tilegrad._backends.interface import Device, Step, Target
+from tilegrad._compiler.frozen import FrozenGraph
 from tilegrad._compiler.program import fuse
-from tilegrad._compiler.request import Request
-from tilegrad._kernels.matmul.epilogue import Plan
+from tilegrad._kernels.matmul.epilogue import MatmulPlan
 from tilegrad._kernels.matmul.problem import Product
 
 
-def products_of(request: Request, target: Target) -> list[Product]:
+def products_of(request: FrozenGraph, target: Target) -> list[Product]:
     groups, lowering, _ = fuse(request, target)
     return [product for group in groups for product in lowering.products(group)]
 
 
-def main_loop(plan: Plan) -> str:
+def main_loop(plan: MatmulPlan) -> str:
     """cpu, simt, direct, mma or wgmma."""
     return type(plan).__name__.removesuffix("Plan").lower()
 

@@ -12,7 +12,7 @@ from tilegrad import _lang as tl
 from tilegrad._graph import dtypes, reference
 from tilegrad._graph.dtypes import Array
 from tilegrad._kernels.matmul.problem import Axes, Product
-from tilegrad._kernels.views import View
+from tilegrad._kernels.views import BufferView
 
 PERIOD = 1_000_003
 MOST_TERMS = 1 << 21
@@ -56,7 +56,7 @@ def _spread(size: int, count: int) -> Array:
     return np.unique([0, size - 1, *np.random.default_rng(size).integers(0, size, count)])
 
 
-def sample(product: Product, result: View) -> tuple[Array, Array]:
+def sample(product: Product, result: BufferView) -> tuple[Array, Array]:
     """Some offsets in the result's buffer, and in float64 what belongs there."""
     groups = _spread(product.groups, 1)
     count = int(np.clip(MOST_TERMS // (len(groups) * max(product.k, 1)), 2, 64))

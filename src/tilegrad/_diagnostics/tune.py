@@ -8,10 +8,10 @@ import numpy as np
 
 from tilegrad._backends import tunings
 from tilegrad._backends.interface import Device
+from tilegrad._compiler.frozen import FrozenGraph
 from tilegrad._compiler.program import fuse
-from tilegrad._compiler.request import Request
+from tilegrad._diagnostics.autotune import Autotuner, Outcome
 from tilegrad._diagnostics.choices import choosing, compiled_together
-from tilegrad._diagnostics.contest import Contest, Outcome
 from tilegrad._training.placement import Placement, explaining_failures
 from tilegrad._training.planning.synthetic_step import SyntheticStep
 
@@ -32,7 +32,9 @@ class Tuning:
     products: list[Outcome]
 
 
-def contests(request: Request, device: Device, report: Callable[[str], None]) -> dict[str, Contest]:
+def contests(
+    request: FrozenGraph, device: Device, report: Callable[[str], None]
+) -> dict[str, Autotuner]:
     """One for each product's key. A product that recurs is tried with its heaviest epilogue."""
     groups, lowering, _ = fuse(request, device.target)
     uses = {
@@ -41,10 +43,10 @@ def contests(request: Request, device: Device, report: Callable[[str], None]) ->
         for product in lowering.products(group)
         if product.k
     }
-    found: dict[str, Contest] = {}
+    found: dict[str, Autotuner] = {}
     for key, (product, group) in sorted(uses.items(), key=lambda use: groups.index(use[1][1])):
         report(f"Generating kernels for product {len(found) + 1} of {len(uses)}")
-        found[key] = Contest(product, group, lowering, device)
+        found[key] = Autotuner(product, group, lowering, device)
     return found
 
 
@@ -57,7 +59,7 @@ class _Step:
         self.step, self.arguments = rehearsal.step(placement)
         self.size, self.device, self.labels = rehearsal.size, placement.device, labels
 
-    def request(self) -> Request:
+    def request(self) -> FrozenGraph:
         with choosing(self.device.target, self.labels), explaining_failures(self.size):
             return self.step._specialised(self.arguments, {}, []).executable.request
 

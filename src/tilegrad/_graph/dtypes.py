@@ -50,6 +50,11 @@ def promote(*dtypes: DType) -> DType:
     return max(dtypes, key=_RANK.__getitem__)
 
 
+def accumulator(dtype: DType) -> DType:
+    """The floats in which values of `dtype` are summed, and their functions worked out."""
+    return DType.float32
+
+
 def category(dtype: DType) -> int:
     """0 for truth values, 1 for integers, 2 for floats."""
     return 2 if dtype.is_floating_point else int(dtype is not DType.bool)

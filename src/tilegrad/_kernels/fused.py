@@ -7,21 +7,20 @@ from functools import cached_property
 
 from tilegrad import _lang as tl
 from tilegrad._graph.node import Node
-from tilegrad._graph.ops import Shape
-from tilegrad._graph.shapes import squeezed
+from tilegrad._graph.ops import Shape, squeezed
 from tilegrad._kernels.accumulators import Totals
 from tilegrad._kernels.machine import Machine, power_of_two_below
 from tilegrad._kernels.pointwise import Evaluator
-from tilegrad._kernels.views import Coordinates, View, unsqueeze
+from tilegrad._kernels.views import BufferView, Coordinates, unsqueeze
 
 
 @dataclass(frozen=True)
 class Output:
-    """With a `veto`, the store happens only while that scalar is zero."""
+    """With a `error_flag`, the store happens only while that scalar is zero."""
 
     node: Node
-    view: View
-    veto: Node | None = None
+    view: BufferView
+    error_flag: Node | None = None
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Fused:
     name: str
     shape: Shape
     order: Shape
-    sources: Mapping[Node, View]
+    sources: Mapping[Node, BufferView]
     outputs: Sequence[Output]
     reductions: Sequence[Node] = ()
     reduced: Shape = ()
@@ -89,7 +88,9 @@ class Fused:
         stores = []
         for output in self.outputs:
             own = unsqueeze(at, output.node.shape)
-            allowed = True if output.veto is None else evaluator.at(output.veto, ()).equals(0)
+            allowed = (
+                True if output.error_flag is None else evaluator.at(output.error_flag, ()).equals(0)
+            )
             value = evaluator.at(output.node, own, guard)
             stores.append((output.view.buffer, output.view.locate(own), value, allowed))
         terms = [evaluator.at(x, unsqueeze(at, x.shape), guard) for x in self.totals.terms]

@@ -48,7 +48,7 @@ def _on_cpu(fused: Fused, machine: Machine) -> tl.Kernel:
     with tl.kernel(fused.name, max(1, ceil_div(rows, each))) as kernel:
         first = tl.group_index() * each
         if rows:
-            with tl.loop("row", tl.least(first + each, rows), start=first) as number:
+            with tl.loop("row", tl.minimum(first + each, rows), start=first) as number:
                 with tl.loop("vector", row // lanes) as vector:
                     fused.evaluate_flat(number * row + vector * lanes + tl.lane(lanes)).store()
         if rest:

@@ -7,22 +7,22 @@ evaluated in registers. Coordinates may have lanes, and then so does the result.
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+import typing
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any
 
 from tilegrad import _lang as tl
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node
-from tilegrad._graph.shapes import dense_strides
+from tilegrad._graph.ops import dense_strides
 from tilegrad._kernels import random, scatter
 from tilegrad._kernels.accumulators import Running, State, Totals
-from tilegrad._kernels.views import Coordinates, View, behind_view
+from tilegrad._kernels.views import BufferView, Coordinates, behind_view
 from tilegrad._lang import maths
 
 _FUNCTIONS: dict[str, Callable[..., tl.Value]] = {
     **{name: getattr(operator, name) for name in ("neg", "add", "sub", "mul", "lt", "le", "xor")},
-    **{name: getattr(maths, name) for name in ("exp", "expm1", "log", "log1p", "sqrt", "floor")},
-    **{name: getattr(maths, name) for name in ("tanh", "sigmoid", "erf", "sin", "cos")},
     "div": operator.truediv,
     "and": operator.and_,
     "or": operator.or_,
@@ -30,18 +30,17 @@ _FUNCTIONS: dict[str, Callable[..., tl.Value]] = {
     "ne": tl.Value.differs,
     "abs": maths.absolute,
     "relu": lambda x: maths.maximum(x, 0),
-    "maximum": maths.maximum,
-    "minimum": maths.minimum,
     "floordiv": maths.floor_divide,
     "pow": maths.power,
     "fma": tl.fma,
     "where": tl.where,
 }
+"""Any other function is the one of the same name in `maths`."""
 _ON_TRUTH_VALUES = {"add": "or", "mul": "and"}
 _EXACT = {"neg", "abs", "relu", "maximum", "minimum", "where"}
 
-RUN_LOADS = 8
-"""A run has one thread, which must have many rows on their way to hide the memory's latency."""
+SEGMENT_LOADS = 8
+"""A segment has one thread, which must have many rows on their way to hide the memory's latency."""
 
 
 def narrowed(value: tl.Value, dtype: DType) -> tl.Value:
@@ -56,6 +55,18 @@ def _number(constant: ops.Constant, dtype: DType) -> tl.Value:
     return tl.literal(constant.value, tl.REGISTER[dtype])
 
 
+def _elementwise(node: Node, name: str, operands: Sequence[tl.Value]) -> tl.Value:
+    if name == "cast":
+        return narrowed(operands[0], node.dtype)
+    if node.inputs[0].dtype is DType.bool and name != "where":
+        name = _ON_TRUTH_VALUES.get(name, name)
+        operands = [each.to(tl.Type.I32) for each in operands]
+    result: tl.Value = (_FUNCTIONS.get(name) or getattr(maths, name))(*operands)
+    loose = any(isinstance(x.op, ops.Constant) and x.op.value != 0 for x in node.inputs)
+    exact = name in _EXACT and not loose and node.dtype.is_floating_point
+    return result if exact else narrowed(result, node.dtype)
+
+
 def _replaced(at: Coordinates, axes: Sequence[int], new: Sequence[tl.Index]) -> Coordinates:
     changes = dict(zip(axes, new, strict=True))
     return tuple(changes.get(axis, index) for axis, index in enumerate(at))
@@ -66,13 +77,38 @@ def _rows_differ(row: tl.Index, guard: tl.Condition) -> bool:
     return row.lanes > 1 or (not isinstance(guard, bool) and guard.lanes > 1)
 
 
+Wanted = tuple[Node, Coordinates, tl.Condition]
+Computing = Generator[Wanted, tl.Value, tl.Value]
+"""Work on one element. It yields each element that it needs, and is sent that one's value."""
+
+
 class Evaluator:
     """`sources` are read from memory. `given` nodes are in registers, for the element at hand."""
 
-    def __init__(self, sources: Mapping[Node, View], given: Mapping[Node, tl.Value]) -> None:
+    def __init__(self, sources: Mapping[Node, BufferView], given: Mapping[Node, tl.Value]) -> None:
         self.sources, self.given = sources, given
 
     def at(self, node: Node, at: Coordinates, guard: tl.Condition = True) -> tl.Value:
+        """Depth first, on a stack of its own, since a chain of operations may be very long."""
+        under_way: list[tuple[Wanted, Computing]] = []
+        value = self._begin(node, at, guard, under_way)
+        while under_way:
+            wanted, computing = under_way[-1]
+            try:
+                value = self._begin(*computing.send(value), under_way)
+            except StopIteration as done:
+                value = tl.memoized()[wanted] = done.value
+                under_way.pop()
+        return typing.cast(tl.Value, value)
+
+    def _begin(
+        self,
+        node: Node,
+        at: Coordinates,
+        guard: tl.Condition,
+        under_way: list[tuple[Wanted, Computing]],
+    ) -> Any:
+        """The element's value if it is at hand. If not, None, and work on it is put `under_way`."""
         if node in self.given:
             return self.given[node]
         if guard is False:
@@ -81,9 +117,11 @@ class Evaluator:
             at = tuple(tl.ZERO if size == 1 else i for i, size in zip(at, node.shape, strict=True))
         if all(i.low >= 0 and i.high < size for i, size in zip(at, node.shape, strict=True)):
             guard = True
-        return tl.remember((node, at, guard), lambda: self._compute(node, at, guard))
+        if (value := tl.memoized().get((node, at, guard))) is None:
+            under_way.append(((node, at, guard), self._compute(node, at, guard)))
+        return value
 
-    def _compute(self, node: Node, at: Coordinates, guard: tl.Condition) -> tl.Value:
+    def _compute(self, node: Node, at: Coordinates, guard: tl.Condition) -> Computing:
         if node in self.sources:
             return self._read(node, at, guard)
         match node.op:
@@ -92,28 +130,31 @@ class Evaluator:
             case ops.Iota(axis):
                 return narrowed(at[axis].value(), node.dtype)
             case ops.Elementwise(name):
-                return self._elementwise(node, name, at, guard)
-            case ops.Arrange() | ops.After() | ops.Alias():
-                return self.at(node.inputs[0], at, guard)
+                operands = []
+                for x in node.inputs:
+                    operands.append((yield x, at, guard))
+                return _elementwise(node, name, operands)
+            case ops.Relayout() | ops.After() | ops.Alias():
+                return (yield node.inputs[0], at, guard)
             case ops.View():
-                return self.at(node.inputs[0], behind_view(node, at), guard)
+                return (yield node.inputs[0], behind_view(node, at), guard)
             case ops.Pad():
-                return self._pad(node, node.op, at, guard)
+                return (yield from self._pad(node, node.op, at, guard))
             case ops.Concat(axis):
-                return self._concat(node, axis, at, guard)
+                return (yield from self._concat(node, axis, at, guard))
             case ops.Patches():
-                return self._patches(node, node.op, at, guard)
+                return (yield from self._patches(node, node.op, at, guard))
+            case ops.Take():
+                return (yield from self._take(node, at, guard))
             case ops.Fold(window):
                 return self._fold(node, window, at, guard)
-            case ops.Take():
-                return self._take(node, at, guard)
-            case scatter.SumRows() | ops.ReduceRuns() if _rows_differ(at[0], guard):
+            case scatter.SumRows() | ops.SegmentReduce() if _rows_differ(at[0], guard):
                 return self._lane_by_lane(node, at, guard)
             case scatter.SumRows():
                 return self._sum_rows(node, at, guard)
-            case ops.ReduceRuns(kind):
-                return self._reduce_run(node, kind, at, guard)
-            case ops.Reduce(_, axes):
+            case ops.SegmentReduce(kind):
+                return self._reduce_segment(node, kind, at, guard)
+            case ops.Reduce(axes):
                 return self._reduce(node, axes, at, guard)
             case ops.Random(draw, normal):
                 key, counter = (self.at(node.inputs[0], (tl.Index(word),)) for word in range(2))
@@ -132,19 +173,7 @@ class Evaluator:
         (total,) = tl.fold(view.copies, lambda: [part(0)], lambda s, n: [s[0] + part(n)], lanes=1)
         return narrowed(total, node.dtype)
 
-    def _elementwise(self, node: Node, name: str, at: Coordinates, guard: tl.Condition) -> tl.Value:
-        operands = [self.at(each, at, guard) for each in node.inputs]
-        if name == "cast":
-            return narrowed(operands[0], node.dtype)
-        if node.inputs[0].dtype is DType.bool and name != "where":
-            name = _ON_TRUTH_VALUES.get(name, name)
-            operands = [each.to(tl.Type.I32) for each in operands]
-        result = _FUNCTIONS[name](*operands)
-        loose = any(isinstance(x.op, ops.Constant) and x.op.value != 0 for x in node.inputs)
-        exact = name in _EXACT and not loose and node.dtype.is_floating_point
-        return result if exact else narrowed(result, node.dtype)
-
-    def _pad(self, node: Node, op: ops.Pad, at: Coordinates, guard: tl.Condition) -> tl.Value:
+    def _pad(self, node: Node, op: ops.Pad, at: Coordinates, guard: tl.Condition) -> Computing:
         (x,) = node.inputs
         inner, tests = [], []
         for index, start, step, size, outer in zip(
@@ -155,15 +184,15 @@ class Evaluator:
             if size != outer:
                 tests += [gap.equals(0), position.within(size)]
         inside = tl.all_of(*tests)
-        value = self.at(x, tuple(inner), tl.all_of(guard, inside))
+        value = yield x, tuple(inner), tl.all_of(guard, inside)
         return tl.where(inside, value, _number(op.fill, node.dtype))
 
-    def _concat(self, node: Node, axis: int, at: Coordinates, guard: tl.Condition) -> tl.Value:
+    def _concat(self, node: Node, axis: int, at: Coordinates, guard: tl.Condition) -> Computing:
         result, start = None, 0
         for part in node.inputs:
             position = at[axis] - start
             inside = position.within(part.shape[axis])
-            value = self.at(part, _replaced(at, [axis], [position]), tl.all_of(guard, inside))
+            value = yield part, _replaced(at, [axis], [position]), tl.all_of(guard, inside)
             result = value if result is None else tl.where(inside, value, result)
             start += part.shape[axis]
         assert result is not None
@@ -171,7 +200,7 @@ class Evaluator:
 
     def _patches(
         self, node: Node, op: ops.Patches, at: Coordinates, guard: tl.Condition
-    ) -> tl.Value:
+    ) -> Computing:
         (x,), window = node.inputs, op.window
         tap = tl.unravel(at[4], window.size)
         h, w = (
@@ -181,7 +210,7 @@ class Evaluator:
             for axis in range(2)
         )
         inside = tl.all_of(h.within(x.shape[2]), w.within(x.shape[3]))
-        value = self.at(x, (at[0], at[1], h, w), tl.all_of(guard, inside))
+        value = yield x, (at[0], at[1], h, w), tl.all_of(guard, inside)
         return tl.where(inside, value, _number(op.fill, node.dtype))
 
     def _fold(
@@ -202,11 +231,11 @@ class Evaluator:
         (total,) = tl.fold(count, lambda: [term(0)], lambda s, n: [s[0] + term(n)], lanes=lanes)
         return narrowed(total, node.dtype) if count > 1 else total
 
-    def _take(self, node: Node, at: Coordinates, guard: tl.Condition) -> tl.Value:
+    def _take(self, node: Node, at: Coordinates, guard: tl.Condition) -> Computing:
         table, indices = node.inputs
         rows = table.shape[0]
-        row = maths.clamp(self.at(indices, at[: indices.rank], guard), 0, rows - 1)
-        return self.at(table, (tl.symbol(row, rows), *at[indices.rank :]), guard)
+        row = maths.clamp((yield indices, at[: indices.rank], guard), 0, rows - 1)
+        return (yield table, (tl.symbol(row, rows), *at[indices.rank :]), guard)
 
     def _lane_by_lane(self, node: Node, at: Coordinates, guard: tl.Condition) -> tl.Value:
         lanes = range(max(at[0].lanes, 1 if isinstance(guard, bool) else guard.lanes))
@@ -214,21 +243,23 @@ class Evaluator:
         guards = [guard if isinstance(guard, bool) else guard[each] for each in lanes]
         return tl.pack([self.at(node, *each) for each in zip(places, guards, strict=True)])
 
-    def _reduce_run(self, node: Node, kind: str, at: Coordinates, guard: tl.Condition) -> tl.Value:
-        (values, *bounds), (run, column) = node.inputs, at
-        start, length = (tl.where(guard, self.at(each, (run,), guard), 0) for each in bounds)
+    def _reduce_segment(
+        self, node: Node, kind: str, at: Coordinates, guard: tl.Condition
+    ) -> tl.Value:
+        (values, *bounds), (segment, column) = node.inputs, at
+        start, length = (tl.where(guard, self.at(each, (segment,), guard), 0) for each in bounds)
         rows = values.shape[0]
         first, stop = (tl.symbol(x, rows + 1) for x in (start, start + length))
-        swept = "sum" if kind == "sum" else "argmax"  # One sweep finds a maximum and its place.
+        swept = ops.Sum if kind == "sum" else ops.ArgMax  # One sweep finds a maximum and its place.
 
         def sweep() -> State:
-            reduction = Node(ops.Reduce(swept, (0,)), (values,), (), node.dtype)
+            reduction = Node(swept((0,)), (values,), (), node.dtype)
             running = Running(Totals([reduction]), column.lanes)
-            with tl.loop("row", stop, start=first, unroll=RUN_LOADS) as row:
+            with tl.loop("row", stop, start=first, unroll=SEGMENT_LOADS) as row:
                 running.add([self.at(values, (row, column))], row)
             return running.get()
 
-        state = tl.remember((swept, *node.inputs, at, guard), sweep)
+        state = tl.memoize((swept, *node.inputs, at, guard), sweep)
         return tl.where(length > 0, *((state[1], -1) if kind == "argmax" else (state[0], 0)))
 
     def _sum_rows(self, node: Node, at: Coordinates, guard: tl.Condition) -> tl.Value:

@@ -7,7 +7,7 @@ the device nor the layout, and a backward pass can draw a mask again instead of 
 import math
 
 from tilegrad import _lang as tl
-from tilegrad._graph.philox import KEY_STEP, MULTIPLIER, ROUNDS
+from tilegrad._graph.ops.random import KEY_STEP, MULTIPLIER, ROUNDS
 from tilegrad._lang import maths
 
 

@@ -171,8 +171,8 @@ class _CpuSkeleton:
         with tl.kernel(r.name, self.pieces * blocks) as kernel:
             piece, block = divmod(tl.group_index(), blocks)
             first, start = block * self.task_columns, piece * self.piece_steps
-            stop = tl.least(start + self.piece_steps, self.steps)
-            last = tl.least(first + self.task_columns, self.columns)
+            stop = tl.minimum(start + self.piece_steps, self.steps)
+            last = tl.minimum(first + self.task_columns, self.columns)
             with tl.loop("column", last, start=first) as vector:
                 column = vector * self.column_lanes + tl.lane(self.column_lanes)
                 if self.piece_steps <= 2 * self.STRETCH:
@@ -193,7 +193,9 @@ class _CpuSkeleton:
         """One more level to the tree of sums, so that few roundings follow each other."""
         running = Running(self.reduction.totals, self.reduction.lanes)
         with tl.loop("stretch", stop, start=start, step=self.STRETCH) as first:
-            running.merge(self._sweep(column, first, first + tl.least(stop - first, self.STRETCH)))
+            running.merge(
+                self._sweep(column, first, first + tl.minimum(stop - first, self.STRETCH))
+            )
         return running.get()
 
 

@@ -19,12 +19,12 @@ from tilegrad._graph import ops
 from tilegrad._graph.node import Node
 from tilegrad._kernels.machine import Machine, ceil_div, power_of_two_above, power_of_two_below
 from tilegrad._kernels.pointwise import Evaluator
-from tilegrad._kernels.views import View
+from tilegrad._kernels.views import BufferView
 from tilegrad._lang import maths
 
 
 @dataclass(frozen=True)
-class Tile:
+class ScanTile:
     """So many sequences, by so many vectors of each gate for each thread.
 
     A GPU has few threads here to hide its loads behind, so each asks for `depth` rows at once.
@@ -39,20 +39,22 @@ class Tile:
     fenced: bool = False
 
     @staticmethod
-    def choose(count: int, gates: int, hidden: int, machine: Machine, *, ragged: bool) -> "Tile":
+    def choose(
+        count: int, gates: int, hidden: int, machine: Machine, *, ragged: bool
+    ) -> "ScanTile":
         """A GPU waits for the tile with the longest sequence, so ragged ones go fewer to a tile."""
         each = ceil_div(count, machine.units)
         if machine.gpu:
             threads = min(machine.threads, power_of_two_above(hidden))
             if machine.emulated:
-                return Tile(1, 1, 1, threads, depth=2)
+                return ScanTile(1, 1, 1, threads, depth=2)
             sequences = min(each, 2 if ragged else 4)
             depth = power_of_two_below(machine.registers * 3 // 4 // (gates + sequences))
-            return Tile(sequences, 1, 1, threads, depth, fenced=machine.saves_registers)
+            return ScanTile(sequences, 1, 1, threads, depth, fenced=machine.saves_registers)
         lanes = min(machine.lanes, power_of_two_above(hidden))
         vectors = 2 if gates <= 2 and hidden % (2 * lanes) == 0 else 1
         most = min(8, (machine.registers - 1) // (gates * vectors + 1))
-        return Tile(ceil_div(each, ceil_div(each, most)), vectors, lanes, 1)
+        return ScanTile(ceil_div(each, ceil_div(each, most)), vectors, lanes, 1)
 
     @property
     def width(self) -> int:
@@ -68,7 +70,7 @@ class TiledScan(ops.Op):
     """
 
     scan: ops.Scan
-    tile: Tile
+    tile: ScanTile
 
 
 class _Sequence:
@@ -78,7 +80,7 @@ class _Sequence:
         *_, given, _, starts, lengths, order = node.inputs
         self.rows, self.count = given.shape[0], order.size
         self.exists = slot < self.count
-        self.run = tl.symbol(inputs.at(order, (tl.least(slot, self.count - 1),)), self.count)
+        self.run = tl.symbol(inputs.at(order, (tl.minimum(slot, self.count - 1),)), self.count)
         self.start = inputs.at(starts, (self.run,))
         self.length = tl.where(self.exists, inputs.at(lengths, (self.run,)), 0)
 
@@ -94,7 +96,7 @@ class _Sequence:
 
 
 class Scanner:
-    def __init__(self, node: Node, inputs: Evaluator, out: View) -> None:
+    def __init__(self, node: Node, inputs: Evaluator, out: BufferView) -> None:
         assert isinstance(node.op, TiledScan)
         self.node, self.inputs, self.out = node, inputs, out
         self.scan, self.tile = node.op.scan, node.op.tile
@@ -108,7 +110,9 @@ class Scanner:
         groups = ceil_div(self.count, tile.sequences)
         with tl.kernel(name, groups, tile.threads, residents=1) as kernel:
             first = tl.group_index() * tile.sequences
-            with tl.loop("slot", tl.least(first + tile.sequences, self.count), start=first) as slot:
+            with tl.loop(
+                "slot", tl.minimum(first + tile.sequences, self.count), start=first
+            ) as slot:
                 self._copy_initial_row(_Sequence(self.node, self.inputs, slot).run)
             own = [_Sequence(self.node, self.inputs, first + n) for n in range(tile.sequences)]
             longest = functools.reduce(maths.maximum, [each.length for each in own])

@@ -149,7 +149,7 @@ class Sort:
             pair = tl.pack([tl.load(self.out, each, own < size) for each in places])
             tl.store(shared, thread * 2 + tl.lane(2), pair)
             tl.barrier()
-            with tl.loop("each", tl.least(size - batch * threads, threads), unroll=8) as each:
+            with tl.loop("each", tl.minimum(size - batch * threads, threads), unroll=8) as each:
                 pair = tl.load(shared, each * 2 + tl.lane(2))
                 yield tl.symbol(pair[0], self.count), tl.symbol(pair[1], self.rows)
 

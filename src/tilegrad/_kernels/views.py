@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from tilegrad import _lang as tl
 from tilegrad._graph import ops
 from tilegrad._graph.node import Node
-from tilegrad._graph.ops import Shape
-from tilegrad._graph.shapes import dense_strides, squeezed
+from tilegrad._graph.ops import Shape, dense_strides, squeezed
 
 Coordinates = tuple[tl.Index, ...]
 
 
 @dataclass(frozen=True)
-class View:
+class BufferView:
     """With several `copies`, which fill the buffer one after another, an element is their sum."""
 
     buffer: tl.Buffer

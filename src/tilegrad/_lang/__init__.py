@@ -7,8 +7,8 @@ from tilegrad._lang.control import (
     fold,
     group_index,
     kernel,
-    least,
     loop,
+    minimum,
     otherwise,
     thread_index,
     when,
@@ -16,6 +16,7 @@ from tilegrad._lang.control import (
 from tilegrad._lang.index import ZERO, Index, Integer, as_index, dot, lane, symbol, unravel
 from tilegrad._lang.ir import REGISTER, Buffer, Kernel, Type
 from tilegrad._lang.memory import assembly, load, local, prefetch, reusing_local_memory, store
+from tilegrad._lang.reuse import rebound
 from tilegrad._lang.values import (
     Condition,
     Value,
@@ -24,8 +25,9 @@ from tilegrad._lang.values import (
     compute,
     fma,
     literal,
+    memoize,
+    memoized,
     pack,
-    remember,
     round_to_bfloat16,
     shuffle,
     where,
@@ -56,15 +58,17 @@ __all__ = [
     "group_index",
     "kernel",
     "lane",
-    "least",
     "literal",
     "load",
     "local",
     "loop",
+    "memoize",
+    "memoized",
+    "minimum",
     "otherwise",
     "pack",
     "prefetch",
-    "remember",
+    "rebound",
     "reusing_local_memory",
     "round_to_bfloat16",
     "shuffle",

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from tilegrad._lang import ir
 from tilegrad._lang.index import Index, Integer, as_index, symbol
 from tilegrad._lang.ir import Type
+from tilegrad._lang.reuse import body_of
 from tilegrad._lang.values import (
     Builder,
     Condition,
@@ -94,7 +95,7 @@ def comment(text: str) -> None:
     emit(ir.Comment(text))
 
 
-def least(index: Index, bound: int) -> Index:
+def minimum(index: Index, bound: int) -> Index:
     """min(index, bound), for an index that is not negative."""
     if index.high <= bound:
         return index
@@ -148,7 +149,7 @@ def _dispatch(kernels: Sequence[ir.Kernel], first_group: int) -> None:
         comment(part.name)
         emit(ir.Compute(part.group, "sub", (whole.group, literal(first_group, Type.INDEX))))
         emit(ir.Compute(part.thread, "add", (whole.thread, literal(0, Type.INDEX))))
-        building.get().block.extend(part.body)
+        building.get().block.extend(body_of(part))
         return
     half = len(kernels) // 2
     middle = first_group + sum(each.groups for each in kernels[:half])

@@ -188,9 +188,7 @@ class Index:
         if not self.terms:
             return constant
         terms = (_atom_value(atom) * factor for atom, factor in self.terms.items())
-        return (
-            values.remember(self.key[1], lambda: functools.reduce(operator.add, terms)) + constant
-        )
+        return values.memoize(self.key[1], lambda: functools.reduce(operator.add, terms)) + constant
 
 
 ZERO = Index()

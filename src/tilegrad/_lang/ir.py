@@ -75,6 +75,9 @@ class Descriptor(Protocol):
     @property
     def buffer(self) -> Buffer: ...
 
+    def over(self, buffer: Buffer) -> "Descriptor":
+        """The same description of another buffer."""
+
 
 @dataclass(slots=True)
 class Compute:
@@ -169,6 +172,7 @@ class Kernel:
     """Code for `groups` independent groups of `threads` threads. A CPU's groups have one thread.
 
     `residents` asks the compiler to leave registers for so many groups on a multiprocessor.
+    A kernel with an `origin` runs that one's code on its own buffers.
     """
 
     name: str
@@ -183,6 +187,7 @@ class Kernel:
     locals: list[Buffer] = field(default_factory=list)
     operations: int = 0
     has_barriers: bool = False
+    origin: "Kernel | None" = None
 
     @property
     def buffers(self) -> list[Buffer]:

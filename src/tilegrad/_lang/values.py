@@ -44,13 +44,18 @@ def emit(statement: ir.Statement) -> None:
     building.get().block.append(statement)
 
 
-def remember(key: Hashable, make: Callable[[], T]) -> T:
+def memoize(key: Hashable, make: Callable[[], T]) -> T:
     """`make()`, unless its result for `key` is still in scope."""
     known = building.get().known
     if key not in known:
         known[key] = make()
     result: T = known[key]
     return result
+
+
+def memoized() -> dict[Hashable, Any]:
+    """What `memoize` holds. An entry is forgotten at the end of the block that added it."""
+    return building.get().known
 
 
 def _binary(op: str, *, swap: bool = False) -> Callable[["Value", Operand], "Value"]:

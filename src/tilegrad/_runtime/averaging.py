@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from tilegrad._compiler.request import cell_order
-from tilegrad._graph import ops, shapes
+from tilegrad._compiler.frozen import state_order
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, detach, reshape, widen
 from tilegrad._kernels.machine import round_up
@@ -20,27 +20,29 @@ def averaged(values: Sequence[Node], weight: Node) -> list[Node]:
     sent = trace.messages if trace else []
 
     def summed(x: Node) -> Node:
-        outgoing = Node(ops.Outgoing(cell_order(x.rank), len(sent)), [x], x.shape, DType.float32)
-        sent.append(Node(ops.Send(), [outgoing, *sent[-1:]], x.shape, DType.float32))
+        outgoing = Node(
+            ops.AllReduceBuffer(state_order(x.rank), len(sent)), [x], x.shape, DType.float32
+        )
+        sent.append(Node(ops.AllReduceStart(), [outgoing, *sent[-1:]], x.shape, DType.float32))
         return sent[-1]
 
     def received(x: Node) -> Node:
-        return Node(ops.Receive(), [x], x.shape, x.dtype)
+        return Node(ops.AllReduceWait(), [x], x.shape, x.dtype)
 
     terms = [*(widen(detach(x)) * weight for x in values), weight]
     large = {n: summed(x) for n, x in enumerate(terms) if x.size >= OWN_MESSAGE}
     small = [n for n in range(len(terms)) if n not in large]
     buckets = [small[start : start + BUCKET] for start in range(0, len(small), BUCKET)]
-    joined = [summed(shapes.concat([_spaced(terms[n]) for n in each], 0)) for each in buckets]
+    joined = [summed(ops.concat([_spaced(terms[n]) for n in each], 0)) for each in buckets]
 
     sums = {n: received(x) for n, x in large.items()}
     for bucket, message in zip(buckets, map(received, joined), strict=True):
         start = 0
         for n in bucket:
-            sums[n] = reshape(shapes.narrow(message, 0, start, terms[n].size), terms[n].shape)
+            sums[n] = reshape(ops.narrow(message, 0, start, terms[n].size), terms[n].shape)
             start += round_up(terms[n].size, SPACING)
     return [sums[n] / sums[len(values)] for n in range(len(values))]
 
 
 def _spaced(x: Node) -> Node:
-    return shapes.pad(reshape(x, [x.size]), [0], [round_up(x.size, SPACING)])
+    return ops.pad(reshape(x, [x.size]), [0], [round_up(x.size, SPACING)])

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from tilegrad._backends.interface import Device
-from tilegrad._compiler.request import cell_order
+from tilegrad._compiler.frozen import state_order
 from tilegrad._graph import dtypes
 from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node
@@ -35,7 +35,7 @@ class Cell:
 
     def __init__(self, device: Device, shape: Shape, dtype: DType, *, present: bool = True) -> None:
         self.device, self.shape, self.dtype, self.present = device, shape, dtype, present
-        self.order = cell_order(len(shape))
+        self.order = state_order(len(shape))
         self.has_dependants = False
         self.on_clear: Callable[[], None] | None = None
         self._storage: Storage | None = None

@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from tilegrad._backends.interface import Device
-from tilegrad._compiler.request import Write, make_request
-from tilegrad._graph import ops, shapes
+from tilegrad._compiler.frozen import Write, freeze
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, apply, cast, constant, detach, expand, where
+from tilegrad._graph.node import Node, cast, constant, detach, expand, where
+from tilegrad._graph.ops import apply
+from tilegrad._graph.precision import FLOAT32, Precision
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.context import Context
 from tilegrad._runtime.executable import shared_executable
@@ -14,10 +16,10 @@ from tilegrad._runtime.storage import Storage, leaf
 from tilegrad._runtime.trace import active_trace
 
 
-def precision() -> DType:
+def precision() -> Precision:
     """What the operands of matrix products and convolutions are rounded to."""
     trace = active_trace.get()
-    return trace.precision if trace else DType.float32
+    return trace.precision if trace else FLOAT32
 
 
 def read(cell: Cell) -> Node:
@@ -64,7 +66,7 @@ def compute(nodes: Sequence[Node], device: Device) -> None:
     waiting = []
     for node in nodes:
         source = node
-        while source.data is None and isinstance(source.op, ops.Detach | ops.Variable):
+        while source.data is None and isinstance(source.op, ops.Detach | ops.RequiresGrad):
             (source,) = source.inputs
         node.data = source.data
         if node.data is None:
@@ -76,7 +78,7 @@ def compute(nodes: Sequence[Node], device: Device) -> None:
 
 def check(failed: Node, message: str, device: Device) -> None:
     """If any of `failed` is true, stop all updates, and raise `message` at the next read."""
-    code = cast(where(shapes.any_of(failed), Context.code_for(message), 0), DType.int32)
+    code = cast(where(ops.any_of(failed), Context.code_for(message), 0), DType.int32)
     if trace := active_trace.get():
         trace.checks.append(code)
         return
@@ -98,11 +100,11 @@ def draw(shape: Sequence[int], device: Device, *, normal: bool = False) -> Node:
 
 
 def advanced(random_state: Node, draws: int) -> Node:
-    return random_state + shapes.iota((2,), 0) * constant(draws, (), DType.int32)
+    return random_state + ops.iota((2,), 0) * constant(draws, (), DType.int32)
 
 
 def _run(device: Device, outputs: Sequence[Node], writes: Sequence[Write]) -> list[Storage]:
-    request, inputs = make_request(outputs, writes, lambda storage: storage.order)
+    request, inputs = freeze(outputs, writes, lambda storage: storage.order)
     return shared_executable(request, device).run_once([_on(device, each) for each in inputs])
 
 

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilegrad._backends.interface import Allocation, Device, Replay, TooLarge
-from tilegrad._compiler.request import Request
+from tilegrad._compiler.frozen import FrozenGraph
 from tilegrad._runtime.storage import Storage
 
 
 class Executable:
-    def __init__(self, request: Request, device: Device) -> None:
+    def __init__(self, request: FrozenGraph, device: Device) -> None:
         self.request, self.device = request, device
         self._compile()
 
     def _compile(self) -> None:
-        from tilegrad._compiler.saved import program_for
+        from tilegrad._compiler.program_cache import program_for
 
         self.program = program_for(self.request, self.device.target)
 
@@ -27,7 +27,9 @@ class Executable:
         device, target = self.device, self.device.target
         while True:
             try:
-                return device.record(self.program.preparation), record(device, self.program.steps)
+                return device.record(self.program.constant_folding), record(
+                    device, self.program.steps
+                )
             except TooLarge as refusal:
                 if refusal.threads == 1:
                     raise
@@ -53,7 +55,7 @@ class Executable:
             self.bind(slot, allocation)
 
     def prepare(self) -> None:
-        if self.program.preparation:
+        if self.program.constant_folding:
             self._replays[0].run()
 
     def new_outputs(self) -> list[Storage]:
@@ -78,6 +80,6 @@ class Executable:
 
 
 @functools.lru_cache(maxsize=1024)
-def shared_executable(request: Request, device: Device) -> Executable:
+def shared_executable(request: FrozenGraph, device: Device) -> Executable:
     """For eager mode, whose operations come again and again."""
     return Executable(request, device)

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from tilegrad._backends.interface import Device, Replay, Step
-from tilegrad._compiler.exchanges import Exchange
+from tilegrad._compiler.schedule.all_reduce import AllReduceLaunch
 from tilegrad._graph.dtypes import Array
 from tilegrad._runtime.ranks import world
 
 
 def record(device: Device, steps: Sequence[Step]) -> Replay:
-    if any(isinstance(step.kernel, Exchange) for step in steps):
+    if any(isinstance(step.kernel, AllReduceLaunch) for step in steps):
         return _Segments(device, steps)
     return device.record(steps)
 
@@ -26,7 +26,7 @@ class _Segments(Replay):
         self.device = device
         self.parts: list[Replay | Step] = []
         first = 0
-        for exchanges, run in groupby(steps, lambda step: isinstance(step.kernel, Exchange)):
+        for exchanges, run in groupby(steps, lambda step: isinstance(step.kernel, AllReduceLaunch)):
             own = [replace(x, after=tuple(n - first for n in x.after if n >= first)) for x in run]
             self.parts += own if exchanges else [device.record(own)]
             first += len(own)
@@ -46,7 +46,7 @@ class _Segments(Replay):
             if isinstance(part, Replay):
                 part.run()
                 continue
-            assert isinstance(part.kernel, Exchange)
+            assert isinstance(part.kernel, AllReduceLaunch)
             ((buffer, place),) = part.places.items()
             memory = self.memory[place.slot]
             direct = device.host_bytes(memory)

@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 
 from tilegrad._backends.interface import Allocation, Device
-from tilegrad._compiler.request import check_size
+from tilegrad._compiler.frozen import check_size
 from tilegrad._graph import dtypes, ops
 from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node
-from tilegrad._graph.ops import Shape
-from tilegrad._graph.shapes import inverse
+from tilegrad._graph.ops import Shape, inverse
 
 
 class Storage:

@@ -12,6 +12,7 @@ from tilegrad._backends.interface import Device
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node
 from tilegrad._graph.ops import Shape
+from tilegrad._graph.precision import Precision
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.storage import leaf
 
@@ -33,7 +34,7 @@ class Trace:
     as the modules that were called, must keep their attributes.
     """
 
-    def __init__(self, precision: DType, *, winograd: bool) -> None:
+    def __init__(self, precision: Precision, *, winograd: bool) -> None:
         self.precision, self.winograd = precision, winograd
         self.memory_limit: int | None = None
         self.pinned: Device | None = None

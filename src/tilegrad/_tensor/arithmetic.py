@@ -1,21 +1,11 @@
 """Arithmetic operators, products of matrices, and bounds."""
 
-import math
 from typing import TYPE_CHECKING
 
-from tilegrad._graph import layers
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import (
-    Node,
-    Operand,
-    apply,
-    cast,
-    constant,
-    reshape,
-    result_type,
-    where,
-    widen,
-)
+from tilegrad._graph.node import Node, Operand, cast, constant, reshape, result_type, where, widen
+from tilegrad._graph.ops import apply, clamped
 from tilegrad._runtime import effects
 from tilegrad._tensor.core import Core, Other, read, result
 
@@ -29,20 +19,6 @@ MOST_FACTORS = 8
 def inverted(x: Node) -> Node:
     """Every bit flipped."""
     return apply("xor", x, {DType.bool: True, DType.uint8: 255}.get(x.dtype, -1))
-
-
-def clamped(x: Node, low: Operand | None, high: Operand | None) -> Node:
-    """An element that lies on a bound keeps its gradient, and NaN wins."""
-    if low is None and high is None:
-        raise ValueError("clamp needs a min, a max or both")
-    x = x if low is None else where(_or_nan(x < low, low), low, x)
-    return x if high is None else where(_or_nan(x > high, high), high, x)
-
-
-def _or_nan(beyond: Node, bound: Operand) -> Node:
-    if isinstance(bound, Node):
-        return beyond | apply("ne", bound, bound)
-    return beyond | True if math.isnan(bound) else beyond
 
 
 def power(base: Operand, exponent: Operand) -> Node:
@@ -122,7 +98,7 @@ class Arithmetic(Core):
         return result(power(self._read(), self._operand(exponent)), self, exponent)
 
     def matmul(self, other: "Tensor") -> "Tensor":
-        return result(layers.matmul(self._read(), read(other), effects.precision()), self, other)
+        return result(ops.matmul(self._read(), read(other), effects.precision()), self, other)
 
     def mm(self, mat2: "Tensor") -> "Tensor":
         return self._matmul_of_rank(2, mat2)

@@ -53,7 +53,7 @@ class Autograd(TensorBase):
             output = self._read()
         totals: dict[Cell, Node] = {}
         for variable, part in gradients.backward(output, _seed(output, gradient)).items():
-            assert isinstance(variable.op, ops.Variable)
+            assert isinstance(variable.op, ops.RequiresGrad)
             owner = variable.op.owner
             if not owner.requires_grad:  # It was frozen after the forward pass.
                 continue
@@ -62,7 +62,7 @@ class Autograd(TensorBase):
         effects.write(totals)
         if not retain_graph and not active_trace.get():
             for node in gradients.history(output):
-                if node.data is not None and not isinstance(node.op, ops.Variable):
+                if node.data is not None and not isinstance(node.op, ops.RequiresGrad):
                     node.op, node.inputs = ops.Released(), ()
 
 

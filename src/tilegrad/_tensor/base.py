@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from tilegrad._backends.interface import Device
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import Array
-from tilegrad._graph.node import Node, cast, detach, expand, with_derivative
+from tilegrad._graph.node import Node, cast, custom_vjp, detach, expand
 from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell, Changes
 from tilegrad._runtime.context import Context
@@ -67,7 +67,7 @@ class TensorBase:
         if not grad_enabled.get():
             return detach(node)
         if self._is_variable:
-            return Node(ops.Variable(self), (node,), node.shape, node.dtype)
+            return Node(ops.RequiresGrad(self), (node,), node.shape, node.dtype)
         return node
 
     @property
@@ -115,7 +115,7 @@ class TensorBase:
         value = self._value
         node = expand(cast(node, value.dtype), value.shape)
         if isinstance(value, Node) and value.tracked and not grad_enabled.get():
-            return with_derivative(node, [value], lambda gradient: [gradient])
+            return custom_vjp(node, [value], lambda gradient, *_: [gradient])
         return node
 
     def _assign(self, node: Node) -> Self:

@@ -10,8 +10,8 @@ import numpy as np
 
 from tilegrad._backends.interface import Device
 from tilegrad._graph.dtypes import Array, DType
-from tilegrad._graph.node import Node, Operand, apply, cast, constant
-from tilegrad._graph.ops import Shape
+from tilegrad._graph.node import Node, Operand, cast, constant
+from tilegrad._graph.ops import Shape, apply
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.storage import Storage, leaf
 from tilegrad._tensor import devices

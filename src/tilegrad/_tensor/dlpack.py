@@ -15,10 +15,10 @@ import numpy as np
 
 from tilegrad._backends import registry
 from tilegrad._backends.interface import Allocation, Device
-from tilegrad._compiler.request import check_size
+from tilegrad._compiler.frozen import check_size
 from tilegrad._graph import dtypes
 from tilegrad._graph.dtypes import Array, DType
-from tilegrad._graph.shapes import dense_strides
+from tilegrad._graph.ops import dense_strides
 from tilegrad._runtime.storage import Storage
 
 VERSION = 1, 0

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from tilegrad._graph import layers, shapes
+from tilegrad._graph import ops
 from tilegrad._graph.node import Node, cast, expand, reshape
 from tilegrad._runtime import effects
 from tilegrad._tensor.core import read, result
@@ -31,8 +31,8 @@ def _grouped(x: Node, labels: str, groups: Sequence[str], sizes: Mapping[str, in
     kept = "".join(groups)
     summed = [axis for axis, label in enumerate(labels) if label not in kept]
     x = expand(x, [sizes[label] for label in labels])
-    x = shapes.reduce("sum", x, summed) if summed else x
-    x = shapes.permute(x, [*map(labels.index, kept), *summed])
+    x = ops.reduce("sum", x, summed) if summed else x
+    x = ops.permute(x, [*map(labels.index, kept), *summed])
     return reshape(x, [math.prod(sizes[label] for label in group) for group in groups])
 
 
@@ -69,6 +69,6 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
             _grouped(x, labels, (batch, inner, columns), sizes),
         )
         own = batch + rows + columns
-        y = layers.matmul(a, b, effects.precision()) if inner else a * b
+        y = ops.matmul(a, b, effects.precision()) if inner else a * b
         y = reshape(y, [sizes[label] for label in own])
     return result(cast(_grouped(y, own, output, sizes), y.dtype), *operands)

@@ -3,7 +3,8 @@
 import math
 from typing import TYPE_CHECKING
 
-from tilegrad._graph.node import Node, apply, cast, detach, where, widen
+from tilegrad._graph.node import Node, cast, detach, where, widen
+from tilegrad._graph.ops import apply
 from tilegrad._tensor.arithmetic import power, rounded, signs
 from tilegrad._tensor.core import Core, result
 

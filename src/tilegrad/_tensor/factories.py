@@ -9,8 +9,8 @@ import numpy as np
 
 from tilegrad._graph import dtypes
 from tilegrad._graph.dtypes import Array, DType
-from tilegrad._graph.node import Node, apply, cast, constant, number
-from tilegrad._graph.ops import Shape
+from tilegrad._graph.node import Node, cast, constant, number
+from tilegrad._graph.ops import Shape, apply
 from tilegrad._runtime import effects
 from tilegrad._runtime.storage import Storage, leaf
 from tilegrad._runtime.trace import active_trace, refuse_while_tracing

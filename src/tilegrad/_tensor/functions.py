@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
-from tilegrad._graph import dtypes, shapes
+from tilegrad._graph import dtypes, ops
 from tilegrad._graph import node as graph
 from tilegrad._tensor.core import Other, axis_of, checked_tensor, read, result
 from tilegrad._tensor.devices import named
@@ -42,7 +42,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     dtype = dtypes.promote(*(part.dtype for part in parts))
     parts = [part for part in parts if part.shape != (0,)] or parts  # It joins any shape.
     parts = [graph.cast(part, dtype) for part in parts]
-    return result(shapes.concat(parts, axis_of(dim, parts[0].shape, scalar=False)), *tensors)
+    return result(ops.concat(parts, axis_of(dim, parts[0].shape, scalar=False)), *tensors)
 
 
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
@@ -52,7 +52,7 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         raise ValueError(f"stack needs equal shapes, not {list(shape)} and {list(other.shape)}")
     axis = axis_of(dim, (*shape, 1))
     parts = [graph.reshape(part, (*shape[:axis], 1, *shape[axis:])) for part in parts]
-    return result(shapes.concat(parts, axis), *tensors)
+    return result(ops.concat(parts, axis), *tensors)
 
 
 @overload

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from tilegrad._graph import shapes
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, constant, reshape, where
 from tilegrad._runtime.storage import Storage, leaf
@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 
 def selected(x: Node, axis: int, indices: Node) -> Node:
     """`x` with `axis` replaced by the axes of `indices`."""
-    taken = shapes.take(shapes.permute(x, [axis, *range(axis), *range(axis + 1, x.rank)]), indices)
+    taken = ops.take(ops.permute(x, [axis, *range(axis), *range(axis + 1, x.rank)]), indices)
     new, end = indices.rank, indices.rank + axis
-    return shapes.permute(taken, [*range(new, end), *range(new), *range(end, taken.rank)])
+    return ops.permute(taken, [*range(new, end), *range(new), *range(end, taken.rank)])
 
 
 def _places(x: Node, axis: int, indices: Node) -> Node:
@@ -34,12 +34,12 @@ def _places(x: Node, axis: int, indices: Node) -> Node:
         )
     place = constant(0, (), DType.int32)
     for each, size in enumerate(x.shape):
-        place = place * size + (indices if each == axis else shapes.iota(indices.shape, each))
+        place = place * size + (indices if each == axis else ops.iota(indices.shape, each))
     return place
 
 
 def gathered(x: Node, axis: int, indices: Node) -> Node:
-    return shapes.take(reshape(x, [x.size]), _places(x, axis, indices))
+    return ops.take(reshape(x, [x.size]), _places(x, axis, indices))
 
 
 class Indexing(Updates):

@@ -3,7 +3,8 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-from tilegrad._graph.node import apply, widen
+from tilegrad._graph.node import widen
+from tilegrad._graph.ops import apply
 from tilegrad._tensor.arithmetic import inverted
 from tilegrad._tensor.core import Core, Other, result
 

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tilegrad._graph import shapes
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, apply, cast, detach, reshape, where, widen
+from tilegrad._graph.node import Node, cast, detach, reshape, where, widen
+from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._runtime.storage import Storage, leaf
 from tilegrad._tensor.core import axis_of, result
@@ -32,10 +33,10 @@ class Ordering(Reductions):
     def _sorting_order(self, x: Node, axis: int, descending: bool) -> Node:
         """Batcher's bitonic network. Who meets whom is data, so that the passes share a kernel."""
         if not x.size:
-            return shapes.iota(x.shape, axis)
+            return ops.iota(x.shape, axis)
         levels = (x.shape[axis] - 1).bit_length()
-        own = shapes.iota([1 << levels], 0)
-        places = shapes.iota((*x.shape[:axis], own.size, *x.shape[axis + 1 :]), axis)
+        own = ops.iota([1 << levels], 0)
+        places = ops.iota((*x.shape[:axis], own.size, *x.shape[axis + 1 :]), axis)
         for level in range(levels):
             # Mirroring a block first makes all comparisons point the same way.
             for mask in (2 << level) - 1, *(1 << bit for bit in reversed(range(level))):
@@ -46,13 +47,13 @@ class Ordering(Reductions):
                 is_first = reshape(own < partner, (own.size,) + (1,) * (x.rank - 1 - axis))
                 keeps = apply("eq", _precedes(x, axis, places, theirs, descending), is_first)
                 places = result(where(keeps, places, theirs), self)._read()
-        return shapes.narrow(places, axis, 0, x.shape[axis])
+        return ops.narrow(places, axis, 0, x.shape[axis])
 
     def _first(self, count: int, dim: int, descending: bool) -> Extremes:
         x, axis = reshape(self._read(), self.shape or (1,)), axis_of(dim, self.shape)
         if not 0 <= count <= x.shape[axis]:
             raise ValueError(f"dimension {dim} of {list(self.shape)} has no {count} elements")
-        places = shapes.narrow(self._sorting_order(detach(x), axis, descending), axis, 0, count)
+        places = ops.narrow(self._sorting_order(detach(x), axis, descending), axis, 0, count)
         parts = gathered(x, axis, places), cast(places, DType.int64)
         return Extremes(*(result(reshape(y, y.shape[: self.ndim]), self) for y in parts))
 
@@ -73,10 +74,8 @@ class Ordering(Reductions):
         dtype, size = dtype or self._sum_type(x), x.shape[axis] if x.shape else 1
         x = widen(x) if x.dtype.is_floating_point else cast(x, DType.int64)
         for level in range(max(size - 1, 0).bit_length()):
-            earlier = shapes.narrow(x, axis, 0, size - (1 << level))
-            x = x + shapes.pad(
-                earlier, [(each == axis) << level for each in range(x.rank)], x.shape
-            )
+            earlier = ops.narrow(x, axis, 0, size - (1 << level))
+            x = x + ops.pad(earlier, [(each == axis) << level for each in range(x.rank)], x.shape)
         return result(cast(x, dtype), self)
 
     def multinomial(self, num_samples: int, replacement: bool = False) -> "Tensor":
@@ -88,7 +87,7 @@ class Ordering(Reductions):
                 f"not {num_samples} from {list(rates.shape)}"
             )
         last = rates.rank - 1
-        total = shapes.reduce("sum", where(rates >= 0, rates, math.nan), [last])
+        total = ops.reduce("sum", where(rates >= 0, rates, math.nan), [last])
         failed = apply("eq", (total > 0) & (total < math.inf), False)
         message = "multinomial needs finite weights from 0 up, with a positive sum"
         effects.check(failed, message, self._device)

@@ -6,10 +6,10 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from tilegrad._graph import shapes
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node
-from tilegrad._graph.runs import Runs
+from tilegrad._graph.ops import Segments
 from tilegrad._runtime.trace import active_trace
 from tilegrad._tensor.core import read, result
 from tilegrad._tensor.factories import as_tensor, tensor
@@ -81,13 +81,13 @@ class Ragged:
         return dim - (dim > 0)
 
     @property
-    def _runs(self) -> Runs:
-        return Runs(read(self._starts), read(self._lengths), self._steps)
+    def _runs(self) -> Segments:
+        return Segments(read(self._starts), read(self._lengths), self._steps)
 
     def _with(self, values: Tensor) -> "Ragged":
         return Ragged(values, self._starts, self._lengths, self._steps)
 
-    def _regrouped(self, values: Node, runs: Runs, *others: object) -> "Ragged":
+    def _regrouped(self, values: Node, runs: Segments, *others: object) -> "Ragged":
         parts = (result(x, self._values, *others) for x in (values, runs.starts, runs.lengths))
         return Ragged(next(parts), next(parts), next(parts), runs.steps)
 
@@ -164,8 +164,8 @@ def ragged(
     filled = [item for item in items if len(item)]
     if filled and tensors and (active_trace.get() or any(x.requires_grad for x in tensors)):
         parts = [as_tensor(item, dtype, device) for item in filled]
-        joined = shapes.concat([read(part) for part in parts], 0)
-        values = result(shapes.pad(joined, [0] * joined.rank, (rows, *features)), *parts)
+        joined = ops.concat([read(part) for part in parts], 0)
+        values = result(ops.pad(joined, [0] * joined.rank, (rows, *features)), *parts)
     else:
         arrays = [x.numpy() if isinstance(x, Tensor) else x for x in filled or items]
         blank = arrays[0].dtype if filled or features or tensors else np.int64

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from tilegrad._graph import shapes
+from tilegrad._graph import ops
 from tilegrad._graph.node import Node, expand, reshape, where
 from tilegrad._tensor.core import Core, Sizes, axes_of, axis_of, integers, result
 
@@ -27,7 +27,7 @@ def repeated(x: Node, counts: Sequence[int]) -> Node:
 def flipped(x: Node, axes: Sequence[int]) -> Node:
     starts = [size - 1 if axis in axes else 0 for axis, size in enumerate(x.shape)]
     steps = [-1 if axis in axes else 1 for axis in range(x.rank)]
-    return shapes.strided(x, starts, steps, x.shape)
+    return ops.strided(x, starts, steps, x.shape)
 
 
 def interleaved(x: Node, axis: int, count: int) -> Node:
@@ -54,7 +54,7 @@ class Rearranging(Core):
 
     def _band(self, low: float, high: float) -> "Tensor":
         rows, columns = (axis_of(dim, self.shape, scalar=False) for dim in (-2, -1))
-        offset = shapes.iota(self.shape, columns) - shapes.iota(self.shape, rows)
+        offset = ops.iota(self.shape, columns) - ops.iota(self.shape, rows)
         inside = offset <= high if math.isinf(low) else offset >= low
         return result(where(inside, self._read(), False), self)
 
@@ -64,8 +64,8 @@ class Rearranging(Core):
         for shift, dim in zip(integers([shifts]), axes or [0], strict=True):
             size = x.shape[axis := axis_of(dim, x.shape, scalar=False)]
             cut = -shift % max(size, 1)
-            parts = shapes.narrow(x, axis, cut, size - cut), shapes.narrow(x, axis, 0, cut)
-            x = shapes.concat(parts, axis)
+            parts = ops.narrow(x, axis, cut, size - cut), ops.narrow(x, axis, 0, cut)
+            x = ops.concat(parts, axis)
         return result(reshape(x, self.shape), self)
 
     def repeat_interleave(self, repeats: int, dim: int | None = None) -> "Tensor":

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tilegrad._graph import layers, shapes
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, apply, cast, detach, reshape, where, widen, with_derivative
+from tilegrad._graph.node import Node, cast, detach, reshape, where, widen
+from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._tensor.arithmetic import inverted, power
 from tilegrad._tensor.core import Core, Dims, axes_of, axis_of, checked_dtype, floats, result
@@ -29,7 +30,7 @@ def reversed_order(x: Node) -> Node:
 
 def _statistic_type(dtype: DType) -> DType:
     """Under mixed precision, sums and statistics stay float32."""
-    return DType.float32 if dtype is effects.precision() else dtype
+    return DType.float32 if dtype is effects.precision().operands else dtype
 
 
 def _root(x: Node, degree: float) -> Node:
@@ -43,18 +44,18 @@ def vector_norm(x: Node, p: float, axes: Axes) -> Node:
     x = widen(x)
     if math.isinf(p):
         sign = math.copysign(1, p)
-        return shapes.reduce("max", apply("abs", x) * sign, axes) * sign
+        return ops.reduce("max", apply("abs", x) * sign, axes) * sign
     if p == 0:
-        return shapes.reduce("sum", widen(apply("ne", x, 0)), axes)
-    total = shapes.reduce("sum", power(x if p == 2 else apply("abs", x), p), axes)
+        return ops.reduce("sum", widen(apply("ne", x, 0)), axes)
+    total = ops.reduce("sum", power(x if p == 2 else apply("abs", x), p), axes)
     return total if p == 1 else _root(total, p)
 
 
 def log_sum_exp(x: Node, axes: Axes) -> Node:
     x = widen(x)
-    top = shapes.reduce("max" if x.size else "sum", detach(x), axes)
+    top = ops.reduce("max" if x.size else "sum", detach(x), axes)
     top = where(apply("abs", top) < math.inf, top, 0)
-    return apply("log", shapes.reduce("sum", apply("exp", x - top), axes)) + top
+    return apply("log", ops.reduce("sum", apply("exp", x - top), axes)) + top
 
 
 def product(x: Node, axes: Axes) -> Node:
@@ -63,8 +64,8 @@ def product(x: Node, axes: Axes) -> Node:
         while (size := x.shape[axis]) != 1:
             half = max(1, -(-size // 2))
             shape = [2 * half if each == axis else n for each, n in enumerate(x.shape)]
-            even = shapes.pad(x, [0] * x.rank, shape, fill=1)
-            x = shapes.narrow(even, axis, 0, half) * shapes.narrow(even, axis, half, half)
+            even = ops.pad(x, [0] * x.rank, shape, fill=1)
+            x = ops.narrow(even, axis, 0, half) * ops.narrow(even, axis, half, half)
     return x
 
 
@@ -75,17 +76,7 @@ def _variance(x: Node, axes: Axes, unbiased: bool | None, correction: float | No
         raise TypeError("give either unbiased or correction, not both")
     count = math.prod(x.shape[axis] for axis in axes)
     factor = count / (count - correction) if count > correction else math.inf
-    return shapes.reduce("variance", floats(x, "a variance"), axes) * factor
-
-
-def largest_with_place(x: Node, axes: Axes) -> tuple[Node, Node]:
-    """The first of equal elements wins, and takes the whole gradient."""
-    place = shapes.reduce("argmax", detach(x), axes)
-
-    def gradient(g: Node) -> list[Node]:
-        return [where(apply("eq", shapes.iota(x.shape, axes[0]), place), g, 0) if axes else g]
-
-    return with_derivative(shapes.reduce("max", detach(x), axes), [x], gradient), place
+    return ops.reduce("variance", floats(x, "a variance"), axes) * factor
 
 
 class Reductions(Core):
@@ -103,7 +94,7 @@ class Reductions(Core):
         self, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
     ) -> "Tensor":
         x, axes = self._read_as(dtype), axes_of(dim, self.shape)
-        total = shapes.reduce("sum", x, axes)
+        total = ops.reduce("sum", x, axes)
         return self._reduced(total, axes, keepdim, dtype or self._sum_type(x))
 
     def prod(
@@ -118,7 +109,7 @@ class Reductions(Core):
     ) -> "Tensor":
         x, axes = floats(self._read_as(dtype), "a mean"), axes_of(dim, self.shape)
         dtype = dtype or _statistic_type(x.dtype)
-        return self._reduced(shapes.reduce("mean", x, axes), axes, keepdim, dtype)
+        return self._reduced(ops.reduce("mean", x, axes), axes, keepdim, dtype)
 
     def var(
         self,
@@ -165,11 +156,11 @@ class Reductions(Core):
     def amax(self, dim: Dims = (), keepdim: bool = False) -> "Tensor":
         """Equal elements share the gradient."""
         axes = axes_of(dim, self.shape)
-        return self._reduced(shapes.reduce("max", self._read(), axes), axes, keepdim, self.dtype)
+        return self._reduced(ops.reduce("max", self._read(), axes), axes, keepdim, self.dtype)
 
     def amin(self, dim: Dims = (), keepdim: bool = False) -> "Tensor":
         axes = axes_of(dim, self.shape)
-        smallest = reversed_order(shapes.reduce("max", reversed_order(self._read()), axes))
+        smallest = reversed_order(ops.reduce("max", reversed_order(self._read()), axes))
         return self._reduced(smallest, axes, keepdim, self.dtype)
 
     def argmax(self, dim: int | None = None, keepdim: bool = False) -> "Tensor":
@@ -181,9 +172,9 @@ class Reductions(Core):
     def _place_of_largest(self, x: Node, dim: int | None, keepdim: bool) -> "Tensor":
         axes = axes_of(dim, self.shape)
         if dim is None:
-            place = reshape(shapes.reduce("argmax", reshape(x, [x.size]), [0]), [1] * x.rank)
+            place = reshape(ops.reduce("argmax", reshape(x, [x.size]), [0]), [1] * x.rank)
         else:
-            place = shapes.reduce("argmax", x, axes)
+            place = ops.reduce("argmax", x, axes)
         return self._reduced(place, axes, keepdim, DType.int64)
 
     def max(self, dim: "int | Tensor | None" = None, keepdim: bool = False) -> Any:
@@ -201,7 +192,7 @@ class Reductions(Core):
 
     def _extremes(self, order: Callable[[Node], Node], dim: int, keepdim: bool) -> Extremes:
         axes = axes_of([dim], self.shape)
-        values, places = largest_with_place(order(self._read()), axes)
+        values, places = ops.largest_with_place(order(self._read()), axes)
         return Extremes(
             self._reduced(order(values), axes, keepdim, self.dtype),
             self._reduced(places, axes, keepdim, DType.int64),
@@ -216,15 +207,15 @@ class Reductions(Core):
     def _counted(self, comparison: str, dim: Dims, keepdim: bool) -> "Tensor":
         """any: the count of nonzero elements is not zero. all: the count of zeros is zero."""
         axes = [] if dim in ((), []) else axes_of(dim, self.shape)
-        count = shapes.reduce("sum", apply(comparison, self._read(), 0), axes)
+        count = ops.reduce("sum", apply(comparison, self._read(), 0), axes)
         dtype = DType.uint8 if self.dtype is DType.uint8 else DType.bool
         return self._reduced(apply(comparison, count, 0), axes, keepdim, dtype)
 
     def softmax(self, dim: int, dtype: DType | None = None) -> "Tensor":
-        return self._along(layers.softmax, dim, dtype)
+        return self._along(ops.softmax, dim, dtype)
 
     def log_softmax(self, dim: int, dtype: DType | None = None) -> "Tensor":
-        return self._along(layers.log_softmax, dim, dtype)
+        return self._along(ops.log_softmax, dim, dtype)
 
     def _along(self, layer: Callable[[Node, int], Node], dim: int, dtype: DType | None) -> "Tensor":
         x = floats(self._read_as(dtype), "softmax")

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from tilegrad._graph import shapes
+from tilegrad._graph import ops
 from tilegrad._graph.node import expand, reshape
 from tilegrad._tensor.core import Core, Dims, Sizes, axes_of, axis_of, integers
 
@@ -57,7 +57,7 @@ class Reshaping(Core):
 
     def permute(self, *given: Sizes, dims: Sizes | None = None) -> "Tensor":
         axes = [axis_of(dim, self.shape) for dim in integers(given, dims)]
-        return self._view(shapes.permute(self._read(), axes))
+        return self._view(ops.permute(self._read(), axes))
 
     def transpose(self, dim0: int, dim1: int) -> "Tensor":
         first, second = axis_of(dim0, self.shape), axis_of(dim1, self.shape)
@@ -98,7 +98,7 @@ class Reshaping(Core):
             raise IndexError(
                 f"{length} elements from {start} do not fit dimension {dim} of {list(self.shape)}"
             )
-        return self._view(shapes.narrow(self._read(), axis, first, length))
+        return self._view(ops.narrow(self._read(), axis, first, length))
 
     def split(self, split_size: Sizes, dim: int = 0) -> tuple["Tensor", ...]:
         size = self.size(dim)
@@ -122,5 +122,5 @@ class Reshaping(Core):
     def unbind(self, dim: int = 0) -> tuple["Tensor", ...]:
         axis = axis_of(dim, self.shape, scalar=False)
         x, shape = self._read(), self.shape[:axis] + self.shape[axis + 1 :]
-        parts = (shapes.narrow(x, axis, index, 1) for index in range(self.shape[axis]))
+        parts = (ops.narrow(x, axis, index, 1) for index in range(self.shape[axis]))
         return tuple(self._view(reshape(part, shape)) for part in parts)

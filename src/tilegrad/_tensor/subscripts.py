@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tilegrad._backends.interface import Device
-from tilegrad._graph import shapes
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, cast, constant, expand, reshape, where
 from tilegrad._graph.ops import Shape
@@ -133,7 +133,7 @@ class Subscript:
         return [*self.indices, *(a for a in range(len(self.shape)) if a not in self.indices)], rows
 
     def _table(self, x: Node, order: Sequence[int]) -> Node:
-        x, count = shapes.permute(x, order), len(self.indices)
+        x, count = ops.permute(x, order), len(self.indices)
         return reshape(x, (math.prod(x.shape[:count]), *x.shape[count:]))
 
     def _placing(self, rows: Node) -> list[int]:
@@ -148,7 +148,7 @@ class Subscript:
         return axes[rows.rank :][:before] + axes[: rows.rank] + axes[rows.rank + before :]
 
     def _sliced(self, x: Node) -> Node:
-        return reshape(shapes.strided(x, self.starts, self.steps, self.sizes), self.shape)
+        return reshape(ops.strided(x, self.starts, self.steps, self.sizes), self.shape)
 
     def copied(self, x: Node) -> Node | None:
         """Whole rows of a stored tensor, without the kernel that each start would need anew."""
@@ -164,8 +164,8 @@ class Subscript:
         if not self.indices:
             return self._sliced(x)
         order, rows = self._rows()
-        taken = shapes.take(self._table(self._sliced(x), order), rows)
-        return shapes.permute(taken, self._placing(rows))
+        taken = ops.take(self._table(self._sliced(x), order), rows)
+        return ops.permute(taken, self._placing(rows))
 
     def set(self, x: Node, values: Node) -> Node:
         if self.indices:
@@ -173,7 +173,7 @@ class Subscript:
 
         def laid(part: Node) -> Node:
             part = reshape(_fitted(part, self.shape), self.sizes)
-            return shapes.pad(part, self.starts, x.shape, steps=self.steps)
+            return ops.pad(part, self.starts, x.shape, steps=self.steps)
 
         return where(laid(constant(True, (), DType.bool)), laid(values), x)
 
@@ -182,7 +182,7 @@ class Subscript:
         order, rows = self._rows()
         table = self._table(x, order)
         rest, column = table.shape[1:], (table.shape[0],) + (1,) * (table.rank - 1)
-        hits = shapes.scatter_add(constant(1, rows.shape), rows, column)
+        hits = ops.scatter_add(constant(1, rows.shape), rows, column)
         if values.size == 1:
             values = reshape(values, ())
         elif rows.size > MOST_ASSIGNED:
@@ -190,16 +190,16 @@ class Subscript:
         else:
             placing = self._placing(rows)
             values = _fitted(values, [(rows.shape + rest)[axis] for axis in placing])
-            values = reshape(shapes.permute(values, shapes.inverse(placing)), (rows.size, *rest))
+            values = reshape(ops.permute(values, ops.inverse(placing)), (rows.size, *rest))
             if not rows.size:
                 return x
             message = "an assignment names one element twice; remove the repeated indices"
             effects.check(hits > 1, message, self.device)
-            numbers = shapes.iota([rows.size], 0, DType.float32)
-            senders = shapes.scatter_add(numbers, rows, table.shape[:1])
-            values = shapes.take(values, cast(senders, DType.int32))
+            numbers = ops.iota([rows.size], 0, DType.float32)
+            senders = ops.scatter_add(numbers, rows, table.shape[:1])
+            values = ops.take(values, cast(senders, DType.int32))
         changed = reshape(where(hits > 0, values, table), [x.shape[axis] for axis in order])
-        return shapes.permute(changed, shapes.inverse(order))
+        return ops.permute(changed, ops.inverse(order))
 
 
 def _fitted(values: Node, shape: Sequence[int]) -> Node:

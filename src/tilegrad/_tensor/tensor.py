@@ -9,7 +9,7 @@ import numpy as np
 
 from tilegrad._backends.interface import Device
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, cast, constant, detach, expand, with_derivative
+from tilegrad._graph.node import Node, cast, constant, custom_vjp, detach, expand
 from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.context import Context
@@ -50,7 +50,7 @@ def _carried(x: Node, source: Device, target: Device) -> Node:
     there = leaf(Storage.of(x.data.download(), target))
     if not x.tracked:
         return there
-    return with_derivative(there, [x], lambda g: [_carried(detach(g), target, source)])
+    return custom_vjp(there, [x], lambda g, *_: [_carried(detach(g), target, source)])
 
 
 def _are_sizes(things: tuple[Any, ...]) -> bool:

@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tilegrad._graph import dtypes
 from tilegrad._graph.dtypes import Array
-from tilegrad._graph.node import Node, apply
+from tilegrad._graph.node import Node
+from tilegrad._graph.ops import apply, clamped
 from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.storage import Storage, leaf
 from tilegrad._runtime.trace import active_trace
-from tilegrad._tensor.arithmetic import between, clamped, power, remainder
+from tilegrad._tensor.arithmetic import between, power, remainder
 from tilegrad._tensor.core import Core, Other, read, result
 
 if TYPE_CHECKING:

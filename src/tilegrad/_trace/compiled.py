@@ -14,6 +14,7 @@ import numpy as np
 from tilegrad._graph import dtypes
 from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node
+from tilegrad._graph.precision import BFLOAT16, FLOAT32, PRECISIONS, Precision
 from tilegrad._runtime.storage import Storage, leaf
 from tilegrad._runtime.trace import Argument, Trace, active_trace
 from tilegrad._tensor.base import grad_enabled
@@ -90,7 +91,7 @@ class Compiled(Opaque):
     def __init__(
         self,
         function: Callable[..., Any],
-        precision: DType | None,
+        precision: Precision | None,
         winograd: bool,
         limit: int | None,
     ) -> None:
@@ -160,7 +161,7 @@ class Compiled(Opaque):
             )
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Specialised:
-        trace = Trace(self._precision or DType.float32, winograd=self._winograd)
+        trace = Trace(self._precision or FLOAT32, winograd=self._winograd)
         trace.limit_memory(self._memory_limit)
         arguments: list[Argument] = []
         others: list[object] = [self._function]
@@ -194,7 +195,7 @@ class Compiled(Opaque):
             active_trace.reset(token)
         target = trace.device.target
         helps = target.tensor_cores or target.machine.pair_speedup > 1
-        if trace.precision is DType.bfloat16 and not helps:
+        if trace.precision is BFLOAT16 and not helps:
             warnings.warn(
                 f"{trace.device.name} has no bfloat16 matrix instructions that tilegrad uses: the "
                 "results are those of mixed precision, but float32 will be as fast or faster",
@@ -282,7 +283,7 @@ def compile(
         raise ValueError(f"memory_limit is a positive number of bytes, not {memory_limit!r}")
     wrap = functools.partial(
         Compiled,
-        precision=DType(chosen) if chosen else None,
+        precision=PRECISIONS[chosen] if chosen else None,
         winograd=winograd,
         limit=memory_limit and int(memory_limit),
     )

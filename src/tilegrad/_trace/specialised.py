@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from tilegrad._backends.interface import OutOfMemory
-from tilegrad._compiler.request import Write, make_request
-from tilegrad._compiler.shadows import with_shadows
+from tilegrad._compiler.frozen import Write, freeze
+from tilegrad._compiler.passes.low_precision_weights import with_low_precision_weights
 from tilegrad._graph.dtypes import Array, DType
-from tilegrad._graph.node import Node, apply, cast
+from tilegrad._graph.node import Node, cast
+from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell, Changes
 from tilegrad._runtime.context import Context
@@ -35,7 +36,7 @@ class Specialised:
         self.presence, self.cleared, self.checks = trace.presence, trace.cleared, bool(trace.checks)
 
         writes = self._writes(trace)
-        request, inputs = make_request(outputs, writes, lambda data: data.order)
+        request, inputs = freeze(outputs, writes, lambda data: data.order)
         inputs = [self.context.random if x is trace.random.data else x for x in inputs]
         self.written = {x for x in inputs if any(w.target.data is x for w in writes)}
         self.written |= {self.context.random} if trace.draws else set()
@@ -44,8 +45,8 @@ class Specialised:
         self.arguments = [(n, inputs.index(x)) for n, x in enumerate(arguments) if x in inputs]
         # Tiny cells, such as an optimizer's settings, change often and cost nothing to read.
         steady = {n for n, x in self.cells.items() if x not in self.written and leaf(x).size > 16}
-        request = request._replace(winograd=trace.winograd, steady=frozenset(steady))
-        request, originals = with_shadows(request)
+        request = request._replace(winograd=trace.winograd, frozen_weights=frozenset(steady))
+        request, originals = with_low_precision_weights(request)
         self.shadows = {self.cells[slot]: n for n, slot in enumerate(originals, len(inputs))}
         for cell in *self.shadows, *(self.cells[slot] for slot in steady):
             cell.has_dependants = True

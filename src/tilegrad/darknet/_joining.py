@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from tilegrad._graph import shapes
+from tilegrad._graph import ops
 from tilegrad._tensor.core import read, result
 from tilegrad._tensor.functions import cat
 from tilegrad._tensor.tensor import Tensor
@@ -50,8 +50,8 @@ def _fitted(source: Tensor, shape: Sequence[int]) -> Tensor:
     """The leading channels. A larger image is subsampled, and a smaller one spread out."""
     sides = source.shape[2:], shape[2:]
     shared = [min(pair) for pair in zip(source.shape, shape, strict=True)]
-    taken = shapes.strided(read(source), [0] * 4, [1, 1, *_steps(*sides)], shared)
-    return result(shapes.pad(taken, [0] * 4, shape, steps=[1, 1, *_steps(*sides[::-1])]), source)
+    taken = ops.strided(read(source), [0] * 4, [1, 1, *_steps(*sides)], shared)
+    return result(ops.pad(taken, [0] * 4, shape, steps=[1, 1, *_steps(*sides[::-1])]), source)
 
 
 class Shortcut(Layer):

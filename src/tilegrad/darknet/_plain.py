@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import tilegrad.nn.functional as F
-from tilegrad._graph import layers
+from tilegrad._graph import ops
 from tilegrad._tensor.core import read, result
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.darknet._cfg import LARGEST, Section
@@ -29,8 +29,8 @@ class MaxPool(Layer):
     def forward(self, x: Tensor) -> Tensor:
         size, before, after = self.size, self.padding // 2, self.padding - self.padding // 2
         margins = (before, before), (after, after)
-        window = layers.slide(x.shape[2:], (size, size), self.stride, *margins, (1, 1))
-        return result(layers.max_pool(read(x), window), x)
+        window = ops.slide(x.shape[2:], (size, size), self.stride, *margins, (1, 1))
+        return result(ops.max_pool(read(x), window), x)
 
 
 class AveragePool(Layer):

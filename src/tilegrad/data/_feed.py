@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilegrad._backends.interface import Device
-from tilegrad._graph import shapes
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node, cast, reshape
 from tilegrad._runtime import effects
@@ -59,7 +59,7 @@ class Feed(ABC):
         if self._augment or self._flip:
             chosen = moved(values, rows, picks, shift=self._augment, flip=self._flip)
         else:
-            chosen = shapes.take(values, rows)
+            chosen = ops.take(values, rows)
         inputs = self._preprocessing.apply(chosen)
         labels = labels if labels.dtype.is_floating_point else cast(labels, DType.int64)
         return (Tensor._result(inputs, self._device),), Tensor._result(labels, self._device)
@@ -88,10 +88,10 @@ class ResidentFeed(Feed):
 
     def unpack(self, *arguments: Any) -> tuple[Arguments, Tensor]:
         (size,), cursor = arguments, effects.read(self._cursor)
-        picks = shapes.take(effects.read(self._picks), cursor + shapes.iota((size,), 0))
+        picks = ops.take(effects.read(self._picks), cursor + ops.iota((size,), 0))
         effects.write({self._cursor: cursor + size})
-        rows = reshape(shapes.narrow(picks, 1, 0, 1), (size,))
-        return self._tensors(leaf(self._values), rows, picks, shapes.take(leaf(self._labels), rows))
+        rows = reshape(ops.narrow(picks, 1, 0, 1), (size,))
+        return self._tensors(leaf(self._values), rows, picks, ops.take(leaf(self._labels), rows))
 
 
 class StreamedFeed(Feed):
@@ -115,7 +115,7 @@ class StreamedFeed(Feed):
 
     def unpack(self, *arguments: Any) -> tuple[Arguments, Tensor]:
         values, picks, labels = (each._read() for each in arguments)
-        return self._tensors(values, shapes.iota(labels.shape, 0), picks, labels)
+        return self._tensors(values, ops.iota(labels.shape, 0), picks, labels)
 
 
 class TextFeed(Feed):

@@ -1,30 +1,16 @@
 """Activation functions. With `inplace=True` they still only return their result."""
 
-import math
-from collections.abc import Callable
-
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, apply, cast, where, widen
+from tilegrad._graph.ops import apply
 from tilegrad._tensor.core import floats, read, result
 from tilegrad._tensor.ragged import Batch, Ragged, stepwise
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn._module import Layer
 
 
-def _in_float32(input: Tensor, function: Callable[[Node], Node]) -> Tensor:
-    x = floats(read(input), "this activation")
-    return result(cast(function(widen(x)), x.dtype), input)
-
-
-def _saturated(x: Node, low: float, high: float) -> Node:
-    """Unlike in clamp, an element on a bound has no gradient."""
-    return where(x <= low, low, where(x >= high, high, x))
-
-
-def smooth_relu(x: Node) -> Node:
-    """log(1 + exp(x)), without overflow, and with the right gradient at zero."""
-    positive = x > 0
-    return where(positive, x, 0) + apply("log1p", apply("exp", where(positive, -x, x)))
+def _activated(name: str, input: Tensor, *settings: float) -> Tensor:
+    return result(ops.activation(name, floats(read(input), "this activation"), *settings), input)
 
 
 @stepwise
@@ -34,17 +20,17 @@ def relu(input: Tensor, inplace: bool = False) -> Tensor:
 
 @stepwise
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
-    return _in_float32(input, lambda x: _saturated(x, 0, 6))
+    return _activated("relu6", input)
 
 
 @stepwise
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
-    return _in_float32(input, lambda x: where(x > 0, x, x * negative_slope))
+    return _activated("leaky_relu", input, negative_slope)
 
 
 @stepwise
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
-    return _in_float32(input, lambda x: where(x > 0, x, apply("expm1", where(x > 0, 0, x)) * alpha))
+    return _activated("elu", input, alpha)
 
 
 @stepwise
@@ -52,45 +38,37 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
 
-    def gate(x: Node) -> Node:
-        if approximate == "none":
-            return (apply("erf", x * math.sqrt(0.5)) + 1) * 0.5
-        # (1 + tanh u) / 2 is sigmoid(2u), which keeps its digits where it is small.
-        return apply("sigmoid", (x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
-
-    return _in_float32(input, lambda x: x * gate(x))
+    return _activated("gelu" if approximate == "none" else "gelu_tanh", input)
 
 
 @stepwise
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
-    return _in_float32(input, lambda x: x * apply("sigmoid", x))
+    return _activated("silu", input)
 
 
 @stepwise
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
-    return _in_float32(
-        input, lambda x: where(x * beta > threshold, x, smooth_relu(x * beta) / beta)
-    )
+    return _activated("softplus", input, beta, threshold)
 
 
 @stepwise
 def logsigmoid(input: Tensor) -> Tensor:
-    return _in_float32(input, lambda x: -smooth_relu(-x))
+    return _activated("logsigmoid", input)
 
 
 @stepwise
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
-    return _in_float32(input, lambda x: x * apply("tanh", smooth_relu(x)))
+    return _activated("mish", input)
 
 
 @stepwise
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
-    return _in_float32(input, lambda x: _saturated(x + 3, 0, 6) * (1 / 6))
+    return _activated("hardsigmoid", input)
 
 
 @stepwise
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
-    return _in_float32(input, lambda x: x * _saturated(x + 3, 0, 6) * (1 / 6))
+    return _activated("hardswish", input)
 
 
 @stepwise

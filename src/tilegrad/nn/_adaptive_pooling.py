@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from tilegrad._graph import layers, ops, shapes
-from tilegrad._graph.node import Node, apply, cast, reshape, where, widen
+from tilegrad._graph import ops
+from tilegrad._graph.node import Node, cast, reshape, where, widen
+from tilegrad._graph.ops import apply
 from tilegrad._tensor.core import floats
-from tilegrad._tensor.reductions import largest_with_place
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn._images import Images
 from tilegrad.nn._module import Layer
@@ -32,12 +32,12 @@ def _bins(x: Node, axis: int, count: int) -> tuple[Node, Node]:
     """
     length = x.shape[axis]
     shape = (count, -(-length // count) + 1)
-    number = shapes.iota(shape, 0)
-    places = apply("floordiv", number * length, count) + shapes.iota(shape, 1)
+    number = ops.iota(shape, 0)
+    places = apply("floordiv", number * length, count) + ops.iota(shape, 1)
     last = apply("floordiv", (number + 1) * length - 1, count)
-    table = shapes.permute(x, [axis, *(each for each in range(4) if each != axis)])
+    table = ops.permute(x, [axis, *(each for each in range(4) if each != axis)])
     inside = reshape(places <= last, (*shape, 1, 1, 1))
-    return shapes.take(table, apply("minimum", places, last)), inside
+    return ops.take(table, apply("minimum", places, last)), inside
 
 
 def _adaptive(images: Images, output_size: OutputSize, *, largest: bool) -> Tensor:
@@ -47,20 +47,20 @@ def _adaptive(images: Images, output_size: OutputSize, *, largest: bool) -> Tens
     )
     (height, extra_rows), (width, extra_columns) = map(divmod, images.size, size)
     if size == (1, 1) and not largest:
-        x = shapes.reduce("mean", x, (2, 3))
+        x = ops.reduce("mean", x, (2, 3))
     elif not extra_rows and not extra_columns:
         window = ops.Window((height, width), (height, width), (0, 0), (1, 1), size)
-        x = layers.max_pool(x, window) if largest else layers.sum_pool(x, window) / window.taps
+        x = ops.max_pool(x, window) if largest else ops.avg_pool(x, window, window.taps)
     else:
         for axis in 3, 2:
             values, inside = _bins(x, axis, size[axis - 2])
             if largest:
-                pooled, _ = largest_with_place(values, [1])
+                pooled, _ = ops.largest_with_place(values, [1])
             else:
-                sums = shapes.reduce("sum", where(inside, values, 0), [1])
-                pooled = sums / shapes.reduce("sum", widen(inside), [1])
+                sums = ops.reduce("sum", where(inside, values, 0), [1])
+                pooled = sums / ops.reduce("sum", widen(inside), [1])
             pooled = reshape(pooled, (pooled.shape[0], *pooled.shape[2:]))
-            x = shapes.permute(pooled, (1, 2, 3, 0) if axis == 3 else (1, 2, 0, 3))
+            x = ops.permute(pooled, (1, 2, 3, 0) if axis == 3 else (1, 2, 0, 3))
     return images.restored(cast(x, images.node.dtype))
 
 

@@ -3,9 +3,9 @@
 import math
 from typing import ClassVar
 
-from tilegrad._graph import layers
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Operand, apply, cast, reshape, widen
+from tilegrad._graph.node import Operand, reshape, widen
 from tilegrad._runtime import effects
 from tilegrad._tensor import factories
 from tilegrad._tensor.core import read, result
@@ -32,17 +32,16 @@ def _batch_norm(
     if not training:
         if running[0] is None or running[1] is None:
             raise ValueError("outside training, batch norm needs running_mean and running_var")
-        scale = weight / apply("sqrt", old_variance + eps)
-        y = apply("fma", widen(x), scale, bias - old_mean * scale)
-        return result(cast(y, x.dtype), input, *running)
+        y = ops.batch_norm_inference(x, weight, bias, old_mean, old_variance, eps)
+        return result(y, input, *running)
     count = x.shape[0] * math.prod(x.shape[2:])
     if count < 2:
         raise ValueError(
             f"in training, batch norm needs more than one value per channel, and shape "
             f"{list(x.shape)} has {count}; use a larger batch, drop the last one, or call .eval()"
         )
-    mean, variance = layers.moments(x, [0, *range(2, x.rank)])
-    output = result(layers.normalise(x, mean, variance, weight, bias, eps), input, *affine)
+    y, mean, variance = ops.norm(x, [0, *range(2, x.rank)], weight, bias, eps)
+    output = result(y, input, *affine)
     latest = (old_mean, mean), (old_variance, variance * (count / (count - 1)))
     effects.write(
         {

@@ -1,15 +1,11 @@
 """Losses over a score for each class."""
 
-from tilegrad._graph import layers, shapes
+import math
+
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import (
-    Node,
-    apply,
-    constant,
-    reshape,
-    where,
-    widen,
-)
+from tilegrad._graph.node import Node, constant, reshape, where, widen
+from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._tensor.core import device_of, read, result
 from tilegrad._tensor.tensor import Tensor
@@ -35,7 +31,7 @@ class _Classes:
         self.weights = reshape(vector, (self.count,) + (1,) * (x.rank - 1 - self.axis))
 
     def summed(self, values: Node) -> Node:
-        return reshape(shapes.reduce("sum", values, [self.axis]), self.samples)
+        return reshape(ops.reduce("sum", values, [self.axis]), self.samples)
 
     def labels(self, target: Tensor, ignore_index: int) -> Node:
         """The labels, checked, and shaped to broadcast against the scores."""
@@ -64,13 +60,24 @@ class _Classes:
         """The negative log likelihood of class numbers."""
         labels = self.labels(target, ignore_index)
         counted = apply("ne", labels, ignore_index)
-        chosen = apply("eq", shapes.iota(logs.shape, self.axis), labels) & counted
+        chosen = apply("eq", ops.iota(logs.shape, self.axis), labels) & counted
         terms = logs * self.weights
         picked = where(chosen, terms, 0)
         if smoothing:
             picked = picked * (1 - smoothing) + where(counted, terms, 0) * (smoothing / self.count)
         shares = where(chosen, self.weights, 0) if self.weighted else widen(counted)
-        return reduced(-self.summed(picked), reduction, shapes.total(shares))
+        return reduced(-self.summed(picked), reduction, ops.total(shares))
+
+    def cross_entropy(self, target: Tensor, ignore_index: int, reduction: str) -> Node:
+        """As `loss` of the scores' log softmax, without smoothing."""
+        labels = self.labels(target, ignore_index)
+        counted = apply("ne", labels, ignore_index)
+        losses = where(counted, ops.cross_entropy(self.scores, labels, self.axis), 0)
+        shares = widen(counted)
+        if self.weighted:
+            shares = where(counted, ops.take(reshape(self.weights, [self.count]), labels), 0)
+            losses = losses * shares
+        return reduced(reshape(losses, self.samples), reduction, ops.total(shares))
 
 
 def cross_entropy(
@@ -86,14 +93,19 @@ def cross_entropy(
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing lies between 0 and 1, unlike {label_smoothing}")
     classes, given = _Classes(input, weight), read(target)
-    logs = layers.log_softmax(classes.scores, classes.axis)
+    logs = ops.log_softmax(classes.scores, classes.axis)
     if given.shape != logs.shape or not given.dtype.is_floating_point:
-        loss = classes.loss(logs, target, ignore_index, reduction, label_smoothing)
+        if label_smoothing:
+            loss = classes.loss(logs, target, ignore_index, reduction, label_smoothing)
+        else:
+            loss = classes.cross_entropy(target, ignore_index, reduction)
         return result(loss, input, target)
     if ignore_index >= 0:
         raise ValueError("ignore_index needs class numbers as the target, not probabilities")
     wanted = widen(given) * (1 - label_smoothing) + label_smoothing / classes.count
-    losses = -classes.summed(logs * wanted * classes.weights)
+    # A class that is ruled out adds nothing if its target is 0.
+    ruled_out = apply("eq", wanted, 0) & apply("eq", logs, -math.inf)
+    losses = -classes.summed(where(ruled_out, 0, logs) * wanted * classes.weights)
     return result(reduced(losses, reduction), input, target)
 
 

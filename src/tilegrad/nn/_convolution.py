@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar, cast
 
-from tilegrad._graph import layers
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, reshape
 from tilegrad._runtime import effects
@@ -58,7 +58,7 @@ def biased(y: Node, bias: Tensor | None) -> Node:
         return y
     if bias.shape != y.shape[1:2]:
         raise ValueError(f"{y.shape[1]} output channels cannot take a bias of {list(bias.shape)}")
-    return layers.add_bias(y, layers.per_channel(read(bias), 4))
+    return ops.add_bias(y, ops.per_channel(read(bias), 4))
 
 
 def _convolve(
@@ -81,7 +81,9 @@ def _convolve(
     before, after = (images.pair(each, "padding", neutral=0) for each in margins)
     stride, dilation = images.pair(stride, "stride"), images.pair(dilation, "dilation")
     window = images.slide((w.shape[2], w.shape[3]), stride, before, after, dilation)
-    y = layers.conv(images.node, w, window, groups, effects.precision())
+    y = ops.conv(
+        images.node, w, window, groups, effects.precision(), sequence=isinstance(input, Ragged)
+    )
     return cast(Batch, images.restored(biased(y, bias), weight))
 
 

@@ -2,9 +2,10 @@
 
 from typing import Self
 
-from tilegrad._graph import shapes
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import apply, cast, detach, reshape, where, with_derivative
+from tilegrad._graph.node import cast, reshape
+from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._tensor.core import read, result
 from tilegrad._tensor.ragged import Batch, stepwise
@@ -27,16 +28,13 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> 
     if table.rank != 2:
         raise ValueError(f"an embedding table is [tokens, features], not {list(table.shape)}")
     rows = table.shape[0]
-    y = shapes.take(table, tokens)
+    y = ops.embedding(table, tokens, _padding_row(padding_idx, rows))
     effects.check(
         (tokens < 0) | (tokens >= rows),
         f"a token is outside the embedding table's range, 0 to {rows - 1}; "
         "raise num_embeddings, or map unknown tokens into that range",
         weight._device,
     )
-    if (row := _padding_row(padding_idx, rows)) is not None:
-        padded = reshape(apply("eq", tokens, row), (*tokens.shape, 1))
-        y = with_derivative(detach(y), [y], lambda g: [where(padded, 0, g)])
     return result(y, weight, input)
 
 
@@ -51,7 +49,7 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
         f"a label is outside one_hot's range, 0 to {classes - 1}; raise num_classes",
         tensor._device,
     )
-    places = shapes.iota((*labels.shape, classes), labels.rank)
+    places = ops.iota((*labels.shape, classes), labels.rank)
     hot = apply("eq", places, reshape(labels, (*labels.shape, 1)))
     return result(cast(hot, DType.int64), tensor)
 

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Sequence
 
-from tilegrad._graph import layers, ops, runs, shapes
+from tilegrad._graph import ops
 from tilegrad._graph.node import Node, reshape
 from tilegrad._graph.ops import Pair
 from tilegrad._tensor.core import Sizes, read, result
@@ -49,7 +49,7 @@ class Images:
 
     def slide(self, *settings: Pair) -> ops.Window:
         """The window with a size, stride, padding before and after, and dilation."""
-        return layers.slide(self.size, *settings)
+        return ops.slide(self.size, *settings)
 
     def restored(self, y: Node, *others: object) -> Tensor:
         """The result, with as many dimensions as the input."""
@@ -60,7 +60,7 @@ class Images:
         """[n, c, p, q, taps] as a column for each window."""
         _, channels, rows, columns, taps = seen.shape
         shape = (*self.batch, channels * taps, rows * columns)
-        return result(reshape(shapes.permute(seen, (0, 1, 4, 2, 3)), shape), self.input)
+        return result(reshape(ops.permute(seen, (0, 1, 4, 2, 3)), shape), self.input)
 
 
 class RaggedImages:
@@ -77,7 +77,7 @@ class RaggedImages:
     @property
     def node(self) -> Node:
         rows, channels, *height = self._values.shape
-        return shapes.permute(reshape(self._values, (1, rows, channels, *(height or [1]))), _SWAP)
+        return ops.permute(reshape(self._values, (1, rows, channels, *(height or [1]))), _SWAP)
 
     def pair(self, value: Sizes, name: str, *, neutral: int = 1) -> Pair:
         values = (*per_axis(value, self.dimensions, name), neutral)
@@ -86,14 +86,14 @@ class RaggedImages:
     def slide(self, *settings: Pair) -> ops.Window:
         size, stride, before, after, dilation = settings
         reach = dilation[0] * (size[0] - 1) + 1
-        layers.slide((reach, self.node.shape[3]), *settings)  # Refuses what makes no sense.
+        ops.slide((reach, self.node.shape[3]), *settings)  # Refuses what makes no sense.
         margins = before[0], after[0]
-        self._values, self._runs = runs.spaced(self._values, self._runs, reach, stride[0], margins)
+        self._values, self._runs = ops.spaced(self._values, self._runs, reach, stride[0], margins)
         image = self.node.shape[2:]
-        return layers.slide(image, size, stride, (0, before[1]), (0, after[1]), dilation)
+        return ops.slide(image, size, stride, (0, before[1]), (0, after[1]), dilation)
 
     def restored(self, y: Node, *others: object) -> Ragged:
-        y = shapes.permute(y, _SWAP)
+        y = ops.permute(y, _SWAP)
         return self.input._regrouped(
             reshape(y, y.shape[1 : 2 + self.dimensions]), self._runs, *others
         )
@@ -101,9 +101,9 @@ class RaggedImages:
     def unfolded(self, seen: Node) -> Ragged:
         """[1, c, p, q, taps] as sequences of windows."""
         _, channels, rows, columns, taps = seen.shape
-        y = reshape(shapes.permute(seen, (0, 2, 3, 1, 4)), (rows * columns, channels * taps))
+        y = reshape(ops.permute(seen, (0, 2, 3, 1, 4)), (rows * columns, channels * taps))
         each = self._runs
-        windows = runs.Runs(each.starts * columns, each.lengths * columns, each.steps * columns)
+        windows = ops.Segments(each.starts * columns, each.lengths * columns, each.steps * columns)
         return self.input._regrouped(y, windows)
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from tilegrad._graph import layers, shapes
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, reshape
 from tilegrad._runtime import effects
@@ -27,13 +27,13 @@ def linear(input: Batch, weight: Tensor, bias: Tensor | None = None) -> Batch:
             "Flatten the input, or change in_features"
         )
     rows = reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
-    y = layers.matmul(rows, shapes.transposed(w), effects.precision())
+    y = ops.matmul(rows, ops.transposed(w), effects.precision())
     if bias is not None:
         if bias.shape not in ((), (1,), w.shape[:1]):
             raise ValueError(
                 f"weight {list(w.shape)} needs a bias [{w.shape[0]}], not {bias.shape}"
             )
-        y = layers.add_bias(y, read(bias))
+        y = ops.add_bias(y, read(bias))
     return result(reshape(y, (*x.shape[:-1], w.shape[0])), weight, input)
 
 

@@ -2,22 +2,12 @@
 
 import warnings
 
-from tilegrad._graph import shapes
-from tilegrad._graph.node import (
-    Node,
-    Operand,
-    apply,
-    detach,
-    expand,
-    where,
-    widen,
-    with_derivative,
-)
+from tilegrad._graph import ops
+from tilegrad._graph.node import Node, Operand, custom_vjp, expand, where, widen
+from tilegrad._graph.ops import apply, clamped, smooth_relu
 from tilegrad._runtime import effects
-from tilegrad._tensor.arithmetic import clamped
 from tilegrad._tensor.core import device_of, read, result
 from tilegrad._tensor.tensor import Tensor
-from tilegrad.nn._activations import smooth_relu
 from tilegrad.nn._module import Layer
 
 
@@ -26,7 +16,7 @@ def reduced(losses: Node, reduction: str, count: Operand | None = None) -> Node:
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
     if reduction == "none":
         return losses
-    total = shapes.total(losses)
+    total = ops.total(losses)
     return total if reduction == "sum" else total / (losses.size if count is None else count)
 
 
@@ -105,6 +95,16 @@ def _weighted(losses: Node, weight: Tensor | None) -> Node:
     return losses if weight is None else losses * expand(read(weight), losses.shape)
 
 
+def _bounded_logs(p: Node) -> tuple[Node, Node]:
+    """Of 1 - p and of p."""
+    return clamped(apply("log1p", -p), -100, None), clamped(apply("log", p), -100, None)
+
+
+def _binary_gradients(g: Node, _: Node, p: Node, target: Node) -> list[Node]:
+    no, yes = _bounded_logs(p)
+    return [g * (p - target) / apply("maximum", p * (1 - p), 1e-12), g * (no - yes)]
+
+
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
@@ -116,13 +116,8 @@ def binary_cross_entropy(
         "for raw scores, use binary_cross_entropy_with_logits",
         device_of(input, target),
     )
-    p, t = detach(x), detach(y)
-    yes, no = clamped(apply("log", p), -100, None), clamped(apply("log1p", -p), -100, None)
-    losses = with_derivative(
-        (t - 1) * no - t * yes,
-        [x, y],
-        lambda g: [g * (p - t) / apply("maximum", p * (1 - p), 1e-12), g * (no - yes)],
-    )
+    no, yes = _bounded_logs(x)
+    losses = custom_vjp((y - 1) * no - y * yes, [x, y], _binary_gradients)
     return result(reduced(_weighted(losses, weight), reduction), input, target)
 
 

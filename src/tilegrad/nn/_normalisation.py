@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from tilegrad._graph import layers
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, apply, broadcast_shapes, cast, constant, reshape, widen
-from tilegrad._tensor.arithmetic import clamped
+from tilegrad._graph.node import Node, broadcast_shapes, cast, constant, widen
+from tilegrad._graph.ops import clamped
 from tilegrad._tensor.core import Dims, axes_of, floats, integers, read, result
 from tilegrad._tensor.ragged import Batch, Ragged
 from tilegrad._tensor.reductions import vector_norm
@@ -30,14 +30,7 @@ def channel_values(values: Tensor | None, default: float, x: Node) -> Node:
             f"which has {x.shape[1]}; give it the previous layer's number of outputs"
         )
     vector = constant(default, x.shape[1:2]) if values is None else widen(read(values))
-    return layers.per_channel(vector, x.rank)
-
-
-def _standardised(x: Node, axes: Sequence[int], eps: float) -> Node:
-    x = widen(x)
-    mean, variance = layers.moments(x, axes)
-    one, zero = constant(1, mean.shape), constant(0, mean.shape)
-    return layers.normalise(x, mean, variance, one, zero, eps)
+    return ops.per_channel(vector, x.rank)
 
 
 def layer_norm(
@@ -58,10 +51,9 @@ def layer_norm(
             f"layer norm over {list(shape)} needs a weight and bias of that shape, and an input "
             f"that ends in it, unlike {list(x.shape)}; change normalized_shape"
         )
-    y = _standardised(x, range(x.rank - len(shape), x.rank), eps)
-    y = y if weight is None else y * read(weight)
-    y = y if bias is None else y + read(bias)
-    return result(cast(y, x.dtype), input, weight)
+    scale, shift = (None if each is None else read(each) for each in (weight, bias))
+    y, _, _ = ops.norm(x, range(x.rank - len(shape), x.rank), scale, shift, eps)
+    return result(y, input, weight)
 
 
 def _check_groups(groups: int, channels: int) -> None:
@@ -80,9 +72,8 @@ def group_norm(
     x = with_channels(input, "group norm")
     scale, shift = channel_values(weight, 1, x), channel_values(bias, 0, x)
     _check_groups(num_groups, x.shape[1])
-    groups = reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
-    y = reshape(_standardised(groups, range(2, groups.rank), eps), x.shape)
-    return result(cast(apply("fma", y, scale, shift), x.dtype), input, weight)
+    y, _, _ = ops.norm(x, range(2, x.rank), scale, shift, eps, group=x.shape[1] // num_groups)
+    return result(y, input, weight)
 
 
 def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> Tensor:

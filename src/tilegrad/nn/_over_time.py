@@ -3,15 +3,15 @@
 import math
 from collections.abc import Callable
 
-from tilegrad._graph import runs
-from tilegrad._graph.node import Node, apply, cast, reshape, widen
-from tilegrad._graph.runs import Runs
+from tilegrad._graph import ops
+from tilegrad._graph.node import Node, cast, reshape, widen
+from tilegrad._graph.ops import Segments, apply
 from tilegrad._tensor.core import floats, read, result
 from tilegrad._tensor.ragged import Ragged
 from tilegrad._tensor.tensor import Tensor
 
 
-def _pooled(input: Ragged, pool: Callable[[Node, Runs], Node]) -> Tensor:
+def _pooled(input: Ragged, pool: Callable[[Node, Segments], Node]) -> Tensor:
     if not isinstance(input, Ragged):
         raise TypeError(
             f"pooling over time takes a tg.ragged batch, not a {type(input).__name__}; "
@@ -25,13 +25,15 @@ def _pooled(input: Ragged, pool: Callable[[Node, Runs], Node]) -> Tensor:
 
 def max_over_time(input: Ragged) -> Tensor:
     """[batch, features]. The first of equals takes the gradient; an empty sequence gives zeros."""
-    return _pooled(input, runs.largest)
+    return _pooled(input, ops.segment_max)
 
 
 def mean_over_time(input: Ragged) -> Tensor:
     """[batch, features]. An empty sequence gives zeros."""
 
-    def mean(values: Node, each: Runs) -> Node:
-        return runs.total(values, each) / runs.by_row(widen(apply("maximum", each.lengths, 1)), 2)
+    def mean(values: Node, each: Segments) -> Node:
+        return ops.segment_sum(values, each) / ops.by_row(
+            widen(apply("maximum", each.lengths, 1)), 2
+        )
 
     return _pooled(input, mean)

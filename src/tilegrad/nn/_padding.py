@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from tilegrad._graph import shapes
+from tilegrad._graph import ops
 from tilegrad._graph.node import Node, expand
 from tilegrad._tensor.core import Sizes, read, result
 from tilegrad._tensor.tensor import Tensor
@@ -25,13 +25,13 @@ def _bordered(x: Node, axis: int, before: int, after: int, mode: str) -> Node:
     def border(width: int, *, first: bool) -> Node:
         shape = [width if each == axis else n for each, n in enumerate(x.shape)]
         if mode == "replicate":
-            return expand(shapes.narrow(x, axis, 0 if first else size - 1, 1), shape)
+            return expand(ops.narrow(x, axis, 0 if first else size - 1, 1), shape)
         if mode == "circular":
-            return shapes.narrow(x, axis, size - width if first else 0, width)
+            return ops.narrow(x, axis, size - width if first else 0, width)
         starts = [(width if first else size - 2) * (each == axis) for each in range(x.rank)]
-        return shapes.strided(x, starts, [-1 if a == axis else 1 for a in range(x.rank)], shape)
+        return ops.strided(x, starts, [-1 if a == axis else 1 for a in range(x.rank)], shape)
 
-    return shapes.concat([border(before, first=True), x, border(after, first=False)], axis)
+    return ops.concat([border(before, first=True), x, border(after, first=False)], axis)
 
 
 def padded(x: Node, widths: Sequence[int], mode: str, value: float = 0) -> Node:
@@ -44,13 +44,13 @@ def padded(x: Node, widths: Sequence[int], mode: str, value: float = 0) -> Node:
         grow = max(before, 0), max(after, 0)
         if mode == "constant":
             shape = [n + sum(grow) * (each == axis) for each, n in enumerate(x.shape)]
-            x = shapes.pad(x, [grow[0] * (a == axis) for a in range(x.rank)], shape, fill=value)
+            x = ops.pad(x, [grow[0] * (a == axis) for a in range(x.rank)], shape, fill=value)
         elif mode == "circular":  # It wraps around what is left after cropping.
-            kept = shapes.narrow(x, axis, grow[0] - before, length - sum(grow))
+            kept = ops.narrow(x, axis, grow[0] - before, length - sum(grow))
             x, before = _bordered(kept, axis, *grow, mode), grow[0]
         else:
             x = _bordered(x, axis, *grow, mode)
-        x = shapes.narrow(x, axis, grow[0] - before, length)
+        x = ops.narrow(x, axis, grow[0] - before, length)
     return x
 
 

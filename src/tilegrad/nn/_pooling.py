@@ -2,8 +2,9 @@
 
 from typing import ClassVar
 
-from tilegrad._graph import layers, ops, shapes
-from tilegrad._graph.node import Node, apply, cast, widen
+from tilegrad._graph import ops
+from tilegrad._graph.node import Node, cast
+from tilegrad._graph.ops import apply
 from tilegrad._tensor.core import Sizes, floats
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn._images import Images
@@ -23,7 +24,7 @@ def _window(
     padding = images.pair(padding, "padding", neutral=0)
     if any(2 * padding[axis] > size[axis] for axis in range(2)):
         raise ValueError(f"pooling's padding {padding} can be at most half its kernel {size}")
-    return layers.slide(images.size, size, stride, padding, padding, dilation, ceil_mode=ceil_mode)
+    return ops.slide(images.size, size, stride, padding, padding, dilation, ceil_mode=ceil_mode)
 
 
 def _refuse_indices(return_indices: bool) -> None:
@@ -70,7 +71,7 @@ def _max_pool(
     ceil_mode: bool,
 ) -> Tensor:
     window = _window(images, size, stride, padding, dilation, ceil_mode)
-    return images.restored(layers.max_pool(images.node, window))
+    return images.restored(ops.max_pool(images.node, window))
 
 
 def _covered(window: ops.Window, axis: int, length: int, count_padding: bool) -> Node | int:
@@ -80,7 +81,7 @@ def _covered(window: ops.Window, axis: int, length: int, count_padding: bool) ->
     positions = window.positions[axis]
     if low <= -padding and (positions - 1) * stride - padding + size <= high:
         return size
-    starts = shapes.iota((1, positions) if axis else (positions, 1), axis) * stride - padding
+    starts = ops.iota((1, positions) if axis else (positions, 1), axis) * stride - padding
     return apply("minimum", starts + size, high) - apply("maximum", starts, low)
 
 
@@ -90,9 +91,7 @@ def _average(
     if divisor == 0:
         raise ValueError("divisor_override cannot be zero")
     rows, columns = (_covered(window, axis, images.size[axis], count_padding) for axis in range(2))
-    means = layers.sum_pool(widen(floats(images.node, "averaging")), window) / (
-        divisor or rows * columns
-    )
+    means = ops.avg_pool(floats(images.node, "averaging"), window, divisor or rows * columns)
     return images.restored(cast(means, images.node.dtype))
 
 

@@ -1,6 +1,6 @@
 """The activation that learns its slope."""
 
-from tilegrad._graph import layers
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import cast, reshape, where
 from tilegrad._tensor.core import read, result
@@ -15,7 +15,7 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
     x, w = read(input), read(weight)
     if w.size != 1 and w.shape != x.shape[1:2]:
         raise ValueError(f"{w.size} slopes do not fit the channels of {list(x.shape)}")
-    slope = reshape(w, ()) if w.size == 1 else layers.per_channel(w, x.rank)
+    slope = reshape(w, ()) if w.size == 1 else ops.per_channel(w, x.rank)
     return result(where(x > 0, x, cast(x * slope, x.dtype)), input, weight)
 
 

@@ -3,10 +3,10 @@
 import math
 from typing import Any, ClassVar
 
-from tilegrad._graph import recurrent, shapes
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, constant, reshape, widen
-from tilegrad._graph.runs import Runs
+from tilegrad._graph.ops import Segments
 from tilegrad._runtime import effects
 from tilegrad._runtime.trace import active_trace
 from tilegrad._tensor.core import read, result
@@ -25,7 +25,7 @@ class _Recurrent(Layer):
     sequence [length, features]; or a ragged batch of such. Gives (outputs, last states).
     """
 
-    _cell: recurrent.Cell
+    _cell: ops.RecurrentCell
     _states: ClassVar[str] = "a tensor"
 
     def __init__(
@@ -87,12 +87,12 @@ class _Recurrent(Layer):
             )
         if len(shape) == 2:
             first = self._initial(hx)
-            outputs, last = self._layers(input, Runs.equal(1, shape[0]), first)
+            outputs, last = self._layers(input, Segments.equal(1, shape[0]), first)
             return outputs, self._returned(last.squeeze(1))
         x = input if self.batch_first else input.transpose(0, 1)
         count, length, _ = x.shape
         first = self._initial(hx, count)
-        outputs, last = self._layers(x.flatten(0, 1), Runs.equal(count, length), first)
+        outputs, last = self._layers(x.flatten(0, 1), Segments.equal(count, length), first)
         outputs = outputs.reshape(count, length, -1)
         return outputs if self.batch_first else outputs.transpose(0, 1), self._returned(last)
 
@@ -108,26 +108,28 @@ class _Recurrent(Layer):
                 f"the initial state of this {type(self).__name__} is {self._states} of shape "
                 f"{list(shape)}, not {' and '.join(str(list(part.shape)) for part in parts)}"
             )
-        return shapes.concat([reshape(widen(part), each) for part in parts], 2)
+        return ops.concat([reshape(widen(part), each) for part in parts], 2)
 
     def _returned(self, last: Tensor) -> Any:
         states = tuple(last[..., number, :] for number in range(self._cell.states))
         return states if len(states) > 1 else states[0]
 
-    def _layers(self, x: Tensor, runs: Runs, initial: Node) -> tuple[Tensor, Tensor]:
+    def _layers(self, x: Tensor, runs: Segments, initial: Node) -> tuple[Tensor, Tensor]:
         finals: list[Tensor] = []
         for layer in range(self.num_layers):
             x = dropout(x, self.dropout, self.training) if layer else x
             outputs = []
             for suffix in self._suffixes(layer):
-                first = reshape(shapes.narrow(initial, 0, len(finals), 1), initial.shape[1:])
+                first = reshape(ops.narrow(initial, 0, len(finals), 1), initial.shape[1:])
                 output, final = self._direction(suffix, x, runs, first)
                 outputs.append(output)
                 finals.append(final)
             x = cat(outputs, 1)
         return x, stack(finals)
 
-    def _direction(self, suffix: str, x: Tensor, runs: Runs, first: Node) -> tuple[Tensor, Tensor]:
+    def _direction(
+        self, suffix: str, x: Tensor, runs: Segments, first: Node
+    ) -> tuple[Tensor, Tensor]:
         w_ih, w_hh, b_ih, b_hh = (
             getattr(self, name + suffix, None)
             for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
@@ -136,11 +138,9 @@ class _Recurrent(Layer):
         shares = linear(x, w_ih, b_ih)
         bias = constant(0, w_hh.shape[:1]) if b_hh is None else read(b_hh)
         operands = widen(read(shares)), read(w_hh), bias, first
-        scanned, outputs, final = recurrent.recur(
-            self._cell, *operands, runs, reverse=suffix.endswith("reverse")
-        )
-        if not active_trace.get():  # Both results, and the gradient, read the one scan.
-            effects.compute([scanned], shares._device)
+        outputs, final = ops.recur(self._cell, *operands, runs, reverse=suffix.endswith("reverse"))
+        if not active_trace.get():  # Both results come from one scan.
+            effects.compute([outputs, final], shares._device)
         return result(outputs, shares), result(final, shares)
 
 
@@ -156,14 +156,14 @@ class RNN(_Recurrent):
     ) -> None:
         if nonlinearity not in ("tanh", "relu"):
             raise ValueError(f"nonlinearity must be 'tanh' or 'relu', not {nonlinearity!r}")
-        vars(self)["_cell"] = recurrent.TANH if nonlinearity == "tanh" else recurrent.RELU
+        vars(self)["_cell"] = ops.TANH_CELL if nonlinearity == "tanh" else ops.RELU_CELL
         super().__init__(input_size, hidden_size, num_layers, *args, **kwargs)
         self.nonlinearity = nonlinearity
 
 
 class GRU(_Recurrent):
-    _cell = recurrent.GRU
+    _cell = ops.GRU_CELL
 
 
 class LSTM(_Recurrent):
-    _cell, _states = recurrent.LSTM, "a pair (h, c), each"
+    _cell, _states = ops.LSTM_CELL, "a pair (h, c), each"

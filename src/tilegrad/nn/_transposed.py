@@ -1,6 +1,6 @@
 """Transposed convolutions: each input pixel spreads over a window of the output."""
 
-from tilegrad._graph import layers, ops
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._runtime import effects
 from tilegrad._tensor.core import Sizes
@@ -40,7 +40,7 @@ def _spread(
             f"{images.described} gives a {height}x{width} output; all must be positive"
         )
     window = ops.Window(kernel, stride, padding, dilation, images.size)
-    y = layers.conv_transpose(images.node, w, window, (height, width), groups, effects.precision())
+    y = ops.conv_transpose(images.node, w, window, (height, width), groups, effects.precision())
     return images.restored(biased(y, bias), weight)
 
 

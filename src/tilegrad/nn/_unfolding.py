@@ -2,7 +2,7 @@
 
 from typing import cast
 
-from tilegrad._graph import layers, shapes
+from tilegrad._graph import ops
 from tilegrad._graph.node import reshape
 from tilegrad._graph.ops import Pair
 from tilegrad._tensor.core import Sizes, read, result
@@ -30,7 +30,7 @@ def unfold(
     """
     images = as_images(input, 2, "unfold")
     window = images.slide(*_settings(kernel_size, dilation, padding, stride))
-    return cast(Batch, images.unfolded(shapes.patches(images.node, window)))
+    return cast(Batch, images.unfolded(ops.patches(images.node, window)))
 
 
 def fold(
@@ -43,7 +43,7 @@ def fold(
 ) -> Tensor:
     """col2im: [n, c * taps, windows] to [n, c, height, width], adding where windows overlap."""
     x, image = read(input), _pair(output_size, "output_size")
-    window = layers.slide(image, *_settings(kernel_size, dilation, padding, stride))
+    window = ops.slide(image, *_settings(kernel_size, dilation, padding, stride))
     (rows, columns), taps = window.positions, window.taps
     if x.rank not in (2, 3) or x.shape[-2] % taps or x.shape[-1] != rows * columns:
         raise ValueError(
@@ -52,5 +52,5 @@ def fold(
         )
     batch, channels = x.shape[:-2], x.shape[-2] // taps
     seen = reshape(x, (*(batch or (1,)), channels, taps, rows, columns))
-    y = shapes.fold(shapes.permute(seen, (0, 1, 3, 4, 2)), window, image)
+    y = ops.fold(ops.permute(seen, (0, 1, 3, 4, 2)), window, image)
     return result(reshape(y, (*batch, channels, *image)), input)

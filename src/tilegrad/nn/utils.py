@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterable
 
-from tilegrad._graph import shapes
-from tilegrad._graph.node import Node, apply, constant, reshape, widen
+from tilegrad._graph import ops
+from tilegrad._graph.node import Node, constant, reshape, widen
+from tilegrad._graph.ops import apply, clamped
 from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell
 from tilegrad._tensor import factories
-from tilegrad._tensor.arithmetic import clamped
 from tilegrad._tensor.reductions import vector_norm
 from tilegrad._tensor.tensor import Tensor
 
@@ -33,7 +33,7 @@ def clip_grad_norm_(
         return factories.tensor(0.0)
     device = next(iter(gradients)).device
     norms = [reshape(vector_norm(g, p, range(g.rank)), [1]) for g in gradients.values()]
-    total = Tensor._result(reshape(vector_norm(shapes.concat(norms, 0), p, [0]), ()), device)
+    total = Tensor._result(reshape(vector_norm(ops.concat(norms, 0), p, [0]), ()), device)
     if error_if_nonfinite and not math.isfinite(total.item()):
         raise RuntimeError(f"the gradients' norm is {total.item()}; lower the learning rate")
     scale = apply("minimum", constant(max_norm) / (total._read() + 1e-6), 1)

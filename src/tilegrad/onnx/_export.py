@@ -11,8 +11,9 @@ from onnx import helper
 
 from tilegrad import nn
 from tilegrad._graph import dtypes
-from tilegrad._graph.dtypes import Array, DType
+from tilegrad._graph.dtypes import Array
 from tilegrad._graph.node import Node
+from tilegrad._graph.precision import FLOAT32
 from tilegrad._runtime.storage import leaf
 from tilegrad._runtime.trace import Argument, Trace, active_trace, refuse_while_tracing
 from tilegrad._tensor.files import write_whole
@@ -40,7 +41,7 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def _traced(forward: Callable[..., Any], inputs: Sequence[Node]) -> list[Node]:
-    trace = Trace(DType.float32, winograd=False)
+    trace = Trace(FLOAT32, winograd=False)
     token = active_trace.set(trace)
     try:
         given = forward(*(Tensor._holding(each, trace) for each in inputs))

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from tilegrad._backends.interface import Device
-from tilegrad._compiler.request import check_size
+from tilegrad._compiler.frozen import check_size
 from tilegrad._graph import dtypes, reference
 from tilegrad._graph.dtypes import Array
-from tilegrad._graph.node import Node, ancestry, constant
+from tilegrad._graph.node import Node, constant, toposort
 from tilegrad._runtime.storage import Storage, leaf
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.onnx._types import held_as
@@ -59,7 +59,7 @@ class Scope:
             return x
         if not all(isinstance(size, int) and size >= 0 for size in x.shape):
             raise ValueError(f"{list(x.shape)} is not a shape: sizes are integers from 0 up")
-        nodes = ancestry([x]) if from_known else []
+        nodes = toposort([x]) if from_known else []
         if nodes and all(
             n.size <= MOST_FOLDED and (n.data is None or n in self.known) for n in nodes
         ):

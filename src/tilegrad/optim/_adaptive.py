@@ -2,7 +2,8 @@
 
 from typing import final
 
-from tilegrad._graph.node import Node, apply
+from tilegrad._graph.node import Node
+from tilegrad._graph.ops import apply
 from tilegrad.optim._groups import require_range
 from tilegrad.optim._optimizer import Numbers, Optimizer, Parameters, Settings, unless_zero
 from tilegrad.optim._state import Update

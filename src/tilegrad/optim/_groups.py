@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from tilegrad._backends.interface import Device
-from tilegrad._graph import shapes
+from tilegrad._graph import ops
 from tilegrad._graph.node import Node, reshape
 from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell
@@ -59,7 +59,7 @@ class Coefficients:
             self._cells[device] = Cell.of(self._array(), device)
         vector = effects.read(self._cells[device])
         return {
-            name: reshape(shapes.narrow(vector, 0, position, 1), ())
+            name: reshape(ops.narrow(vector, 0, position, 1), ())
             for position, name in enumerate(self._values)
         }
 

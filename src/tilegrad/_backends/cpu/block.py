@@ -18,8 +18,8 @@ class Block:
 
     def __init__(self, epilogue: Epilogue, corner: Site, rows: int, columns: int) -> None:
         self.epilogue, self.corner, self.columns = epilogue, corner, columns
-        self.height = tl.least(epilogue.product.m - corner.row, rows)
-        self.width = tl.least(epilogue.product.n - corner.column, columns)
+        self.height = tl.minimum(epilogue.product.m - corner.row, rows)
+        self.width = tl.minimum(epilogue.product.n - corner.column, columns)
         self.pitch = columns + LINE * (columns % 128 == 0)  # Keeps rows off each other's sets.
         self.sums = tl.local(DType.float32, rows * self.pitch, "block")
 

@@ -19,7 +19,7 @@ from tilegrad._backends.cpu.printer import LlvmPrinter
 from tilegrad._backends.host import usable_cores
 from tilegrad._backends.interface import Device, Places, Replay, Step, Target
 from tilegrad._kernels.machine import Machine
-from tilegrad._kernels.matmul.epilogue import Plan
+from tilegrad._kernels.matmul.epilogue import MatmulPlan
 from tilegrad._kernels.matmul.problem import Product
 
 
@@ -39,7 +39,7 @@ class CpuTarget(Target):
         )
         super().__init__(machine)
 
-    def plans(self, product: Product) -> Sequence[Plan]:
+    def plans(self, product: Product) -> Sequence[MatmulPlan]:
         return matmul.plans(product, self.machine)
 
     def source(self, kernel: tl.Kernel, places: Places) -> str:

@@ -23,7 +23,7 @@ from tilegrad._kernels.matmul.problem import Product
 def plans(product: Product, machine: Machine) -> list["CpuPlan"]:
     tile = RegisterTile.choose(product.m, product.n, machine)
     feeds = [Feed(product, tile)]
-    rounded = product.precision is DType.bfloat16 and product.k > 1
+    rounded = product.precision.operands is DType.bfloat16 and product.k > 1
     if machine.pair_speedup and rounded and has_whole_vectors(product, tile.lanes):
         feeds.append(Feed(product, replace(tile, pairs=True)))
     return [
@@ -90,7 +90,7 @@ class CpuPlan:
             task *= 1.3
         cycles = task * (ceil_div(math.prod(self.grid), machine.units) + 0.2)
         whole_b = product.groups * product.n * product.k
-        packs_each_time = self.packs_first and not product.b_is_steady
+        packs_each_time = self.packs_first and not product.b_is_frozen
         others = packs_each_time * (whole_b * (packing + 0.5 * (whole_b > 4 << 20)) + 4000)
         others += (self.splits > 1) * product.groups * product.m * product.n * self.splits
         return cycles + others / machine.units
@@ -119,7 +119,7 @@ class CpuPlan:
             runs = feed.chunk // feed.run
             spreads = feed.chunks == 1 and runs >= 8
             share = max(1, ceil_div(feed.chunks, self.splits))
-            turns = tl.least(max(1, feed.chunks) - split * share, share)
+            turns = tl.minimum(max(1, feed.chunks) - split * share, share)
             with tl.loop("chunk", turns) as turn:
                 chunk, first_panel = split * share + turn, tl.ZERO
                 if packed:
@@ -159,7 +159,7 @@ class CpuPlan:
         # Unrolled steps are most of what there is to compile, and 100 products hide a loop's cost.
         short = run <= 8 and run * len(sums.sums) <= 128
         unroll = run if short else next(each for each in (4, 3, 5, 7, 2, 1) if run % each == 0)
-        with tl.loop("run", tl.least(feed.depth.size // run - chunk * runs, runs)) as number:
+        with tl.loop("run", tl.minimum(feed.depth.size // run - chunk * runs, runs)) as number:
             yield number
             run_start = a.run_start(chunk, number)
             with tl.loop("step", run // unroll) as step:

@@ -140,7 +140,7 @@ class RowsInPlace:
         self.starts = tl.local(DType.int32, rows, "starts")
         axes = product.a.columns if product.transposed else product.a.rows
         with tl.loop("row", rows) as row:
-            start = axes.locate(tl.least(corner.row + row, product.m - 1))
+            start = axes.locate(tl.minimum(corner.row + row, product.m - 1))
             start += product.a.groups.locate(corner.group) + product.a.corner
             tl.store(self.starts, row, start.value().to(tl.Type.I32))
 
@@ -151,7 +151,7 @@ class RowsInPlace:
         """Rows that lie far apart are too short for the processor to notice a pattern."""
         feed = self.feed
         if feed.depth.strides == (1,) and feed.product.a.rows.merged().strides[-1] > feed.chunk:
-            rows = self.strip(tl.least(strip, self.starts.size // feed.tile.rows - 1))
+            rows = self.strip(tl.minimum(strip, self.starts.size // feed.tile.rows - 1))
             with tl.loop("line", ceil_div(feed.chunk, LINE)) as line:
                 for row in rows:
                     tl.prefetch(self.buffer, row + chunk * feed.chunk + line * LINE)

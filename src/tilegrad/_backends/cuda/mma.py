@@ -23,7 +23,7 @@ Locate = Callable[[tl.Index, tl.Index], tuple[tl.Index, tl.Condition]]
 
 
 @dataclass(frozen=True)
-class Tile:
+class MmaTile:
     """A group's share of m, n and k, a warp's share of m and n, and the length of the ring."""
 
     m: int
@@ -43,18 +43,18 @@ class Tile:
 
 
 TILES = (
-    Tile(256, 128, 64, 64, 64, 3),
-    Tile(128, 128, 64, 64, 64, 3),
-    Tile(128, 128, 32, 64, 64, 4),
-    Tile(256, 64, 32, 64, 64, 4),
-    Tile(128, 64, 64, 64, 32, 3),
-    Tile(128, 64, 32, 64, 32, 4),
-    Tile(128, 32, 32, 32, 32, 4),
-    Tile(64, 64, 64, 32, 32, 4),
-    Tile(64, 32, 64, 32, 16, 5),
-    Tile(32, 64, 64, 16, 32, 5),
-    Tile(32, 32, 128, 16, 16, 5),
-    Tile(32, 32, 32, 16, 16, 4),
+    MmaTile(256, 128, 64, 64, 64, 3),
+    MmaTile(128, 128, 64, 64, 64, 3),
+    MmaTile(128, 128, 32, 64, 64, 4),
+    MmaTile(256, 64, 32, 64, 64, 4),
+    MmaTile(128, 64, 64, 64, 32, 3),
+    MmaTile(128, 64, 32, 64, 32, 4),
+    MmaTile(128, 32, 32, 32, 32, 4),
+    MmaTile(64, 64, 64, 32, 32, 4),
+    MmaTile(64, 32, 64, 32, 16, 5),
+    MmaTile(32, 64, 64, 16, 32, 5),
+    MmaTile(32, 32, 128, 16, 16, 5),
+    MmaTile(32, 32, 32, 16, 16, 4),
 )
 
 
@@ -75,7 +75,7 @@ class _Stream:
         source: tl.Buffer,
         locate: Locate,
         *,
-        tile: Tile,
+        tile: MmaTile,
         extent: int,
         along_k: bool,
         stages: int,
@@ -124,7 +124,7 @@ class _Stream:
 
 
 @dataclass(frozen=True)
-class MmaPlan(TiledPlan[Tile]):
+class MmaPlan(TiledPlan[MmaTile]):
     @property
     def stages(self) -> int:
         return max(1, min(self.tile.stages, self.steps + 1 if self.steps > 1 else 1))

@@ -32,7 +32,7 @@ class Operand:
             return
         for box in range(self.extent // BOX):
             # Boxes past the edge repeat the last one. The epilogue drops their results.
-            number = tl.least(first // BOX + box, ceil_div(self.size, BOX) - 1)
+            number = tl.minimum(first // BOX + box, ceil_div(self.size, BOX) - 1)
             self.copy_box((target[0], target[1] + box * BOX * BOX), number * BOX, k, done)
 
 

@@ -11,10 +11,9 @@ from tilegrad._backends import cache
 from tilegrad._backends.cuda import mma, wgmma
 from tilegrad._backends.cuda.printer import CudaPrinter
 from tilegrad._backends.interface import DeviceError, Places, Target
-from tilegrad._graph.dtypes import DType
 from tilegrad._kernels.machine import Machine
 from tilegrad._kernels.matmul import simt
-from tilegrad._kernels.matmul.epilogue import Plan
+from tilegrad._kernels.matmul.epilogue import MatmulPlan
 from tilegrad._kernels.matmul.problem import Product
 
 nvrtc: Any = bindings
@@ -42,8 +41,8 @@ class CudaTarget(Target):
             )
         )
 
-    def plans(self, product: Product) -> Sequence[Plan]:
-        if product.precision is not DType.bfloat16 or not self.tensor_cores:
+    def plans(self, product: Product) -> Sequence[MatmulPlan]:
+        if not self.has_tensor_cores_for(product.precision):
             return simt.plans(product, self.machine)
         by_warpgroups = wgmma.plans(product, self.machine) if self.warpgroups else []
         return [*by_warpgroups, *mma.plans(product, self.machine)]

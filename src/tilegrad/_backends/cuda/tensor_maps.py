@@ -1,6 +1,6 @@
 """Descriptions of bfloat16 operands for Hopper's copy engine. Boxes are 64 elements wide."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilegrad import _lang as tl
 from tilegrad._kernels.matmul.problem import Windows
@@ -20,6 +20,9 @@ class TiledMap:
     pitch: int
     rows: int
 
+    def over(self, buffer: tl.Buffer) -> "TiledMap":
+        return replace(self, buffer=buffer)
+
     @property
     def is_valid(self) -> bool:
         return self.offset % 8 == 0 and self.pitch % 8 == 0 and self.pitch > 0
@@ -31,6 +34,9 @@ class Im2colMap:
 
     windows: Windows
     rows: int
+
+    def over(self, buffer: tl.Buffer) -> "Im2colMap":
+        return replace(self, windows=replace(self.windows, buffer=buffer))
 
     @property
     def buffer(self) -> tl.Buffer:

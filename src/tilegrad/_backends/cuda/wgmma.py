@@ -145,7 +145,7 @@ class _Group:
             tl.group_index(), (plan.splits, plan.slots, plan.bands)
         )
         self.left = band * self.n
-        self.steps = tl.least(ceil_div(plan.product.k, BOX) - self.split * plan.steps, plan.steps)
+        self.steps = tl.minimum(ceil_div(plan.product.k, BOX) - self.split * plan.steps, plan.steps)
 
         staged_size = self.m * (self.n + ROW_PADDING) * finishes
         self.stage_size = (self.m + self.n) * BOX

@@ -7,7 +7,7 @@ from tilegrad._backends.interface import Places, Target
 from tilegrad._backends.opencl.printer import OpenClPrinter
 from tilegrad._kernels.machine import ceil_div
 from tilegrad._kernels.matmul import direct, simt
-from tilegrad._kernels.matmul.epilogue import Plan
+from tilegrad._kernels.matmul.epilogue import MatmulPlan
 from tilegrad._kernels.matmul.problem import Product
 
 MOST_GROUPS = 65535
@@ -18,7 +18,7 @@ MOST_OPERATIONS_PER_MULTIPLIER = 10**8
 
 
 class OpenClTarget(Target):
-    def plans(self, product: Product) -> Sequence[Plan]:
+    def plans(self, product: Product) -> Sequence[MatmulPlan]:
         if self.machine.fast_local_memory:
             return simt.plans(product, self.machine)
         return direct.plans(product, self.machine)

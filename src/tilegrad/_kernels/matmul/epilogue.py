@@ -1,6 +1,7 @@
 """What becomes of a product's elements while they are in registers, and a main loop's contract."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from tilegrad._kernels.fused import Element, Fused
 from tilegrad._kernels.machine import Machine, ceil_div
 from tilegrad._kernels.matmul.problem import Product
 from tilegrad._kernels.pointwise import narrowed
-from tilegrad._kernels.views import View, squeeze
+from tilegrad._kernels.views import BufferView, squeeze
 
 MOST_FIELDS = 4
 """The state of an epilogue's column totals has at most so many float32 fields."""
@@ -100,7 +101,7 @@ class FusedEpilogue(Epilogue):
 class PartialSums(Epilogue):
     """Stores each piece of a split sum as it is. A later kernel adds them and does the rest."""
 
-    def __init__(self, product: Product, view: View) -> None:
+    def __init__(self, product: Product, view: BufferView) -> None:
         self.product, self.dtype, self.totals, self.view = product, DType.float32, Totals([]), view
 
     def evaluate(self, site: Site, value: tl.Value, guard: tl.Condition = True) -> Element:
@@ -115,7 +116,7 @@ class PartialSums(Epilogue):
         raise AssertionError("partial sums have no column totals")
 
 
-class Plan(Protocol):
+class MatmulPlan(Protocol):
     """A back end's choice of main loop and tiles for one product."""
 
     @property
@@ -163,7 +164,9 @@ class TiledPlan(Generic[T]):
 
     @property
     def label(self) -> str:
-        return f"{type(self).__name__} {self.tile} in {self.splits}"
+        """Stored tunings hold these labels, in which any kind of tile is just a Tile."""
+        tile = re.sub(r"^\w+Tile", "Tile", repr(self.tile))
+        return f"{type(self).__name__} {tile} in {self.splits}"
 
     @property
     def slots(self) -> int:

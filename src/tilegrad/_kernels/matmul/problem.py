@@ -25,7 +25,8 @@ from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node
 from tilegrad._graph.ops import Pair, Shape, Window
-from tilegrad._kernels.views import Coordinates, View
+from tilegrad._graph.precision import Precision
+from tilegrad._kernels.views import BufferView, Coordinates
 
 POINT = Window((1, 1), (1, 1), (0, 0), (1, 1), (1, 1))
 
@@ -132,11 +133,11 @@ class Product:
     a: Windows
     b: Matrix
     transposed: bool
-    precision: DType
+    precision: Precision
     dtype: DType
     place: Callable[[tl.Index, tl.Index, tl.Index], Coordinates]
     may_split: bool = True
-    b_is_steady: bool = False
+    b_is_frozen: bool = False
 
     @cached_property
     def groups(self) -> int:
@@ -163,7 +164,7 @@ class Product:
         """Equal for products that the same plan suits."""
         a, b = self.a, self.b
         form = a.shape, a.strides, a.window, b.rows, b.columns, self.transposed, self.may_split
-        return f"{self.name} {self.precision.value} {self.dtype.value} {self.groups} {form}"
+        return f"{self.name} {self.precision.name} {self.dtype.value} {self.groups} {form}"
 
     @cached_property
     def b_along_k(self) -> bool:
@@ -179,7 +180,7 @@ class Product:
         return self.b.locate(group, k, n), tl.all_of(n < self.n, k < self.k)
 
 
-def products(node: Node, first: View, second: View) -> list[Product]:
+def products(node: Node, first: BufferView, second: BufferView) -> list[Product]:
     """The products that together give a contraction, whose inputs lie at `first` and `second`."""
     match node.op:
         case ops.MatMul():
@@ -201,7 +202,7 @@ def column_axis(node: Node) -> int:
     return 0 if isinstance(node.op, ops.ConvWeightGrad) else 1
 
 
-def _dense(node: Node, op: ops.MatMul, a: View, b: View) -> Product:
+def _dense(node: Node, op: ops.MatMul, a: BufferView, b: BufferView) -> Product:
     batch, (m, k), n = node.shape[:-2], node.inputs[0].shape[-2:], node.shape[-1]
     transposed = a.strides[-2] == 1 and a.strides[-1] != 1 and m > 1
     turn = -1 if transposed else 1
@@ -228,7 +229,7 @@ def _dense(node: Node, op: ops.MatMul, a: View, b: View) -> Product:
     )
 
 
-def _windows(images: Node, view: View, window: Window, groups: int) -> Windows:
+def _windows(images: Node, view: BufferView, window: Window, groups: int) -> Windows:
     count, channels, height, width = images.shape
     return Windows(
         buffer=view.buffer,
@@ -245,7 +246,7 @@ def _name(kind: str, op: ops.ConvPass, weights: Shape) -> str:
     return f"{kind}_{r}x{s}_{inputs * op.groups}_to_{outputs}_at_{op.window.positions[0]}"
 
 
-def _forward(node: Node, op: ops.Conv, images: View, weights: View) -> Product:
+def _forward(node: Node, op: ops.Conv, images: BufferView, weights: BufferView) -> Product:
     outputs, inputs, r, s = node.inputs[1].shape
     n, (by_output, by_input, by_r, by_s) = outputs // op.groups, weights.strides
 
@@ -270,7 +271,9 @@ def _forward(node: Node, op: ops.Conv, images: View, weights: View) -> Product:
     )
 
 
-def _weight_gradient(node: Node, op: ops.ConvWeightGrad, images: View, gradient: View) -> Product:
+def _weight_gradient(
+    node: Node, op: ops.ConvWeightGrad, images: BufferView, gradient: BufferView
+) -> Product:
     outputs, inputs, r, s = node.shape
     n, (by_image, by_output, by_p, by_q) = outputs // op.groups, gradient.strides
 
@@ -331,7 +334,11 @@ def phase_window(rows: Phase, columns: Phase) -> Window:
 
 
 def _input_gradient(
-    node: Node, op: ops.ConvInputGrad, gradient: View, weights: View, phase: Sequence[int]
+    node: Node,
+    op: ops.ConvInputGrad,
+    gradient: BufferView,
+    weights: BufferView,
+    phase: Sequence[int],
 ) -> Product:
     outputs, n, _, _ = node.inputs[1].shape
     by_output, by_input, by_r, by_s = weights.strides

@@ -28,7 +28,7 @@ Sums = list[list[tl.Variable]]
 
 
 @dataclass(frozen=True)
-class Tile:
+class SimtTile:
     """A group's share of m, n and k, and a thread's share of m and n."""
 
     m: int
@@ -61,21 +61,21 @@ class Tile:
 
 
 TILES = (
-    Tile(128, 64, 16, 8, 8),
-    Tile(64, 128, 16, 8, 8),
-    Tile(128, 64, 16, 8, 4),
-    Tile(128, 32, 16, 8, 4),
-    Tile(64, 64, 16, 8, 4),
-    Tile(64, 64, 16, 4, 4),
-    Tile(64, 32, 16, 4, 4),
-    Tile(32, 64, 16, 4, 4),
-    Tile(32, 32, 16, 4, 4),
-    Tile(64, 32, 32, 4, 4, layers=2),
-    Tile(32, 32, 64, 4, 4, layers=4),
-    Tile(16, 32, 64, 4, 4, layers=8),
-    Tile(16, 16, 128, 4, 4, layers=16),
-    Tile(16, 16, 8, 4, 4),
-    Tile(4, 4, 4, 4, 4),
+    SimtTile(128, 64, 16, 8, 8),
+    SimtTile(64, 128, 16, 8, 8),
+    SimtTile(128, 64, 16, 8, 4),
+    SimtTile(128, 32, 16, 8, 4),
+    SimtTile(64, 64, 16, 8, 4),
+    SimtTile(64, 64, 16, 4, 4),
+    SimtTile(64, 32, 16, 4, 4),
+    SimtTile(32, 64, 16, 4, 4),
+    SimtTile(32, 32, 16, 4, 4),
+    SimtTile(64, 32, 32, 4, 4, layers=2),
+    SimtTile(32, 32, 64, 4, 4, layers=4),
+    SimtTile(16, 32, 64, 4, 4, layers=8),
+    SimtTile(16, 16, 128, 4, 4, layers=16),
+    SimtTile(16, 16, 8, 4, 4),
+    SimtTile(4, 4, 4, 4, 4),
 )
 
 
@@ -93,7 +93,11 @@ class _Stream:
     """One operand's way from global memory, through registers, to its two local slices."""
 
     def __init__(
-        self, tile: Tile, extent: int, along_k: bool, read: Callable[[tl.Index, tl.Index], tl.Value]
+        self,
+        tile: SimtTile,
+        extent: int,
+        along_k: bool,
+        read: Callable[[tl.Index, tl.Index], tl.Value],
     ) -> None:
         self.tile, self.extent, self.along_k, self.read = tile, extent, along_k, read
         self.pitch = extent + RUN  # Staggers the rows over the banks.
@@ -126,7 +130,7 @@ class _Stream:
 class _Thread:
     """A thread's place in its group. Each 32 form a patch of 4 by 8, which reads few words."""
 
-    def __init__(self, tile: Tile) -> None:
+    def __init__(self, tile: SimtTile) -> None:
         self.layer, self.number = divmod(tl.thread_index(), tile.layer_threads)
         self.down, across = divmod(self.number, tile.n // tile.thread_n)
         if (patches := tile.n // tile.thread_n // 8) > 1:
@@ -141,7 +145,7 @@ class _Thread:
 
 
 @dataclass(frozen=True)
-class SimtPlan(TiledPlan[Tile]):
+class SimtPlan(TiledPlan[SimtTile]):
     def cycles(self) -> float:
         """A rough time: arithmetic and the traffic that feeds it, or else memory's latency."""
         tile, machine = self.tile, self.machine
@@ -200,7 +204,7 @@ class SimtPlan(TiledPlan[Tile]):
         b.stash(0, b.fetch(first))
         tl.barrier()
         with tl.loop("step", self.steps) as step:
-            following = first + tl.least(step + 1, self.steps - 1)
+            following = first + tl.minimum(step + 1, self.steps - 1)
             next_a, next_b = a.fetch(following), b.fetch(following)
             with tl.loop("k", depth, unroll=1 if self.machine.emulated else depth) as own:
                 k = own * tile.layers + thread.layer

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from tilegrad import _lang as tl
 from tilegrad._graph import ops
 from tilegrad._graph.node import Node
-from tilegrad._kernels.views import View
+from tilegrad._kernels.views import BufferView
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class SparsePass(ops.Op):
     window: ops.Window
     rare: bool
 
-    def corner(self, images: View, image: tl.Index, p: tl.Index, q: tl.Index) -> tl.Index:
+    def corner(self, images: BufferView, image: tl.Index, p: tl.Index, q: tl.Index) -> tl.Index:
         """Where the window at (p, q) begins."""
         return images.locate((image, 0, p * self.window.stride[0], q * self.window.stride[1]))
 

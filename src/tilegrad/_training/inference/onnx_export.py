@@ -9,7 +9,7 @@ import numpy as np
 import tilegrad as tg
 import tilegrad.nn.functional as F
 from tilegrad._errors import InputError, extra
-from tilegrad._graph.shapes import iota
+from tilegrad._graph.ops import iota
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._training.storage.saved_run import Run
 from tilegrad.data._images.preprocessing import Preprocessing

@@ -1,8 +1,9 @@
 """Shifts and flips on the device, as one gather whose indices follow from each sample's dice."""
 
-from tilegrad._graph import shapes
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, apply, cast, reshape, where
+from tilegrad._graph.node import Node, cast, reshape, where
+from tilegrad._graph.ops import apply
 from tilegrad.data._sampler import DICE, FACES
 
 SHIFT_DIVISOR = 8
@@ -14,16 +15,16 @@ def moved(pixels: Node, rows: Node, picks: Node, *, shift: bool, flip: bool) -> 
     count, height, width, channels = pixels.shape
     each = rows.size, 1, 1
     down, across, coin = (
-        cast(reshape(shapes.narrow(picks, 1, 1 + die, 1), each), DType.float32) * (1 / FACES)
+        cast(reshape(ops.narrow(picks, 1, 1 + die, 1), each), DType.float32) * (1 / FACES)
         for die in range(DICE)
     )
-    y, x = shapes.iota((height, 1), 0), shapes.iota((width,), 0)
+    y, x = ops.iota((height, 1), 0), ops.iota((width,), 0)
     if shift:
         y, x = _shifted(y, height, down), _shifted(x, width, across)
     if flip:
         x = where(coin < 0.5, width - 1 - x, x)
     table = reshape(pixels, (count * height * width, channels))
-    return shapes.take(table, (reshape(rows, each) * height + y) * width + x)
+    return ops.take(table, (reshape(rows, each) * height + y) * width + x)
 
 
 def _shifted(position: Node, size: int, uniform: Node) -> Node:

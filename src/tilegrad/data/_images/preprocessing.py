@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad._graph import shapes
+from tilegrad._graph import ops
 from tilegrad._graph.node import Node, constant, where, widen
 from tilegrad.data._images.images import Images, ImageShape
 
@@ -56,14 +56,14 @@ class Preprocessing:
         """From bytes, [count, height, width, channels], to float32 with channels second."""
         factor = _by_channel([1 / (255 * std) for std in self.std])
         offset = _by_channel([mean / std for mean, std in zip(self.mean, self.std, strict=True)])
-        return shapes.permute(widen(pixels) * factor - offset, (0, 3, 1, 2))
+        return ops.permute(widen(pixels) * factor - offset, (0, 3, 1, 2))
 
 
 IMAGENET = Preprocessing((3, 224, 224), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
 
 def _by_channel(values: list[float]) -> Node:
-    channel, result = shapes.iota((len(values),), 0), constant(values[0])
+    channel, result = ops.iota((len(values),), 0), constant(values[0])
     for number, value in enumerate(values[1:], 1):
         result = where(channel >= number, value, result)
     return result

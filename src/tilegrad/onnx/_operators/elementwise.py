@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 import tilegrad.nn.functional as F
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, Operand, apply, cast, where, widen
-from tilegrad._tensor.arithmetic import clamped, inverted, power, rounded, signs
+from tilegrad._graph.node import Node, Operand, cast, where, widen
+from tilegrad._graph.ops import apply, clamped, smooth_relu
+from tilegrad._tensor.arithmetic import inverted, power, rounded, signs
 from tilegrad._tensor.core import read
-from tilegrad.nn._activations import smooth_relu
 from tilegrad.onnx._scope import Scope
 from tilegrad.onnx._types import type_of
 

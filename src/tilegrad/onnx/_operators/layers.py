@@ -1,12 +1,22 @@
 """Matrix products, normalisations and dropout."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal
 
-from tilegrad._graph import layers, shapes
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, apply, cast, constant, expand, reshape, where, widen
+from tilegrad._graph.node import (
+    Node,
+    broadcast_shapes,
+    cast,
+    constant,
+    expand,
+    reshape,
+    where,
+    widen,
+)
+from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell
 from tilegrad._tensor.core import axis_of
@@ -26,9 +36,9 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Node:
-    a, b = (shapes.transposed(x) if flip else x for x, flip in ((a, transA), (b, transB)))
-    y = layers.matmul(a, b, effects.precision()) * alpha
-    return layers.add_bias(y, expand(c * beta, y.shape)) if c and beta else y
+    a, b = (ops.transposed(x) if flip else x for x, flip in ((a, transA), (b, transB)))
+    y = ops.matmul(a, b, effects.precision()) * alpha
+    return ops.add_bias(y, expand(c * beta, y.shape)) if c and beta else y
 
 
 def batch_normalization(
@@ -57,30 +67,21 @@ def batch_normalization(
     vectors = scope.tensor(scale), scope.tensor(bias), *running
     scale, bias, mean, variance = (channel_values(each, 0, x) for each in vectors)
     if not (training_mode if scope.training is None else scope.training):
-        factor = scale / apply("sqrt", variance + epsilon)
-        y = cast(apply("fma", widen(x), factor, bias - mean * factor), x.dtype)
+        y = ops.batch_norm_inference(x, scale, bias, mean, variance, epsilon)
         return [y, *statistics, *statistics]
     if x.size < 2 * x.shape[1]:
         raise ValueError(
             f"in training, batch norm needs more than one value per channel, unlike in "
             f"{list(x.shape)}; use a larger batch, drop the last one, or call .eval()"
         )
-    latest = layers.moments(x, [0, *range(2, x.rank)])
+    y, *latest = ops.norm(x, [0, *range(2, x.rank)], scale, bias, epsilon)
     pairs = zip(statistics, latest, strict=True)
     statistics = [old * momentum + reshape(new, old.shape) * (1 - momentum) for old, new in pairs]
-    y = scope.tensor(layers.normalise(x, *latest, scale, bias, epsilon))._read()
+    y = scope.tensor(y)._read()
     if scope.training:
         held = zip((each._value for each in running), statistics, strict=True)
         effects.write({cell: new for cell, new in held if isinstance(cell, Cell)})
     return [y, *statistics, *(reshape(each, [each.size]) for each in latest)]
-
-
-def _standardised(x: Node, axes: Sequence[int], epsilon: float) -> tuple[Node, Node, Node]:
-    """With the mean and the inverse deviation."""
-    mean, variance = layers.moments(widen(x), axes)
-    one, zero = constant(1, mean.shape), constant(0, mean.shape)
-    y = layers.normalise(widen(x), mean, variance, one, zero, epsilon)
-    return y, mean, 1 / apply("sqrt", variance + epsilon)
 
 
 def layer_normalization(
@@ -92,8 +93,12 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Node]:
-    y, *statistics = _standardised(x, range(axis_of(axis, x.shape), x.rank), epsilon)
-    return [cast(y * scale + bias if bias else y * scale, x.dtype), *statistics]
+    axes = range(axis_of(axis, x.shape), x.rank)
+    shape = broadcast_shapes(scale.shape, bias.shape if bias else ())
+    y, mean, variance = ops.norm(
+        x, axes, expand(scale, shape), bias and expand(bias, shape), epsilon
+    )
+    return [y, mean, 1 / apply("sqrt", variance + epsilon)]
 
 
 def group_normalization(
@@ -107,9 +112,9 @@ def group_normalization(
     stash_type: int = 1,
 ) -> Node:
     scale, bias = (channel_values(scope.tensor(each), 0, x) for each in (scale, bias))
-    groups = reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
-    y = reshape(_standardised(groups, range(2, groups.rank), epsilon)[0], x.shape)
-    return cast(y * scale + bias, x.dtype)
+    if num_groups < 1 or x.shape[1] % num_groups:
+        raise ValueError(f"num_groups={num_groups} must divide the {x.shape[1]} channels")
+    return ops.norm(x, range(2, x.rank), scale, bias, epsilon, group=x.shape[1] // num_groups)[0]
 
 
 def instance_normalization(
@@ -129,8 +134,8 @@ def local_response_normalization(
     """The window slides over channels, which stand in for an image's rows."""
     squares = reshape(widen(x) * x, (x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])))
     margins = ((size - 1) // 2, 0), (size // 2, 0)
-    window = layers.slide(squares.shape[2:], (size, 1), (1, 1), *margins, (1, 1))
-    sums = reshape(layers.sum_pool(squares, window), x.shape)
+    window = ops.slide(squares.shape[2:], (size, 1), (1, 1), *margins, (1, 1))
+    sums = reshape(ops.avg_pool(squares, window, 1), x.shape)
     return cast(x * apply("pow", sums * (alpha / size) + bias, -beta), x.dtype)
 
 
@@ -153,5 +158,5 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "LRN": local_response_normalization,
     "LayerNormalization": layer_normalization,
     "LpNormalization": lp_normalization,
-    "MatMul": lambda a, b: layers.matmul(a, b, effects.precision()),
+    "MatMul": lambda a, b: ops.matmul(a, b, effects.precision()),
 }

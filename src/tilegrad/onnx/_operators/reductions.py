@@ -4,19 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilegrad._graph import layers, shapes
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import (
-    Node,
-    apply,
-    cast,
-    constant,
-    detach,
-    reshape,
-    where,
-    widen,
-    with_derivative,
-)
+from tilegrad._graph.node import Node, cast, constant, custom_vjp, detach, reshape, where, widen
+from tilegrad._graph.ops import apply
 from tilegrad._tensor.core import axes_of, axis_of
 from tilegrad._tensor.rearranging import flipped
 from tilegrad._tensor.reductions import log_sum_exp, product, reversed_order, vector_norm
@@ -42,22 +33,22 @@ def _reduction(function: Callable[[Node, Axes], Node]) -> Callable[..., Node]:
 
 
 def _sum(x: Node, axes: Axes) -> Node:
-    return shapes.reduce("sum", x, axes)
+    return ops.reduce("sum", x, axes)
 
 
 def _mean(x: Node, axes: Axes) -> Node:
-    return shapes.reduce("mean", x, axes)
+    return ops.reduce("mean", x, axes)
 
 
 def _max(x: Node, axes: Axes) -> Node:
     if not x.size and (x.dtype.is_floating_point or x.dtype is DType.bool):
         return constant(-math.inf if x.dtype.is_floating_point else 0, _sum(x, axes).shape, x.dtype)
-    return shapes.reduce("max", x, axes)
+    return ops.reduce("max", x, axes)
 
 
 def arg_max(x: Node, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Node:
     axis = axis_of(axis, x.shape)
-    place = shapes.reduce("argmax", flipped(detach(x), [axis] if select_last_index else []), [axis])
+    place = ops.reduce("argmax", flipped(detach(x), [axis] if select_last_index else []), [axis])
     place = cast(x.shape[axis] - 1 - place if select_last_index else place, DType.int64)
     return place if keepdims else _without(place, [axis])
 
@@ -73,7 +64,7 @@ def _log_softmax(x: Node, axis: int) -> Node:
     largest = apply("eq", shifted, 0)
     rest = _sum(where(largest, 0, apply("exp", shifted)), [axis]) + (_sum(largest, [axis]) - 1)
     y = shifted - apply("log1p", rest)
-    return with_derivative(y, [x], lambda g: [g - apply("exp", y) * _sum(g, [axis])])
+    return custom_vjp(y, [x], lambda g, y, _: [g - apply("exp", y) * _sum(g, [axis])])
 
 
 def _along(layer: Callable[[Node, int], Node]) -> Callable[..., Node]:
@@ -101,5 +92,5 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ReduceProd": _reduction(product),
     "ReduceSum": _reduction(_sum),
     "ReduceSumSquare": _reduction(lambda x, axes: _sum(x * x, axes)),
-    "Softmax": _along(layers.softmax),
+    "Softmax": _along(ops.softmax),
 }

@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tilegrad._graph import shapes
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node, cast, expand, reshape, where
-from tilegrad._tensor.arithmetic import clamped, rounded
+from tilegrad._graph.ops import clamped
+from tilegrad._tensor.arithmetic import rounded
 from tilegrad._tensor.core import axis_of
 from tilegrad._tensor.indexing import selected
 from tilegrad.onnx._scope import Scope
@@ -78,7 +79,7 @@ def _blended(scope: Scope, x: Node, axis: int, pixels: Array, weights: Array) ->
     head, tail = x.shape[:axis], x.shape[axis + 1 :]
     shares = (weights / weights.sum(1, keepdims=True)).reshape(weights.shape + (1,) * len(tail))
     terms = _picked(scope, x, axis, pixels) * scope.constant(shares)
-    return reshape(shapes.reduce("sum", terms, [axis + 1]), (*head, len(pixels), *tail))
+    return reshape(ops.reduce("sum", terms, [axis + 1]), (*head, len(pixels), *tail))
 
 
 def _sizes_and_scales(

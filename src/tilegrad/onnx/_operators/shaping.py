@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tilegrad._graph import dtypes, shapes
+from tilegrad._graph import dtypes, ops
 from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node, broadcast_shapes, constant, expand, reshape, where
 from tilegrad._tensor.core import axes_of, axis_of
@@ -43,7 +43,7 @@ def constant_of_shape(shape: Ints, *, value: Array | None = None) -> Node:
 
 def range_of(scope: Scope, start: Node, limit: float, delta: float, *, stash_type: int = 1) -> Node:
     length = max(math.ceil((limit - scope.value(start)) / delta), 0)
-    return shapes.iota([length], 0, start.dtype) * delta + start
+    return ops.iota([length], 0, start.dtype) * delta + start
 
 
 def shape_of(scope: Scope, x: Node, *, start: int = 0, end: int | None = None) -> Node:
@@ -98,7 +98,7 @@ def split(
     if sum(lengths) != size or min(lengths) < 0:
         raise ValueError(f"parts of {lengths} do not add up to axis {axis} of {list(x.shape)}")
     parts = zip(itertools.accumulate(lengths, initial=0), lengths, strict=False)
-    return [shapes.narrow(x, axis, start, length) for start, length in parts]
+    return [ops.narrow(x, axis, start, length) for start, length in parts]
 
 
 def slice_of(x: Node, starts: Ints, ends: Ints, axes: Ints = (), steps: Ints = ()) -> Node:
@@ -108,7 +108,7 @@ def slice_of(x: Node, starts: Ints, ends: Ints, axes: Ints = (), steps: Ints = (
         ranges[axis] = ranges[axis][max(start, -x.shape[axis]) : end : step]
     starts = [each.start if each else 0 for each in ranges]
     steps = [each.step if len(each) > 1 else 1 for each in ranges]
-    return shapes.strided(x, starts, steps, [len(each) for each in ranges])
+    return ops.strided(x, starts, steps, [len(each) for each in ranges])
 
 
 def _checked(scope: Scope, indices: Node, size: int) -> Node:
@@ -151,28 +151,28 @@ def pad(
 
 
 def triangle(x: Node, k: Node | None = None, *, upper: int = 1) -> Node:
-    offset = shapes.iota(x.shape, x.rank - 1, DType.int64) - shapes.iota(x.shape, x.rank - 2)
+    offset = ops.iota(x.shape, x.rank - 1, DType.int64) - ops.iota(x.shape, x.rank - 2)
     return where(offset >= (k or 0) if upper else offset <= (k or 0), x, False)
 
 
 def depth_to_space(x: Node, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Node:
     (n, c, h, w), b = x.shape, blocksize
     if mode == "DCR":
-        y = shapes.permute(reshape(x, (n, b, b, c // b**2, h, w)), (0, 3, 4, 1, 5, 2))
+        y = ops.permute(reshape(x, (n, b, b, c // b**2, h, w)), (0, 3, 4, 1, 5, 2))
     else:
-        y = shapes.permute(reshape(x, (n, c // b**2, b, b, h, w)), (0, 1, 4, 2, 5, 3))
+        y = ops.permute(reshape(x, (n, c // b**2, b, b, h, w)), (0, 1, 4, 2, 5, 3))
     return reshape(y, (n, c // b**2, h * b, w * b))
 
 
 def space_to_depth(x: Node, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Node:
     (n, c, h, w), b = x.shape, blocksize
     order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
-    y = shapes.permute(reshape(x, (n, c, h // b, b, w // b, b)), order)
+    y = ops.permute(reshape(x, (n, c, h // b, b, w // b, b)), order)
     return reshape(y, (n, c * b**2, h // b, w // b))
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {
-    "Concat": lambda *parts, axis: shapes.concat(parts, axis_of(axis, parts[0].shape)),
+    "Concat": lambda *parts, axis: ops.concat(parts, axis_of(axis, parts[0].shape)),
     "Constant": literal,
     "ConstantOfShape": constant_of_shape,
     "DepthToSpace": depth_to_space,
@@ -190,7 +190,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Split": split,
     "Squeeze": squeeze,
     "Tile": tile,
-    "Transpose": lambda x, *, perm=(): shapes.permute(x, perm or range(x.rank)[::-1]),
+    "Transpose": lambda x, *, perm=(): ops.permute(x, perm or range(x.rank)[::-1]),
     "Trilu": triangle,
     "Unsqueeze": unsqueeze,
 }

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from tilegrad._graph import layers, ops, shapes
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, apply, cast, constant, detach, reshape
-from tilegrad._graph.ops import Pair
+from tilegrad._graph.node import Node, cast, constant, detach, reshape
+from tilegrad._graph.ops import Pair, apply
 from tilegrad._runtime import effects
 from tilegrad.nn._convolution import biased
 from tilegrad.onnx._scope import Scope
@@ -65,7 +65,7 @@ def _slide(
         axes = zip(image, size, stride, dilation, strict=True)
         pads = _evenly([max(0, d * (k - 1) - (n - 1) % s) for n, k, s, d in axes], auto_pad)
     before, after = _halves(pads, auto_pad)
-    return layers.slide(image, size, stride, before, after, dilation, ceil_mode=bool(ceil)), after
+    return ops.slide(image, size, stride, before, after, dilation, ceil_mode=bool(ceil)), after
 
 
 def _check_filters(x: Node, w: Node, group: int, kernel_shape: Ints, channels: int) -> None:
@@ -91,7 +91,7 @@ def conv(
 ) -> Node:
     _check_filters(x, w, group, kernel_shape, w.shape[1] * group)
     window, _ = _slide(x.shape[2:], w.shape[2:], strides, pads, dilations, auto_pad)
-    y = layers.conv(_images(x), _images(w), window, group, effects.precision())
+    y = ops.conv(_images(x), _images(w), window, group, effects.precision())
     return _restored(biased(y, scope.tensor(bias) if bias else None), x)
 
 
@@ -124,18 +124,18 @@ def conv_transpose(
     if min(*image, *stride, *dilation) < 1 or min(before) < 0:
         raise ValueError(f"its strides, dilations and output {list(image)} must be positive")
     window = ops.Window(size, stride, before, dilation, places)
-    y = layers.conv_transpose(_images(x), _images(w), window, image, group, effects.precision())
+    y = ops.conv_transpose(_images(x), _images(w), window, image, group, effects.precision())
     return _restored(biased(y, scope.tensor(bias) if bias else None), x)
 
 
 def _winners(x: Node, window: ops.Window, storage_order: int) -> Node:
     """Where each window's largest element lies in the flattened input."""
-    tap = shapes.reduce("argmax", shapes.patches(detach(x), window, -math.inf), [4])
-    n, c, h, w = (shapes.iota(x.shape, axis) for axis in range(4))
+    tap = ops.reduce("argmax", ops.patches(detach(x), window, -math.inf), [4])
+    n, c, h, w = (ops.iota(x.shape, axis) for axis in range(4))
     _, channels, height, width = x.shape
     pixel = w * height + h if storage_order else h * width + w
-    seen = shapes.patches((n * channels + c) * height * width + pixel, window)
-    chosen = shapes.reduce("sum", seen * apply("eq", shapes.iota(seen.shape, 4), tap), [4])
+    seen = ops.patches((n * channels + c) * height * width + pixel, window)
+    chosen = ops.reduce("sum", seen * apply("eq", ops.iota(seen.shape, 4), tap), [4])
     return reshape(chosen, chosen.shape[:4])
 
 
@@ -152,7 +152,7 @@ def max_pool(
     strides: Ints = (),
 ) -> list[Node]:
     window, _ = _slide(x.shape[2:], kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
-    results = [layers.max_pool(_images(x), window)]
+    results = [ops.max_pool(_images(x), window)]
     if scope.output_count > 1:
         results.append(_winners(cast(_images(x), DType.float32), window, storage_order))
     return [_restored(each, x) for each in results]
@@ -173,17 +173,17 @@ def average_pool(
     counts = []
     for axis, length in enumerate(_pair(x.shape[2:])):
         shape = (*window.positions, window.size[axis])
-        pixels = shapes.iota(shape, axis) * window.stride[axis] - window.padding[axis]
-        pixels += shapes.iota(shape, 2) * window.dilation[axis]
+        pixels = ops.iota(shape, axis) * window.stride[axis] - window.padding[axis]
+        pixels += ops.iota(shape, 2) * window.dilation[axis]
         inside = (
             pixels < length + after[axis]
             if count_include_pad
             else (pixels >= 0) & (pixels < length)
         )
-        counts.append(reshape(shapes.reduce("sum", inside, [2]), window.positions))
+        counts.append(reshape(ops.reduce("sum", inside, [2]), window.positions))
     all_count = not ceil_mode and (count_include_pad or not any(window.padding + after))
     divisor = constant(window.taps) if all_count else counts[0] * counts[1]
-    return _restored(layers.sum_pool(_images(x), window) / divisor, x)
+    return _restored(ops.avg_pool(_images(x), window, divisor), x)
 
 
 def col2im(
@@ -197,7 +197,7 @@ def col2im(
 ) -> Node:
     window, _ = _slide(image_shape, block_shape, strides, pads, dilations, "NOTSET")
     seen = reshape(x, (x.shape[0], x.shape[1] // window.taps, window.taps, *window.positions))
-    y = shapes.fold(shapes.permute(seen, (0, 1, 3, 4, 2)), window, _pair(image_shape))
+    y = ops.fold(ops.permute(seen, (0, 1, 3, 4, 2)), window, _pair(image_shape))
     return reshape(y, (*y.shape[:2], *image_shape))
 
 

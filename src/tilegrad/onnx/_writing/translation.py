@@ -1,17 +1,18 @@
 """Walks a traced graph, and writes each node as a whole layer, an operation or a stored value."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import Array
 from tilegrad._graph.node import Node
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.storage import Storage
 from tilegrad.onnx._writing.graph import Form, Graph, call, nodes_in
-from tilegrad.onnx._writing.layers import recognised
+from tilegrad.onnx._writing.layers import as_layer
 from tilegrad.onnx._writing.operations import spelled
 
 
@@ -27,6 +28,7 @@ class Translation:
         self._state, self.graph = state, Graph()
         self._weights: dict[str, Cell] = {}
         self.graph.names.update({node: name for name, node in inputs.items()})
+        self._decompositions: dict[Node, Sequence[Node]] = {}
         self._statistics: set[Node] = set()
 
     def _form(self, node: Node) -> Form:
@@ -38,9 +40,20 @@ class Translation:
             return name
         if isinstance(node.data, Storage):
             return _on_host(node.data)
-        if (layer := recognised(node)) and layer.operator == "BatchNormalization":
+        if (layer := as_layer(node)) and layer.operator == "BatchNormalization":
             self._statistics.update(nodes_in(layer)[3:])
-        return layer or spelled(node)
+        if layer:
+            return layer
+        if isinstance(node.op, ops.Output):
+            return self._decomposed(node.inputs[0])[node.op.index]
+        return self._decomposed(node)[0] if isinstance(node.op, ops.Composite) else spelled(node)
+
+    def _decomposed(self, node: Node) -> Sequence[Node]:
+        assert isinstance(node.op, ops.Composite)
+        if node not in self._decompositions:
+            results = node.op.decompose(node)
+            self._decompositions[node] = [results] if isinstance(results, Node) else results
+        return self._decompositions[node]
 
     def add(self, output: Node, name: str) -> None:
         """Depth first, without recursion: a network may be thousands of operations deep."""

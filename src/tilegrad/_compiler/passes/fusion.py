@@ -1,0 +1,238 @@
+"""Groups materialized nodes into kernels.
+
+A group makes one pass over a domain. It may begin with a contraction, whose epilogue the rest then
+is, and may end in reductions over one set of axes, followed by a tail that uses their results. A
+node joins a group if it reads the group's values only at the element in hand, and if nothing else
+that it needs has to wait for the group.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from tilegrad._compiler.frozen import Write
+from tilegrad._compiler.passes.access import reads_of
+from tilegrad._compiler.passes.materialize import has_own_kernel, is_long_reduction
+from tilegrad._compiler.table import rule_for
+from tilegrad._graph import ops
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import Node, toposort
+from tilegrad._graph.ops import Shape, squeezed
+from tilegrad._kernels.accumulators import Totals
+from tilegrad._kernels.matmul.epilogue import MOST_FIELDS
+from tilegrad._kernels.matmul.problem import column_axis
+
+MOST_BUFFERS = 24
+"""Keeps a kernel's arguments, and its registers, within bounds."""
+
+MOST_SIBLINGS = 32
+"""Of the groups that read the same tensor as a node, so many of the latest may take it in."""
+
+
+@dataclass(eq=False)
+class FusionGroup:
+    """`reads` maps each node that the group reads to the stage that alone reads it, in hand.
+
+    It runs `after` some groups and `before` others. `ancestors` has a bit for every group that it
+    waits for, however indirectly. An `urgent` group works out the error flag.
+    """
+
+    number: int
+    shape: Shape
+    head: Node | None = None
+    body: list[Node] = field(default_factory=list)
+    reductions: list[Node] = field(default_factory=list)
+    reduced: Shape = ()
+    tail: list[Node] = field(default_factory=list)
+    writes: list[Write] = field(default_factory=list)
+    reads: dict[Node, str | None] = field(default_factory=dict)
+    after: set["FusionGroup"] = field(default_factory=set)
+    before: set["FusionGroup"] = field(default_factory=set)
+    ancestors: int = 0
+    urgent: bool = False
+
+    @property
+    def members(self) -> list[Node]:
+        return [*self.body, *self.reductions, *self.tail]
+
+    @property
+    def has_epilogue(self) -> bool:
+        return self.head is not None and isinstance(self.head.op, ops.Contraction)
+
+    @property
+    def sends(self) -> bool:
+        return (
+            isinstance(self.members[0].op, ops.AllReduceBuffer | ops.AllReduceStart)
+            if self.members
+            else False
+        )
+
+    @property
+    def tail_shape(self) -> Shape:
+        return tuple(size for axis, size in enumerate(self.shape) if axis not in self.reduced)
+
+    def stage_of(self, node: Node) -> str:
+        return "tail" if node in self.reductions or node in self.tail else "body"
+
+
+def _without_units(shape: Shape, axes: Iterable[int]) -> Shape:
+    return tuple(len(squeezed(shape[:axis])) for axis in axes if shape[axis] != 1)
+
+
+def _reduced_axes(node: Node) -> Shape:
+    assert isinstance(node.op, ops.Reduce)
+    return _without_units(node.inputs[0].shape, node.op.axes)
+
+
+def _takes_reduction(group: FusionGroup, node: Node) -> bool:
+    if group.reductions and group.reduced != _reduced_axes(node):
+        return False
+    fields = Totals([*group.reductions, node]).fields
+    if len(fields) > MOST_FIELDS:
+        return False
+    if (head := group.head) is None:
+        return True
+    rows = _without_units(head.shape, (a for a in range(head.rank) if a != column_axis(head)))
+    batched = isinstance(head.op, ops.MatMul) and head.rank > 2
+    floats = all(dtype is DType.float32 for dtype, _ in fields)
+    return _reduced_axes(node) == rows and floats and not batched
+
+
+class Fuser:
+    def __init__(self, materialized: set[Node]) -> None:
+        self.materialized = materialized
+        self.groups: list[FusionGroup] = []
+        self.home: dict[Node, FusionGroup] = {}
+        self.readers: defaultdict[Node, list[FusionGroup]] = defaultdict(list)
+
+    def run(self, nodes: Sequence[Node], writes: Sequence[Write]) -> list[FusionGroup]:
+        """The groups, in an order in which they can run."""
+        flags = toposort(write.error_flag for write in writes if write.error_flag is not None)
+        urgent = set(flags)
+        for node in dict.fromkeys([*flags, *nodes]):
+            if isinstance(node.op, ops.Output):
+                self.home[node] = self.home[node.inputs[0]]
+                self.home[node].body.append(node)
+            elif node in self.materialized and not isinstance(node.op, ops.Input):
+                self._place(node).urgent |= node in urgent
+        for write in writes:
+            self._place_write(write)
+        return in_order(self.groups)
+
+    def _place(self, node: Node) -> FusionGroup:
+        reads = reads_of(node, self.materialized)
+        long = is_long_reduction(node)
+        shape = squeezed(node.inputs[0].shape if long else node.shape)
+        makers = {self.home[x] for x in reads if x in self.home}
+        large = (x for x in reads if 4 * x.size >= node.size)
+        siblings = {g for x in large for g in self.readers[x][-MOST_SIBLINGS:]} - makers
+        stage = None
+        for group in [] if has_own_kernel(node) else _by_age(makers)[::-1] + _by_age(siblings):
+            stage = self._stage_for(group, node, shape, reads)
+            patient = group in makers and not group.urgent
+            if stage and self._can_follow(group, makers, may_wait=patient):
+                break
+        else:
+            group, stage = self._new_group(shape), "body"
+            group.head = node if has_own_kernel(node) else None
+        if long:
+            group.reductions.append(node)
+            group.reduced = _reduced_axes(node)
+        else:
+            (group.tail if stage == "tail" else group.body).append(node)
+        self.home[node] = group
+        self._note_reads(group, reads, stage)
+        self._follow(group, makers)
+        return group
+
+    def _stage_for(
+        self, group: FusionGroup, node: Node, shape: Shape, reads: dict[Node, bool]
+    ) -> str | None:
+        own = [x for x in reads if self.home.get(x) is group]
+        stages = {group.stage_of(x) for x in own} or {"body"}
+        if len(stages) > 1 or not all(reads[x] for x in own):
+            return None
+        if len(group.reads.keys() | reads.keys()) + len(group.members) > MOST_BUFFERS:
+            return None
+        if group.head and not (own and group.has_epilogue):
+            return None
+        if stages == {"tail"}:
+            return "tail" if shape == group.tail_shape and not is_long_reduction(node) else None
+        if group.head and rule_for(node).stored and not is_long_reduction(node):
+            return None
+        fits = not is_long_reduction(node) or _takes_reduction(group, node)
+        return "body" if shape == group.shape and fits else None
+
+    def _place_write(self, write: Write) -> None:
+        """A write joins a group that has its value, if the old value's readers can all go first."""
+        home = self.home[write.value]
+        flagger = self.home.get(write.error_flag) if write.error_flag else None
+        earlier = {home, *self.readers[write.target], *filter(None, [flagger])}
+        holders = [g for g in self.readers[write.value] if g.reads[write.value] == "body"]
+        for group in home, *holders:
+            stage = group.stage_of(write.value)
+            in_place = group.reads.get(write.target, stage) == stage and flagger is not group
+            takes_stores = group.head is None or group.has_epilogue
+            if in_place and takes_stores and self._can_follow(group, earlier, may_wait=True):
+                break
+        else:
+            group, stage = self._new_group(squeezed(write.value.shape)), "body"
+            self._note_reads(group, {write.value: True}, stage)
+        if write.error_flag:
+            self._note_reads(group, {write.error_flag: False}, stage)
+        group.writes.append(write)
+        self._follow(group, earlier)
+
+    def _new_group(self, shape: Shape) -> FusionGroup:
+        self.groups.append(FusionGroup(len(self.groups), shape))
+        return self.groups[-1]
+
+    def _note_reads(self, group: FusionGroup, reads: dict[Node, bool], stage: str | None) -> None:
+        for x, in_hand in reads.items():
+            if self.home.get(x) is not group:
+                if x not in group.reads:
+                    self.readers[x].append(group)
+                alone = in_hand and group.reads.get(x, stage) == stage
+                group.reads[x] = stage if alone else None
+
+    def _can_follow(self, group: FusionGroup, others: set[FusionGroup], *, may_wait: bool) -> bool:
+        """Whether `group` can run after `others`: at all, or without running later than it does."""
+        if may_wait:
+            return not any(other.ancestors >> group.number & 1 for other in others)
+        return all(group.ancestors >> other.number & 1 for other in others - {group})
+
+    def _follow(self, group: FusionGroup, others: set[FusionGroup]) -> None:
+        added = 0
+        for other in others - {group}:
+            group.after.add(other)
+            other.before.add(group)
+            added |= other.ancestors | 1 << other.number
+        waiting = [group]
+        while waiting:
+            if added & ~(each := waiting.pop()).ancestors:
+                each.ancestors |= added
+                waiting += each.before
+
+
+def in_order(groups: Sequence[FusionGroup]) -> list[FusionGroup]:
+    """The oldest group that can run goes next, which keeps close to the program's own order.
+
+    Messages to other ranks go before all else, so that they travel while the rest goes on.
+    """
+    missing = {group: len(group.after) for group in groups}
+    ready = [(not group.sends, group.number, group) for group in groups if not group.after]
+    heapq.heapify(ready)
+    result = []
+    while ready:
+        result.append(group := heapq.heappop(ready)[2])
+        for later in group.before:
+            missing[later] -= 1
+            if not missing[later]:
+                heapq.heappush(ready, (not later.sends, later.number, later))
+    assert len(result) == len(groups), "the groups wait for each other"
+    return result
+
+
+def _by_age(groups: set[FusionGroup]) -> list[FusionGroup]:
+    return sorted(groups, key=lambda group: group.number)

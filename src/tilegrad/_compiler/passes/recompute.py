@@ -1,0 +1,62 @@
+"""Frees activations that are cheap to make again, instead of keeping them for the backward pass.
+
+A weight gradient needs its layer's input. Often that is a simple function of something which is
+kept anyway: a convolution's result, normalised and activated, or the step's own input, rearranged.
+It is then made again just before it is needed, if possible in the input gradient's epilogue.
+"""
+
+from collections.abc import Collection
+
+from tilegrad._compiler.rebuild import Graph, Rebuilder
+from tilegrad._graph import ops
+from tilegrad._graph.node import Node, toposort
+
+WORTH_BYTES = 4 << 20
+MOST_NODES = 32
+_CHEAP = ops.Elementwise, ops.Relayout, ops.View, ops.Pad
+
+
+def recompute_activations(graph: Graph) -> Graph:
+    input_gradients: dict[Node, Node] = {}
+
+    def rewrite(node: Node) -> Node:
+        if not isinstance(node.op, ops.ConvWeightGrad):
+            return node
+        images, gradient = node.inputs
+        after = input_gradients.get(gradient, gradient)
+        return node.over([_recomputed(images, after, rebuilder.saved), gradient])
+
+    def note(node: Node) -> None:
+        if isinstance(node.op, ops.ConvInputGrad):
+            input_gradients[node.inputs[0]] = node
+
+    rebuilder = Rebuilder(rewrite, on_new=note)
+    return rebuilder.run(graph)
+
+
+def _recomputed(x: Node, after: Node, saved: Collection[Node]) -> Node:
+    """`x`, computed afresh once `after` has been; or `x` itself, if that would free nothing."""
+
+    def is_large(node: Node) -> bool:
+        return 8 * node.size >= x.size and not isinstance(node.op, ops.Constant | ops.Expand)
+
+    def is_made_again(node: Node) -> bool:
+        return isinstance(node.op, _CHEAP) and is_large(node) and node not in saved
+
+    if x.nbytes < WORTH_BYTES or isinstance(x.op, ops.View) or not is_made_again(x):
+        return x
+    found = [x]
+    for node in found:
+        if len(found) > MOST_NODES:
+            return x
+        if is_made_again(node):
+            found += [each for each in dict.fromkeys(node.inputs) if each not in found]
+    sources = [node for node in found if is_large(node) and not is_made_again(node)]
+    kept = all(node in saved or isinstance(node.op, ops.Input) for node in sources)
+    if not kept or len(sources) not in (1, 2):
+        return x
+    copies = {node: node.over([node, after], ops.After()) for node in sources}
+    for node in toposort([x], lambda node: node.inputs if is_made_again(node) else ()):
+        if is_made_again(node):
+            copies[node] = node.over([copies.get(each, each) for each in node.inputs])
+    return copies[x]

@@ -1,0 +1,23 @@
+"""The target's choice for each operation: one of its kernels, or a decomposition."""
+
+from collections.abc import Sequence
+
+from tilegrad._compiler.rebuild import Graph, Rebuilder
+from tilegrad._compiler.rules.choices import Options
+from tilegrad._compiler.table import rule_for
+from tilegrad._graph import ops
+from tilegrad._graph.node import Node, constant
+
+
+def select_kernels(graph: Graph, options: Options) -> Graph:
+    """Afterwards only an output can be empty, and every whole operation left has a kernel."""
+
+    def rewrite(node: Node) -> Node | Sequence[Node]:
+        if isinstance(node.op, ops.Constant) or (node.size and all(x.size for x in node.inputs)):
+            return rule_for(node).select(node, options)
+        if isinstance(node.op, ops.Composite):
+            return node.op.decompose(node)
+        fill = node.op.fill.value if isinstance(node.op, ops.Pad | ops.Patches) else 0
+        return constant(fill, node.shape, node.dtype)
+
+    return Rebuilder(rewrite, again=True).run(graph)

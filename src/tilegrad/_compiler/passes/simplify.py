@@ -1,0 +1,73 @@
+"""Rewrites of whole operations, which make a backward pass cheaper.
+
+**Sums behind max pooling.** Its gradient is zero except at each window's winner, so for any f
+
+    sum over pixels of unpool(g) * f  =  sum over windows of g * f[winner]
+
+The right side is as small as the pooled image. It joins the epilogue that produces g, and
+f[winner] is picked out by the pooling kernel, which has the window in registers anyway.
+
+**The sign behind a ReLU.** Its output is usually kept for the next layer, so its gradient looks at
+that. After a norm, its input follows from values that the same kernel reads anyway.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilegrad._compiler.rebuild import Graph, Rebuilder
+from tilegrad._graph import ops
+from tilegrad._graph.node import Node, cast, is_constant
+from tilegrad._kernels.machine import Machine
+
+_OVER_PIXELS = 0, 2, 3
+
+
+def simplify(graph: Graph, machine: Machine) -> Graph:
+    def rewrite(node: Node) -> Node | Sequence[Node]:
+        if node.op == ops.Sum(_OVER_PIXELS):
+            return _sum_over_windows(node)
+        if isinstance(node.op, ops.NormBackward):
+            return _norm_over_windows(node, node.op, machine)
+        return _sign_before_relu(node) if node.op == ops.LE else node
+
+    saved = [x.inputs[1] for x in graph.nodes() if isinstance(x.op, ops.NormBackward)]
+    return Rebuilder(rewrite).run(replace(graph, saved=saved))
+
+
+def _unpooling(x: Node) -> Node | None:
+    """The gradient of max pooling that `x` is, perhaps widened."""
+    if x.op == ops.CAST and x.nbytes > x.inputs[0].nbytes:
+        (x,) = x.inputs
+    return x if isinstance(x.op, ops.MaxPoolBackward) else None
+
+
+def _sum_over_windows(node: Node) -> Node:
+    if (unpooling := _unpooling(node.inputs[0])) is None:
+        return node
+    return ops.sum_over(cast(unpooling.inputs[0], node.dtype), _OVER_PIXELS)
+
+
+def _norm_over_windows(node: Node, op: ops.NormBackward, machine: Machine) -> Node | Sequence[Node]:
+    """x[winner] is kept through the whole step. Behind overlapping windows it saves only about 2%
+    of a GPU's time, so there only the gradient's own sum is taken over the windows.
+    """
+    g, x, _, _, weight = node.inputs
+    unpooling = _unpooling(g)
+    if unpooling is None or not {2, 3} <= set(op.axes) or weight.shape[2:] != (1, 1):
+        return node
+    assert isinstance(unpooling.op, ops.MaxPoolBackward)
+    (pooled, winners), window = unpooling.inputs, unpooling.op.window
+    if machine.gpu and window.taps > math.prod(window.stride):
+        return op.with_terms(node, pooled, g, x)
+    return op.with_terms(node, pooled, pooled, ops.at_winners(x, winners, window))
+
+
+def _sign_before_relu(node: Node) -> Node:
+    y, bound = node.inputs
+    if y.op != ops.RELU or not is_constant(bound, 0):
+        return node
+    (x,) = y.inputs
+    if x.op == ops.ADD and all(ops.producer(each, ops.Norm) for each in x.inputs):
+        return x.inputs[1] + x.inputs[0] <= 0  # The other way round, or it would be stored.
+    return x <= 0 if ops.producer(x, ops.Norm) else node

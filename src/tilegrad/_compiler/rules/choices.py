@@ -1,0 +1,45 @@
+"""What a choice of kernels may depend on, and the choices that need no file of their own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilegrad._backends.interface import Target
+from tilegrad._graph import ops
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import Node
+from tilegrad._kernels.scatter import SortByRow, SumRows
+
+MOST_READS = 32
+"""Every OpenCL device has room for a kernel's arguments, if it reads no more buffers than this."""
+
+
+@dataclass(frozen=True)
+class Options:
+    target: Target
+    winograd: bool
+
+
+def keep(node: Node, _: object) -> Node:
+    return node
+
+
+def decompose(node: Node, _: Options) -> Node | Sequence[Node]:
+    assert isinstance(node.op, ops.Composite)
+    return node.op.decompose(node)
+
+
+def concat_in_stages(node: Node, _: Options) -> Node:
+    """A long concatenation becomes a tree, so that no kernel need read all the parts."""
+    assert isinstance(node.op, ops.Concat)
+    parts, axis = node.inputs, node.op.axis
+    if len(parts) <= MOST_READS:
+        return node
+    starts = range(0, len(parts), MOST_READS)
+    return ops.concat([ops.concat(parts[n : n + MOST_READS], axis) for n in starts], axis)
+
+
+def sort_and_gather(node: Node, _: Options) -> Node:
+    """A scatter without atomics."""
+    (values, indices), rows = node.inputs, node.shape[0]
+    table = Node(SortByRow(rows), (indices,), (rows + 1 + 3 * indices.size,), DType.int32)
+    return node.over([values, table], SumRows())

@@ -1,0 +1,40 @@
+"""Brings a scan to the form that its kernel takes."""
+
+from tilegrad._compiler.rules.choices import Options
+from tilegrad._graph import ops
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import Node, cast, reshape, where
+from tilegrad._graph.ops import apply
+from tilegrad._kernels.machine import round_up
+from tilegrad._kernels.scan import ScanTile, TiledScan
+
+MOST_SORTED = 2048
+"""Sorting compares every run with every other, so larger batches are taken as they come."""
+
+
+def _longest_first(lengths: Node) -> Node:
+    count = lengths.size
+    if isinstance(lengths.op, ops.Constant) or count > MOST_SORTED:
+        return ops.iota((count,), 0)
+    own, other = reshape(lengths, (count, 1)), reshape(lengths, (1, count))
+    row, column = ops.iota((count, count), 0), ops.iota((count, count), 1)
+    ahead = (other > own) | (apply("eq", other, own) & (column < row))
+    ranks = cast(reshape(ops.reduce("sum", ahead, [1]), (1, count)), DType.int32)
+    return reshape(ops.reduce("max", where(apply("eq", ranks, row), column, 0), [1]), (count,))
+
+
+def select_scan(node: Node, options: Options) -> Node:
+    op, machine = node.op, options.target.machine
+    assert isinstance(op, ops.Scan)
+    *operands, starts, lengths = node.inputs
+    depth, gates, hidden = operands[0].shape
+    ragged = not isinstance(lengths.op, ops.Constant)
+    tile = ScanTile.choose(starts.size, gates, hidden, machine, ragged=ragged)
+    width = round_up(hidden, tile.width)
+    weights, *others = (ops.pad(x, [0] * x.rank, (*x.shape[:-1], width)) for x in operands)
+    blocked = reshape(weights, (depth // hidden, hidden, gates, width // tile.width, tile.width))
+    blocked = ops.permute(blocked, (3, 0, 1, 2, 4))
+    packed = Node(ops.Relayout((0, 1, 2, 3, 4)), [blocked], blocked.shape, blocked.dtype)
+    inputs = [packed, *others, starts, lengths, _longest_first(lengths)]
+    wide = Node(TiledScan(op, tile), inputs, (*node.shape[:2], width), node.dtype)
+    return ops.narrow(wide, 2, 0, hidden)

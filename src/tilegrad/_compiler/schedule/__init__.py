@@ -1,0 +1,1 @@
+"""The passes over finished kernels: when each is launched, and where its buffers lie."""

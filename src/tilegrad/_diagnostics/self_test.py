@@ -1,0 +1,213 @@
+"""A small graph for each family of kernels, at sizes that leave every tile part-filled."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilegrad._backends.interface import Device
+from tilegrad._compiler.frozen import FrozenGraph, freeze, state_order
+from tilegrad._compiler.layouts import CHANNELS_LAST
+from tilegrad._compiler.rules.winograd import winograd
+from tilegrad._diagnostics.choices import main_loop, products_of
+from tilegrad._graph import dtypes, gradients, ops
+from tilegrad._graph.dtypes import Array, DType
+from tilegrad._graph.node import Node, cast, detach, where
+from tilegrad._graph.ops import apply
+from tilegrad._graph.precision import BFLOAT16, FLOAT32, Precision
+from tilegrad._runtime.storage import Storage, leaf
+
+
+class Graph:
+    """Random inputs on a device. `meant` holds what the reference computes in an output's place.
+
+    For bfloat16 the numbers are small integers, whose sums round alike in any order.
+    """
+
+    def __init__(self, device: Device, precision: Precision, seed: int) -> None:
+        self.device, self.precision, self.random = device, precision, np.random.default_rng(seed)
+        self.given: dict[Node, Array] = {}
+        self.meant: dict[Node, Node] = {}
+
+    def fixed(self, values: Array, dtype: DType, order: ops.Shape | None = None) -> Node:
+        array = values.astype(dtypes.to_numpy(dtype))
+        node = leaf(Storage.of(array, self.device, order))
+        self.given[node] = array
+        return node
+
+    def new(self, *shape: int, order: ops.Shape | None = None) -> Node:
+        """A float32 input that gets a gradient."""
+        whole = self.precision.is_mixed
+        values = self.random.integers(-2, 3, shape) if whole else self.random.normal(size=shape)
+        node = self.fixed(
+            values, DType.float32, order or (CHANNELS_LAST * (len(shape) == 4) or None)
+        )
+        return Node(ops.RequiresGrad(None), (node,), shape, node.dtype)
+
+    def with_gradients(self, result: Node) -> list[Node]:
+        """The result, and its inputs' gradients from a random one of its own, oldest first."""
+        found = gradients.backward(result, cast(detach(self.new(*result.shape)), result.dtype))
+        return [result, *(found[x] for x in sorted(found, key=lambda node: node.serial))]
+
+
+def frozen_graph(outputs: list[Node]) -> tuple[FrozenGraph, list[Storage]]:
+    return freeze(outputs, [], lambda data: data.order)
+
+
+def _maps(g: Graph) -> list[Node]:
+    x, row = g.new(7, 5, 36), g.new(36)
+    results = [apply(name, x) for name in ("exp", "tanh", "sigmoid", "erf", "sin", "cos", "relu")]
+    results += [apply(name, x * x + 1) for name in ("log", "sqrt")]
+    results += [where(x > row, x / (row * row + 1), row), cast(x, DType.bfloat16)]
+    return [*results, ops.permute(x, (2, 0, 1)) * 2, cast(x * 64, DType.int64) * 2**33]
+
+
+def _short_reductions(g: Graph) -> list[Node]:
+    x, scores = g.new(37, 5, 3), g.new(19, 10)
+    results = [ops.reduce(kind, x, [1]) for kind in ("sum", "max", "argmax", "variance")]
+    return results + g.with_gradients(ops.log_softmax(scores, 1))
+
+
+def _long_reductions(g: Graph) -> list[Node]:
+    rows, columns = g.new(3, 20_011), g.new(5003, 12)
+    results = [ops.reduce(kind, rows, [1]) for kind in ("sum", "argmax")]
+    return [*results, *ops.moments(columns + 1, [0])]
+
+
+def _window(x: Node, size: int, stride: int = 1) -> ops.Window:
+    padding = size // 2, size // 2
+    return ops.slide(x.shape[2:], (size, size), (stride, stride), padding, padding, (1, 1))
+
+
+def _windows(g: Graph) -> list[Node]:
+    x = g.new(2, 8, 9, 11)
+    pools = ops.max_pool(x, _window(x, 3, 2)), ops.avg_pool(x, _window(x, 2), 4)
+    return [node for pool in pools for node in g.with_gradients(pool)]
+
+
+def _gather(g: Graph) -> list[Node]:
+    indices = g.fixed(g.random.integers(0, 70, (9, 41)), DType.int64)
+    return g.with_gradients(ops.take(g.new(75, 12), indices))
+
+
+def _random(g: Graph) -> list[Node]:
+    state = g.fixed(np.array([-123456789, 7]), DType.int32)
+    return [
+        Node(ops.Random(1, normal), (state,), (1001,), DType.float32) for normal in (False, True)
+    ]
+
+
+def _segments(g: Graph) -> ops.Segments:
+    """Of 40 rows. One is empty, and there is filler between and after them."""
+    starts, lengths = np.array([[0, 3, 5, 14, 15], [3, 0, 9, 1, 20]])
+    return ops.Segments(g.fixed(starts, DType.int32), g.fixed(lengths, DType.int32), 40)
+
+
+def _ragged(g: Graph) -> list[Node]:
+    x, sequences = g.new(40, 12), _segments(g)
+    gapped, _ = ops.spaced(x, sequences, 3, 2, (1, 1))
+    results = gapped, ops.segment_sum(x, sequences), ops.segment_max(x, sequences)
+    return [node for result in results for node in g.with_gradients(result)]
+
+
+def _scan(g: Graph) -> list[Node]:
+    operands = g.new(40, 4 * 6), g.new(4 * 6, 6) * 0.3, g.new(4 * 6), g.new(5, 2, 6)
+    outputs, _ = ops.recur(ops.LSTM_CELL, *operands, _segments(g), reverse=False)
+    return g.with_gradients(outputs)
+
+
+def _passes(g: Graph, weights: ops.Shape, *, stride: int = 1, groups: int = 1) -> list[Node]:
+    """A convolution, its input gradient and its weight gradient."""
+    x, weight = g.new(2, weights[1] * groups, 11, 9), g.new(*weights, order=state_order(4))
+    window = _window(x, weights[2], stride)
+    return g.with_gradients(
+        ops.conv(cast(x, g.precision.operands), weight, window, groups, g.precision)
+    )
+
+
+def _convolution(g: Graph) -> list[Node]:
+    """With batch normalisation's sums in both directions. The copy engine wants 64 channels."""
+    wide = g.device.target.has_tensor_cores_for(g.precision)
+    y, dx, dw = _passes(g, (128, 64, 3, 3) if wide else (20, 12, 3, 3))
+    return [y, dx, dw, *ops.moments(y, (0, 2, 3)), ops.reduce("sum", dx, (0, 2, 3))]
+
+
+def _split_sums(g: Graph) -> list[Node]:
+    y = ops.matmul(g.new(21, 1600), ops.transposed(g.new(24, 1600)), g.precision)
+    return [apply("relu", ops.add_bias(y, g.new(24)))]
+
+
+def _winograd(g: Graph) -> list[Node]:
+    for direct in _passes(g, (12, 8, 3, 3)):
+        while not isinstance(direct.op, ops.ConvPass):
+            (direct,) = direct.inputs
+        g.meant[winograd(direct, 4)] = direct
+    return list(g.meant)
+
+
+def _depthwise(g: Graph) -> list[Node]:
+    return _passes(g, (12, 1, 3, 3), stride=2, groups=12)
+
+
+def _stem(g: Graph) -> list[Node]:
+    """Tensor cores take it by blocks of pixels. Its input gradient has a product for each phase."""
+    return _passes(g, (64, 3, 7, 7), stride=2)
+
+
+def _sparse_gradients(g: Graph) -> list[Node]:
+    y = _passes(g, (20, 16, 3, 3))[0]
+    return g.with_gradients(ops.max_pool(y, _window(y, 2, 2)))
+
+
+def _rare_gradients(g: Graph) -> list[Node]:
+    y = _passes(g, (3, 32, 3, 3))[0]
+    return g.with_gradients(ops.max_pool(y, _window(y, 3, 7)))
+
+
+@dataclass(frozen=True)
+class Family:
+    """Its products run on the main `loop`, and with or without `split` sums.
+
+    `tolerance` bounds each output's largest error, as a share of its largest value.
+    """
+
+    name: str
+    build: Callable[[Graph], list[Node]]
+    precision: Precision = FLOAT32
+    loop: str | None = None
+    split: bool = False
+    tolerance: float = 1e-5
+
+
+def families(device: Device) -> list[Family]:
+    found = [
+        Family("maps", _maps),
+        Family("short reductions", _short_reductions),
+        Family("long reductions", _long_reductions),
+        Family("windows", _windows),
+        Family("gather", _gather),
+        Family("random", _random),
+        Family("ragged", _ragged),
+        Family("scan", _scan),
+        Family("depthwise", _depthwise),
+        Family("winograd", _winograd, tolerance=5e-5),
+        Family("rare gradients", _rare_gradients),
+    ]
+    if not device.target.machine.gpu:
+        found.append(Family("sparse gradients", _sparse_gradients))
+    if device.target.tensor_cores:
+        found.append(Family("stem", _stem, BFLOAT16))
+    for precision in FLOAT32, BFLOAT16:
+        family = functools.partial(Family, precision=precision)
+        for loop in _main_loops(device, precision):
+            kind = f"{loop}, {precision.name}"
+            found.append(family(f"convolution ({kind})", _convolution, loop=loop))
+            found.append(family(f"split sums ({kind})", _split_sums, loop=loop, split=True))
+    return found
+
+
+def _main_loops(device: Device, precision: Precision) -> list[str]:
+    request, _ = frozen_graph(_convolution(Graph(device, precision, 0)))
+    products = products_of(request, device.target)
+    return sorted({main_loop(plan) for each in products for plan in device.target.plans(each)})

@@ -1,0 +1,112 @@
+"""Elementwise functions that are formulas in simpler ones: activations, clamps, a bias's sum."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tilegrad._graph import dtypes
+from tilegrad._graph.composite import Composite
+from tilegrad._graph.node import Constant, Node, Operand, cast, constant, reshape, where, widen
+from tilegrad._graph.ops.elementwise import apply
+
+
+def _saturated(x: Node, low: float, high: float) -> Node:
+    """Unlike in clamp, an element on a bound has no gradient."""
+    return where(x <= low, low, where(x >= high, high, x))
+
+
+def smooth_relu(x: Node) -> Node:
+    """log(1 + exp(x)), without overflow, and with the right gradient at zero."""
+    positive = x > 0
+    return where(positive, x, 0) + apply("log1p", apply("exp", where(positive, -x, x)))
+
+
+def _gelu_tanh(x: Node) -> Node:
+    """(1 + tanh u) / 2 is sigmoid(2u), which keeps its digits where it is small."""
+    return x * apply("sigmoid", (x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
+
+
+def _between(x: Node, low: Operand | None, high: Operand | None) -> Node:
+    x = x if low is None else where(_or_nan(x < low, low), low, x)
+    return x if high is None else where(_or_nan(x > high, high), high, x)
+
+
+def _or_nan(beyond: Node, bound: Operand) -> Node:
+    if isinstance(bound, Node) and not isinstance(bound.op, Constant):
+        return beyond | apply("ne", bound, bound)
+    value = bound.op.value if isinstance(bound, Node) else bound  # type: ignore[attr-defined]
+    return beyond | True if math.isnan(value) else beyond
+
+
+FORMULAS: dict[str, Callable[..., Node]] = {
+    "clamp": _between,
+    "elu": lambda x, alpha: where(x > 0, x, apply("expm1", where(x > 0, 0, x)) * alpha),
+    "gelu": lambda x: x * ((apply("erf", x * math.sqrt(0.5)) + 1) * 0.5),
+    "gelu_tanh": _gelu_tanh,
+    "hardsigmoid": lambda x: _saturated(x + 3, 0, 6) * (1 / 6),
+    "hardswish": lambda x: x * _saturated(x + 3, 0, 6) * (1 / 6),
+    "leaky_relu": lambda x, slope: where(x > 0, x, x * slope),
+    "logsigmoid": lambda x: -smooth_relu(-x),
+    "mish": lambda x: x * apply("tanh", smooth_relu(x)),
+    "relu6": lambda x: _saturated(x, 0, 6),
+    "silu": lambda x: x * apply("sigmoid", x),
+    "softplus": lambda x, beta, limit: where(x * beta > limit, x, smooth_relu(x * beta) / beta),
+}
+"""Each takes widened floats, and then its settings as scalars."""
+
+
+@dataclass(frozen=True)
+class Activation(Composite):
+    """(x, *settings) to the formula `name`, rounded once, to the type of x."""
+
+    name: str
+
+    def decompose(self, node: Node) -> Node:
+        x, *settings = node.inputs
+        return cast(FORMULAS[self.name](widen(x), *settings), node.dtype)
+
+
+def activation(name: str, x: Node, *settings: Operand) -> Node:
+    wide = dtypes.accumulator(x.dtype)
+    scalars = [cast(s, wide) if isinstance(s, Node) else constant(s, (), wide) for s in settings]
+    return x.over([x, *scalars], Activation(name))
+
+
+def clamped(x: Node, low: Operand | None, high: Operand | None) -> Node:
+    """An element that lies on a bound keeps its gradient, and NaN wins."""
+    if low is None and high is None:
+        raise ValueError("clamp needs a min, a max or both")
+    if isinstance(low, int | float) and isinstance(high, int | float) and x.dtype.is_floating_point:
+        return activation("clamp", x, low, high)
+    return _between(x, low, high)
+
+
+def keeps_order(node: Node) -> bool:
+    """Whether `node` is a function of its first input that never decreases."""
+    if node.data is not None:
+        return False
+    if not isinstance(node.op, Activation):
+        return getattr(node.op, "name", None) in ("relu", "tanh", "sigmoid")
+    if node.op.name in ("leaky_relu", "elu"):
+        slope = node.inputs[1].op
+        return isinstance(slope, Constant) and slope.value > 0
+    return node.op.name in ("relu6", "hardsigmoid")
+
+
+@dataclass(frozen=True)
+class BiasAdd(Composite):
+    """(x, bias) to their sum in the type of x, so that a float32 bias does not widen it."""
+
+    def decompose(self, node: Node) -> Node:
+        x, bias = node.inputs
+        return cast(widen(x) + widen(bias), node.dtype)
+
+
+def add_bias(x: Node, bias: Node) -> Node:
+    """`bias` broadcasts to `x`."""
+    return x.over([x, bias], BiasAdd())
+
+
+def per_channel(values: Node, rank: int) -> Node:
+    """A vector, shaped to broadcast along axis 1."""
+    return reshape(values, (1, values.size) + (1,) * (rank - 2))

@@ -1,0 +1,38 @@
+"""How exactly matrix products and convolutions are computed."""
+
+from dataclasses import dataclass
+
+from tilegrad._graph.dtypes import DType
+
+
+@dataclass(frozen=True, repr=False)
+class Precision:
+    """Operands are held as `operands`, with `digits` binary digits, and summed in `accumulator`."""
+
+    name: str
+    operands: DType
+    digits: int
+    accumulator: DType = DType.float32
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether operands are rounded to fewer digits than their sums have."""
+        return self.digits < PRECISIONS[self.accumulator.value].digits
+
+
+FLOAT32 = Precision("float32", DType.float32, 24)
+BFLOAT16 = Precision("bfloat16", DType.bfloat16, 8)
+PRECISIONS = {each.name: each for each in (FLOAT32, BFLOAT16)}
+
+
+def for_operands(asked: Precision, what: str, *types: DType) -> Precision:
+    """The precision of a product. Operands that all have one type other than float32 keep it."""
+    if not all(each.is_floating_point for each in types):
+        listed = " and ".join(map(str, types))
+        raise TypeError(f"{what} needs floats, not {listed}; convert with .float()")
+    if len(set(types)) == 1 and types[0] is not DType.float32:
+        return PRECISIONS[types[0].value]
+    return asked
