@@ -63,6 +63,14 @@ def _generate_every_program():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_state_folder(tmp_path_factory):
+    """The record of trained code stays out of the user's folder, in child processes too."""
+    folder = str(tmp_path_factory.mktemp("state"))
+    with mock.patch.dict(os.environ, XDG_STATE_HOME=folder, WIN_PD_OVERRIDE_LOCAL_APPDATA=folder):
+        yield
+
+
 @pytest.fixture(params=DEVICES)
 def device(request):
     """The name of each device in turn. TILEGRAD_TEST_DEVICES=cpu,cuda chooses among them."""

@@ -217,7 +217,7 @@ def test_a_tiny_step_s_memory_is_not_rounded_to_nothing(tilegrad):
         "[net]\nwidth=4\nheight=4\nchannels=1\nbatch=1\n[connected]\noutput=2\n[softmax]\n"
     )
     said = tilegrad("summary", "tiny.cfg", "--device", "cpu").out
-    assert re.search(r"needs [1-9][\d.]* (bytes|kB) on cpu", said)
+    assert re.search(r"needs [1-9][\d,]* bytes on cpu", said)
 
 
 def in_a_process(*arguments):

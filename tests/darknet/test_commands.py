@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import tilegrad as tg
-from tests.cli.test_commands import FORMAT_1, tilegrad  # noqa: F401
+from tests.cli.test_commands import FORMAT_1, contents, tilegrad  # noqa: F401
 from tests.darknet.files import (
     CLASSIFIER,
     DETECTOR,
@@ -177,6 +177,26 @@ def test_detect_draws_each_picture_to_its_own_file(command):
     assert [Image.open(f"0-{number}.jpg").size for number in (2, 3)] == [(200, 200), (6, 6)]
     drawn = np.asarray(Image.open("0-2.jpg"))
     assert drawn[74, 50].max() > 128 > drawn[50, 50].max()
+
+
+def test_detect_replaces_no_picture_that_is_already_there(command):
+    Path("album").mkdir()
+    for name in "0.jpg", "0-2.jpg":
+        Path("album", name).write_bytes(b"mine")
+    detect = "detect", "yolo.cfg", "yolo.weights", "data/red/0.png", "--out", "album"
+    assert "0-3.jpg" in command(*detect).err
+    assert [name for name, x in sorted(contents("album").items()) if x != b"mine"] == ["0-3.jpg"]
+    assert command(*detect, "--overwrite").status == 0
+    assert Path("album/0.jpg").read_bytes() == Path("album/0-3.jpg").read_bytes()
+
+
+def test_export_replaces_a_file_only_when_asked(command):
+    export = "export", FORMAT_1.with_name("more-runs-format-1") / "cfg", "yolo.weights"
+    before = Path("yolo.weights").read_bytes()
+    assert command(*export).refuses("yolo.weights already exists", "--overwrite")
+    assert Path("yolo.weights").read_bytes() == before
+    assert command(*export, "--overwrite").status == 0
+    assert Path("yolo.weights").read_bytes() != before
 
 
 @pytest.mark.parametrize(

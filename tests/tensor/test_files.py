@@ -25,6 +25,11 @@ def test_a_tensor_keeps_its_type_shape_and_values(dtype, shape, path):
     assert (loaded.dtype, loaded.shape, loaded.tolist()) == (dtype, shape, saved.tolist())
 
 
+def test_an_array_of_float64_is_not_taken_for_a_short_float(path):
+    tg.save(np.array([0.1]), path)
+    assert tg.load(path).tolist() == [0.1]
+
+
 def test_nesting_and_scalars_come_back_as_they_were(path):
     state = {
         "groups": [{"betas": (0.9, 0.999), "lr": 1e-3, "nesterov": False, "name": None}],

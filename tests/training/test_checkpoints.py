@@ -149,10 +149,20 @@ def test_a_second_ctrl_c_does_not_wait(command, before_step):
 
 def test_a_checkpoint_of_format_1_still_resumes(command):
     shutil.copytree(FIXTURE / "run", "run")
-    assert command(*RESUME).status == 0
+    assert command(*RESUME).refuses("net.py", "--trust-code")
+    assert command(*RESUME, "--trust-code").status == 0
     ours, expected = tg.load("run/model.safetensors"), tg.load(FIXTURE / "finished.safetensors")
     assert ours.keys() == expected.keys()
     for name in ours.keys() - {"1.bias", "2.running_mean"}:  # Their gradient is rounding alone.
+        np.testing.assert_allclose(ours[name].numpy(), expected[name].numpy(), atol=1e-4)
+
+
+def test_a_tables_checkpoint_of_format_1_still_resumes(command):
+    shutil.copytree(FIXTURE.with_name("table-checkpoint-format-1"), ".", dirs_exist_ok=True)
+    assert command(*RESUME, "--trust-code").status == 0
+    ours, expected = tg.load("run/model.safetensors"), tg.load("finished.safetensors")
+    assert ours.keys() == expected.keys()
+    for name in ours:
         np.testing.assert_allclose(ours[name].numpy(), expected[name].numpy(), atol=1e-4)
 
 
@@ -177,8 +187,7 @@ def test_only_the_same_run_is_resumed_and_none_is_overwritten_unasked(command):
     assert command(*RESUME, "--epochs", "1").refuses("--epochs 2 or more")
     with folders.reserved(Path("run"), overwrite=False, resume=True):
         assert command(*RESUME).refuses("another process")
-    Path("net.py").write_text(Path("net.py").read_text().replace("Dropout()", "Linear(8, 8)"))
-    assert command(*RESUME).refuses("the model has changed", "4.weight")
+    assert command(*RESUME, "--flip").refuses("--flip was False")
     assert contents("run") == before
 
     assert command("train", "--resume").refuses("runs has no checkpoint")
@@ -195,6 +204,65 @@ def test_a_run_and_its_files_may_move(command, monkeypatch):
     assert command(*resume).refuses("data.npz", f"start from {Path.cwd().parent}")
     assert command(*resume, "../net.py:net", "--data", "../data.npz").status == 0
     assert outcome("moved") == outcome("../whole")
+
+
+def edit(path, old, new):
+    assert old in Path(path).read_text()
+    Path(path).write_text(Path(path).read_text().replace(old, new))
+
+
+def test_a_finished_run_is_not_resumed_with_other_code(command, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    Path("share_to_drop.py").write_text("SHARE = 0.5")
+    edit("net.py", "import nn", "import nn\nfrom share_to_drop import SHARE")
+    edit("net.py", "Dropout()", "Dropout(SHARE)")
+    assert command(*TRAIN, "--out", "run").status == 0
+    before = contents("run")
+    for file, old, new in ("net.py", "ReLU", "Tanh"), ("share_to_drop.py", "0.5", "0.1"):
+        edit(file, old, new)
+        assert command(*RESUME).refuses(file, "has changed since the run began")
+        assert command(*TRAIN, "--resume", "--out", "run").refuses(file, "has changed")
+        edit(file, new, old)
+    assert contents("run") == before
+    edit("net.py", "\nnet =", "\n# A comment changes nothing.\nnet =")
+    assert command(*RESUME).status == 0
+    assert command("eval", "run", "--data", "data.npz", "--device", "cpu").status == 0
+
+
+def test_a_cfg_is_not_resumed_with_other_layers(command):
+    assert command("train", *cfg_in_passes(), "--device", "cpu", "--out", "run").status == 0
+    edit("net.cfg", "max_batches=14", "max_batches=16  # Longer.")
+    assert command(*RESUME).status == 0
+    edit("net.cfg", "leaky", "relu")
+    assert command(*RESUME).refuses("a layer of the cfg has changed")
+
+
+@pytest.mark.parametrize("most_kept", [0, 1 << 20], ids=["streamed", "in memory"])
+def test_a_run_is_not_resumed_with_other_pixels(command, most_kept, monkeypatch):
+    monkeypatch.setattr(stream, "MOST_BYTES_KEPT", most_kept)
+    shutil.copytree("data", "new")
+    train = "train", "mlp", "--data", "data", "--valid", "new", "--epochs", "1", "--device", "cpu"
+    assert command(*train, "--out", "run").status == 0
+    for folder, part in ("new", "validation"), ("data", "training"):
+        shutil.copy("data/blue/0.png", f"{folder}/red/0.png")
+        assert command(*RESUME).refuses(f"the {part} data has changed")
+
+
+@pytest.mark.parametrize(
+    "sizes", [[2, 1, *range(3, 21)], range(101, 121)], ids=["two swapped", "all shifted"]
+)
+def test_a_run_is_not_resumed_with_other_cells(command, sizes):
+    def write(sizes, end):
+        rows = [f"{size}.5,{'ab'[n % 2]}" for n, size in enumerate(sizes)]
+        Path("t.csv").write_text(end.join(["size,kind", *rows]), newline="")
+
+    write(range(1, 21), "\n")
+    train = "train", "--data", "t.csv", "--label", "kind", "--epochs", "1", "--device", "cpu"
+    assert command(*train, "--out", "run").status == 0
+    write(range(1, 21), "\r\n")
+    assert command(*RESUME).status == 0
+    write(sizes, "\n")
+    assert command(*RESUME).refuses("the training data has changed")
 
 
 def test_a_finished_run_stays_as_it_is_or_is_made_longer(command):

@@ -26,7 +26,8 @@ def test_a_run_of_format_1_still_opens(tilegrad):
     ids=["table", "text", "cfg"],
 )
 def test_other_kinds_of_run_still_predict_the_same(tilegrad, run, given, expected):
-    predicted = tilegrad("predict", MORE / run, MORE / given, "--device", "cpu", "--json").json
+    options = "--trust-code", "--device", "cpu", "--json"
+    predicted = tilegrad("predict", MORE / run, MORE / given, *options).json
     found = [x for each in predicted for name, x in each.items() if name != "input"]
     assert found == pytest.approx(expected, abs=1e-3)
 

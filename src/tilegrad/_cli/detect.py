@@ -1,6 +1,5 @@
 """`tilegrad detect`."""
 
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +8,7 @@ import numpy as np
 from typer import Argument, Option
 
 from tilegrad import no_grad
-from tilegrad._cli import options
+from tilegrad._cli import options, out_files
 from tilegrad._cli.drawing import annotated
 from tilegrad._cli.output import messages, note, say, say_json, say_table
 from tilegrad._errors import InputError
@@ -42,18 +41,6 @@ def _class_names(network: Network, file: Path | None) -> Sequence[str]:
     return names
 
 
-def _targets(paths: Sequence[Path], folder: Path) -> list[Path]:
-    """A file for each picture. None is another's, and none replaces a picture that is read."""
-    taken, targets = {str(path.resolve()).lower() for path in paths}, []
-    for path in paths:
-        endings = (f"-{number}.jpg" if number > 1 else ".jpg" for number in itertools.count(1))
-        choices = (folder / (path.stem + ending) for ending in endings)
-        targets.append(next(x for x in choices if str(x.resolve()).lower() not in taken))
-        taken.add(str(targets[-1].resolve()).lower())
-    folder.mkdir(parents=True, exist_ok=True)
-    return targets
-
-
 def _show(records: Sequence[dict[str, Any]], threshold: float) -> None:
     if not records:
         say(f"Nothing scores above {threshold:g}")
@@ -80,6 +67,7 @@ def detect(
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Write the pictures here, with their boxes.")
     ] = None,
+    overwrite: options.Overwrite = False,
     device: options.Device = "auto",
     precision: Annotated[str, Option(metavar="P", help="float32 or bfloat16.")] = "float32",
     json: options.Json = False,
@@ -93,7 +81,10 @@ def detect(
     check_takes_pictures(network)
     _files.allocate(network, weights)
     network.to(placement.device.name).eval()
-    targets, (channels, *frame) = _targets(paths, out) if out else [], network.shape
+    channels, *frame = network.shape
+    if out:
+        out.mkdir(parents=True, exist_ok=True)
+        targets = out_files.picture_paths(paths, out, overwrite=overwrite)
 
     @placement.compile
     def run(inputs: Tensor) -> list[Tensor]:

@@ -1,49 +1,79 @@
 """`tilegrad eval`."""
 
+import warnings
 from dataclasses import asdict
 from typing import Annotated
 
 from typer import Option
 
 from tilegrad._cli import options
-from tilegrad._cli.output import main_metric, messages, percent, say, say_json, say_table
+from tilegrad._cli.output import main_metric, messages, note, say, say_json
+from tilegrad._cli.results import say_classes
+from tilegrad._graph.dtypes import Array
 from tilegrad._training.metrics.evaluation import Evaluator, by_class
 from tilegrad._training.placement import Placement
 from tilegrad._training.storage import saved_run
+from tilegrad.data._samples import Samples
 from tilegrad.data._sources import load_held_out
 from tilegrad.models._catalogue import recipe_for
+
+
+def _held_out_rows(run: saved_run.Run, samples: Samples) -> Array | None:
+    """The positions of the samples to score, or None for all of them."""
+    if run.data is None:
+        return None
+    if run.data.is_training_set(samples):
+        warnings.warn(
+            f"the run was trained on these {samples._noun}, so it will do worse on new ones",
+            stacklevel=1,
+        )
+        return None
+    if (rows := run.data.held_out_rows(samples)) is not None:
+        note(
+            f"This is the run's own data, so only the {len(rows):,} {samples._noun} that were held "
+            f"out are scored; --all scores all {len(samples):,}"
+        )
+    return rows
 
 
 def evaluate(
     folder: options.RunFolder,
     data: Annotated[str, Option(metavar="PATH", help=options.DATA_KINDS)],
+    everything: Annotated[
+        bool, Option("--all", help="Of the run's own data, score the training samples too.")
+    ] = False,
     device: options.Device = "auto",
     precision: options.Precision = None,
     batch_size: options.BatchSize = None,
+    trust_code: options.TrustCode = False,
     json: options.Json = False,
 ) -> None:
-    """Score a run on the data's validation part, or on all of it."""
-    run, placement = saved_run.load(folder), Placement.choose(device, precision)
+    """Score a run on labelled data. Of its own training data, the held-out part counts."""
+    run = saved_run.load(folder, trust_code=trust_code)
+    placement = Placement.choose(device, precision)
     with messages.status("Reading the data") as status:
         samples = load_held_out(data, run.preprocessing, run.classes)
+        rows = None if everything else _held_out_rows(run, samples)
         status.update("Scoring")
         model = run.model.to(placement.device.name)
         size = batch_size or recipe_for(model).batch_size
-        evaluator = Evaluator(model, samples, run.preprocessing, placement, size)
+        evaluator = Evaluator(model, samples, run.preprocessing, placement, size, rows)
         score = evaluator.run()
-    classes = by_class(run.classes, samples.labels, evaluator.predictions()) if run.classes else []
+    labels = samples.labels if rows is None else samples.labels[rows]
+    classes = by_class(run.classes, labels, evaluator.predictions()) if run.classes else []
     speed, where = score.samples / score.seconds, placement.device.name
     if json:
-        figures = {**score.figures, "samples_per_second": speed, "device": where}
+        figures = {
+            **score.figures,
+            "samples": score.samples,
+            "samples_per_second": speed,
+            "device": where,
+        }
         say_json(figures | ({"classes": [asdict(each) for each in classes]} if classes else {}))
         return
-    if classes:
-        rows = (
-            (x.label, f"{x.samples:,}", percent(x.recall), percent(x.precision)) for x in classes
-        )
-        say_table(["Class"], ["Samples", "Recall", "Precision"], rows)
-        say("")
+    say_classes(classes)
+    noun = samples._noun if rows is None else f"held-out {samples._noun}"
     say(
-        f"{' '.join(main_metric(score))} and loss {score.loss:.4f} on {len(samples):,} "
-        f"{samples._noun} from {samples.origin}; {speed:,.0f} {samples._noun}/s on {where}"
+        f"{' '.join(main_metric(score))} and loss {score.loss:.4f} on {score.samples:,} {noun} "
+        f"from {samples.origin}; {speed:,.0f} {samples._noun}/s on {where}"
     )

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument
 
 from tilegrad import darknet
-from tilegrad._cli import options
+from tilegrad._cli import options, out_files
 from tilegrad._cli.output import say, say_json
 from tilegrad._errors import InputError, listed
 from tilegrad._tensor.files import write_whole
@@ -38,12 +38,15 @@ _ENDINGS = " or ".join(_WRITERS)
 def export(
     folder: options.RunFolder,
     file: Annotated[Path, Argument(help=f"The file to write. It ends in {_ENDINGS}.")],
+    overwrite: options.Overwrite = False,
+    trust_code: options.TrustCode = False,
     json: options.Json = False,
 ) -> None:
     """Write a run's model in another program's format."""
     if not (write := _WRITERS.get(file.suffix.lower())):
         raise InputError(f"cannot tell a format from the name {file}; end it in {_ENDINGS}")
-    notes = write(run := saved_run.load(folder), file)
+    out_files.check_writable(file := file.expanduser(), overwrite=overwrite)
+    notes = write(run := saved_run.load(folder, trust_code=trust_code), file)
     if json:
         say_json({"file": str(file), "classes": run.classes, **notes})
         return

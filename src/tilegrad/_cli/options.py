@@ -19,7 +19,7 @@ DATA_KINDS = (
 def _bytes(text: str) -> int:
     match = re.fullmatch(r"(\d{1,15}(?:\.\d*)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
     if match is None or not float(match[1]):
-        raise BadParameter(f"{text!r} is not a size; write one like 512MB, 1.5GB or 2GiB")
+        raise BadParameter(f"{text!r} is not a size; write one like 512MiB or 2GiB")
     unit = (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
     return min(math.ceil(float(match[1]) * unit), 1 << 62)
 
@@ -38,11 +38,15 @@ MemoryLimit = Annotated[
     Option(
         metavar="SIZE",
         parser=_bytes,
-        help="The most memory for a step, such as 512MB. Activations are recomputed to fit.",
+        help="The most memory for a step, such as 512MiB. Activations are recomputed to fit.",
     ),
 ]
 SizingData = Annotated[
     str | None, Option(metavar="PATH", help=f"Data to size the model to. {DATA_KINDS}")
 ]
 Label = Annotated[str | None, Option(metavar="COLUMN", help="The column of a table to predict.")]
+TrustCode = Annotated[
+    bool, Option("--trust-code", help="Run the Python code of a run that you did not train.")
+]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace files that are already there.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON value on standard output.")]

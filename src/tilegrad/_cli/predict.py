@@ -19,10 +19,12 @@ def predict(
     ],
     device: options.Device = "auto",
     precision: options.Precision = None,
+    trust_code: options.TrustCode = False,
     json: options.Json = False,
 ) -> None:
     """Give the class, or the value, of each picture, row or sentence."""
-    run, placement = saved_run.load(folder), Placement.choose(device, precision)
+    run = saved_run.load(folder, trust_code=trust_code)
+    placement = Placement.choose(device, precision)
     with messages.status("Predicting"):
         predictions = list(prediction.predict(run, inputs, placement))
     if json:

@@ -3,11 +3,11 @@
 from dataclasses import asdict
 from typing import Annotated
 
-from rich import filesize
 from typer import Argument
 
 from tilegrad._cli import options
 from tilegrad._cli.output import messages, say, say_json, say_table
+from tilegrad._errors import in_mib
 from tilegrad._training.placement import Placement
 from tilegrad._training.planning.cfg_summary import summarise_cfg
 from tilegrad._training.planning.model_summary import summarise
@@ -34,7 +34,7 @@ def _cfg_summary(
     images = "one image" if found.batch_size == 1 else f"{found.batch_size} images"
     say(
         f"\n{found.parameters:,} parameters, and {found.operations:,} operations for an image of "
-        f"{spelled(network.shape)}\n{work} on {images} needs {filesize.decimal(found.peak_bytes)} "
+        f"{spelled(network.shape)}\n{work} on {images} needs {in_mib(found.peak_bytes)} "
         f"on {placement.device.name} in {placement.precision}"
     )
 
@@ -68,6 +68,6 @@ def summary(
     outputs = f"in {sized.outputs} classes" if sized.outputs > 1 else "with values"
     say(
         f"\n{found.parameters:,} parameters, for {inputs} {outputs}\n"
-        f"A training step on {sized.size} samples needs {filesize.decimal(found.peak_bytes)} "
+        f"A training step on {sized.size} samples needs {in_mib(found.peak_bytes)} "
         f"on {placement.device.name} in {placement.precision}"
     )

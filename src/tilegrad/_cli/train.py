@@ -80,6 +80,7 @@ def train(
         bool, Option("--resume", help="Go on with the run in --out, or the last one in runs/.")
     ] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a run in --out.")] = False,
+    trust_code: options.TrustCode = False,
     json: options.Json = False,
 ) -> None:
     """Train a model on images, a table or text, and save it as a run."""
@@ -106,4 +107,11 @@ def train(
         "memory_limit": memory_limit,
     }
     given = {name: x for name, x in choices.items() if x is not None}
-    train_run(given, out and out.expanduser(), resume=resume, overwrite=overwrite, json=json)
+    train_run(
+        given,
+        out and out.expanduser(),
+        resume=resume,
+        overwrite=overwrite,
+        trust_code=trust_code,
+        json=json,
+    )

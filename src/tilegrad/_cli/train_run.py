@@ -12,16 +12,23 @@ from typer import Exit
 from tilegrad._cli.output import main_metric, messages, note, say, say_json
 from tilegrad._cli.overview import overview
 from tilegrad._cli.progress import ProgressDisplay
+from tilegrad._cli.results import say_classes, say_comparison
+from tilegrad._training.config import TrainingConfig
 from tilegrad._training.data_parallel import broadcast_object, failing_together
 from tilegrad._training.jobs.resuming import begin, checkpoint_to_resume
 from tilegrad._training.loop.epochs import Observer, train_epochs
+from tilegrad._training.metrics.baseline import baseline
+from tilegrad._training.metrics.evaluation import by_class
+from tilegrad._training.metrics.scores import History
 from tilegrad._training.storage import folders, reports, saved_run
 from tilegrad._training.storage.checkpointer import Checkpointer, Stopped
 from tilegrad.distributed import get_rank
 
+MOST_CLASSES_SHOWN = 20
+
 
 @contextlib.contextmanager
-def _saying_how_to_go_on(checkpointer: Checkpointer, folder: Path) -> Iterator[None]:
+def _resume_advice(checkpointer: Checkpointer, folder: Path) -> Iterator[None]:
     def advice() -> None:
         if checkpointer.steps:
             command = shlex.join(["tilegrad", "train", "--resume", "--out", str(folder)])
@@ -40,13 +47,19 @@ def _saying_how_to_go_on(checkpointer: Checkpointer, folder: Path) -> Iterator[N
 
 
 def train_run(
-    given: Mapping[str, Any], out: Path | None, *, resume: bool, overwrite: bool, json: bool
+    given: Mapping[str, Any],
+    out: Path | None,
+    *,
+    resume: bool,
+    overwrite: bool,
+    trust_code: bool,
+    json: bool,
 ) -> None:
     """Of several ranks, only the first has a folder and prints."""
     with contextlib.ExitStack() as stack:
         saved = None
         with failing_together():
-            if leads := get_rank() == 0:
+            if is_first_rank := get_rank() == 0:
                 out = out or (folders.last_with_checkpoint() if resume else None)
                 folder = stack.enter_context(
                     folders.reserved(out, overwrite=overwrite, resume=resume)
@@ -55,18 +68,18 @@ def train_run(
         saved = broadcast_object(saved)
         with (
             failing_together(),
-            messages.status("Reading the data") if leads else contextlib.nullcontext(),
+            messages.status("Reading the data") if is_first_rank else contextlib.nullcontext(),
         ):
-            start = begin(given, saved)
+            start = begin(given, saved, trust_code=trust_code)
         setup, placement, config = start.setup, start.placement, start.setup.config
-        checkpointer = Checkpointer(start.checkpoint, folder if leads else None)
-        if not leads:
+        checkpointer = Checkpointer(start.checkpoint, folder if is_first_rank else None)
+        if not is_first_rank:
             with contextlib.suppress(Stopped):
                 train_epochs(config, placement, start.job.seed, Observer(), checkpointer)
             return
         note(overview(setup, placement))
         display = ProgressDisplay(config.recipe.epochs, config.train)
-        with _saying_how_to_go_on(checkpointer, folder):
+        with _resume_advice(checkpointer, folder):
             with display.bar:
                 history = train_epochs(config, placement, start.job.seed, display, checkpointer)
             figures = {
@@ -87,9 +100,21 @@ def train_run(
             run = saved_run.save(
                 setup.run, folder, record, overwrite=overwrite or resume, reports=files
             )
+    _report(config, history, {**figures, "run": str(run)}, json=json)
+
+
+def _report(
+    config: TrainingConfig, history: History, figures: Mapping[str, Any], *, json: bool
+) -> None:
+    valid, trivial = config.valid, baseline(config.train, config.valid)
+    classes = by_class(valid.classes, valid.labels, history.predictions) if valid.classes else []
     if json:
-        say_json({**figures, "run": str(run)})
-    else:
-        score = " ".join(main_metric(history.held_out))
-        kept = f"at epoch {history.kept_epoch}"
-        say(f"{score} on held-out {config.valid._noun}, {kept}. The run is in {run}")
+        by_name = {"classes": [asdict(each) for each in classes]} if classes else {}
+        say_json({**figures, "baseline": asdict(trivial), **by_name})
+        return
+    say_classes(classes, MOST_CLASSES_SHOWN)
+    say_comparison(history.held_out, trivial, classes)
+    say(
+        f"{' '.join(main_metric(history.held_out))} on {len(valid):,} held-out {valid._noun}, at "
+        f"epoch {history.kept_epoch} of {len(history.epochs)}. The run is in {figures['run']}"
+    )

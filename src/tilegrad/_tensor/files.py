@@ -105,6 +105,14 @@ def write_whole(f: str | os.PathLike[str], contents: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def _check_readable(f: str | os.PathLike[str], name: str, dtype: str) -> None:
+    if dtype.partition("_")[0] in ("F4", "F6", "F8"):
+        raise ValueError(
+            f"{f} holds {name!r} as {dtype}, and tilegrad has no floats of 8 bits or fewer; "
+            "use a file in float32, float16 or bfloat16"
+        )
+
+
 def load(
     f: str | os.PathLike[str], map_location: str | None = None, *, weights_only: bool = True
 ) -> Any:
@@ -121,6 +129,8 @@ def load(
     try:
         with safetensors.safe_open(f, "numpy") as file:
             metadata, names = file.metadata() or {}, file.keys()
+            for name in names:
+                _check_readable(f, name, file.get_slice(name).get_dtype())
             arrays = {name: file.get_tensor(name) for name in names}
     except safetensors.SafetensorError as error:
         raise ValueError(

@@ -11,7 +11,7 @@ from tilegrad._errors import InputError
 from tilegrad._trace.surroundings import Opaque
 from tilegrad.data._text import text_files
 
-MOST_BYTES, MOST_LAYERS, LARGEST = 1_000_000, 2000, 2**31 - 1
+MOST_BYTES, MOST_LAYERS, LARGEST = 2**20, 2000, 2**31 - 1
 
 _SHORT_NAMES = {
     "network": "net",
@@ -35,7 +35,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 class Section(Opaque):
-    """It notes which keys are asked for, so that the rest can be reported."""
+    """One [section] of a cfg. It tracks which keys are read, so as to warn of the others."""
 
     def __init__(self, kind: str, origin: str, line: int) -> None:
         self.kind, self.origin, self.line = _SHORT_NAMES.get(kind, kind), origin, line

@@ -1,5 +1,6 @@
 """A model from the user's own Python file, given as `file.py:name`."""
 
+import ast
 import contextlib
 import inspect
 import sys
@@ -17,7 +18,7 @@ _MODULE_NAME = "tilegrad_model"
 
 @contextlib.contextmanager
 def _running_users_code(path: Path) -> Iterator[None]:
-    """What it prints stays out of the results, and an error becomes a message with its line."""
+    """Sends what the code prints to standard error, and gives its errors a file and a line."""
     try:
         with contextlib.redirect_stdout(sys.stderr):
             yield
@@ -38,6 +39,27 @@ def _run(source: bytes, path: Path) -> types.ModuleType:
     with _running_users_code(path):
         exec(code, vars(module))
     return module
+
+
+def is_same_code(first: bytes, second: bytes) -> bool:
+    """Whether two sources differ at most in their comments and layout."""
+    try:
+        return first == second or ast.dump(ast.parse(first)) == ast.dump(ast.parse(second))
+    except (SyntaxError, ValueError):
+        return False
+
+
+def local_imports(model: str) -> dict[str, bytes]:
+    """The sources of the modules imported so far from the folder of `model`, a file.py:name."""
+    home, found = Path(model.rpartition(":")[0]).parent, {}
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] == "tilegrad" or not isinstance(module, types.ModuleType):
+            continue
+        stem = name.replace(".", "/")
+        for relative in f"{stem}.py", f"{stem}/__init__.py":
+            if vars(module).get("__file__") == str(home / relative):
+                found[relative] = (home / relative).read_bytes()
+    return found
 
 
 def build(

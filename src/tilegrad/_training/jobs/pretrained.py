@@ -9,8 +9,9 @@ from typing import Any
 
 import tilegrad as tg
 from tilegrad import nn
-from tilegrad._errors import InputError, extra, listed
+from tilegrad._errors import InputError, in_mib, listed
 from tilegrad._tensor.tensor import Tensor
+from tilegrad._training.jobs import hub
 from tilegrad._training.storage import folders, saved_run
 from tilegrad.data._images.images import spelled
 from tilegrad.data._images.preprocessing import IMAGENET, Preprocessing
@@ -18,8 +19,7 @@ from tilegrad.data._tables.encoding import Encoding
 from tilegrad.models._head import head_of
 from tilegrad.models._mobilenet import MobileNetV2, key_from_timm
 
-MOST_BYTES = 4_000_000_000
-_HUB, _CONFIG = "hf:", "config.json"
+MOST_BYTES = 4 << 30
 _MODEL_BY_KEY = {
     "layer4.2.conv3.weight": "resnet50",
     "layer4.1.conv2.weight": "resnet18",
@@ -39,24 +39,12 @@ class Pretrained:
     classes: Sequence[str] | None = None
 
 
-def _downloaded(repository: str) -> Path:
-    hub = extra("huggingface_hub", "hub", f"{_HUB}{repository}")
-    try:
-        hub.hf_hub_download(repository, _CONFIG)
-        return Path(hub.hf_hub_download(repository, folders.WEIGHTS))
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"cannot fetch {repository} from Hugging Face ({str(error).strip().splitlines()[0]}); "
-            f"check the name and the connection. It must have {_CONFIG} and {folders.WEIGHTS}"
-        ) from error
-
-
 def _state(path: Path) -> dict[str, Tensor]:
     if path.suffix.lower() == ".weights":
         raise InputError(f"{path} is in Darknet's format; give its .cfg as the model")
     if path.is_file() and (size := path.stat().st_size) > MOST_BYTES:
         raise InputError(
-            f"{path} has {size / 1e9:.1f} GB, and weights may have {MOST_BYTES / 1e9:.0f}; "
+            f"{path} has {in_mib(size)}, and weights may have {in_mib(MOST_BYTES)}; "
             "use a smaller model"
         )
     try:
@@ -79,9 +67,9 @@ def _from_timm(path: Path) -> Preprocessing | None:
 
 
 def is_safetensors(source: str) -> bool:
-    """Darknet's files, the other kind, go by any name."""
+    """False for Darknet's weights files, which may have any ending."""
     path = Path(source).expanduser()
-    return source.startswith(_HUB) or path.is_dir() or path.suffix.lower() == ".safetensors"
+    return source.startswith(hub.PREFIX) or path.is_dir() or path.suffix.lower() == ".safetensors"
 
 
 def fetch(source: str) -> Pretrained:
@@ -90,22 +78,22 @@ def fetch(source: str) -> Pretrained:
     A run's description or timm's config.json beside the file gives the preprocessing. Without
     either, a known network with ImageNet's 1,000 classes gets ImageNet's.
     """
-    on_hub = source.startswith(_HUB)
-    path = _downloaded(source.removeprefix(_HUB)) if on_hub else Path(source).expanduser()
+    on_hub = source.startswith(hub.PREFIX)
+    path = hub.download(source.removeprefix(hub.PREFIX)) if on_hub else Path(source).expanduser()
     path = path / folders.WEIGHTS if path.is_dir() else path
     state = _state(path)
     model = next((name for key, name in _MODEL_BY_KEY.items() if key in state), None)
     found = Pretrained(source, state, model)
     if path.name == folders.WEIGHTS and path.with_name(folders.DESCRIPTION).is_file():
         return Pretrained(source, state, *saved_run.describe(path.parent))
-    if (config := path.with_name(_CONFIG)).is_file() and (preprocessing := _from_timm(config)):
+    if (config := path.with_name(hub.CONFIG)).is_file() and (preprocessing := _from_timm(config)):
         return replace(found, preprocessing=preprocessing)
     has_imagenets_head = model and any(x.shape == (1000,) for x in state.values())
     return replace(found, preprocessing=IMAGENET) if has_imagenets_head else found
 
 
 def load(model: nn.Module, weights: Pretrained, classes: Sequence[str], *, partial: bool) -> str:
-    """Fill the model, but for its head if that was for other classes. Returns a report."""
+    """Load the weights, except a head that was for other classes. Returns a line for the user."""
     own, given, head = dict(model._named_state()), dict(weights.state), head_of(model)
     if isinstance(model, MobileNetV2):
         given = {key_from_timm(key): x for key, x in given.items()}
@@ -120,10 +108,11 @@ def load(model: nn.Module, weights: Pretrained, classes: Sequence[str], *, parti
             cause = f"{misfit} is {spelled(given[misfit].shape)}, not {spelled(own[misfit].shape)}"
         else:
             cause = f"it lacks {listed(left, 3)}" if left else f"it also has {listed(spare, 3)}"
+        option = ", or --partial-weights to load only what fits" if fitting else ""
         raise InputError(
             f"{weights.origin} does not fit the model: {cause}; give the model that it was "
-            "trained in" + ", or --partial-weights to load only what fits" * bool(fitting)
+            f"trained in{option}"
         )
     model.load_state_dict(fitting, strict=False)
-    report = f"{weights.origin}" + ", with a new head" * new_head
-    return report + f"; these start untrained: {listed(left, 5)}" * bool(left)
+    report = f"{weights.origin}, with a new head" if new_head else weights.origin
+    return f"{report}; these start untrained: {listed(left, 5)}" if left else report

@@ -4,27 +4,31 @@ import os
 import warnings
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tilegrad._errors import InputError
+from tilegrad._training.jobs.digests import digests
 from tilegrad._training.jobs.setup import Job, Setup, prepare
 from tilegrad._training.placement import Placement
-from tilegrad._training.storage import checkpoints
+from tilegrad._training.storage import checkpoints, trust
 from tilegrad._training.storage.checkpoints import Checkpoint
+from tilegrad._training.storage.data_record import DataRecord, SampleHashes, sample_hashes
 from tilegrad._training.storage.folders import DEFAULT_PARENT
 from tilegrad.data._images.images import spelled
 from tilegrad.data._samples import Samples
+from tilegrad.models._designs import PYTHON_COPY, Design
+from tilegrad.models._python_file import is_same_code
 
-_ADVICE = "give what it began with, or leave out --resume and give another --out"
+_ADVICE = "go back to what the run began with, or leave out --resume and give another --out"
 
 
 @dataclass(frozen=True)
 class Start:
-    """What a process begins to train from. The `checkpoint` has progress if it resumes."""
+    """A job that is ready to train. Its `checkpoint` has progress if the run is being resumed."""
 
     job: Job
     setup: Setup
@@ -39,7 +43,7 @@ def _summary(samples: Samples) -> str:
 
 
 def _identity(job: Job, setup: Setup) -> dict[str, Any]:
-    """What a run keeps to its end. Its files may move, and its length and rate may change."""
+    """The settings that may not change on resuming. Paths, --epochs and --lr are not among them."""
     config = setup.config
     return {
         "the model": Path(setup.run.name).name,
@@ -56,15 +60,42 @@ def _identity(job: Job, setup: Setup) -> dict[str, Any]:
     }
 
 
+def _saved_copy(saved: Checkpoint, name: str, default: bytes) -> bytes:
+    """The earliest checkpoints of format 1 hold no copy of the model's file."""
+    return saved.files[name].tobytes() if name in saved.files else default
+
+
+def _check_same_source(saved: Checkpoint, design: Design) -> None:
+    """Refuse a .py or .onnx file that differs from the copy in the checkpoint."""
+    for name, source in design.files.items():
+        then = _saved_copy(saved, name, source)
+        if not (is_same_code(then, source) if name == PYTHON_COPY else then == source):
+            raise InputError(
+                f"cannot resume: the model {design.name} has changed since the run began; {_ADVICE}"
+            )
+
+
+def _check_trusted(saved: Checkpoint, design: Design) -> None:
+    """The checkpoint chose this code, not the user, and it may be someone else's."""
+    if PYTHON_COPY in design.files:
+        name = str(Path(saved.started_in, Path(saved.choices["model"]).expanduser()))
+        file = Path(design.name.rpartition(":")[0])
+        place = file if file.is_file() else f"the `files` of its {checkpoints.LATEST}"
+        trust.require(name, _saved_copy(saved, PYTHON_COPY, design.files[PYTHON_COPY]), place)
+
+
 def _check_same_run(saved: Checkpoint, now: Checkpoint, setup: Setup) -> None:
     for name, then in saved.identity.items():
         if now.identity[name] != then:
             raise InputError(
                 f"cannot resume: {name} was {then}, and is now {now.identity[name]}; {_ADVICE}"
             )
+    for name, digest in saved.digests.items():
+        if now.digests.get(name, digest) != digest:
+            raise InputError(f"cannot resume: {name} has changed since the run began; {_ADVICE}")
     if not (progress := saved.progress):
         return
-    begun = len(progress["epochs"]) + bool(progress["position"])
+    begun = len(progress["epochs"]) + (1 if progress["position"] else 0)
     if setup.config.recipe.epochs < begun:
         raise InputError(f"the run has reached epoch {begun}; give --epochs {begun} or more")
     if changed := [x for x in ("epochs", "lr") if saved.choices.get(x) != now.choices.get(x)]:
@@ -79,7 +110,7 @@ def _check_same_run(saved: Checkpoint, now: Checkpoint, setup: Setup) -> None:
 
 
 def checkpoint_to_resume(folder: Path | None, given: Mapping[str, Any]) -> Checkpoint | None:
-    """A command that says what to train can be repeated until it ends, from its first time on."""
+    """The folder's checkpoint. If it has none, a command that names a model or data starts anew."""
     if saved := folder and checkpoints.read(folder):
         return saved
     missing = f"{folder or DEFAULT_PARENT} has no checkpoint to resume"
@@ -89,8 +120,15 @@ def checkpoint_to_resume(folder: Path | None, given: Mapping[str, Any]) -> Check
     return None
 
 
-def begin(given: Mapping[str, Any], saved: Checkpoint | None) -> Start:
-    """`given` holds a placement's and a job's fields, where the user has chosen them."""
+def begin(given: Mapping[str, Any], saved: Checkpoint | None, *, trust_code: bool) -> Start:
+    """Prepare a run from the `given` options, and take the others from the `saved` checkpoint."""
+
+    def check(design: Design) -> None:
+        if saved:
+            _check_same_source(saved, design)
+            if "model" not in given and not trust_code:
+                _check_trusted(saved, design)
+
     choices = {**(saved.choices if saved else {}), **given}
     placement = Placement.choose(
         choices.get("device", "auto"), choices.get("precision"), choices.get("memory_limit")
@@ -99,13 +137,15 @@ def begin(given: Mapping[str, Any], saved: Checkpoint | None) -> Start:
     device, here = placement.device, os.fspath(Path.cwd())
     kept = {name: x.tobytes() for name, x in saved.files.items()} if saved else {}
     try:
-        setup = prepare(job, kept if "model" not in given else None)
+        setup = prepare(job, kept if "model" not in given else None, check)
     except InputError as error:
         if saved and saved.started_in != here:
             raise InputError(f"{error}. The run's paths start from {saved.started_in}") from error
         raise
     if saved and saved.hardware == device.description:
         device.target.tuned = dict(saved.tuned)
+    hashes = SampleHashes(sample_hashes(setup.config.train), sample_hashes(setup.config.valid))
+    setup = replace(setup, run=replace(setup.run, data=DataRecord.of(hashes)))
     checkpoint = Checkpoint(
         choices={**choices, "precision": placement.precision},
         started_in=here,
@@ -113,8 +153,11 @@ def begin(given: Mapping[str, Any], saved: Checkpoint | None) -> Start:
         hardware=device.description,
         tuned=device.target.tuned,
         files={name: np.frombuffer(x, np.uint8) for name, x in setup.run.files.items()},
+        digests=digests(setup.run, hashes),
         progress=saved.progress if saved else None,
     )
     if saved:
         _check_same_run(saved, checkpoint, setup)
+    if PYTHON_COPY in setup.run.files:
+        trust.remember(setup.run.name, setup.run.files[PYTHON_COPY])
     return Start(job, setup, placement, checkpoint)

@@ -1,6 +1,6 @@
 """From what the user asks for to a model, its data and its recipe."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -71,7 +71,7 @@ def _from_cfg(cfg: str, weights: str | None, partial: bool, notes: dict[str, str
 def _design_and_weights(
     job: Job, kept: Mapping[str, bytes] | None, notes: dict[str, str]
 ) -> tuple[Design | None, Pretrained | None]:
-    """There is no design if the data is to decide it."""
+    """The design is None if neither the job nor its weights name a model."""
     design = None
     if catalogue.is_cfg(job.model):
         if job.weights and not pretrained.is_safetensors(job.weights):
@@ -88,7 +88,7 @@ def _design_and_weights(
 
 
 def _reading(job: Job, design: Design | None, weights: Pretrained | None) -> Reading:
-    """Trained weights need their data as it was in training."""
+    """How to read the data. Trained weights bring their own image size or encoding."""
     reading = Reading(
         shape=design.images if design else Reading.shape,
         sequences=design.name == "textcnn" if design else None,
@@ -119,10 +119,15 @@ def _seed_embedding(model: nn.Module, train: Samples, vectors: Path) -> str:
     return f"{vectors} has {len(found):,} of the {len(words):,} words"
 
 
-def prepare(job: Job, kept: Mapping[str, bytes] | None = None) -> Setup:
-    """The same job gives the same setup, down to the initial weights.
+def prepare(
+    job: Job,
+    kept: Mapping[str, bytes] | None = None,
+    check: Callable[[Design], None] = lambda design: None,
+) -> Setup:
+    """Read the data and build the model. The same job gives the same initial weights.
 
-    `kept` are the files of a run that is resumed.
+    `kept` are the files of a run that is resumed. `check` may refuse the design that the job
+    names, before any of its code runs.
     """
     if job.partial_weights and not job.weights:
         raise InputError("--partial-weights says how to load --weights; give that too")
@@ -131,6 +136,8 @@ def prepare(job: Job, kept: Mapping[str, bytes] | None = None) -> Setup:
     manual_seed(job.seed)
     notes: dict[str, str] = {}
     design, weights = _design_and_weights(job, kept, notes)
+    if design:
+        check(design)
     train, valid = read(job.data, job.valid, _reading(job, design, weights))
     design = design or designs.named(catalogue.name_for(train.shape))
     model = design.build(train.shape, train.outputs)

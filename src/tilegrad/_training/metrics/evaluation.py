@@ -20,7 +20,7 @@ from tilegrad.models._catalogue import logits_of
 
 
 class Evaluator:
-    """Scores a model on one set of samples."""
+    """Scores a model on `samples`, or on those of them at the positions `rows`."""
 
     def __init__(
         self,
@@ -29,8 +29,12 @@ class Evaluator:
         preprocessing: Preprocessing | Encoding,
         placement: Placement,
         batch_size: int,
+        rows: Array | None = None,
     ) -> None:
-        self._model, self._batches = model, in_order(batch_sizes(len(samples), batch_size))
+        rows = np.arange(len(samples)) if rows is None else rows
+        self._model, self._batches = model, in_order(batch_sizes(len(rows), batch_size))
+        for batch in self._batches:
+            batch[:, 0] = rows[batch[:, 0]]
         self._feed = feed = placement.feed(samples, preprocessing)
         self._meter = meter = Meter(placement.device, samples)
         self._predictions: list[Tensor] = []
@@ -53,7 +57,7 @@ class Evaluator:
         return self._meter.read(sum(map(len, self._batches)))
 
     def predictions(self) -> Array:
-        """What the last run took each sample's label to be."""
+        """The label that the last `run` predicted for each sample."""
         return np.concatenate([each.numpy() for each in self._predictions])
 
 

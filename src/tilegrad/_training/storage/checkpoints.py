@@ -1,4 +1,4 @@
-"""A run's checkpoint, and the one before it, which stands in if the latest is damaged."""
+"""Reads and writes a run's checkpoint. The one before it is kept, in case it is damaged."""
 
 import warnings
 import zlib
@@ -20,10 +20,12 @@ STAGED = ".checkpoint.partial"
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    """`choices` are the user's, typed in the folder `started_in`. `identity` is what they led to
-    and no later start may change. `tuned` holds the plans in use on `hardware`.
+    """All that `--resume` needs.
 
-    `files` are the run's, as bytes. `progress` is None until something has been learned.
+    `choices` are the user's options, whose paths start from the folder `started_in`. `identity`
+    holds the settings that may not change on resuming, and `digests` the hashes of the data and
+    code that may not. `tuned` holds the kernel plans in use on `hardware`. `files` are the
+    model's source, as bytes. `progress` is None before the first step.
     """
 
     choices: Mapping[str, Any]
@@ -32,6 +34,7 @@ class Checkpoint:
     hardware: str
     tuned: Mapping[str, str]
     files: Mapping[str, Array] = field(default_factory=dict)
+    digests: Mapping[str, str] = field(default_factory=dict)
     progress: dict[str, Any] | None = None
 
 
@@ -50,7 +53,7 @@ def exists(folder: Path) -> bool:
 
 
 def write(checkpoint: Checkpoint, folder: Path) -> None:
-    """At every moment the folder holds a whole checkpoint, if it held one before."""
+    """Atomic: a folder that held an intact checkpoint holds one at every moment."""
     fields = vars(checkpoint)
     try:
         tg.save({"format": FORMAT, "crc32": _checksum(fields), **fields}, folder / STAGED)
@@ -96,7 +99,7 @@ def _read_intact(path: Path) -> Checkpoint | None:
 
 
 def read(folder: Path) -> Checkpoint | None:
-    """The newest that is whole, or None if the folder has none at all."""
+    """The newest intact checkpoint, or None if the folder has no checkpoint files."""
     if not exists(folder):
         return None
     if latest := _read_intact(folder / LATEST):

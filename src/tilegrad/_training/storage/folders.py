@@ -29,7 +29,7 @@ def _numbered(parent: Path) -> list[Path]:
 
 
 def new_folder(parent: Path) -> Path:
-    """The next number. Making the folder claims it, even against another process."""
+    """Create the next numbered folder. Two processes never get the same one."""
     parent.mkdir(parents=True, exist_ok=True)
     taken = _numbered(parent)
     for number in itertools.count(int(taken[-1].name) + 1 if taken else 1):
@@ -45,7 +45,7 @@ def last_with_checkpoint() -> Path | None:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """The system drops the lock however the process ends. Some file systems have no locks."""
+    """Lock the folder, if its file system has locks. The lock ends with the process."""
     with contextlib.ExitStack() as stack:
         if sys.platform != "win32":
             import fcntl
@@ -61,7 +61,7 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def _sweep(folder: Path) -> None:
+def _remove_partial_files(folder: Path) -> None:
     """Remove the half-written files of a process that was killed."""
     for path in folder.glob(f".{'[0-9a-f]' * 16}.partial"):
         path.unlink()
@@ -77,9 +77,10 @@ def _check_unused(folder: Path, *, resume: bool) -> None:
             f"to train it further, give --weights {folder} and another --out"
         )
     if not resume and (holds_run(folder) or is_resumable):
+        option = "--resume to go on with it, " if is_resumable else ""
         raise InputError(
             f"{folder} already holds a run; give another --out, "
-            f"{'--resume to go on with it, ' * is_resumable}or --overwrite to replace it"
+            f"{option}or --overwrite to replace it"
         )
     if not is_resumable and (own := [x for x in (*REPORTS, *COPIES) if (folder / x).exists()]):
         raise InputError(
@@ -89,7 +90,7 @@ def _check_unused(folder: Path, *, resume: bool) -> None:
 
 @contextlib.contextmanager
 def reserved(folder: Path | None, *, overwrite: bool, resume: bool) -> Iterator[Path]:
-    """A folder that is known to be writable before training. A new one goes if it stays empty."""
+    """Create and lock a run's folder. If it is new and stays empty, it is removed again."""
     is_new = not (folder and folder.exists())
     try:
         folder = folder or new_folder(DEFAULT_PARENT)
@@ -104,7 +105,7 @@ def reserved(folder: Path | None, *, overwrite: bool, resume: bool) -> Iterator[
         try:
             if not overwrite:
                 _check_unused(folder, resume=resume)
-            _sweep(folder)
+            _remove_partial_files(folder)
             yield folder
         finally:
             if is_new:

@@ -14,7 +14,8 @@ from tilegrad import nn
 from tilegrad._errors import InputError
 from tilegrad._graph.ops import Shape
 from tilegrad._tensor.files import write_whole
-from tilegrad._training.storage import checkpoints
+from tilegrad._training.storage import checkpoints, trust
+from tilegrad._training.storage.data_record import DataRecord
 from tilegrad._training.storage.folders import (
     DEFAULT_PARENT,
     DESCRIPTION,
@@ -36,13 +37,17 @@ _ADVICE = "restore it, or train again"
 
 @dataclass(frozen=True)
 class Run:
-    """A run without `classes` regresses. `files` describe a model that is not built in."""
+    """A run without `classes` regresses. `files` hold the source of a model that is not built in.
+
+    `data` identifies what it was trained on. Older runs lack it.
+    """
 
     name: str
     model: nn.Module
     classes: tuple[str, ...]
     preprocessing: Preprocessing | Encoding
     files: Mapping[str, bytes] = field(default_factory=dict)
+    data: DataRecord | None = None
 
 
 def save(
@@ -68,6 +73,8 @@ def save(
             run.preprocessing
         ),
     }
+    if run.data:
+        description["data"] = asdict(run.data)
     if isinstance(run.model, Network):
         description["darknet"] = {"seen": run.model.header.seen, "cfg": run.model.text}
     files = {**run.files, **(reports or {})}
@@ -88,7 +95,7 @@ def save(
 
 @contextlib.contextmanager
 def _description(folder: Path) -> Iterator[Mapping[str, Any]]:
-    """What goes wrong while it is being used is put down to the file."""
+    """Yields the contents of run.json. An error in the block is blamed on that file."""
     for name in DESCRIPTION, WEIGHTS:
         if not (folder / name).is_file():
             if checkpoints.exists(folder):
@@ -126,16 +133,22 @@ def describe(folder: Path) -> tuple[str, Preprocessing | Encoding, tuple[str, ..
         return name, Preprocessing.described(given["preprocessing"]), tuple(classes)
 
 
-def load(folder: Path) -> Run:
+def load(folder: Path, *, trust_code: bool = False) -> Run:
+    """A model in Python is executed only if this user trained it, or with `trust_code`."""
     name, preprocessing, classes = describe(folder)
     with _description(folder) as given:
+        data = DataRecord.described(given["data"]) if "data" in given else None
         if "darknet" in given:
             network = _network(name, given["darknet"], preprocessing.shape, len(classes))
-            run = Run(name, network, classes, preprocessing)
+            design = _designs.Design(name, lambda shape, outputs: network)
         else:
             design = _designs.stored(name, folder)
-            model = design.build(preprocessing.shape, len(classes) or 1)
-            run = Run(name, model, classes, preprocessing, design.files)
+    if _designs.PYTHON_COPY in design.files and not trust_code:
+        source = design.files[_designs.PYTHON_COPY]
+        trust.require(design.name, source, folder / _designs.PYTHON_COPY)
+    with _description(folder):
+        model = design.build(preprocessing.shape, len(classes) or 1)
+    run = Run(name, model, classes, preprocessing, design.files, data)
     try:
         run.model.load_state_dict(tg.load(folder / WEIGHTS))
     except (ValueError, TypeError, RuntimeError) as error:

@@ -1,0 +1,108 @@
+"""What `train`, `eval` and `predict` report, and whether it can be trusted."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.cli.test_commands import QUICK, tilegrad
+from tilegrad._cli import results
+from tilegrad._training.metrics.evaluation import ClassScore
+from tilegrad.data._images import stream
+
+__all__ = ["tilegrad"]
+CPU = "--device", "cpu"
+TRAIN = "train", "--data", "t.csv", "--label", "y", "--epochs", "3", *CPU
+NOISE = np.random.default_rng(0).normal(size=100).round(4)
+
+
+@pytest.fixture
+def command(tilegrad, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    return tilegrad
+
+
+def write_table(name, labels, order=slice(None)):
+    rows = [f"{x},{y}" for x, y in zip(NOISE, labels, strict=False)]
+    Path(name).write_text("\n".join(["x,y", *rows[order]]))
+
+
+def test_train_shows_that_a_rare_class_is_never_found(command):
+    write_table("t.csv", ["rare"] * 10 + ["usual"] * 90)
+    lines = command(*TRAIN, "--lr", "0.01").out.splitlines()
+    assert [line.split() for line in lines[1:3]] == [
+        ["rare", "1", "0.0%", "-"],
+        ["usual", "9", "100.0%", "90.0%"],
+    ]
+    assert lines[4:6] == [
+        "Always guessing 'usual' gives accuracy 90.00%, and the model does no better",
+        "The model finds no held-out case of 'rare'",
+    ]
+    found = command("train", "--resume", "--json").json
+    assert found["baseline"] == {"label": "usual", "accuracy": 0.9}
+    assert [x["recall"] for x in found["classes"]] == [0, 1]
+
+
+def test_the_baseline_of_values_is_the_training_mean(command):
+    write_table("t.csv", [10, 20, 30, 40])
+    write_table("v.csv", [22, 29])
+    found = command(*TRAIN, "--valid", "v.csv", "--json").json
+    assert found["baseline"] == {"rmse": pytest.approx(((3**2 + 4**2) / 2) ** 0.5)}
+
+
+def test_of_many_classes_the_worst_are_shown(capsys):
+    recalls = {"a": 1, "b": None, "c": 0.5, "d": None, "e": 0}
+    results.say_classes([ClassScore(name, 2, x, None) for name, x in recalls.items()], most=2)
+    assert [line[0] for line in capsys.readouterr().out.splitlines()[2:4]] == ["e", "c"]
+
+
+@pytest.mark.parametrize("labels", [["a", "b"] * 50, NOISE[::-1]], ids=["classes", "values"])
+def test_eval_on_the_training_file_scores_its_held_out_rows(command, labels):
+    def evaluate(*options):
+        return command("eval", "runs/1", "--data", "copy.csv", *CPU, "--json", *options).json
+
+    write_table("t.csv", labels)
+    trained = command(*TRAIN, "--seed", "3", "--json").json
+    for order in slice(None), slice(None, None, -1):
+        write_table("copy.csv", labels, order)
+        scored = evaluate()
+        assert (scored["samples"], scored["loss"]) == (10, pytest.approx(trained["loss"]))
+        assert scored.get("classes") == trained.get("classes")
+    assert evaluate("--all")["samples"] == 100
+    write_table("copy.csv", np.roll(labels, 1))
+    assert evaluate()["samples"] == 100
+
+
+@pytest.mark.parametrize("most_kept", [0, 1 << 20], ids=["streamed", "in memory"])
+def test_eval_on_the_training_folder_scores_its_held_out_pictures(command, most_kept, monkeypatch):
+    monkeypatch.setattr(stream, "MOST_BYTES_KEPT", most_kept)
+    trained = command("train", *QUICK, "--json").json
+    scored = command("eval", "runs/1", "--data", "data", *CPU, "--json").json
+    assert (scored["samples"], scored["loss"]) == (3, pytest.approx(trained["loss"], abs=1e-6))
+
+
+def test_eval_warns_if_every_row_was_trained_on(command):
+    write_table("t.csv", "ab" * 10)
+    write_table("v.csv", "ba" * 10)
+    assert command(*TRAIN, "--valid", "v.csv").status == 0
+    assert "trained on these rows" in command("eval", "runs/1", "--data", "t.csv", *CPU).err
+    assert command("eval", "runs/1", "--data", "v.csv", *CPU).err == ""
+
+    description = json.loads((path := Path("runs/1/run.json")).read_text())
+    description["data"]["held_out"] = "AAAA"
+    path.write_text(json.dumps(description))
+    assert command("eval", "runs/1", "--data", "t.csv").refuses("run.json is damaged")
+
+
+def test_the_confusion_matrix_colours_and_numbers_agree():
+    plots = pytest.importorskip("tilegrad._training.metrics.plots")
+    labels, predictions = (
+        np.repeat([0, 0, 1, 1], [999, 1, 3, 1]),
+        np.repeat([0, 1, 0, 1], [999, 1, 3, 1]),
+    )
+    axes = plots.confusion_figure(["usual", "rare"], labels, predictions).axes[0]
+    assert axes.images[0].get_array().tolist() == [[0.999, 0.001], [0.75, 0.25]]
+    assert [each.get_text() for each in axes.texts] == [">99%", "<1%", "75%", "25%"]
+    assert [each.get_text() for each in axes.get_yticklabels()] == ["usual (1,000)", "rare (4)"]
