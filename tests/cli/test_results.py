@@ -1,5 +1,6 @@
 """What `train`, `eval` and `predict` report, and whether it can be trusted."""
 
+import csv
 import json
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.cli.test_commands import QUICK, tilegrad
+from tests.cli.test_commands import FORMAT_1, QUICK, tilegrad
 from tilegrad._cli import results
 from tilegrad._training.metrics.evaluation import ClassScore
 from tilegrad.data._images import stream
@@ -94,6 +95,50 @@ def test_eval_warns_if_every_row_was_trained_on(command):
     description["data"]["held_out"] = "AAAA"
     path.write_text(json.dumps(description))
     assert command("eval", "runs/1", "--data", "t.csv").refuses("run.json is damaged")
+
+
+def read_csv(name):
+    with Path(name).open(newline="", encoding="utf-8") as file:
+        return list(csv.reader(file))
+
+
+def test_predict_writes_the_inputs_columns_and_every_probability(command):
+    write_table("t.csv", "abc" * 10)
+    assert command(*TRAIN).status == 0
+    Path("new.csv").write_text('id;x;note\n007;-0.5;"Zoë, ""Z"""\n008;2;=1+1\n', "utf-8")
+    Path("more.csv").write_text("prediction,x\nmine,1\n")
+    predict = "predict", "runs/1", "new.csv", "more.csv", "--out", "out.csv", *CPU, "--json"
+    predicted = command(*predict).json
+    header, *rows = read_csv("out.csv")
+    assert header[:5] == ["id", "x", "note", "prediction", "_prediction"]
+    assert header[5:] == [f"_probability_{name}" for name in "abc"]
+    assert [row[:4] for row in rows] == [
+        ["007", "-0.5", 'Zoë, "Z"', ""],
+        ["008", "2", "'=1+1", ""],
+        ["", "1", "", "mine"],
+    ]
+    for row, record in zip(rows, predicted, strict=True):
+        shares = dict(zip("abc", map(float, row[5:]), strict=True))
+        assert (row[4], sum(shares.values())) == (record["label"], pytest.approx(1, abs=1e-5))
+        assert shares[row[4]] == pytest.approx(record["probability"], abs=1e-5)
+
+    assert command(*predict).refuses("out.csv already exists", "--overwrite")
+    assert command(*predict, "--overwrite").status == 0
+    assert command(*predict, "--out", "out.xlsx").refuses("end it in .csv")
+    assert command(*predict, "--out", "nowhere/out.csv").refuses("create the folder nowhere")
+
+
+def test_predict_writes_values_and_pictures_too(command):
+    assert command("predict", FORMAT_1, "data/red/0.png", "--out", "a.csv", *CPU).out == ""
+    assert [row[:2] for row in read_csv("a.csv")] == [
+        ["input", "prediction"],
+        [str(Path("data/red/0.png")), "red"],
+    ]
+    stored = FORMAT_1.with_name("more-runs-format-1")
+    options = "--out", "b.csv", "--trust-code", *CPU
+    assert command("predict", stored / "table", stored / "rows.csv", *options).status == 0
+    values = [float(row[-1]) for row in read_csv("b.csv")[1:]]
+    assert values == pytest.approx([126.5943, 129.1076], abs=1e-3)
 
 
 def test_the_confusion_matrix_colours_and_numbers_agree():

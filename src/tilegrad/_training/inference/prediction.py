@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import tilegrad.nn.functional as F
 from tilegrad import no_grad
 from tilegrad._errors import InputError
+from tilegrad._graph.dtypes import Array
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._training.placement import Placement
 from tilegrad._training.storage.saved_run import Run
@@ -28,6 +30,29 @@ from tilegrad.models._catalogue import logits_of
 _BATCH_SIZE = 64
 
 
+@dataclass(frozen=True)
+class Predictions:
+    """`outputs` has a row for each of the `names`: the classes' probabilities, or one value in
+    the label's units. `table` holds the inputs, unless they are picture files.
+    """
+
+    names: Sequence[str]
+    table: Table | None
+    outputs: Array
+
+    def records(self, classes: Sequence[str]) -> Iterator[dict[str, Any]]:
+        """The `input`, and its `label` and `probability` or its `value`, for each sample."""
+        for name, row in zip(self.names, self.outputs, strict=True):
+            if classes:
+                yield {
+                    "input": name,
+                    "label": classes[row.argmax()],
+                    "probability": row.max().item(),
+                }
+            else:
+                yield {"input": name, "value": row.item()}
+
+
 def _tables_of(inputs: Sequence[str], encoding: Encoding) -> Iterator[tuple[list[str], Table]]:
     """A model that reads one column of text also takes sentences, and files of them."""
 
@@ -44,39 +69,40 @@ def _tables_of(inputs: Sequence[str], encoding: Encoding) -> Iterator[tuple[list
             yield [f"{given}:{number}" for number in table.numbers], table
 
 
-def _unlabelled(run: Run, inputs: Sequence[str]) -> Iterator[tuple[Sequence[str], Samples]]:
-    """Samples whose labels mean nothing, and what to call each."""
+def _unlabelled(
+    run: Run, inputs: Sequence[str]
+) -> Iterator[tuple[Sequence[str], Table | None, Samples]]:
+    """For each group of inputs: their names, their table if any, and samples with dummy labels."""
     if not isinstance(encoding := run.preprocessing, Encoding):
         paths = pictures.named([Path(each).expanduser() for each in inputs])
         pixels = pictures.stream(paths, encoding.shape)
-        yield pixels.keys.tolist(), Images(pixels, np.zeros(len(paths), int), run.classes)
+        yield pixels.keys.tolist(), None, Images(pixels, np.zeros(len(paths), int), run.classes)
         return
     for names, table in _tables_of(inputs, encoding):
         features, tokens = encoding.vectors(table), encoding.tokens(table)
         yield (
             names,
+            table,
             Rows(features, tokens, np.zeros(len(table), np.int32), (), encoding, table.origin),
         )
 
 
-def predict(run: Run, inputs: Sequence[str], placement: Placement) -> Iterator[dict[str, Any]]:
-    """The `input`, and its `label` and `probability` or its `value`, for each sample."""
+def predict(run: Run, inputs: Sequence[str], placement: Placement) -> Iterator[Predictions]:
+    """The predictions for each table, and for the pictures or sentences."""
     run.model.to(placement.device.name).eval()
-    for names, samples in _unlabelled(run, inputs):
-        for name, row in zip(names, _outputs(run, samples, placement), strict=True):
-            if not np.isfinite(row).all():
-                raise InputError(
-                    f"the model's output for {name} is not finite; check that its values are like "
-                    "those in training"
-                )
-            if scale := run.preprocessing.scale:
-                yield {"input": name, "value": row.item() * scale.std + scale.mean}
-            else:
-                label, probability = run.classes[row.argmax()], float(row.max())
-                yield {"input": name, "label": label, "probability": probability}
+    for names, table, samples in _unlabelled(run, inputs):
+        outputs = np.concatenate(list(_outputs(run, samples, placement))).reshape(len(names), -1)
+        if not (finite := np.isfinite(outputs).all(1)).all():
+            raise InputError(
+                f"the model's output for {names[int(finite.argmin())]} is not finite; check that "
+                "its values are like those in training"
+            )
+        if scale := run.preprocessing.scale:
+            outputs = outputs.astype(np.float64) * scale.std + scale.mean
+        yield Predictions(names, table, outputs)
 
 
-def _outputs(run: Run, samples: Samples, placement: Placement) -> Iterator[Any]:
+def _outputs(run: Run, samples: Samples, placement: Placement) -> Iterator[Array]:
     feed = feed_for(samples, run.preprocessing, placement.device)
 
     @placement.compile
@@ -86,4 +112,4 @@ def _outputs(run: Run, samples: Samples, placement: Placement) -> Iterator[Any]:
             return F.softmax(outputs, 1) if run.classes else outputs
 
     for arguments in feed.serve(in_order(batch_sizes(len(samples), _BATCH_SIZE))):
-        yield from step(*arguments).numpy()
+        yield step(*arguments).numpy().copy()
