@@ -84,11 +84,13 @@ def test_eval_on_the_training_folder_scores_its_held_out_pictures(command, most_
     assert (scored["samples"], scored["loss"]) == (3, pytest.approx(trained["loss"], abs=1e-6))
 
 
-def test_eval_warns_if_every_row_was_trained_on(command):
+def test_eval_warns_of_other_data_that_holds_the_training_rows(command):
     write_table("t.csv", "ab" * 10)
     write_table("v.csv", "ba" * 10)
     assert command(*TRAIN, "--valid", "v.csv").status == 0
-    assert "trained on these rows" in command("eval", "runs/1", "--data", "t.csv", *CPU).err
+    write_table("longer.csv", "ab" * 15)
+    for name in "t.csv", "longer.csv":
+        assert "was trained on" in command("eval", "runs/1", "--data", name, *CPU).err
     assert command("eval", "runs/1", "--data", "v.csv", *CPU).err == ""
 
     description = json.loads((path := Path("runs/1/run.json")).read_text())

@@ -13,6 +13,7 @@ from tilegrad._graph.dtypes import Array
 from tilegrad._training.metrics.evaluation import Evaluator, by_class
 from tilegrad._training.placement import Placement
 from tilegrad._training.storage import saved_run
+from tilegrad._training.storage.data_record import sample_hashes
 from tilegrad.data._samples import Samples
 from tilegrad.data._sources import load_held_out
 from tilegrad.models._catalogue import recipe_for
@@ -22,16 +23,16 @@ def _held_out_rows(run: saved_run.Run, samples: Samples) -> Array | None:
     """The positions of the samples to score, or None for all of them."""
     if run.data is None:
         return None
-    if run.data.is_training_set(samples):
-        warnings.warn(
-            f"the run was trained on these {samples._noun}, so it will do worse on new ones",
-            stacklevel=1,
-        )
-        return None
-    if (rows := run.data.held_out_rows(samples)) is not None:
+    if (rows := run.data.held_out_rows(hashes := sample_hashes(samples))) is not None:
         note(
             f"This is the run's own data, so only the {len(rows):,} {samples._noun} that were held "
             f"out are scored; --all scores all {len(samples):,}"
+        )
+    elif run.data.covers_training_set(hashes):
+        warnings.warn(
+            f"{samples.origin} holds {samples._noun} that the run was trained on, so this score is "
+            "too good; give data that it has not seen",
+            stacklevel=1,
         )
     return rows
 

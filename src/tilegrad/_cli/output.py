@@ -14,7 +14,7 @@ messages = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 
 def _printable(text: str) -> str:
-    """File names may hold control characters, and bytes that are not text."""
+    """Escape control characters and undecodable bytes, which file names may hold."""
     if text.isprintable():
         return text
     return "".join(x if x.isprintable() or x == "\n" else ascii(x)[1:-1] for x in text)
@@ -30,7 +30,7 @@ def percent(share: float | None) -> str:
 
 
 def main_metric(score: Score) -> tuple[str, str]:
-    """The name of the figure that people go by, and its value."""
+    """The name and value of the accuracy or, for a regression, of the RMSE."""
     if score.accuracy is None:
         return "RMSE", rounded(score.rmse or 0, 5)
     return "Accuracy", f"{score.accuracy:.2%}"

@@ -37,7 +37,7 @@ def _samples(samples: Samples) -> str:
         f" in {len(samples.classes)} classes" if samples.classes else " with values to estimate"
     )
     is_streamed = isinstance(samples, Images) and isinstance(samples.pixels, Stream)
-    return f"{words}, {'streamed ' * is_streamed}from {samples.origin}"
+    return f"{words}, {'streamed from' if is_streamed else 'from'} {samples.origin}"
 
 
 def _columns(rows: Rows) -> str:
@@ -57,7 +57,7 @@ def overview(setup: Setup, placement: Placement) -> str:
         lines["Columns"] = _columns(train)
     lines["Model"] = (
         f"{setup.run.name} on {placement.device.name} in {placement.precision}"
-        + f", on each of {get_world_size()} ranks" * (get_world_size() > 1)
+        + (f", on each of {get_world_size()} ranks" if get_world_size() > 1 else "")
         + "; "
         + _recipe(setup.config)
     )

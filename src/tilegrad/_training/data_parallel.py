@@ -1,4 +1,4 @@
-"""How the ranks that mpiexec started share a run. With one rank, nothing here does anything."""
+"""Data parallelism over the ranks that mpiexec started. With one rank, it changes nothing."""
 
 import contextlib
 import pickle
@@ -21,28 +21,32 @@ _T = TypeVar("_T")
 
 
 class Sharding:
-    """Deals each batch out. If it is too short for all, the last ranks stand by: they compute on
-    samples that others have too, and count for nothing.
+    """Splits each batch among the ranks.
+
+    If a batch is too small for all of them, the last ranks idle: they run the step on samples
+    that other ranks also have, and their results get a weight of zero.
     """
 
     def __init__(self, device: Device) -> None:
         self.rank, self.size = get_rank(), get_world_size()
         self._counts, self._counting = Cell(device, (), DType.int32), False
 
-    def _takers(self, batch: Array) -> int:
+    def _active_ranks(self, batch: Array) -> int:
         return min(self.size, max(len(batch) // LEAST_SHARE, 1))
 
     def share(self, batch: Array) -> Array:
-        takers = self._takers(batch)
-        return batch[self.rank :: takers] if self.rank < takers else batch[:LEAST_SHARE]
+        """This rank's part of the batch."""
+        active = self._active_ranks(batch)
+        return batch[self.rank :: active] if self.rank < active else batch[:LEAST_SHARE]
 
     def begin(self, batch: Array) -> None:
-        if (counting := self.rank < self._takers(batch)) != self._counting:
+        """Tell the device whether this rank idles for the batch."""
+        if (counting := self.rank < self._active_ranks(batch)) != self._counting:
             self._counting = counting
             self._counts.load(np.array(counting))
 
     def counted(self, amount: Tensor) -> Tensor:
-        """In a step: `amount`, or zero while this rank stands by."""
+        """In a step: `amount`, or zero while this rank idles."""
         return amount if self.size == 1 else amount * Tensor._holding(self._counts)
 
     def weighted(self, mean_loss: Tensor, samples: int, full: int) -> Tensor:
@@ -55,12 +59,14 @@ class Sharding:
 
 
 def all_gather(number: float) -> list[float]:
+    """Every rank's number, in the order of the ranks."""
     if (ranks := world()) is None:
         return [number]
-    return ranks.total(*(number * (rank == ranks.rank) for rank in range(ranks.size)))
+    return ranks.total(*(number if rank == ranks.rank else 0 for rank in range(ranks.size)))
 
 
 def broadcast_object(thing: _T) -> _T:
+    """Rank 0's `thing`, on every rank."""
     if (ranks := world()) is None:
         return thing
     own = np.frombuffer(bytearray(pickle.dumps(thing)), np.uint8)
@@ -71,14 +77,15 @@ def broadcast_object(thing: _T) -> _T:
 
 @contextlib.contextmanager
 def failing_together() -> Iterator[None]:
-    """All ranks end if the block fails on one, and what fails on rank 0 is reported only there."""
+    """If the block fails on any rank, all exit. If it fails on rank 0, only that one reports."""
     if (ranks := world()) is None:
         yield
         return
     try:
         yield
     except Exception:
-        if ranks.total(1, ranks.rank == 0)[1] and ranks.rank:
+        _, first_has_failed = ranks.total(1, 1 if ranks.rank == 0 else 0)
+        if first_has_failed and ranks.rank != 0:
             raise SystemExit(2) from None
         raise
     if ranks.total(0, 0)[0]:

@@ -41,7 +41,7 @@ class Placement:
 
 @contextlib.contextmanager
 def explaining_failures(batch_size: int) -> Iterator[None]:
-    """While a step is traced, a ValueError means that the model does not suit these batches."""
+    """Report a ValueError from tracing a step as a model that does not suit its batches."""
     try:
         yield
     except InputError:
@@ -53,7 +53,7 @@ def explaining_failures(batch_size: int) -> Iterator[None]:
 def compile_ahead(step: Compiled, feed: Feed, batches: Sequence[Array]) -> None:
     """Build the programs for these batches now, so that epochs are timed without it.
 
-    If some do not fit, the refusal is that of the hungriest, so that its advice holds for all.
+    If some do not fit in memory, the error is that of the largest, whose advice suits them all.
     """
     refusals: dict[Hashable, OutOfMemory] = {}
     for size, arguments in feed.examples(batches):

@@ -49,7 +49,8 @@ def letterbox(pixels: Array, frame: Sequence[int]) -> Array:
     return boxed
 
 
-def _survivors(boxes: Array, scores: Array) -> Iterator[int]:
+def _non_max_suppression(boxes: Array, scores: Array) -> Iterator[int]:
+    """The indices of the boxes to keep, the best first."""
     low, high = boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2
     areas, waiting = boxes[:, 2] * boxes[:, 3], np.argsort(-scores, kind="stable")
     while waiting.size:
@@ -75,6 +76,6 @@ def detections(
     found = []
     for label, column in enumerate(scores.T):
         rows = np.flatnonzero(column > threshold)
-        for row in rows[list(_survivors(boxes[rows], column[rows]))]:
+        for row in rows[list(_non_max_suppression(boxes[rows], column[rows]))]:
             found.append(Detection(label, float(column[row]), tuple(boxes[row].tolist())))
     return sorted(found, key=lambda each: -each.score)

@@ -47,7 +47,7 @@ def _steps(source: Sequence[int], target: Sequence[int]) -> list[int]:
 
 
 def _fitted(source: Tensor, shape: Sequence[int]) -> Tensor:
-    """The leading channels. A larger image is subsampled, and a smaller one spread out."""
+    """`source` in `shape`: its leading channels, subsampled if larger and dilated if smaller."""
     sides = source.shape[2:], shape[2:]
     shared = [min(pair) for pair in zip(source.shape, shape, strict=True)]
     taken = ops.strided(read(source), [0] * 4, [1, 1, *_steps(*sides)], shared)

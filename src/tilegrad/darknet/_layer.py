@@ -44,7 +44,7 @@ class Layer(nn.Module):
         self._read(section, earlier)
 
     def _read(self, section: Section, earlier: Sequence["Layer"]) -> None:
-        """Take the settings, and replace whatever differs from the defaults above."""
+        """Read the layer's settings, and set the attributes that differ from the defaults."""
 
     def _read_activation(self, default: str) -> None:
         self.activation = self.section.choice("activation", default, ACTIVATIONS)
@@ -73,9 +73,9 @@ class Layer(nn.Module):
         return sum(math.prod(shape) for _, shape in self.stored)
 
     def allocate(self, arrays: Mapping[str, Array]) -> None:
-        """What `arrays` lacks starts as in an untrained network."""
+        """Make the layer's parameters from `arrays`. Any that it lacks get their initial values."""
         for name, shape in self.stored:
-            start = float(name in ("scale", "running_var"))
+            start = 1.0 if name in ("scale", "running_var") else 0.0
             value = tensor(arrays[name]) if name in arrays else full(shape, start)
             if name in _STATISTICS:
                 self.register_buffer(name, value)

@@ -133,7 +133,7 @@ class Network(nn.Module):
         return [found for end in ends for found in [x for x in wide if x.index < end][-1:]]
 
     def _outputs(self, x: Tensor, count: int) -> dict[int, Tensor]:
-        """Those of the first `count` layers, and the input as number -1."""
+        """The outputs of the first `count` layers by index, with the input as number -1."""
         if x.ndim == 2 and x.shape[1] == math.prod(self.shape):
             x = x.reshape(x.shape[0], *self.shape)
         if x.ndim != 4 or x.shape[1] != self.shape[0]:
@@ -153,7 +153,7 @@ class Network(nn.Module):
         return outputs[last.index].flatten(1) if last.is_vector else outputs[last.index]
 
     def logits(self, x: Tensor) -> Tensor:
-        """What a classifier takes the softmax of."""
+        """The input of a classifier's softmax."""
         if (softmax := self.softmax) is None:
             raise ValueError(f"{self.net.origin} is not a classifier; end it with [softmax]")
         return softmax.logits(self._outputs(x, softmax.index)[softmax.index - 1])

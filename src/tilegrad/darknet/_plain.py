@@ -74,7 +74,7 @@ class Softmax(Layer):
 
 
 class Cost(Layer):
-    """It acts only in training."""
+    """Passes its input on. In training, its `scale` changes the size of the gradient."""
 
     keeps_vectors: ClassVar = True
 

@@ -38,7 +38,7 @@ class CfgRecipe:
 
 
 def check_trainable(network: Network) -> None:
-    """All that can be known to stand in the way before any data is read."""
+    """Raise if the cfg is not a classifier that tilegrad can train. This needs no data."""
     if heads := network.heads:
         raise heads[0].section.error(
             "makes this a detector, and tilegrad trains only classifiers; "

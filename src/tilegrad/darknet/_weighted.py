@@ -49,7 +49,7 @@ class Convolutional(Layer):
         reach = self.dilation * (size - 1) + 1
         self.shape = filters, *positions(self, reach, 2 * self.padding, self.stride)
         kernel = filters, channels // self.groups, size, size
-        normalisation = _normalisation(filters) * self.normalises
+        normalisation = _normalisation(filters) if self.normalises else ()
         self.stored = ("bias", (filters,)), *normalisation, ("weight", kernel)
         self.operations = 2 * math.prod(kernel) * math.prod(self.shape[1:])
 
@@ -67,7 +67,7 @@ class Connected(Layer):
         self.normalises = section.flag("batch_normalize")
         self._read_activation("logistic")
         self.shape, self.is_vector = (matrix[0], 1, 1), True
-        normalisation = _normalisation(matrix[0]) * self.normalises
+        normalisation = _normalisation(matrix[0]) if self.normalises else ()
         self.stored = ("bias", matrix[:1]), ("weight", matrix), *normalisation
         self.operations = 2 * math.prod(matrix)
 
@@ -82,7 +82,7 @@ class Connected(Layer):
 
 
 class BatchNorm(Layer):
-    """Only AlexeyAB's files hold its bias."""
+    """Batch norm as a layer of its own. Only AlexeyAB's weights files hold its bias."""
 
     keeps_vectors: ClassVar = True
 

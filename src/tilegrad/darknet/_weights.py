@@ -29,7 +29,7 @@ def _is_transposed(header: Header, layer: Layer, name: str) -> bool:
 
 def _stored(layer: Layer, header: Header) -> Stored:
     lacks_bias = isinstance(layer, BatchNorm) and not header.has_batchnorm_bias
-    return layer.stored[lacks_bias:]
+    return layer.stored[1:] if lacks_bias else layer.stored
 
 
 def _ends(network: Network, header: Header) -> list[int]:
@@ -40,7 +40,7 @@ def _ends(network: Network, header: Header) -> list[int]:
 
 
 def _read_header(file: BinaryIO, path: Path, size: int, network: Network) -> Header:
-    """Where the forks differ, the length decides, and failing that the version."""
+    """The forks' layouts differ. Take the one that fits the file's size, or else its version."""
     start = file.read(_VERSION.size + 8)
     if len(start) < _VERSION.size + 4:
         first = next((layer for layer in network.layers if layer.stored), network.layers[0])
@@ -63,7 +63,7 @@ def _read_header(file: BinaryIO, path: Path, size: int, network: Network) -> Hea
 
 
 def _other_classes(network: Network, surplus: int) -> str | None:
-    """Says so if `surplus` bytes are what another number of classes would take."""
+    """A hint for the user, if another number of classes would explain the `surplus` bytes."""
     layers = network.class_layers
     widths = [len(head.anchors) for head in network.heads] or [1]
     if len(layers) != len(widths):
@@ -139,7 +139,7 @@ def fill(network: Network, path: Path, *, partial: bool) -> int:
 
 
 def contents(network: Network) -> bytes:
-    """In the layout that was loaded, unless that has no room for a bias that is now in use."""
+    """The file's bytes, in the layout that was loaded unless that lacks a bias now in use."""
     header = network.header
     standalone = [layer for layer in network.layers if isinstance(layer, BatchNorm)]
     if not header.has_batchnorm_bias and any(layer.bias.numpy().any() for layer in standalone):

@@ -62,7 +62,8 @@ class _Rows:
             if isinstance(feature, Number):
                 missing = x.isnan()
                 parts.append(tg.where(missing, 0, (x - feature.mean) / feature.std))
-                parts += [missing.float()] * feature.gaps
+                if feature.gaps:
+                    parts.append(missing.float())
             else:
                 parts.append(x)
         return logits_of(model, tg.cat(parts, 1))

@@ -10,7 +10,10 @@ BACKBONE = "backbone"
 
 
 def freeze(model: nn.Module, prefixes: Sequence[str]) -> None:
-    """`features.1` does not take in `features.10`. `backbone` is all but the head."""
+    """Stop training the parameters whose names begin with one of the prefixes.
+
+    `features.1` does not match `features.10`. `backbone` stands for all but the head.
+    """
     parameters = dict(model.named_parameters())
     for prefix in (each.strip().rstrip(".") for given in prefixes for each in given.split(",")):
         names = [name for name in parameters if f"{name}.".startswith(f"{prefix}.")]

@@ -64,7 +64,7 @@ class Evaluator:
 @dataclass(frozen=True)
 class ClassScore:
     """`recall` is the share of the class's samples that were found, and `precision` the share of
-    the predictions for it that were right. Either is None where there is nothing to count.
+    the predictions of it that were right. Either is None where there is nothing to count.
     """
 
     label: str

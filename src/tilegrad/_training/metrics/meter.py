@@ -44,7 +44,7 @@ class Meter:
         self._began = 0.0
 
     def restart(self, loss: float = 0, correct: int = 0, seconds: float = 0) -> None:
-        """From nothing, or from what `totals` gave."""
+        """Set the sums to zero, or to what `totals` returned."""
         if self._sharding and self._sharding.rank:
             loss = correct = 0
         for cell, value in (self._loss, loss), (self._correct, correct), (self._finite, 0):
@@ -58,7 +58,7 @@ class Meter:
         return {"loss": loss, "correct": int(correct), "seconds": time.perf_counter() - self._began}
 
     def finite_passes(self) -> int:
-        """How many were added since the restart, before the loss stopped being finite."""
+        """The number of passes since the restart for which the summed loss was still finite."""
         own = Tensor._holding(self._finite).item()
         return int(min(all_gather(own)) if self._sharding else own)
 
@@ -72,7 +72,7 @@ class Meter:
         effects.write({cell: effects.read(cell) + part._read() for cell, part in parts.items()})
 
     def read(self, samples: int) -> Score:
-        """Waits for the device."""
+        """The means over `samples` samples. This waits for the device."""
         loss, accuracy = (Tensor._holding(x).item() / samples for x in (self._loss, self._correct))
         seconds = time.perf_counter() - self._began
         if sharding := self._sharding:

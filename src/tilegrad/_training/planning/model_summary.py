@@ -31,7 +31,7 @@ def _count(module: nn.Module) -> int:
 
 
 def summarise(synthetic: SyntheticStep, placement: Placement) -> Summary:
-    """The model is used up: its layers are left recording their outputs."""
+    """The model's layers and a step's memory. This leaves forward hooks on the model."""
     layers: list[LayerSummary] = []
 
     def record(name: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:

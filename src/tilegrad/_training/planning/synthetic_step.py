@@ -44,7 +44,7 @@ class SyntheticStep:
 
     @staticmethod
     def of(name: str, data: str | None, label: str | None, size: int | None) -> "SyntheticStep":
-        """Without data, a model gets the sizes of the set that it is known from."""
+        """Without `data`, a model gets its usual sizes, such as ImageNet's for resnet18."""
         if catalogue.is_cfg(name):
             check_trainable(network := cfg_network(name, data, label))
             allocate(network)

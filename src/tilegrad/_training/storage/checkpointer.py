@@ -18,16 +18,16 @@ SECONDS_BETWEEN_CHECKPOINTS = 180
 
 
 class Stopped(Exception):
-    """Training has ended early, because the signal `number` asked it to."""
+    """Training was stopped by the signal `number`, after a checkpoint was written."""
 
     def __init__(self, number: int) -> None:
         self.number = number
 
 
 class Checkpointer:
-    """Keeps a run's progress in its folder. All ranks act together, and only one has a folder.
+    """Writes a run's checkpoints. All ranks call its methods together, and only one has a folder.
 
-    `earlier` is the progress to go on from, and `steps` the updates in the last checkpoint.
+    `earlier` is the progress to resume from, and `steps` the updates in the last checkpoint.
     """
 
     def __init__(self, checkpoint: Checkpoint, folder: Path | None) -> None:
@@ -39,19 +39,21 @@ class Checkpointer:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """A new run's choices are kept from the start, unless it fails before it has progress."""
-        announced = not self.steps and self._write(self._initial)
+        """Catch signals to stop. A new run first gets a checkpoint with only its options, which
+        is removed again if training fails before it has saved any progress.
+        """
+        wrote_initial = not self.steps and self._write(self._initial)
         try:
             with self._catching_signals():
                 yield
         except Exception:
-            if self._folder and announced and not self.steps:
+            if self._folder and wrote_initial and not self.steps:
                 checkpoints.drop_latest(self._folder)
             raise
 
     @contextlib.contextmanager
     def _catching_signals(self) -> Iterator[None]:
-        """The first is only noted, and a second has its usual effect."""
+        """Record the first SIGINT or SIGTERM. A second one has its usual effect."""
         usual: dict[int, Any] = {}
 
         def restore() -> None:
@@ -82,7 +84,7 @@ class Checkpointer:
             raise Stopped(number)
 
     def _write(self, checkpoint: Checkpoint) -> bool:
-        """Training outlives a failure, since there may be room again by its end."""
+        """Whether it was written. A failure is only a warning, since disk space may come free."""
         try:
             if self._folder:
                 checkpoints.write(checkpoint, self._folder)

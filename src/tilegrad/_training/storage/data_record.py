@@ -2,7 +2,7 @@
 
 Each sample gets a 64-bit hash of its input and label. A set's checksum is the sum of those, and
 the held-out samples are marked by their rank among the hashes. So neither depends on the order
-of the samples, and the record reveals nothing about any one of them.
+of the samples. A few training samples' hashes are kept too, to recognise data that has been edited.
 """
 
 import base64
@@ -21,7 +21,7 @@ from tilegrad.data._images.stream import Stream
 from tilegrad.data._samples import Samples
 from tilegrad.data._tables.rows import Rows
 
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE, _PROBES = 256, 16
 
 
 def _inputs(samples: Samples) -> Iterator[bytes]:
@@ -49,37 +49,41 @@ class SampleHashes(NamedTuple):
     valid: Array
 
 
-def _checksum(hashes: Array) -> str:
-    return f"{int(hashes.sum()):016x}"
+def _hex(number: np.uint64) -> str:
+    return f"{int(number):016x}"
 
 
 @dataclass(frozen=True)
 class DataRecord:
-    """`held_out` has a bit for each of the `samples`, in the order of their hashes, as compressed
-    base64. `checksum` covers training and held-out samples, and `train_checksum` only the former.
+    """`samples` and `checksum` cover the training and the held-out samples together.
+
+    `held_out` has a bit for each, in the order of their hashes, as compressed base64. `probes`
+    are the smallest hashes of training samples that have no duplicate.
     """
 
     samples: int
-    train_samples: int
     checksum: str
-    train_checksum: str
     held_out: str
+    probes: tuple[str, ...]
 
     @staticmethod
     def of(hashes: SampleHashes) -> "DataRecord":
-        both, count = np.concatenate(hashes), len(hashes.train)
-        bits = np.packbits(np.argsort(both, kind="stable") >= count).tobytes()
+        both = np.concatenate(hashes)
+        bits = np.packbits(np.argsort(both, kind="stable") >= len(hashes.train)).tobytes()
         held_out = base64.b64encode(zlib.compress(bits)).decode()
-        return DataRecord(len(both), count, _checksum(both), _checksum(hashes.train), held_out)
+        distinct, counts = np.unique(hashes.train, return_counts=True)
+        probes = tuple(map(_hex, distinct[counts == 1][:_PROBES]))
+        return DataRecord(len(both), _hex(both.sum()), held_out, probes)
 
     @staticmethod
     def described(given: Mapping[str, Any]) -> "DataRecord":
-        """The inverse of `dataclasses.asdict`. Raises ValueError if the fields do not agree."""
-        counts = (int(given[name]) for name in ("samples", "train_samples"))
-        texts = (str(given[name]) for name in ("checksum", "train_checksum", "held_out"))
-        record = DataRecord(next(counts), next(counts), *texts)
-        if not 0 < len(record._held_out_ranks()) == record.samples - record.train_samples:
-            raise ValueError("held_out does not match the numbers of samples")
+        """The inverse of `dataclasses.asdict`. Raises ValueError if a field is damaged."""
+        probes = tuple(_hex(np.uint64(int(each, 16))) for each in given["probes"])
+        record = DataRecord(
+            int(given["samples"]), str(given["checksum"]), given["held_out"], probes
+        )
+        if not len(record._held_out_ranks()):
+            raise ValueError("held_out marks no sample")
         return record
 
     def _held_out_ranks(self) -> Array:
@@ -89,16 +93,13 @@ class DataRecord:
             raise ValueError(f"held_out cannot be read: {error}") from error
         return np.flatnonzero(np.unpackbits(np.frombuffer(bits, np.uint8))[: self.samples])
 
-    def held_out_rows(self, samples: Samples) -> Array | None:
-        """The positions of the held-out ones, if `samples` are all of the run's data."""
-        if len(samples) != self.samples:
-            return None
-        if _checksum(hashes := sample_hashes(samples)) != self.checksum:
+    def held_out_rows(self, hashes: Array) -> Array | None:
+        """The positions of the held-out samples, if these are the hashes of the run's own data."""
+        if (len(hashes), _hex(hashes.sum())) != (self.samples, self.checksum):
             return None
         return np.sort(np.argsort(hashes, kind="stable")[self._held_out_ranks()])
 
-    def is_training_set(self, samples: Samples) -> bool:
-        return (
-            len(samples) == self.train_samples
-            and _checksum(sample_hashes(samples)) == self.train_checksum
-        )
+    def covers_training_set(self, hashes: Array) -> bool:
+        """Whether these hashes seem to include most of the training samples."""
+        probes = np.array([int(each, 16) for each in self.probes], np.uint64)
+        return len(probes) > 0 and bool(np.isin(probes, hashes).mean() >= 0.75)

@@ -58,9 +58,9 @@ def save(
     overwrite: bool,
     reports: Mapping[str, bytes] | None = None,
 ) -> Path:
-    """All files are complete on disk before any replaces an old one.
+    """Write the run. All files are complete on disk before any replaces an old one.
 
-    Returns the folder, which is a numbered one beside it if another run has got there first.
+    Returns the folder, which is a new numbered one beside it if another run appeared there.
     """
     if holds_run(folder) and not overwrite:
         folder = new_folder(folder.absolute().parent)
