@@ -24,6 +24,7 @@ GPU, DEDICATED, GLOBAL, FMA = 4, 1, 2, 32
 def record(vendor, units, threads, local_kib, local_type=DEDICATED, allocation=1 << 30):
     return SimpleNamespace(
         type=GPU,
+        extensions="",
         vendor=vendor,
         platform=SimpleNamespace(vendor=vendor),
         single_fp_config=FMA,

@@ -66,8 +66,8 @@ def _unrounded(node, inputs, op=None):
 
 
 def _held(value, error, dtype):
-    """Rounding to bfloat16 removes a small error, unless that could tip it to a neighbour."""
-    if dtype is not DType.bfloat16:
+    """Rounding to 16 bits removes a small error, unless that could tip it to a neighbour."""
+    if not dtype.is_floating_point or dtype.itemsize > 2:
         return value, error
     low, value, high = (reference.held_as(value + side * error, dtype) for side in (-1, 0, 1))
     return value, np.where(error > 0, np.maximum(high - value, value - low), 0)

@@ -93,7 +93,12 @@ def dirty_memory(device):
 
 def _on_device(graph, device):
     """A copy of the graph's outputs, whose inputs have data."""
-    made = {x: leaf(Storage.of(array, device, graph.orders[x])) for x, array in graph.given.items()}
+    made = {}
+    for x, array in graph.given.items():
+        made[x] = leaf(
+            Storage.empty(device, x.shape, x.dtype, graph.orders[x] or tuple(range(x.rank)))
+        )
+        made[x].data.upload(array)
     for node in toposort(graph.outputs):
         if node not in made:
             made[node] = Node(node.op, [made[x] for x in node.inputs], node.shape, node.dtype)

@@ -75,8 +75,7 @@ def binary(g):
 def unary_of_special_values(g):
     x = g.fixed([*SPECIAL, 88.5, -87, 1e-4, 12345.678, 1e-38 * 2])
     huge = g.fixed([3e38, -3e38, 1e10])
-    others = [apply(name, huge) for name in UNARY + POSITIVE if name not in ("sin", "cos")]
-    return [apply(name, x) for name in UNARY + POSITIVE] + others
+    return [apply(name, each) for name in UNARY + POSITIVE for each in (x, huge)]
 
 
 @case(smooth=False)

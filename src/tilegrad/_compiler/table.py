@@ -122,6 +122,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Output: Rule(stored=True),
     # Products
     ops.MatMul: Rule(
+        select=choices.select_matmul,
         order=orders.row_major,
         kernels=kernels.contraction,
         operands=(0, 1),

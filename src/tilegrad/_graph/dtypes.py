@@ -15,8 +15,10 @@ class DType(Enum):
     uint8 = "uint8"
     int32 = "int32"
     int64 = "int64"
+    float16 = "float16"
     bfloat16 = "bfloat16"
     float32 = "float32"
+    float64 = "float64"
 
     __hash__ = object.__hash__  # An enum's own is slow, and each compiled call hashes these.
 
@@ -31,10 +33,12 @@ class DType(Enum):
 
     @property
     def is_floating_point(self) -> Any:
-        return self is DType.float32 or self is DType.bfloat16
+        return self in _FLOATS
 
 
-_ITEMSIZE = {"bool": 1, "uint8": 1, "int32": 4, "int64": 8, "bfloat16": 2, "float32": 4}
+_ITEMSIZE = {"bool": 1, "uint8": 1, "int32": 4, "int64": 8}
+_ITEMSIZE |= {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+_FLOATS = frozenset({DType.float16, DType.bfloat16, DType.float32, DType.float64})
 _RANK = {dtype: rank for rank, dtype in enumerate(DType)}
 _WIDENED = {
     "float64": DType.float32,
@@ -47,12 +51,13 @@ _WIDENED = {
 
 
 def promote(*dtypes: DType) -> DType:
-    return max(dtypes, key=_RANK.__getitem__)
+    widest = max(dtypes, key=_RANK.__getitem__)
+    return DType.float32 if widest is DType.bfloat16 and DType.float16 in dtypes else widest
 
 
 def accumulator(dtype: DType) -> DType:
     """The floats in which values of `dtype` are summed, and their functions worked out."""
-    return DType.float32
+    return dtype if dtype is DType.float64 else DType.float32
 
 
 def category(dtype: DType) -> int:
@@ -79,8 +84,8 @@ def to_numpy(dtype: DType) -> np.dtype[Any]:
 def from_numpy(dtype: np.dtype[Any]) -> DType:
     """The type that holds NumPy data of `dtype`. float64 becomes float32."""
     name = dtype.name
-    if name in _ITEMSIZE:
-        return DType(name)
     if name in _WIDENED:
         return _WIDENED[name]
+    if name in _ITEMSIZE:
+        return DType(name)
     raise TypeError(f"a tensor cannot hold {dtype} data; convert it to one of {list(_ITEMSIZE)}")

@@ -189,7 +189,7 @@ def number(value: float, dtype: DType) -> Constant:
 
 
 def constant(value: float, shape: Sequence[int] = (), dtype: DType = DType.float32) -> Node:
-    """`value` everywhere. A bfloat16 constant keeps float32's digits until it is stored."""
+    """`value` everywhere. A 16-bit float keeps float32's digits until it is stored."""
     return Node(number(value, dtype), (), shape, dtype)
 
 

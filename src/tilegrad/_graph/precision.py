@@ -25,7 +25,9 @@ class Precision:
 
 FLOAT32 = Precision("float32", DType.float32, 24)
 BFLOAT16 = Precision("bfloat16", DType.bfloat16, 8)
-PRECISIONS = {each.name: each for each in (FLOAT32, BFLOAT16)}
+FLOAT16 = Precision("float16", DType.float16, 11)
+FLOAT64 = Precision("float64", DType.float64, 53, DType.float64)
+PRECISIONS = {each.name: each for each in (FLOAT32, BFLOAT16, FLOAT16, FLOAT64)}
 
 
 def for_operands(asked: Precision, what: str, *types: DType) -> Precision:

@@ -26,7 +26,7 @@ def compute(node: Node, inputs: Sequence[Array]) -> Any:
         result = node.op.reference(node, *inputs)
         if isinstance(node.op, MultiOutput):
             return result
-        if isinstance(node.op, Constant):  # It keeps its digits, even if it is bfloat16.
+        if isinstance(node.op, Constant):  # It keeps its digits, even in a 16-bit type.
             return result.astype(_numpy_type(node.dtype))
         result = held_as(result, node.dtype)
     assert result.shape == node.shape, f"{node} came out with shape {result.shape}"

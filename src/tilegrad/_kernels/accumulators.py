@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
 from tilegrad import _lang as tl
-from tilegrad._graph import ops
+from tilegrad._graph import dtypes, ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node
 from tilegrad._lang import maths
@@ -15,7 +15,7 @@ State = Sequence[tl.Value]
 
 class Accumulator(ABC):
     def __init__(self, dtype: DType) -> None:
-        self.dtype = DType.float32 if dtype.is_floating_point else dtype
+        self.dtype = dtypes.accumulator(dtype) if dtype.is_floating_point else dtype
 
     @abstractmethod
     def fields(self) -> list[tuple[DType, float]]:
@@ -44,8 +44,8 @@ class Sum(Accumulator):
 
 class Max(Accumulator):
     def fields(self) -> list[tuple[DType, float]]:
-        lowest = {DType.float32: -math.inf, DType.int32: -(2**31), DType.int64: -(2**63)}
-        return [(self.dtype, lowest.get(self.dtype, 0))]
+        lowest = {DType.int32: -(2**31), DType.int64: -(2**63)}.get(self.dtype, 0)
+        return [(self.dtype, -math.inf if self.dtype.is_floating_point else lowest)]
 
     def merge(self, a: State, b: State) -> State:
         return [maths.maximum(a[0], b[0])]
@@ -63,7 +63,7 @@ class ArgMax(Max):
     def _beats(self, b: tl.Value, a: tl.Value) -> tl.Value:
         if a.type is tl.Type.BOOL:
             return b & ~a
-        return ~(b <= a) & a.equals(a) if a.type is tl.Type.F32 else b > a
+        return ~(b <= a) & a.equals(a) if a.type.is_float else b > a
 
     def merge(self, a: State, b: State) -> State:
         wins = self._beats(b[0], a[0])
@@ -80,10 +80,10 @@ class Moments(Accumulator):
     """
 
     def fields(self) -> list[tuple[DType, float]]:
-        return [(DType.float32, 0)] * 3
+        return [(self.dtype, 0)] * 3
 
     def start(self, term: tl.Value, position: tl.Index) -> State:
-        return [tl.literal(1, tl.Type.F32), term, term - term]
+        return [tl.literal(1, term.type), term, term - term]
 
     def add(self, state: State, term: tl.Value, position: tl.Index) -> State:
         count, gap = state[0][0] + 1, term - state[1]

@@ -33,6 +33,7 @@ class Machine:
     balance: float = 16
     fast_local_memory: bool = True
     has_fma: bool = True
+    has_float64: bool = True
     in_order: bool = False
     saves_registers: bool = False
     emulated: bool = False

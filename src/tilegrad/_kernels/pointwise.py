@@ -48,6 +48,8 @@ def narrowed(value: tl.Value, dtype: DType) -> tl.Value:
     value = value.to(tl.REGISTER[dtype])
     if dtype is DType.bfloat16:
         return tl.round_to_bfloat16(value)
+    if dtype is DType.float16:
+        return tl.round_to_float16(value)
     return value & 255 if dtype is DType.uint8 else value
 
 
@@ -269,7 +271,7 @@ class Evaluator:
             (node.shape[0], values.shape[0]),
             lambda place: tl.where(guard, self.at(table, (place,), guard), 0),
             lambda position: self.at(values, (position, column)),
-            column.lanes,
+            tl.zeros(column.lanes, "total", tl.REGISTER[node.dtype]),
         )
 
     def _reduce(

@@ -36,12 +36,14 @@ def sum_row(
     shape: tuple[int, int],
     entry: Callable[[tl.Index], tl.Value],
     term: Callable[[tl.Index], tl.Value],
-    lanes: int,
+    total: tl.Variable,
 ) -> tl.Value:
-    """`shape` is (rows, count). `entry` reads the sorted table, and `term` a row of the values."""
+    """`shape` is (rows, count). `entry` reads the sorted table, and `term` a row of the values.
+
+    The terms are added to `total`.
+    """
     rows, count = shape
     start, stop = (tl.symbol(entry(row + each), count + 1) for each in range(2))
-    total = tl.zeros(lanes, "total")
     with tl.loop("term", stop, start=start, unroll=2) as place:
         total.set(total.get() + term(tl.symbol(entry(place + rows + 1), count)))
     return total.get()

@@ -13,6 +13,7 @@ from tilegrad._lang.control import (
     thread_index,
     when,
 )
+from tilegrad._lang.float16 import round_to_float16
 from tilegrad._lang.index import ZERO, Index, Integer, as_index, dot, lane, symbol, unravel
 from tilegrad._lang.ir import REGISTER, Buffer, Kernel, Type
 from tilegrad._lang.memory import assembly, load, local, prefetch, reusing_local_memory, store
@@ -71,6 +72,7 @@ __all__ = [
     "rebound",
     "reusing_local_memory",
     "round_to_bfloat16",
+    "round_to_float16",
     "shuffle",
     "store",
     "symbol",

@@ -40,6 +40,7 @@ _TYPES = {
     Type.U32: "uint",
     Type.I64: "int64",
     Type.F32: "float",
+    Type.F64: "double",
     Type.INDEX: "int",
 }
 ELEMENTS = {
@@ -47,8 +48,10 @@ ELEMENTS = {
     DType.uint8: "uchar",
     DType.int32: "int",
     DType.int64: "int64",
+    DType.float16: "ushort",
     DType.bfloat16: "ushort",
     DType.float32: "float",
+    DType.float64: "double",
 }
 
 
@@ -166,6 +169,8 @@ class CPrinter(ABC):
         op, kind = statement.op, _TYPES[statement.result.type]
         if op == "convert":
             return f"({kind}){{0}}"
+        if op == "library":
+            return f"{statement.detail}({', '.join(['{0}', '{1}'][: len(statement.operands)])})"
         if op == "reinterpret":
             return f"as_{kind}({{0}})"
         return _TEMPLATES.get(op) or f"{{0}} {_INFIX[op]} {{1}}"
@@ -216,7 +221,9 @@ class CPrinter(ABC):
 def _unpack(word: str, dtype: DType, count: int) -> list[str]:
     if dtype is DType.bfloat16:
         return [f"as_float((uint){word} << 16)", f"as_float({word} & 0xffff0000u)"][:count]
-    return [word] if count == 1 else [f"({word} >> {8 * n} & 255)" for n in range(count)]
+    bits = 8 * dtype.itemsize
+    parts = (f"({word} >> {bits * n} & {2**bits - 1})" for n in range(count))
+    return [word] if count == 1 else list(parts)
 
 
 def _pack(lanes: Sequence[str], dtype: DType) -> str:
@@ -224,7 +231,8 @@ def _pack(lanes: Sequence[str], dtype: DType) -> str:
         return f"pack_bfloat16({lanes[0]}, {lanes[1] if len(lanes) > 1 else '0.0f'})"
     if len(lanes) == 1:
         return lanes[0]
-    return " | ".join(f"(uint)(uchar){lane} << {8 * n}" for n, lane in enumerate(lanes))
+    element, bits = ELEMENTS[dtype], 8 * dtype.itemsize
+    return " | ".join(f"(uint)({element}){lane} << {bits * n}" for n, lane in enumerate(lanes))
 
 
 def _literal(register: Register) -> str:
@@ -235,6 +243,9 @@ def _literal(register: Register) -> str:
         if not np.isfinite(single):
             return f"as_float({int(single.view(np.uint32)):#x}u)"
         text = f"{single!s}f"
+    elif register.type is Type.F64:
+        special = Register(Type.F32, constant=number)
+        text = repr(number) if math.isfinite(number) else f"(double){_literal(special)}"
     elif register.type is Type.U32:
         text = f"{number % 2**32}u"
     elif register.type is Type.I64:

@@ -20,9 +20,14 @@ class Type(Enum):
     U32 = "u32"
     I64 = "i64"
     F32 = "f32"
+    F64 = "f64"
     INDEX = "index"
 
     __hash__ = object.__hash__  # An enum's own runs in Python, and these are hashed all the time.
+
+    @property
+    def is_float(self) -> bool:
+        return self is Type.F32 or self is Type.F64
 
 
 REGISTER = {
@@ -30,8 +35,10 @@ REGISTER = {
     DType.uint8: Type.I32,
     DType.int32: Type.I32,
     DType.int64: Type.I64,
+    DType.float16: Type.F32,
     DType.bfloat16: Type.F32,
     DType.float32: Type.F32,
+    DType.float64: Type.F64,
 }
 """Narrow elements widen as they are loaded, and narrow again as they are stored."""
 

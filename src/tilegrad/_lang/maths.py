@@ -1,15 +1,28 @@
 """Elementary functions of float32 from plain arithmetic: the same on every device.
 
 Each reduces its argument to a short interval and sums a series there, to a few units in the last
-place. Results below 2^-126 may become zero.
+place. Results below 2^-126 may become zero. float64 need not be fast, and takes the device's library.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from tilegrad._lang.control import when
 from tilegrad._lang.ir import Type
-from tilegrad._lang.values import Operand, Value, compute, fma, literal, where
+from tilegrad._lang.values import (
+    Operand,
+    Value,
+    Variable,
+    compute,
+    fma,
+    literal,
+    memoize,
+    pack,
+    where,
+)
 
+Function = Callable[..., Value]
 _LN2_HEAD = 22713 / 32768  # So few bits that its products with exponents are exact.
 _LN2_TAIL = math.log(2) - _LN2_HEAD
 
@@ -24,12 +37,28 @@ def _rough_quotient(a: Operand, b: Operand) -> Value:
     return compute("div", a, b, detail="rough")
 
 
+def _or_library(name: str) -> Callable[[Function], Function]:
+    """For float64, C's function `name` takes the place of the one decorated."""
+
+    def decorate(series: Function) -> Function:
+        @functools.wraps(series)
+        def either(*operands: Value) -> Value:
+            if operands[0].type is not Type.F64:
+                return series(*operands)
+            lanes = range(max(each.lanes for each in operands))
+            return pack([compute("library", *(x[n] for x in operands), detail=name) for n in lanes])
+
+        return either
+
+    return decorate
+
+
 def absolute(x: Value) -> Value:
-    return compute("abs", x) if x.type is Type.F32 else where(x < 0, -x, x)
+    return compute("abs", x) if x.type.is_float else where(x < 0, -x, x)
 
 
 def floor(x: Value) -> Value:
-    return compute("floor", x) if x.type is Type.F32 else x
+    return compute("floor", x) if x.type.is_float else x
 
 
 def sqrt(x: Value) -> Value:
@@ -44,11 +73,13 @@ def maximum(a: Value, b: Operand) -> Value:
     """NaN wins, as in PyTorch."""
     if a.type is Type.F32:
         return compute("maximum", a, b)
+    if a.type is Type.F64:
+        return where((a > b) | is_nan(a), a, b)
     return a | b if a.type is Type.BOOL else where(a > b, a, b)
 
 
 def minimum(a: Value, b: Operand) -> Value:
-    if a.type is Type.F32:
+    if a.type.is_float:
         return -maximum(-a, -b)
     return a & b if a.type is Type.BOOL else where(a < b, a, b)
 
@@ -59,7 +90,7 @@ def clamp(x: Value, low: float, high: float) -> Value:
 
 def floor_divide(a: Value, b: Value) -> Value:
     """Integers give 0 where the hardware would trap: for a divisor of zero."""
-    if a.type is Type.F32:
+    if a.type.is_float:
         quotient = floor(a / b)
         left = where(quotient.equals(0), a, _exact_fma(-quotient, b, a))
         result = where(left * b < 0, quotient - 1, quotient)  # Rounding may have lifted a / b.
@@ -92,6 +123,7 @@ def _exp_from_parts(twos: Value, rest: Value) -> Value:
     return (_expm1_near_zero(rest) + 1) * _power_of_two(half) * _power_of_two(whole - half)
 
 
+@_or_library("exp")
 def exp(x: Value) -> Value:
     bounded = where(x > -104, where(x < 89, x, 89), -104)
     twos = floor(fma(bounded, 1 / math.log(2), 0.5))
@@ -99,6 +131,7 @@ def exp(x: Value) -> Value:
     return where(is_nan(x), x, _exp_from_parts(twos, rest))
 
 
+@_or_library("expm1")
 def expm1(x: Value) -> Value:
     return where(absolute(x) < 0.35, _expm1_near_zero(x), exp(x) - 1)
 
@@ -113,6 +146,7 @@ def _log_in_parts(x: Value) -> tuple[Value, Value]:
     return exponent.to(Type.F32), series
 
 
+@_or_library("log")
 def log(x: Value) -> Value:
     twos, series = _log_in_parts(x)
     result = fma(twos, _LN2_HEAD, fma(twos, _LN2_TAIL, series))
@@ -120,6 +154,7 @@ def log(x: Value) -> Value:
     return where((x > 0) & (x < math.inf), result, special)
 
 
+@_or_library("log1p")
 def log1p(x: Value) -> Value:
     rounded = x + 1
     corrected = log(rounded) * (x / (rounded - 1))
@@ -130,11 +165,13 @@ def sigmoid(x: Value) -> Value:
     return 1 / (exp(-x) + 1)
 
 
+@_or_library("tanh")
 def tanh(x: Value) -> Value:
     growth = expm1(clamp(x, -10, 10) * 2)
     return growth / (growth + 2)
 
 
+@_or_library("erf")
 def erf(x: Value) -> Value:
     """Its series below 1, and beyond it formula 7.1.26 of Abramowitz and Stegun."""
     terms = [
@@ -147,26 +184,69 @@ def erf(x: Value) -> Value:
     return where(size < 1, x * _polynomial(x * x, terms), where(x < 0, -far, far))
 
 
-def _sine(x: Value, quarter_turns: int) -> Value:
-    """sin(x + quarter_turns * pi / 2). Beyond |x| = 2^22 floats are too coarse, and it is NaN."""
-    quarters = floor(fma(x, 2 / math.pi, 0.5))
+_TWO_OVER_PI = 0xA2F9836E_4E441529_FC2757D1_F534DDC0_DB629599_3C439041_FE5163AB >> 26
+"""2 / pi, with 198 binary places: 94 more than the largest float32 has zeros."""
+
+
+def _quarters_of_large(x: Value) -> tuple[Value, Value]:
+    """(n mod 4, x - n pi / 2) for |x| >= 2^22, by Payne and Hanek's method.
+
+    x is a whole mantissa times a power of two. Only 96 bits of 2 / pi matter to their product:
+    earlier ones add whole turns, and later ones too little.
+    """
+    bits = x.bits_as(Type.U32)
+    mantissa, shift = (bits & 0x7FFFFF) | 0x800000, 254 - ((bits >> 23) & 255)
+    first, within = (shift >> 5) & 3, shift & 31
+
+    def word(number: int) -> Value:
+        found = literal(_TWO_OVER_PI >> 32 * number & 0xFFFFFFFF, Type.U32)
+        for skipped in 1, 2, 3:
+            later = _TWO_OVER_PI >> 32 * (number + skipped) & 0xFFFFFFFF
+            found = where(first.equals(skipped), later, found)
+        return found
+
+    low, middle, high = ((word(n) >> within) | (word(n + 1) << 31 - within << 1) for n in range(3))
+    wide = mantissa.to(Type.I64)
+    places = wide * middle.to(Type.I64) + ((wide * low.to(Type.I64)) >> 32)
+    top = mantissa * high + (places >> 32).to(Type.U32)
+    quarters = (top + (1 << 29)) >> 30
+    fraction = (top - (quarters << 30)).to(Type.I32).to(Type.I64) * 2**32 + (places & 0xFFFFFFFF)
+    rest = fma(x, 0, fraction.to(Type.F32) * (math.pi * 2**-63))  # Infinity gives NaN.
+    return where(x < 0, 4 - quarters, quarters).to(Type.I32), where(x < 0, -rest, rest)
+
+
+def _quarters(x: Value) -> tuple[Value, Value]:
+    """(n, x - n pi / 2), for the nearest whole n."""
+    large = absolute(x) > 2**22
+    whole = floor(fma(where(large | is_nan(x), 0, x), 2 / math.pi, 0.5))
     rest, remaining = x, math.pi / 2
     for bits in 23, 46:
         part = round(remaining * 2**bits) / 2**bits
-        rest, remaining = _exact_fma(quarters, -part, rest), remaining - part
+        rest, remaining = _exact_fma(whole, -part, rest), remaining - part
+    found = Variable(whole.to(Type.I32), "quarters"), Variable(rest, "rest")
+    with when(functools.reduce(Value.__or__, (large[n] for n in range(x.lanes)))):
+        for variable, value in zip(found, _quarters_of_large(x), strict=True):
+            variable.set(where(large, value, variable.get()))
+    return found[0].get(), found[1].get()
+
+
+def _sine(x: Value, quarter_turns: int) -> Value:
+    """sin(x + quarter_turns * pi / 2)"""
+    quarters, rest = memoize(("quarters", x), lambda: _quarters(x))
     square = rest * rest
     odd = rest * _polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in range(6)])
     even = _polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in range(6)])
-    usable = absolute(x) <= 2**22
-    quadrant = where(usable, quarters, 0).to(Type.I32) + quarter_turns
+    quadrant = quarters + quarter_turns
     result = where((quadrant & 1).equals(0), odd, even)
-    return where(usable, where((quadrant & 2).equals(0), result, -result), math.nan)
+    return where((quadrant & 2).equals(0), result, -result)
 
 
+@_or_library("sin")
 def sin(x: Value) -> Value:
     return _sine(x, 0)
 
 
+@_or_library("cos")
 def cos(x: Value) -> Value:
     return _sine(x, 1)
 
@@ -180,6 +260,7 @@ def _positive_power(base: Value, exponent: Value) -> Value:
     return where(in_range, _exp_from_parts(whole, rest), exp(rough))
 
 
+@_or_library("pow")
 def power(base: Value, exponent: Value) -> Value:
     trivial = exponent.equals(0) | absolute(base).equals(1)
     size = where(trivial, 1, _positive_power(absolute(base), exponent))

@@ -100,7 +100,7 @@ class Value(ir.Register):
             return self
         if kind is Type.BOOL:
             return self.differs(0)
-        if self.constant is not None and self.type is not Type.F32 and kind is not Type.U32:
+        if self.constant is not None and not self.type.is_float and kind is not Type.U32:
             return literal(self.constant, kind)
         return _pure("convert", kind, self.lanes, (self,))
 
@@ -115,7 +115,7 @@ class Value(ir.Register):
 def literal(number: Operand, kind: Type) -> Value:
     if isinstance(number, Value):
         return number
-    number = float(number) if kind is Type.F32 else int(number)
+    number = float(number) if kind.is_float else int(number)
     literals = building.get().literals
     key = kind, repr(number)
     if key not in literals:
@@ -152,7 +152,7 @@ def compute(op: str, *given: Operand, detail: Any = None) -> Value:
             for fixed, other in (a, b), (b, a):
                 if fixed.constant is not None:
                     return other if bool(fixed.constant) == (op == "and") else fixed
-        if kind is not Type.F32 and op in _NEUTRAL and b.constant == _NEUTRAL[op]:
+        if not kind.is_float and op in _NEUTRAL and b.constant == _NEUTRAL[op]:
             return a
     lanes = max(each.lanes for each in operands)
     spread = tuple(each.spread(lanes) for each in operands)
@@ -229,5 +229,5 @@ class Variable:
         emit(ir.Assign(self.register, value.spread(self.register.lanes), declares=False))
 
 
-def zeros(lanes: int, name: str) -> Variable:
-    return Variable(literal(0, Type.F32).spread(lanes), name)
+def zeros(lanes: int, name: str, kind: Type = Type.F32) -> Variable:
+    return Variable(literal(0, kind).spread(lanes), name)

@@ -3,6 +3,7 @@
 import itertools
 import math
 import struct
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,14 +18,17 @@ _TYPES = {
     Type.I64: "i64",
     Type.INDEX: "i64",
     Type.F32: "float",
+    Type.F64: "double",
 }
 _ELEMENTS = {
     DType.bool: "i8",
     DType.uint8: "i8",
+    DType.float16: "i16",
     DType.bfloat16: "i16",
     DType.int32: "i32",
     DType.int64: "i64",
     DType.float32: "float",
+    DType.float64: "double",
 }
 _ON_FLOATS = {
     **{"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"},
@@ -46,6 +50,15 @@ def _type(register: Register) -> str:
     return _vector(_TYPES[register.type], register.lanes)
 
 
+def _listed(operands: Sequence[Register]) -> str:
+    return ", ".join(map(_type, operands))
+
+
+def _suffix(register: Register) -> str:
+    """Of an intrinsic's name, for floats of this type."""
+    return register.type.value if register.lanes == 1 else f"v{register.lanes}{register.type.value}"
+
+
 def _repeated(element: str, number: int, lanes: int) -> str:
     return str(number) if lanes == 1 else f"splat ({element} {number})"
 
@@ -54,6 +67,8 @@ def _literal(register: Register) -> str:
     if register.type is Type.F32:
         with np.errstate(over="ignore"):
             return "0x" + struct.pack(">d", float(np.float32(register.constant))).hex()
+    if register.type is Type.F64:
+        return "0x" + struct.pack(">d", register.constant).hex()
     half = 1 << int(_TYPES[register.type][1:]) - 1
     return str((register.constant + half) % (2 * half) - half)
 
@@ -200,7 +215,7 @@ class LlvmPrinter:
             return value
         words = _vector("i32", lanes)
         value = self.emit(f"zext {stored} {value} to {words}")
-        if dtype is DType.uint8:
+        if dtype is not DType.bfloat16:
             return value
         value = self.emit(f"shl {words} {value}, {_repeated('i32', 16, lanes)}")
         return self.emit(f"bitcast {words} {value} to {_type(load.result)}")
@@ -212,7 +227,7 @@ class LlvmPrinter:
             value = self.emit(
                 f"trunc {_vector('i32', lanes)} {self.upper_half(store.value)} to {stored}"
             )
-        elif dtype.itemsize == 1:
+        elif dtype.itemsize < 4:
             change = "zext" if dtype is DType.bool else "trunc"
             value = self.emit(f"{change} {self.typed(store.value)} to {stored}")
         address = self.address(store.buffer, store.offset)
@@ -244,8 +259,8 @@ class LlvmPrinter:
         if op in ("splat", "pack", "shuffle"):
             return self.move_lanes(statement)
         if op in _INTRINSICS:
-            name = f"@llvm.{_INTRINSICS[op]}.{f'v{result.lanes}' * (result.lanes > 1)}f32"
-            self.declarations.add(f"declare {kind} {name}({', '.join([kind] * len(operands))})")
+            name = f"@llvm.{_INTRINSICS[op]}.{_suffix(result)}"
+            self.declarations.add(f"declare {kind} {name}({_listed(operands)})")
             return self.emit(f"call {kind} {name}({', '.join(map(self.typed, operands))})")
         match op:
             case "read":
@@ -256,10 +271,14 @@ class LlvmPrinter:
                 return self.emit(f"bitcast {self.typed(first)} to {kind}")
             case "convert":
                 return self.convert(first, result)
-            case "neg" if result.type is Type.F32:
+            case "neg" if result.type.is_float:
                 return self.emit(f"fneg {self.typed(first)}")
             case "neg":
                 return self.emit(f"sub {kind} zeroinitializer, {self.plain(first)}")
+            case "library":
+                self.declarations.add(f"declare {kind} @{statement.detail}({_listed(operands)})")
+                arguments = ", ".join(map(self.typed, operands))
+                return self.emit(f"call {kind} @{statement.detail}({arguments})")
             case "maximum":
                 return self.maximum(*operands)
             case "dot_pairs":
@@ -270,7 +289,7 @@ class LlvmPrinter:
                 words, shift = _vector("i32", result.lanes), _repeated("i32", 16, result.lanes)
                 bits = self.emit(f"shl {words} {self.upper_half(first)}, {shift}")
                 return self.emit(f"bitcast {words} {bits} to {kind}")
-        instruction = (_ON_FLOATS if first.type is Type.F32 else _ON_INTEGERS)[op]
+        instruction = (_ON_FLOATS if first.type.is_float else _ON_INTEGERS)[op]
         if op == "shr" and first.type is Type.U32:
             instruction = "lshr"
         if op in ("quotient", "remainder"):  # Indices fit in 32 bits, where division is cheaper.
@@ -306,10 +325,13 @@ class LlvmPrinter:
         signed = x.type not in (Type.BOOL, Type.U32)
         if old == new:
             return self.plain(x)
-        if old == "float":
+        if x.type.is_float and result.type.is_float:
+            change = "fpext" if result.type is Type.F64 else "fptrunc"
+            return self.emit(f"{change} {self.typed(x)} to {_type(result)}")
+        if x.type.is_float:
             whole = self.emit(f"fptosi {self.typed(x)} to {_type(result)}")
             return self.emit(f"freeze {_type(result)} {whole}")
-        if new == "float":
+        if result.type.is_float:
             change = "sitofp" if signed else "uitofp"
         else:
             change = "trunc" if int(new[1:]) < int(old[1:]) else "sext" if signed else "zext"

@@ -60,6 +60,7 @@ def machine_of(device: Any) -> Machine:
         emulated=not is_gpu(device),
         fast_local_memory=device.local_mem_type == _DEDICATED or not is_gpu(device),
         has_fma=_has_fma(device),
+        has_float64="cl_khr_fp64" in device.extensions,
         in_order=True,
         saves_registers=True,
         units=max(1, device.max_compute_units // family.units_per_core),

@@ -1,11 +1,13 @@
 """The OpenCL C dialect."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from tilegrad._backends.interface import Places
 from tilegrad._lang.c_printer import ELEMENTS, CPrinter
 from tilegrad._lang.ir import Buffer, Compute, Kernel, Type
 
+_DOUBLES = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n"
 _HARDWARE_FMA = """\
 float exact_fma(float a, float b, float c) { return fma(a, b, c); }
 """
@@ -69,6 +71,11 @@ uint pack_bfloat16(float low, float high) { return to_bfloat16(low) | to_bfloat1
         self.has_fma = has_fma
         self.slots, self.in_slices = by_slot(kernel, places), in_slices
 
+    def source(self) -> str:
+        """A device without doubles refuses even the pragma, so only their users get it."""
+        text = super().source()
+        return _DOUBLES + text if re.search(r"\bdouble\b", text) else text
+
     def opening(self) -> Iterator[str]:
         kernel = self.kernel
         yield (_HARDWARE_FMA if self.has_fma else _DEKKER_FMA) + _REFINED
@@ -91,6 +98,8 @@ uint pack_bfloat16(float low, float high) { return to_bfloat16(low) | to_bfloat1
                 yield f"  {pointer} {name} = ({pointer})(scratch + {buffer.local_at // 16});"
 
     def template(self, statement: Compute) -> str:
+        if statement.result.type is Type.F64:
+            return super().template(statement)
         match statement.op, statement.detail:
             case "fma", "exact":
                 return "exact_fma({0}, {1}, {2})"

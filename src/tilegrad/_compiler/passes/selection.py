@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+from tilegrad._backends.interface import DeviceError
 from tilegrad._compiler.rebuild import Graph, Rebuilder
 from tilegrad._compiler.rules.choices import Options
 from tilegrad._compiler.table import rule_for
 from tilegrad._graph import ops
+from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, constant
 
 
@@ -13,6 +15,8 @@ def select_kernels(graph: Graph, options: Options) -> Graph:
     """Afterwards only an output can be empty, and every whole operation left has a kernel."""
 
     def rewrite(node: Node) -> Node | Sequence[Node]:
+        if node.dtype is DType.float64 and not options.target.machine.has_float64:
+            raise DeviceError("this device has no float64; convert with .float(), or use the cpu")
         if isinstance(node.op, ops.Constant) or (node.size and all(x.size for x in node.inputs)):
             return rule_for(node).select(node, options)
         if isinstance(node.op, ops.Composite):

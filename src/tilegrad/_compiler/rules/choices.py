@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilegrad._backends.interface import Target
+from tilegrad._compiler.rules.float64 import matmul_as_sums
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node
+from tilegrad._graph.precision import FLOAT64
 from tilegrad._kernels.scatter import SortByRow, SumRows
 
 MOST_READS = 32
@@ -26,6 +28,11 @@ def keep(node: Node, _: object) -> Node:
 def decompose(node: Node, _: Options) -> Node | Sequence[Node]:
     assert isinstance(node.op, ops.Composite)
     return node.op.decompose(node)
+
+
+def select_matmul(node: Node, _: Options) -> Node:
+    assert isinstance(node.op, ops.MatMul)
+    return matmul_as_sums(node) if node.op.precision is FLOAT64 else node
 
 
 def concat_in_stages(node: Node, _: Options) -> Node:

@@ -4,11 +4,12 @@ import math
 from dataclasses import replace
 
 from tilegrad._compiler.rules.choices import Options
+from tilegrad._compiler.rules.float64 import convolution_as_matmul
 from tilegrad._compiler.rules.winograd import choose_tile, winograd
 from tilegrad._graph import ops
 from tilegrad._graph.node import Node, cast, reshape, widen
 from tilegrad._graph.ops import Pair
-from tilegrad._graph.precision import PRECISIONS
+from tilegrad._graph.precision import FLOAT64, PRECISIONS
 from tilegrad._kernels.machine import Machine, ceil_div, round_up
 from tilegrad._kernels.matmul.problem import overhang
 from tilegrad._kernels.sparse.gpu_searched import TEAM, pieces_for
@@ -19,6 +20,8 @@ def select_convolution(node: Node, options: Options) -> Node:
     """A pass that is left as it is becomes a product over windows."""
     op, machine = node.op, options.target.machine
     assert isinstance(op, ops.ConvPass)
+    if op.precision is FLOAT64:
+        return convolution_as_matmul(node, op)
     weights = node.shape if isinstance(op, ops.ConvWeightGrad) else node.inputs[1].shape
     window = op.window
     if op.groups > 1 and weights[:2] == (op.groups, 1):

@@ -26,6 +26,8 @@ def _longest_first(lengths: Node) -> Node:
 def select_scan(node: Node, options: Options) -> Node:
     op, machine = node.op, options.target.machine
     assert isinstance(op, ops.Scan)
+    if node.dtype is not DType.float32:
+        raise TypeError(f"recurrent layers take float32, not {node.dtype}; convert with .float()")
     *operands, starts, lengths = node.inputs
     depth, gates, hidden = operands[0].shape
     ragged = not isinstance(lengths.op, ops.Constant)
