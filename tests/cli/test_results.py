@@ -46,6 +46,7 @@ def test_train_shows_that_a_rare_class_is_never_found(command):
     assert [x["recall"] for x in found["classes"]] == [0, 1]
 
 
+@pytest.mark.slow
 def test_the_baseline_of_values_is_the_training_mean(command):
     write_table("t.csv", [10, 20, 30, 40])
     write_table("v.csv", [22, 29])
@@ -77,6 +78,7 @@ def test_eval_on_the_training_file_scores_its_held_out_rows(command, labels):
 
 
 @pytest.mark.parametrize("most_kept", [0, 1 << 20], ids=["streamed", "in memory"])
+@pytest.mark.slow
 def test_eval_on_the_training_folder_scores_its_held_out_pictures(command, most_kept, monkeypatch):
     monkeypatch.setattr(stream, "MOST_BYTES_KEPT", most_kept)
     trained = command("train", *QUICK, "--json").json
@@ -84,6 +86,7 @@ def test_eval_on_the_training_folder_scores_its_held_out_pictures(command, most_
     assert (scored["samples"], scored["loss"]) == (3, pytest.approx(trained["loss"], abs=1e-6))
 
 
+@pytest.mark.slow
 def test_eval_warns_of_other_data_that_holds_the_training_rows(command):
     write_table("t.csv", "ab" * 10)
     write_table("v.csv", "ba" * 10)
@@ -130,6 +133,7 @@ def test_predict_writes_the_inputs_columns_and_every_probability(command):
     assert command(*predict, "--out", "nowhere/out.csv").refuses("create the folder nowhere")
 
 
+@pytest.mark.slow
 def test_predict_writes_values_and_pictures_too(command):
     assert command("predict", FORMAT_1, "data/red/0.png", "--out", "a.csv", *CPU).out == ""
     assert [row[:2] for row in read_csv("a.csv")] == [
@@ -143,6 +147,7 @@ def test_predict_writes_values_and_pictures_too(command):
     assert values == pytest.approx([126.5943, 129.1076], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_confusion_matrix_colours_and_numbers_agree():
     plots = pytest.importorskip("tilegrad._training.metrics.plots")
     labels, predictions = (

@@ -118,6 +118,7 @@ def test_a_run_stopped_again_and_again_ends_as_if_left_alone(
 
 
 @pytest.mark.parametrize("stops", [(7, 9), (18,)], ids=["soon after it", "at the end"])
+@pytest.mark.slow
 def test_the_best_epoch_outlasts_a_stop(command, before_step, stops):
     """The held-out labels are all wrong, so every epoch makes their loss worse."""
     with np.load("data.npz") as data:
@@ -229,6 +230,7 @@ def test_a_finished_run_is_not_resumed_with_other_code(command, monkeypatch):
     assert command("eval", "run", "--data", "data.npz", "--device", "cpu").status == 0
 
 
+@pytest.mark.slow
 def test_a_cfg_is_not_resumed_with_other_layers(command):
     assert command("train", *cfg_in_passes(), "--device", "cpu", "--out", "run").status == 0
     edit("net.cfg", "max_batches=14", "max_batches=16  # Longer.")
@@ -238,6 +240,7 @@ def test_a_cfg_is_not_resumed_with_other_layers(command):
 
 
 @pytest.mark.parametrize("most_kept", [0, 1 << 20], ids=["streamed", "in memory"])
+@pytest.mark.slow
 def test_a_run_is_not_resumed_with_other_pixels(command, most_kept, monkeypatch):
     monkeypatch.setattr(stream, "MOST_BYTES_KEPT", most_kept)
     shutil.copytree("data", "new")
@@ -251,6 +254,7 @@ def test_a_run_is_not_resumed_with_other_pixels(command, most_kept, monkeypatch)
 @pytest.mark.parametrize(
     "sizes", [[2, 1, *range(3, 21)], range(101, 121)], ids=["two swapped", "all shifted"]
 )
+@pytest.mark.slow
 def test_a_run_is_not_resumed_with_other_cells(command, sizes):
     def write(sizes, end):
         rows = [f"{size}.5,{'ab'[n % 2]}" for n, size in enumerate(sizes)]

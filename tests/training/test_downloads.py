@@ -77,11 +77,13 @@ def train_from(tilegrad, tmp_path, monkeypatch):
         ("a/b/c", ["OWNER/NAME"]),
     ],
 )
+@pytest.mark.slow
 def test_a_download_that_fails(train_from, name, words):
     assert train_from(name).refuses(*words)
     assert not list(Path().glob("runs/*"))
 
 
+@pytest.mark.slow
 def test_a_download_that_succeeds(train_from):
     assert train_from("owner/whole").json["accuracy"] == 1
 

@@ -65,6 +65,7 @@ def test_ones_own_run_needs_no_option_wherever_it_is_moved(command):
     ],
     ids=["source", "what is called", "where it imports from"],
 )
+@pytest.mark.slow
 def test_a_run_that_was_altered_is_not_trusted(command, file, old, new):
     path = Path("run", file)
     path.write_text(path.read_text().replace(old, new))
@@ -73,12 +74,14 @@ def test_a_run_that_was_altered_is_not_trusted(command, file, old, new):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="files have no numeric owner")
+@pytest.mark.slow
 def test_another_users_record_does_not_count(command, monkeypatch):
     assert trust.folder().stat().st_mode & 0o077 == 0
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     assert command(*PREDICT).refuses("--trust-code")
 
 
+@pytest.mark.slow
 def test_training_goes_on_if_the_record_cannot_be_written(command):
     shutil.rmtree("state")
     Path("state").touch()
