@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 
 from tilegrad import distributed
+from tilegrad._backends.interface import DeviceError
+from tilegrad._runtime.ranks import world
 
 pytest.importorskip("mpi4py")
 MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec"
@@ -125,11 +127,33 @@ print("carried on")
     assert ending == "killed" or "rank 1 has stopped" in done.stderr
 
 
-def test_without_mpi4py_the_error_names_the_extra():
-    script = "import sys, tilegrad; sys.modules['mpi4py'] = None; tilegrad.distributed.barrier()"
-    environment = {**os.environ, "PMI_SIZE": "2"}
-    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
-    assert b"pip install 'tilegrad[mpi]'" in done.stderr
+PMIX = {"PMIX_RANK": "0", "PMIX_NAMESPACE": "job"}
+
+
+@pytest.mark.parametrize(
+    ("environment", "several"),
+    [
+        ({"PMI_SIZE": "2"}, True),
+        ({"OMPI_COMM_WORLD_SIZE": "2"} | PMIX, True),
+        ({"SLURM_STEP_NUM_TASKS": "2"} | PMIX, True),
+        (PMIX | {"PMIX_RANK": "1"}, True),
+        ({"PMIX_RANK": "0"}, False),
+        ({"PMIX_RANK": "3"}, False),
+        (PMIX, False),
+        ({"SLURM_STEP_NUM_TASKS": "1"} | PMIX, False),
+        ({"OMPI_COMM_WORLD_SIZE": "1"} | PMIX, False),
+        ({"SLURM_STEP_NUM_TASKS": "2"}, False),
+    ],
+    ids=str,
+)
+def test_only_several_ranks_need_mpi4py(environment, several, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    monkeypatch.setattr(os, "environ", environment)
+    if several:
+        with pytest.raises(DeviceError, match="pip install mpi4py"):
+            world.__wrapped__()
+    else:
+        assert world.__wrapped__() is None
 
 
 def test_without_mpiexec_there_is_one_rank():

@@ -1,5 +1,6 @@
 """What an installed copy gets."""
 
+import re
 import zipfile
 from pathlib import Path
 
@@ -15,3 +16,11 @@ def test_the_wheel_has_every_file_of_the_package(tmp_path, monkeypatch):
     files = [path for path in (ROOT / "src").rglob("*") if path.is_file() and path.suffix != ".pyc"]
     assert {path.relative_to(ROOT / "src").as_posix() for path in files} <= shipped
     assert {".ll", ".gz", ".typed"} <= {path.suffix for path in files}
+
+
+def test_no_advice_installs_tilegrad_by_name():
+    """It is not on PyPI, so the name could fetch a stranger's package."""
+    files = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("src/**/*.py")]
+    files += [*ROOT.glob("examples/*.py"), *ROOT.glob("benchmarks/*.py")]
+    by_name = re.compile(r"(pip install( -\S+)* \W?tilegrad|tilegrad\[)(?!.* @ )")
+    assert [path.name for path in files if by_name.search(path.read_text("utf-8"))] == []

@@ -25,6 +25,7 @@ def extra(module: str, name: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        package = module.partition(".")[0]
         raise InputError(
-            f'{purpose} needs {module.partition(".")[0]}; run: pip install "tilegrad[{name}]"'
+            f"{purpose} needs {package}, of the {name!r} extra; run: pip install {package}"
         ) from error

@@ -42,7 +42,7 @@ def get_device(device: str = "auto") -> str:
     """This rank's own device of that kind. The ranks of a machine take its GPUs in turn."""
     if (ranks := world()) is None or ":" in device:
         return named(device).name
-    names = list(registry.describe(registry.kind_of(device)))
+    names = registry.alike(device)
     return named(names[ranks.local_rank % len(names)]).name
 
 

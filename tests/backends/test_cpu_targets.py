@@ -1,6 +1,7 @@
 """Code for each instruction set is generated anywhere, and each set of tiles runs on the host."""
 
 import re
+from dataclasses import replace
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -59,6 +60,19 @@ def test_a_training_step_compiles_to_vector_instructions(name, monkeypatch):
         )
         assert len(re.findall(MULTIPLY_ADD[name], assembly)) >= 8, launch.name
         assert name == "avx512" or "%zmm" not in assembly
+
+
+def test_windows_gets_elf_whose_constants_may_lie_anywhere(monkeypatch):
+    """LLVM's loader there aborts on COFF, and on a 32-bit offset that does not reach."""
+    monkeypatch.setattr(llvm, "get_process_triple", lambda: "x86_64-pc-windows-msvc")
+    windows = replace(jit.AVX2, triple=jit.host.__wrapped__().triple)
+    monkeypatch.setattr(registry.device("cpu"), "target", CpuTarget(windows, cores=2))
+    (launch,) = tg.compile(tg.exp).plan(np.zeros(64, np.float32)).launches
+    for source in pool.runtime_source(windows), launch.source:
+        assert jit.object_code(source, windows)[:4] == b"\x7fELF"
+    assembly = jit.code_generator(windows).emit_assembly(jit.prepared(launch.source, windows))
+    assert "movabsq" in assembly and "%rip" not in assembly
+    assert "%rcx" in assembly  # Where Windows passes the first argument.
 
 
 @pytest.mark.parametrize("name", ["avx512", "avx2"])

@@ -97,6 +97,24 @@ def test_a_kernel_that_does_not_build_is_a_device_error(opencl, monkeypatch):  #
         harness.run(harness.Graph(lambda g: g.fixed([1, 2]) * 2), opencl)
 
 
+@pytest.mark.parametrize("call", ["enqueue_nd_range_kernel", "enqueue_copy"])
+@pytest.mark.parametrize(
+    ("kind", "status", "message"),
+    [
+        (cl.MemoryError, "MEM_OBJECT_ALLOCATION_FAILURE", "out of memory.*smaller batch"),
+        (cl.RuntimeError, "OUT_OF_RESOURCES", "out of memory.*smaller batch"),
+        (cl.LogicError, "INVALID_COMMAND_QUEUE", "INVALID_COMMAND_QUEUE.*tilegrad check"),
+    ],
+)
+def test_a_failed_launch_or_copy_is_explained(call, kind, status, message, monkeypatch):
+    error = kind(cl._cl._ErrorRecord(call, getattr(cl.status_code, status), ""))
+    x = tg.tensor([1.0, 2.0], device="opencl")
+    with monkeypatch.context() as failing, pytest.raises(DeviceError, match=message):
+        failing.setattr(cl, call, mock.Mock(side_effect=error))
+        (x * 2).tolist()
+    assert (x * 2).tolist() == [2, 4]
+
+
 def test_a_broken_driver_hides_no_other_and_none_at_all_is_explained(monkeypatch):
     def fail():
         raise cl.RuntimeError("clGetDeviceIDs")

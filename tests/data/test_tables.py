@@ -107,7 +107,7 @@ def test_only_double_quotes_join_cells(load):
 
 def test_limits_and_a_missing_extra(load, monkeypatch):
     monkeypatch.setitem(sys.modules, "duckdb", None)
-    with pytest.raises(InputError, match=r"tilegrad\[tables\]"):
+    with pytest.raises(InputError, match="pip install duckdb"):
         load(CLEAN)
     with pytest.raises(InputError, match="4,096 columns"):
         load("kind" + ",x" * 4096)

@@ -232,4 +232,4 @@ def test_external_data_stays_in_the_models_folder(location, in_constant, tmp_pat
 def test_without_onnx_the_extra_is_named():
     code = "import sys, tilegrad; sys.modules['onnx'] = None; tilegrad.onnx"
     errors = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    assert "tilegrad[onnx]" in errors
+    assert "pip install onnx" in errors

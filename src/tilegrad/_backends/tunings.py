@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
 from tilegrad._backends import cache
+from tilegrad._backends.host import allowed_cores
 from tilegrad._backends.interface import Device
 
 FORMAT = 1
@@ -16,15 +18,27 @@ def _identity(device: Device) -> str:
     return f"{device.description}; {device.driver()}"
 
 
+def _file_name(identity: str) -> str:
+    return f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
+
+
 def path(device: Device) -> Path:
-    digest = hashlib.sha256(_identity(device).encode()).hexdigest()[:16]
-    return cache.folder() / "tuned" / f"{digest}.json"
+    return cache.folder() / "tuned" / _file_name(_identity(device))
+
+
+def _path_without_quota(device: Device) -> Path:
+    """A quota lowers the cores in a CPU's description, but plans stored without it still hold."""
+    identity = re.sub(r", \d+ cores,", f", {allowed_cores()} cores,", _identity(device))
+    return path(device).with_name(_file_name(identity))
 
 
 def load(device: Device) -> dict[str, str]:
     """A plan's label for each product's key. A damaged file counts as missing."""
+    file = path(device)
     try:
-        content = json.loads(path(device).read_bytes())
+        if not file.exists():
+            file = _path_without_quota(device)
+        content = json.loads(file.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (OSError, ValueError):
@@ -34,7 +48,7 @@ def load(device: Device) -> dict[str, str]:
             if all(isinstance(label, str) for label in plans.values()):
                 return plans
     warnings.warn(
-        f"ignoring {path(device)}, which is damaged; delete it, or run `tilegrad tune` again",
+        f"ignoring {file}, which is damaged; delete it, or run `tilegrad tune` again",
         stacklevel=1,
     )
     return {}

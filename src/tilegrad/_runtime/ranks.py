@@ -19,7 +19,6 @@ from tilegrad._backends.host import usable_cores
 from tilegrad._backends.interface import DeviceError
 from tilegrad._graph.dtypes import Array
 
-_LAUNCHERS = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "PMIX_RANK"
 _EAGER_SECONDS = 0.5
 """A rank that has waited for so long sleeps between looks."""
 
@@ -33,9 +32,9 @@ class World:
         self.size: int = self._all.size
         neighbours = self._all.Split_type(mpi.COMM_TYPE_SHARED)
         self.local_rank: int = neighbours.rank
+        cpu = registry.device("cpu")  # Opening it may free this rank from its one core.
         cores = os.sched_getaffinity(0) if sys.platform == "linux" else None
         sharing = neighbours.allgather(cores).count(cores)
-        cpu = registry.device("cpu")
         cpu.host_threads = min(cpu.host_threads, max(1, usable_cores() // sharing))
         self._begun = 0
         self._pending: dict[int, Any] = {}
@@ -93,18 +92,29 @@ class World:
             time.sleep(1e-3)
 
 
+def _promised_size() -> str | None:
+    """How many ranks the launcher says that it started. None if it does not say."""
+    for name in "PMI_SIZE", "OMPI_COMM_WORLD_SIZE":
+        if name in os.environ:
+            return os.environ[name]
+    if "PMIX_RANK" in os.environ and "PMIX_NAMESPACE" in os.environ:
+        return os.environ.get("SLURM_STEP_NUM_TASKS")
+    return "1"
+
+
 @functools.cache
 def world() -> World | None:
     """None, unless this process is one of several that were started together."""
-    promised = next((os.environ[name] for name in _LAUNCHERS[:2] if name in os.environ), None)
-    if promised == "1" or not any(name in os.environ for name in _LAUNCHERS):
+    if (promised := _promised_size()) == "1":
         return None
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
+        if promised is None and os.environ["PMIX_RANK"] == "0":
+            return None  # If there are other ranks, their error ends the job.
         raise DeviceError(
-            "training on several ranks needs mpi4py and an MPI library; "
-            "run: pip install 'tilegrad[mpi]' mpich"
+            "training on several ranks needs mpi4py and an MPI library, such as the package "
+            "mpich; run: pip install mpi4py"
         ) from error
     if MPI.COMM_WORLD.size == 1 and promised:
         raise DeviceError(

@@ -142,8 +142,7 @@ def load(
     version, _, structure = metadata[_KEY].partition(" ")
     if version != str(VERSION):
         raise ValueError(
-            f"{f} has format version {version}, and this tilegrad reads "
-            f"{VERSION}; run: pip install --upgrade tilegrad"
+            f"{f} has format version {version}, and this tilegrad reads {VERSION}; upgrade tilegrad"
         )
     try:
         return _unpacked(json.loads(structure), arrays, map_location)

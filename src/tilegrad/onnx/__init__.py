@@ -3,7 +3,7 @@
 import importlib.util
 
 if importlib.util.find_spec("onnx") is None:
-    raise ModuleNotFoundError("ONNX needs an extra; run: pip install 'tilegrad[onnx]'", name="onnx")
+    raise ModuleNotFoundError("ONNX needs the onnx extra; run: pip install onnx", name="onnx")
 
 from tilegrad.onnx import backend
 from tilegrad.onnx._export import export

@@ -1,7 +1,6 @@
 """The CPU as a target and as a device."""
 
 import os
-import sys
 import time
 import weakref
 from collections import defaultdict
@@ -16,7 +15,7 @@ from tilegrad._backends.cpu import jit, matmul
 from tilegrad._backends.cpu.helpers import helping_with
 from tilegrad._backends.cpu.pool import Memory, Pool
 from tilegrad._backends.cpu.printer import LlvmPrinter
-from tilegrad._backends.host import usable_cores
+from tilegrad._backends.host import usable_cores, usable_memory
 from tilegrad._backends.interface import Device, Places, Replay, Step, Target
 from tilegrad._kernels.machine import Machine
 from tilegrad._kernels.matmul.epilogue import MatmulPlan
@@ -89,8 +88,7 @@ class CpuDevice(Device):
     def __init__(self) -> None:
         super().__init__("cpu", CpuTarget(jit.host(), min(os.cpu_count() or 1, 64)))
         self.pool = Pool(usable_cores())
-        if sys.platform != "win32":
-            self.capacity = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self.capacity = usable_memory()
         self._loaded: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
     @property

@@ -25,6 +25,8 @@ def helping_with(sources: Sequence[str], cores: int) -> Iterator[None]:
     count = min(cores - 1, sum(map(len, missing)) // WORTH_A_PROCESS)
     if getattr(sys, "frozen", False) or not sys.executable:  # There is no Python to start.
         count = 0
+    if count and not cache.is_writable():
+        count = 0
     with contextlib.ExitStack() as helpers:
         for number in range(count):
             with contextlib.suppress(OSError):  # This process compiles whatever they do not.

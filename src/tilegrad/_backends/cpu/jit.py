@@ -40,6 +40,8 @@ NEON = InstructionSet("aarch64-unknown-linux-gnu", "generic", "+neon", 4, 32)
 def host() -> InstructionSet:
     """This processor. TILEGRAD_CPU=avx2 holds one that has AVX-512 to AVX2."""
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    if "windows" in triple:  # LLVM's loader for COFF aborts with "Relocation overflow".
+        triple += "-elf"
     if not triple.startswith("x86"):
         return InstructionSet(triple, llvm.get_host_cpu_name(), features.flatten(), 4, 32)
     if os.environ.get("TILEGRAD_CPU") == "avx2" and features.get("avx2"):
@@ -54,11 +56,13 @@ def host() -> InstructionSet:
 
 @functools.cache
 def code_generator(instructions: InstructionSet) -> Any:
+    """On Windows, code reaches its constants by whole addresses; see `_linker`."""
+    reloc, model = ("static", "large") if "windows" in instructions.triple else ("pic", "small")
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
     return llvm.Target.from_triple(instructions.triple).create_target_machine(
-        instructions.processor, instructions.features, opt=2, reloc="pic", codemodel="small"
+        instructions.processor, instructions.features, opt=2, reloc=reloc, codemodel=model
     )
 
 

@@ -119,8 +119,8 @@ def _handles() -> list[Any]:
     return [checked(cu.cuDeviceGet(number)) for number in range(checked(cu.cuDeviceGetCount()))]
 
 
-def has_gpu() -> bool:
-    return _capability(_handles()[0]) >= 75
+def gpus() -> list[int]:
+    return [number for number, handle in enumerate(_handles()) if _capability(handle) >= 75]
 
 
 def describe() -> list[str]:

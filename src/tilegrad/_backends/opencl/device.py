@@ -10,9 +10,9 @@ import sys
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import pyopencl
@@ -28,6 +28,36 @@ cl: Any = pyopencl
 
 MOST_QUEUED = 2048
 """Launches in flight. Display drivers reset a GPU whose queue grows too long."""
+
+_OUT_OF_MEMORY = {
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+    cl.status_code.OUT_OF_RESOURCES,
+    cl.status_code.OUT_OF_HOST_MEMORY,
+}
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _explained(function: Callable[P, T]) -> Callable[P, T]:
+    """Raises the driver's errors as ours. Most drivers allocate only when memory is first used."""
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **options: P.kwargs) -> T:
+        try:
+            return function(*arguments, **options)
+        except cl.Error as error:
+            if isinstance(error, cl.MemoryError) or error.code in _OUT_OF_MEMORY:
+                raise DeviceError(
+                    f"the OpenCL device is out of memory ({error}); use a smaller batch, or close "
+                    "other programs that use it"
+                ) from error
+            raise DeviceError(
+                f"the OpenCL driver has failed ({error}); use another device, and report this "
+                "with the output of `tilegrad check` for this one"
+            ) from error
+
+    return call
 
 
 class OpenClReplay(Replay):
@@ -53,18 +83,21 @@ class OpenClReplay(Replay):
                 self.launches.append((kernel, (len(groups) * threads,), (threads,), offset))
                 self.owners.append(owner)
 
+    @_explained
     def bind(self, slot: int, memory: "_Memory") -> None:
         if self.bound.get(slot) is not memory.identity:
             self.bound[slot] = memory.identity
             for kernel, position in self.users[slot]:
                 kernel.set_arg(position, memory.buffer)
 
+    @_explained
     def run(self) -> None:
         queue, enqueue, event = self.device.queue, cl.enqueue_nd_range_kernel, None
         for launch in self.launches:
             event = enqueue(queue, *launch)
         self.device.throttle(event, len(self.launches))
 
+    @_explained
     def profile(self) -> list[float]:
         self.device.synchronize()
         timed = cl.command_queue_properties.PROFILING_ENABLE
@@ -124,7 +157,7 @@ class OpenClDevice(Device):
 
     def _abandon(self) -> None:
         """Some drivers crash if work is running or programs are released as the process ends."""
-        with contextlib.suppress(cl.Error, DeviceError):
+        with contextlib.suppress(DeviceError):
             self.synchronize()
         _keep_for_good(self.context, self._queue, *self._programs.values())
 
@@ -141,6 +174,7 @@ class OpenClDevice(Device):
         self._handed_out.add(memory)
         return memory
 
+    @_explained
     def upload(self, memory: _Memory, data: np.ndarray[Any, Any]) -> None:
         """Small data, such as a learning rate, is copied so that the host need not wait."""
         if data.size > 4096 or len(self._uploads) > 256:
@@ -150,15 +184,18 @@ class OpenClDevice(Device):
             event = cl.enqueue_copy(self.queue, memory.buffer, data.copy(), is_blocking=False)
             self._uploads.append(event)
 
+    @_explained
     def download(self, memory: _Memory, data: np.ndarray[Any, Any]) -> None:
         cl.enqueue_copy(self.queue, data, memory.buffer)
         self._uploads.clear()
 
+    @_explained
     def copy(self, target: _Memory, source: _Memory, nbytes: int, offset: int = 0) -> None:
         cl.enqueue_copy(
             self.queue, target.buffer, source.buffer, byte_count=nbytes, src_offset=offset
         )
 
+    @_explained
     def synchronize(self) -> None:
         self.queue.finish()
 
@@ -169,6 +206,7 @@ class OpenClDevice(Device):
                 self._milestone.wait()
             self._queued, self._milestone = 0, event
 
+    @_explained
     def record(self, steps: Sequence[Step]) -> Replay:
         sources = list(dict.fromkeys(step.source for step in steps))
         builders = 1 if self.target.machine.emulated or "Oclgrind" in self.handle.name else None
@@ -236,8 +274,14 @@ def _handles() -> list[Any]:
     return sorted(handles, key=lambda handle: not is_gpu(handle))
 
 
-def has_gpu() -> bool:
-    return is_gpu(_handles()[0])
+def gpus() -> list[int]:
+    return [number for number, handle in enumerate(_handles()) if is_gpu(handle)]
+
+
+def identity(number: int) -> str:
+    """The model of a device and the version of its driver."""
+    handle = _handles()[number]
+    return f"{handle.name}; {handle.driver_version}; {handle.platform.version}"
 
 
 def describe() -> list[str]:
@@ -247,5 +291,6 @@ def describe() -> list[str]:
     ]
 
 
+@_explained
 def open_device(number: int) -> Device:
     return OpenClDevice(f"opencl:{number}" if number else "opencl", _handles()[number])
