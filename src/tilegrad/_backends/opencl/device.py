@@ -213,7 +213,9 @@ class OpenClDevice(Device):
         with warnings.catch_warnings(), ThreadPoolExecutor(builders) as pool:
             warnings.simplefilter("ignore", cl.CompilerWarning)
             programs = dict(zip(sources, pool.map(self._program, sources), strict=True))
-        replay = OpenClReplay(self, steps, [programs[step.source] for step in steps])
+            # Older versions of PyOpenCL warn when two kernels have the same name.
+            warnings.filterwarnings("ignore", "Overwriting existing generated code")
+            replay = OpenClReplay(self, steps, [programs[step.source] for step in steps])
         self._handed_out.add(replay)
         for name in [each for each in list(linecache.cache) if "pyopencl invoker" in each]:
             linecache.cache.pop(name, None)  # PyOpenCL leaves some source there for each kernel.
