@@ -147,6 +147,26 @@ def table():
     return ["set.csv"], lambda: [tg.data.load("set.csv", label=x) for x in ("kind", "price")]
 
 
+def copied_table(name, label):
+    Path(name).write_bytes((FIXTURES / "tables" / name).read_bytes())
+    return [name], lambda: tg.data.load(name, label=label)
+
+
+@reader
+def table_without_header():
+    return copied_table("headerless.csv", 3)
+
+
+@reader
+def parquet():
+    return copied_table("table.parquet", "plan")
+
+
+@reader
+def workbook():
+    return copied_table("table.xlsx", "plan")
+
+
 @reader
 def labelled_lines():
     Path("set.txt").write_text("".join(f"{x}:fine is it {x} ?\n" for x in "AB" * 4))

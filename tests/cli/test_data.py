@@ -1,19 +1,22 @@
 """The command on tables and text, and what it leaves for people to look at."""
 
 import csv
+import json
 import os
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 from PIL import Image
 
 import tilegrad as tg
 from tests.cli.test_commands import QUICK, in_a_process, tilegrad
-from tests.data.made_up import write_classes
+from tests.data.made_up import TABLES, write_classes
 from tilegrad._training.metrics import plots
 from tilegrad._training.storage import reports
 from tilegrad.data._images import stream
+from tilegrad.data._tables import matrix
 
 __all__ = ["tilegrad"]
 CPU = "--device", "cpu"
@@ -62,11 +65,81 @@ def test_a_table_with_values(tilegrad, table):
         ("--label shop --fine-labels", ["lines of text"]),
         ("--label shop --data data", ["the data is images"]),
         ("--label shop --valid data", ["holds images"]),
+        ("--label shop --ignore colour", ["no column 'colour'"]),
+        ("--ignore shop --data data", ["--ignore and --categorical are for a table"]),
+        ("--label shop --encoding utf-99", ["no encoding is called 'utf-99'"]),
         ("--label shop --vectors nowhere", ["no file nowhere"]),
     ],
 )
 def test_mistakes(tilegrad, table, arguments, words):
     assert tilegrad("train", *table, *arguments.split()).refuses(*words)
+
+
+@pytest.mark.slow
+def test_sales_follow_the_date_into_new_days_and_into_onnx(tilegrad):
+    options = *CPU, "--json"
+    trained = tilegrad("train", "--data", TABLES / "dates.csv", "--label", "sales", *options)
+    assert trained.json["rmse"] < 10
+    assert "'date'   dates, as days, weekday\n" in trained.err
+    predicted = tilegrad("predict", "runs/1", TABLES / "dates_new.csv", *options).json
+    values = [each["value"] for each in predicted]
+    # Sales are 100, and 1 more each day, and 80 more at a weekend.
+    assert values == pytest.approx([400, 481, 405, 488], abs=10)
+
+    assert tilegrad("export", "runs/1", "sales.onnx").status == 0
+    session = onnxruntime.InferenceSession("sales.onnx")
+    names = json.loads(session.get_modelmeta().custom_metadata_map["features"])
+    saturday = {"date:days": 19_294, "date:weekday=6": 1, "store=A": 1}
+    row = np.array([[saturday.get(name, 0) for name in names]], np.float32)
+    assert session.run(None, {"features": row})[0].item() == pytest.approx(values[1], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_table_without_a_header_in_another_encoding(tilegrad):
+    rows = [f"{n % 7 * 3},{'男女'[n % 2]},{10 + n % 2},{n % 5 / 2}" for n in range(40)]
+    Path("t.csv").write_text("\n".join(rows), "gbk")
+    common = "--encoding", "gbk", *CPU, "--json"
+    columns = "--label", "2", "--ignore", "1", "--categorical", "3"
+    trained = tilegrad("train", "--data", "t.csv", *columns, *common)
+    listed = trained.err.partition("Columns:")[2].partition("Model:")[0]
+    assert [line.strip() for line in listed.strip().splitlines()] == [
+        "'1'  left out: --ignore",
+        "'2'  the label, 2 classes",
+        "'3'  categories, 2 that recur",
+        "'4'  numbers",
+    ]
+    assert tilegrad("eval", "runs/1", "--data", "t.csv", *common).json["accuracy"] == 1
+    assert (
+        "rows of 3 inputs"
+        in tilegrad("summary", "mlp", "--data", "t.csv", *columns, *common[:4]).out
+    )
+    Path("new.csv").write_text("0,11,1.5\n0,10,1.5\n0,12,1.5\n")
+    predicted = tilegrad("predict", "runs/1", "new.csv", *common)
+    assert [each["label"] for each in predicted.json[:2]] == ["女", "男"]
+    assert "in 1 of 3 rows, '3' has a value that was unseen" in predicted.err
+
+
+@pytest.mark.slow
+def test_a_table_of_pictures(tilegrad):
+    rows = [f"{path},{path.parent.name}" for path in sorted(Path("data").glob("*/*.png"))]
+    Path("t.csv").write_text("\n".join(["file,colour", *rows]))
+    common = *CPU, "--json"
+    trained = tilegrad("train", "mlp", "--data", "t.csv", "--label", "colour", *common)
+    assert "'file'    pictures" in trained.err
+    assert tilegrad("eval", "runs/1", "--data", "t.csv", "--all", *common).json["accuracy"] == 1
+    predicted = tilegrad("predict", "runs/1", "t.csv", *common).json
+    assert [f"{each['input']},{each['label']}" for each in predicted] == rows
+
+
+@pytest.mark.slow
+def test_expanding_categories_by_the_batch_changes_no_bit(tilegrad, monkeypatch):
+    Path("t.csv").write_text("y,c\n" + "".join(f"{n % 2},c{n % 10}\n" for n in range(40)))
+    arguments = "train", "--data", "t.csv", "--label", "y", "--epochs", "2", *CPU
+    assert tilegrad(*arguments).status == 0
+    monkeypatch.setattr(matrix, "MOST_BYTES_KEPT", 0)
+    assert tilegrad(*arguments).status == 0
+    kept, expanded = (tg.load(f"runs/{number}/model.safetensors") for number in (1, 2))
+    assert all(tg.equal(kept[key], expanded[key]) for key in kept)
 
 
 @pytest.mark.slow

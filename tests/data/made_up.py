@@ -9,6 +9,7 @@ from PIL import Image
 
 from tilegrad.data import Images
 
+TABLES = Path(__file__).parents[1] / "fixtures" / "tables"
 COLOURS = {"blue": (30, 40, 220), "green": (30, 200, 40), "red": (220, 30, 30)}
 
 

@@ -36,6 +36,49 @@ def test_parts_are_not_taken_for_classes(tmp_path):
     assert data.load(vehicles)[0].classes == ("car", "train")
 
 
+def write_pictures(root, folders):
+    for folder in folders.split():
+        (root / folder).mkdir(parents=True)
+        for name in "1.png", "2.png":
+            Image.new("L", (2, 2)).save(root / folder / name)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        ("images/train images/val", "give .*images as the data, which holds 'train', 'val'"),
+        ("images/train images/val masks/train masks/val", "not seem to be classes"),
+        ("Dataset/cat Dataset/dog Examples", "give .*Dataset as the data"),
+        ("Dataset Examples", "not seem to be classes: 'Dataset', 'Examples'"),
+        ("pets/cat pets/dog", "give .*pets as the data"),
+        ("train val", "parts of the data"),
+        ("train2017 val2017", "parts of the data"),
+        ("TrainSet/a TrainSet/b TestSet/a", "parts of the data"),
+    ],
+)
+def test_folders_that_are_no_classes(tmp_path, folders, message):
+    with pytest.raises(InputError, match=message):
+        data.load(write_pictures(tmp_path, folders))
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        ("cat dog examples test", "taking 'examples', 'test' for classes"),
+        ("pets/cat pets/dog shown", "taking 'pets' for one class.* 'cat', 'dog'"),
+    ],
+)
+def test_folders_that_may_be_no_classes(tmp_path, folders, message):
+    with pytest.warns(UserWarning, match=message):
+        data.load(write_pictures(tmp_path, folders))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_class_may_keep_its_pictures_in_a_folder(tmp_path):
+    assert data.load(write_pictures(tmp_path, "cat/images dog/images"))[0].classes == ("cat", "dog")
+
+
 def test_a_run_among_the_classes_is_passed_over(tmp_path):
     write_classes(tmp_path, 2)
     write_classes(tmp_path / "runs", 2, {"1": (0, 0, 0)})

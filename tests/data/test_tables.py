@@ -134,11 +134,11 @@ def test_labels_are_matched_in_any_case_and_missing_ones_left_out(load):
     assert (rows.classes, rows.labels.tolist()) == (("Yes", "no"), [0, 1, 0, 0])
 
 
-def test_a_footnote_is_no_class_and_a_total_is_pointed_out(load):
+def test_a_footnote_or_a_total_is_no_class(load):
     with pytest.warns(UserWarning, match="1 of 5 rows.* nothing else; the first is row 6"):
         assert load(CLEAN + "Source: our own survey\n").classes == ("a", "b")
-    with pytest.warns(UserWarning, match="only once: 'Total'"):
-        load(CLEAN + "Total,,7.5,9000\n")
+    with pytest.warns(UserWarning, match="totals in row 6"):
+        assert len(load(CLEAN + "Total,,7.5,9000\n", "length", ignore=["mass"])) == 3
 
 
 def test_columns_that_only_name_the_rows_are_left_out(load):

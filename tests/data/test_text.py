@@ -75,7 +75,7 @@ def test_words_of_other_scripts_stay_whole():
     [
         ("", "is empty"),
         (" \n\n", "is empty"),
-        ("a,1\nb,2\n", "For a table, give --label"),
+        ("a\nb\n", "one word to a line"),
         ("A one\nA two\n", "only the class 'A'"),
         ("__label__a one\ntwo\n", "line 2 has no __label__"),
         ("__label__a __label__b one\n", "line 1 has the labels 'a', 'b'"),

@@ -40,6 +40,10 @@ def _held_out_rows(run: saved_run.Run, samples: Samples) -> Array | None:
 def evaluate(
     folder: options.RunFolder,
     data: Annotated[str, Option(metavar="PATH", help=options.DATA_KINDS)],
+    label: Annotated[
+        str | None, Option(metavar="COLUMN", help="For a table of pictures, its column of labels.")
+    ] = None,
+    encoding: options.TextEncoding = None,
     everything: Annotated[
         bool, Option("--all", help="Of the run's own data, score the training samples too.")
     ] = False,
@@ -53,7 +57,7 @@ def evaluate(
     run = saved_run.load(folder, trust_code=trust_code)
     placement = Placement.choose(device, precision)
     with messages.status("Reading the data") as status:
-        samples = load_held_out(data, run.preprocessing, run.classes)
+        samples = load_held_out(data, run.preprocessing, run.classes, encoding, label)
         rows = None if everything else _held_out_rows(run, samples)
         status.update("Scoring")
         model = run.model.to(placement.device.name)

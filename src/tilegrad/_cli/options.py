@@ -11,8 +11,8 @@ from tilegrad.models import _catalogue
 
 MODEL_NAMES = _catalogue.MODEL_NAMES
 DATA_KINDS = (
-    "Class folders, IDX files, CIFAR's batches, an .npz, a .data file, a CSV table, lines of "
-    "labelled text, or fashion-mnist."
+    "Class folders, IDX files, CIFAR's batches, an .npz, a .data file, a CSV, Parquet or Excel "
+    "table, lines of labelled text, or fashion-mnist."
 )
 
 
@@ -44,7 +44,21 @@ MemoryLimit = Annotated[
 SizingData = Annotated[
     str | None, Option(metavar="PATH", help=f"Data to size the model to. {DATA_KINDS}")
 ]
-Label = Annotated[str | None, Option(metavar="COLUMN", help="The column of a table to predict.")]
+Label = Annotated[
+    str | None,
+    Option(metavar="COLUMN", help="The column of a table to predict: its name, or number from 1."),
+]
+Ignore = Annotated[
+    list[str] | None, Option(metavar="COLUMN", help="A column of a table to leave out.")
+]
+Categorical = Annotated[
+    list[str] | None,
+    Option(metavar="COLUMN", help="A column whose values are categories, even numbers or NA."),
+]
+TextEncoding = Annotated[
+    str | None,
+    Option(metavar="NAME", help="The encoding of a table or text, such as cp1252 or cp932."),
+]
 TrustCode = Annotated[
     bool, Option("--trust-code", help="Run the Python code of a run that you did not train.")
 ]

@@ -1,6 +1,8 @@
 """What is about to be trained, in words."""
 
-from tilegrad._errors import listed
+import itertools
+from collections.abc import Mapping
+
 from tilegrad._training.config import TrainingConfig
 from tilegrad._training.jobs.setup import Setup
 from tilegrad._training.placement import Placement
@@ -8,12 +10,10 @@ from tilegrad.darknet._recipe import CfgRecipe
 from tilegrad.data._images.images import Images, spelled
 from tilegrad.data._images.stream import Stream
 from tilegrad.data._samples import Samples
-from tilegrad.data._tables.features import Category, Number, Words
-from tilegrad.data._tables.rows import Rows
 from tilegrad.distributed import get_world_size
 from tilegrad.models._recipe import Recipe
 
-_KINDS = {Number: "numbers", Category: "categories", Words: "bags of words"}
+_MOST_COLUMNS_LISTED = 60
 
 
 def _recipe(config: TrainingConfig) -> str:
@@ -40,11 +40,16 @@ def _samples(samples: Samples) -> str:
     return f"{words}, {'streamed from' if is_streamed else 'from'} {samples.origin}"
 
 
-def _columns(rows: Rows) -> str:
-    features, texts = rows._encoding.features, rows._encoding.texts
-    names = {words: [x.name for x in features if type(x) is kind] for kind, words in _KINDS.items()}
-    names[f"text with {len(rows._encoding.vocabulary):,} different words"] = list(texts)
-    return "; ".join(f"{listed(found, 6)} as {words}" for words, found in names.items() if found)
+def _columns(uses: Mapping[str, str]) -> str:
+    """A line for each column. In a wide table, neighbours with the same use share a line."""
+    lines = []
+    for use, group in itertools.groupby(uses, uses.__getitem__):
+        names = [repr(name) for name in group]
+        if len(uses) > _MOST_COLUMNS_LISTED and len(names) > 2:
+            names = [f"{names[0]} to {names[-1]} ({len(names):,})"]
+        lines += [(name, use) for name in names]
+    width = min(32, max(len(name) for name, _ in lines))
+    return f"\n{'':12}".join(f"{name:{width}}  {use}" for name, use in lines)
 
 
 def overview(setup: Setup, placement: Placement) -> str:
@@ -53,8 +58,8 @@ def overview(setup: Setup, placement: Placement) -> str:
         "Training": _samples(train),
         "Validation": f"{len(valid):,} {valid._noun}, from {valid.origin}",
     }
-    if isinstance(train, Rows) and train._encoding.label:
-        lines["Columns"] = _columns(train)
+    if train._column_uses:
+        lines["Columns"] = _columns(train._column_uses)
     lines["Model"] = (
         f"{setup.run.name} on {placement.device.name} in {placement.precision}"
         + (f", on each of {get_world_size()} ranks" if get_world_size() > 1 else "")

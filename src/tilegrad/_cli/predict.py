@@ -25,6 +25,7 @@ def predict(
         Path | None,
         Option(metavar="FILE.csv", help="Write the input's columns and every probability here."),
     ] = None,
+    encoding: options.TextEncoding = None,
     overwrite: options.Overwrite = False,
     device: options.Device = "auto",
     precision: options.Precision = None,
@@ -41,7 +42,7 @@ def predict(
     run = saved_run.load(folder, trust_code=trust_code)
     placement = Placement.choose(device, precision)
     with messages.status("Predicting"):
-        parts = list(prediction.predict(run, inputs, placement))
+        parts = list(prediction.predict(run, inputs, placement, encoding))
     if out:
         write_whole(out, csv_of(parts, run.classes))
         note(f"Wrote {sum(len(part.names) for part in parts):,} predictions to {out}")

@@ -43,6 +43,9 @@ def summary(
     model: Annotated[str, Argument(help=f"{options.MODEL_NAMES}.")],
     data: options.SizingData = None,
     label: options.Label = None,
+    ignore: options.Ignore = None,
+    categorical: options.Categorical = None,
+    encoding: options.TextEncoding = None,
     device: options.Device = "auto",
     precision: options.Precision = None,
     batch_size: options.BatchSize = None,
@@ -54,7 +57,16 @@ def summary(
         _cfg_summary(cfg_network(model, data, label), placement, batch_size, json)
         return
     with messages.status("Planning"):
-        found = summarise(sized := SyntheticStep.of(model, data, label, batch_size), placement)
+        sized = SyntheticStep.of(
+            model,
+            data,
+            label,
+            batch_size,
+            ignore=ignore or (),
+            categorical=categorical or (),
+            encoding=encoding,
+        )
+        found = summarise(sized, placement)
     if json:
         say_json(asdict(found))
         return

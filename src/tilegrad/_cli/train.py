@@ -22,6 +22,9 @@ def train(
         Option(metavar="PATH", help="Validation data. Default: the data's own, or a tenth of it."),
     ] = None,
     label: options.Label = None,
+    ignore: options.Ignore = None,
+    categorical: options.Categorical = None,
+    encoding: options.TextEncoding = None,
     classify: Annotated[
         bool, Option("--classify", help="Take the numbers in --label for classes, not values.")
     ] = False,
@@ -90,6 +93,9 @@ def train(
         "valid": valid,
         "label": label,
         "classify": classify or None,
+        "ignore": ignore or None,
+        "categorical": categorical or None,
+        "encoding": encoding,
         "fine_labels": fine_labels or None,
         "vectors": vectors,
         "weights": weights,

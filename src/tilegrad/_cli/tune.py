@@ -24,6 +24,9 @@ def tune(
     model: Annotated[str, Argument(help=f"{options.MODEL_NAMES}.")],
     data: options.SizingData = None,
     label: options.Label = None,
+    ignore: options.Ignore = None,
+    categorical: options.Categorical = None,
+    encoding: options.TextEncoding = None,
     device: options.Device = "auto",
     precision: options.Precision = None,
     batch_size: options.BatchSize = None,
@@ -34,7 +37,15 @@ def tune(
     file = tunings.path(placement.device)
     file.parent.mkdir(parents=True, exist_ok=True)
     with messages.status("Planning") as status:
-        synthetic = SyntheticStep.of(model, data, label, batch_size)
+        synthetic = SyntheticStep.of(
+            model,
+            data,
+            label,
+            batch_size,
+            ignore=ignore or (),
+            categorical=categorical or (),
+            encoding=encoding,
+        )
         found, size = tuning.tune(synthetic, placement, status.update), synthetic.size
     for outcome in found.products:
         for plan in outcome.wrong:

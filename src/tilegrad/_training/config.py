@@ -13,8 +13,8 @@ from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._samples import Samples
 from tilegrad.data._tables.encoding import Encoding
 from tilegrad.data._tables.rows import Rows
-from tilegrad.models._catalogue import recipe_for
-from tilegrad.models._recipe import FOR_TABLES, Recipe
+from tilegrad.models._catalogue import recipe_for, table_recipe_for
+from tilegrad.models._recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ def configure(
     fine_tuning: bool = False,
     flip: bool | None = None,
     keep_last: bool = False,
+    format_1_tables: bool = False,
     **choices: Any,
 ) -> TrainingConfig:
     """The model's own recipe, with the user's `epochs`, `batch_size`, `lr` and `augment`."""
@@ -58,7 +59,8 @@ def configure(
         raise InputError("the model has no parameter to train; freeze less, or add a layer")
     if isinstance(train, Rows):
         _check_suits_rows(model, train, augment=choices.get("augment"), flip=flip)
-        recipe = (recipe_for(model) if train.tokens else FOR_TABLES).adapted(len(train), **choices)
+        for_table = table_recipe_for(model, strong_decay=not (fine_tuning or format_1_tables))
+        recipe = (recipe_for(model) if train.tokens else for_table).adapted(len(train), **choices)
         return TrainingConfig(model, train, valid, train._encoding, recipe, keep_last=keep_last)
     if isinstance(model, Network):
         cfg.check_trainable(model)

@@ -24,6 +24,7 @@ from tilegrad.data._images.stream import Stream
 from tilegrad.data._sampler import DICE
 from tilegrad.data._samples import Samples
 from tilegrad.data._tables.encoding import Encoding
+from tilegrad.data._tables.matrix import LazyMatrix
 from tilegrad.data._tables.rows import Rows
 
 Arguments = tuple[Any, ...]
@@ -97,7 +98,7 @@ class ResidentFeed(Feed):
 class StreamedFeed(Feed):
     """A step's arguments are a batch's values, picks and labels."""
 
-    def __init__(self, values: Stream | Array, labels: Array, *settings: Any) -> None:
+    def __init__(self, values: Stream | LazyMatrix | Array, labels: Array, *settings: Any) -> None:
         super().__init__(*settings)
         self._values, self._labels = values, labels
 
@@ -126,7 +127,7 @@ class TextFeed(Feed):
         self._rows = rows
 
     def serve(self, batches: Sequence[Array]) -> Generator[Arguments, None, None]:
-        tokens, features, labels = self._rows.tokens or (), self._rows.features, self._rows.labels
+        tokens, features, labels = self._rows.tokens or (), self._rows._matrix, self._rows.labels
         labels = labels.astype(np.int64) if labels.dtype.kind == "i" else labels
         for picks in batches:
             rows = picks[:, 0]
@@ -158,8 +159,8 @@ def feed_for(
     settings = preprocessing, device, augment, flip
     if isinstance(samples, Rows) and samples.tokens:
         return TextFeed(samples, *settings)
-    values = samples.pixels if isinstance(samples, Images) else samples.features
+    values = samples.pixels if isinstance(samples, Images) else samples._matrix
     room = 0 if memory_limit else (device.capacity or math.inf) / 4
-    if isinstance(values, Stream) or values.nbytes > room:
+    if isinstance(values, Stream | LazyMatrix) or values.nbytes > room:
         return StreamedFeed(values, samples.labels, *settings)
     return ResidentFeed(values, samples.labels, length or len(samples), *settings)

@@ -1,7 +1,7 @@
 """What all kinds of labelled data have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,8 @@ class Samples(ABC):
     labels: Array
     classes: Sequence[str]
     origin: str
+    _column_uses: Mapping[str, str]
+    """If the samples come from a table, what became of each of its columns, in words."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -26,7 +28,7 @@ class Samples(ABC):
     @property
     @abstractmethod
     def shape(self) -> Shape:
-        """What a model is sized by."""
+        """The shape of one sample, from which a model gets its sizes."""
 
     @property
     @abstractmethod
@@ -61,10 +63,10 @@ def check_several(classes: Sequence[str], origin: str) -> None:
 
 
 def held_out(labels: Array, seed: int, origin: str) -> tuple[Array, str]:
-    """Which samples to set aside for validation, and those words for them.
+    """A mask of the samples to hold out for validation, and a description of them.
 
-    It is the same share of every class, and a class of one sample is only trained on. Of values,
-    it is one from each run of ten in order of size.
+    Every class gives the same share, except that a class of one sample is only trained on. For
+    regression, one sample is drawn from each ten in order of value.
     """
     random, held = np.random.default_rng(seed), np.zeros(len(labels), bool)
     ranked, classified = np.argsort(labels, kind="stable"), labels.dtype.kind != "f"

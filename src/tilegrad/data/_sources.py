@@ -6,55 +6,72 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tilegrad._errors import InputError, listed
-from tilegrad.data._images import fashion, pictures, splits
+from tilegrad.data._images import darknet, fashion, picture_tables, pictures, splits
 from tilegrad.data._images.images import Images, ImageShape, spelled
 from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._samples import check_several, held_out
-from tilegrad.data._tables import rows, table_files
+from tilegrad.data._tables import preparation, rows, table_files
 from tilegrad.data._tables.columns import Table
 from tilegrad.data._tables.encoding import Encoding
-from tilegrad.data._tables.rows import RowReading, Rows
+from tilegrad.data._tables.preparation import RowReading
+from tilegrad.data._tables.rows import Rows
 from tilegrad.data._text import labelled_lines
 
 Source = str | os.PathLike[str]
 
-_UNREAD = {".7z", ".gz", ".json", ".jsonl", ".npy", ".ods", ".parquet", ".tar", ".tgz", ".xls"}
-_UNREAD |= {".xlsx", ".zip", *pictures.SUFFIXES}
+_UNREAD = {".7z", ".gz", ".json", ".jsonl", ".npy", ".tar", ".tgz", ".zip", *pictures.SUFFIXES}
+_TABBED = ".tsv", ".tab"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reading(RowReading):
-    """`shape` is the one that all images are brought to, or the longest side of pictures."""
+    """`shape` is the one that all images are brought to, or the longest side of pictures.
+    `text_encoding` is that of the files of text, if the user has named it.
+    """
 
     shape: ImageShape | int = 224
     seed: int = 0
+    text_encoding: str | None = None
 
 
-def _locate(source: Source | None) -> splits.Splits | Path:
+def _locate(source: Source | None, label: str | None = None) -> splits.Splits | Path:
     """Images, or else the file of a table or of text."""
     if source is None or source == fashion.NAME:
         return splits.fashion_mnist(whole=source is not None)
     path = Path(source).expanduser()
     if not path.exists():
         raise InputError(f"{path} does not exist; give a folder or file of data, or {fashion.NAME}")
+    if label is not None and path.suffix.lower() == darknet.SUFFIX and path.is_file():
+        return path  # Many public tables are named like iris.data.
     if splits.holds_images(path):
         return splits.locate(path)
     if path.suffix.lower() in _UNREAD:
         raise InputError(
             f"{path} is not data that tilegrad reads; give a folder of class folders, IDX files "
-            "named like train-images-idx3-ubyte.gz, an .npz, CIFAR's batches, a .data file, a CSV "
-            "table, or lines of labelled text. Unpack archives first"
+            "named like train-images-idx3-ubyte.gz, an .npz, CIFAR's batches, a .data file, a CSV, "
+            "Parquet or Excel table, or lines of labelled text. Unpack archives first"
         )
     return path
 
 
 def _images(
-    source: Source | None, shape: ImageShape, classes: Sequence[str], *, rescale: bool
+    source: Source | None,
+    shape: ImageShape,
+    classes: Sequence[str],
+    reading: Reading,
+    *,
+    rescale: bool,
 ) -> Images:
     """The validation part. Pictures are always brought to `shape`, and arrays with `rescale`."""
-    if isinstance(parts := _locate(source), Path):
-        raise InputError(f"{source} holds no images, and the model takes those; give other data")
-    images = (parts.held_out or parts.train)(shape, classes)
+    if isinstance(found := _locate(source), Path):
+        if reading.label is None and found.suffix.lower() not in table_files.SUFFIXES:
+            raise InputError(
+                f"{source} holds no images, and the model takes those; give other data"
+            )
+        wanted = [] if reading.label is None else [reading.label]
+        table = table_files.read(found, wanted, reading.text_encoding)
+        return picture_tables.for_model(table, reading.label, shape, classes)
+    images = (found.held_out or found.train)(shape, classes)
     if images.shape != shape and not rescale:
         raise InputError(
             f"the images in {images.origin} are {spelled(images.shape)}, and the model is trained "
@@ -63,68 +80,164 @@ def _images(
     return pictures.rescaled(images, shape)
 
 
-def _table(source: Source | None, label: str | None, fine_labels: bool) -> Table:
-    if not isinstance(path := _locate(source), Path):
+def _file(source: Source | None, label: str | None) -> Path:
+    if not isinstance(path := _locate(source, label), Path):
         raise InputError(f"{source} holds images, and the model takes none; give other data")
-    if label is not None:
-        return table_files.read(path, [label])
-    if path.suffix.lower() in table_files.SUFFIXES:
+    return path
+
+
+def _labelled_lines(path: Path, fine_labels: bool, text_encoding: str | None) -> Table:
+    """Raises if the file is a table, since that needs a label."""
+    suffix = path.suffix.lower()
+    if suffix in _TABBED or suffix not in table_files.SUFFIXES:
+        text = labelled_lines.text_of(path, text_encoding)
+        is_like_lines = suffix not in _TABBED or labelled_lines.is_label_and_text(text)
+        if is_like_lines and not labelled_lines.is_table(text):
+            return labelled_lines.parse(text, path, fine_labels=fine_labels)
+    table = table_files.read(path, [], text_encoding)
+    if table.positional:
         raise InputError(
-            f"{path} is a table; say which column to predict with --label: "
-            + listed(table_files.read(path, []).columns, most=30)
+            f"{path} is a table without a header; say which column to predict with --label and "
+            f"its number, from 1 to {len(table.columns)}"
         )
-    return labelled_lines.read(path, fine_labels=fine_labels)
+    raise InputError(
+        f"{path} is a table; say which column to predict with --label: "
+        + listed(table.columns, most=30)
+    )
+
+
+def read_table(path: Path, encoding: Encoding, text_encoding: str | None = None) -> Table:
+    """A table for a trained model, with its columns called as in training."""
+    positional = encoding.column_count is not None
+    wanted = [] if positional else [encoding.label or rows.LABEL, *encoding.names]
+    return encoding.aligned(table_files.read(path, wanted, text_encoding, positional=positional))
+
+
+def _validation_table(source: Source, like: Table, label: str, text_encoding: str | None) -> Table:
+    path = _file(source, label)
+    wanted = [] if like.positional else list(like.columns)
+    table = table_files.read(path, wanted, text_encoding, positional=like.positional)
+    if like.positional and len(table.columns) != len(like.columns):
+        raise InputError(
+            f"{path} has {len(table.columns)} columns, and {like.origin} has {len(like.columns)}; "
+            "without a header, both must have the same ones"
+        )
+    return table
+
+
+def _hold_out(images: Images, seed: int) -> tuple[Images, Images]:
+    held, words = held_out(images.labels, seed, images.origin)
+    return images._subset(~held), replace(images._subset(held), origin=words)
+
+
+def _from_table(
+    path: Path, valid: Source | None, label: str, reading: Reading
+) -> tuple[Images, Images] | tuple[Rows, Rows]:
+    table = table_files.read(path, [label], reading.text_encoding)
+    chosen = preparation.select(table, reading)
+    if not (reading.encoding or reading.format_1_tables) and (
+        images := picture_tables.for_training(chosen, reading.shape)
+    ):
+        if valid is None:
+            return _hold_out(images, reading.seed)
+        reading = replace(reading, label=chosen.label)
+        return images, _images(valid, images.shape, images.classes, reading, rescale=True)
+    other = None if valid is None else _validation_table(valid, table, label, reading.text_encoding)
+    return preparation.prepare(chosen, other, reading, reading.seed)
 
 
 def read(
     source: Source | None, valid: Source | None, reading: Reading
 ) -> tuple[Images, Images] | tuple[Rows, Rows]:
-    parts, shape, label = _locate(source), reading.shape, reading.label
-    if reading.fine_labels and (label is not None or not isinstance(parts, Path)):
+    """Training and validation samples. Without `valid`, some of `source` are held out."""
+    found, shape, label = _locate(source, reading.label), reading.shape, reading.label
+    if reading.fine_labels and (label is not None or not isinstance(found, Path)):
         raise InputError("--fine-labels is for lines of text, like COARSE:fine text; leave it out")
-    if isinstance(parts, Path):
-        table = _table(source, label, reading.fine_labels)
-        other = None if valid is None else _table(valid, label, reading.fine_labels)
-        return rows.prepare(table, other, reading, reading.seed)
+    if valid is not None:
+        _locate(valid, label)  # A wrong path shows before the long wait.
+    if isinstance(found, Path) and label is not None:
+        return _from_table(found, valid, label, reading)
     if label is not None:
         raise InputError("--label names a column of a table, and the data is images; leave it out")
-    if valid is not None:
-        _locate(valid)  # A wrong path shows before the long wait.
-    train = parts.train(shape, None)
+    if reading.ignore or reading.categorical:
+        raise InputError(
+            "--ignore and --categorical are for a table; give --label, or leave them out"
+        )
+    if isinstance(found, Path):
+        options = reading.fine_labels, reading.text_encoding
+        lines = preparation.select(_labelled_lines(found, *options), reading)
+        other = None if valid is None else _labelled_lines(_file(valid, None), *options)
+        return preparation.prepare(lines, other, reading, reading.seed)
+    if reading.text_encoding is not None:
+        raise InputError("--encoding is for a table or text, and the data is images; leave it out")
+    train = found.train(shape, None)
     if rescale := not isinstance(shape, int):
         train = pictures.rescaled(train, shape)
     check_several(train.classes, train.origin)
-    if valid is not None or parts.held_out:
-        return train, _images(valid or source, train.shape, train.classes, rescale=rescale)
-    held, words = held_out(train.labels, reading.seed, train.origin)
-    return train._subset(~held), replace(train._subset(held), origin=words)
+    if valid is None and not found.held_out:
+        return _hold_out(train, reading.seed)
+    return train, _images(valid or source, train.shape, train.classes, reading, rescale=rescale)
 
 
 def load(
     source: Source | None = None,
     *,
     valid: Source | None = None,
-    label: str | None = None,
+    label: str | int | None = None,
     classify: bool = False,
+    ignore: str | Sequence[str | int] = (),
+    categorical: str | Sequence[str | int] = (),
+    encoding: str | None = None,
     side: int = 224,
     seed: int = 0,
 ) -> tuple[Images, Images] | tuple[Rows, Rows]:
     """Read training and validation data, from anything that `tilegrad train --data` takes.
 
-    `label` is the column of a table to predict, and `classify` takes numbers there for classes.
+    `label` is the column of a table to predict, by its name or its number from 1, and `classify`
+    takes numbers there for classes. The columns in `ignore` are left out, and those in
+    `categorical` are read as categories. `encoding` is that of a file of text, such as "cp932".
     Pictures larger than `side` are scaled down. Without `valid` or a validation part in `source`,
     `seed` picks a tenth of each class.
     """
     if side < 1:
         raise InputError(f"side must be at least 1 pixel, not {side}")
-    return read(source, valid, Reading(shape=side, seed=seed, label=label, classify=classify))
+    reading = Reading(
+        shape=side,
+        seed=seed,
+        label=None if label is None else str(label),
+        classify=classify,
+        ignore=_names(ignore),
+        categorical=_names(categorical),
+        text_encoding=encoding,
+    )
+    return read(source, valid, reading)
+
+
+def _names(columns: str | Sequence[str | int]) -> list[str]:
+    return [columns] if isinstance(columns, str) else [str(each) for each in columns]
 
 
 def load_held_out(
-    source: Source | None, preprocessing: Preprocessing | Encoding, classes: Sequence[str]
+    source: Source | None,
+    preprocessing: Preprocessing | Encoding,
+    classes: Sequence[str],
+    text_encoding: str | None = None,
+    label: str | None = None,
 ) -> Images | Rows:
-    """The validation part of `source`, or all of it if it has no parts, as a model expects it."""
+    """The validation part of `source`, or all of it if it has no parts, as a model expects it.
+
+    `label` is for a table of pictures, in which it is otherwise the column that holds `classes`.
+    """
     if isinstance(preprocessing, Preprocessing):
-        return _images(source, preprocessing.shape, classes, rescale=True)
-    table = _table(source, preprocessing.label, preprocessing.fine_labels)
-    return rows.encode(table, preprocessing, classes)
+        reading = Reading(label=label, text_encoding=text_encoding)
+        return _images(source, preprocessing.shape, classes, reading, rescale=True)
+    if label is not None:
+        raise InputError("the run knows which column it predicts; leave out --label")
+    path = _file(source, preprocessing.label)
+    if preprocessing.label is None:
+        table = _labelled_lines(path, preprocessing.fine_labels, text_encoding)
+    else:
+        table = read_table(path, preprocessing, text_encoding)
+    encoded = rows.encode(table, preprocessing, classes)
+    preprocessing.warn_of_unseen(table)
+    return encoded

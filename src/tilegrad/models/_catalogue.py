@@ -12,7 +12,7 @@ from tilegrad.darknet._network import Network
 from tilegrad.data._images.images import spelled
 from tilegrad.data._tables.encoding import TextShape
 from tilegrad.models._mobilenet import MobileNetV2
-from tilegrad.models._recipe import Recipe
+from tilegrad.models._recipe import FOR_TABLES, MLP_FOR_TABLES, Recipe
 from tilegrad.models._resnets import ResNet9, ResNet18, ResNet50
 from tilegrad.models._small import MLP, LeNet
 from tilegrad.models._text import TextCNN
@@ -80,6 +80,11 @@ def name_for(shape: Shape) -> str:
 
 def recipe_for(model: nn.Module) -> Recipe:
     return next((x.recipe for x in CATALOGUE.values() if x.network is type(model)), Recipe())
+
+
+def table_recipe_for(model: nn.Module, *, strong_decay: bool) -> Recipe:
+    """The recipe for rows without tokens. Only `mlp` is known to gain from `strong_decay`."""
+    return MLP_FOR_TABLES if strong_decay and type(model) is MLP else FOR_TABLES
 
 
 def is_cfg(name: str | None) -> TypeGuard[str]:

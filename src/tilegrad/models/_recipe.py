@@ -11,7 +11,12 @@ _LEAST_BATCH, _LEAST_STEPS_TO_AN_EPOCH = 16, 16
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """`lr` is the peak of a one-cycle schedule. `head_lr`, if any, is that of the last layer."""
+    """`lr` is the peak of a one-cycle schedule. `head_lr`, if any, is that of the last layer.
+
+    With `decay_epochs`, weight decay is set so that at the peak rate it alone would shrink the
+    weights by a factor of e in that many epochs. So small data sets get a strong decay, and large
+    ones a weak one. A very short epoch counts as 16 steps, lest the model underfit.
+    """
 
     optimizer: Literal["adamw", "nesterov"] = "adamw"
     epochs: int = 5
@@ -19,6 +24,7 @@ class Recipe:
     lr: float = 3e-3
     head_lr: float | None = None
     weight_decay: float = 0.01
+    decay_epochs: float | None = None
     label_smoothing: float = 0.0
     augment: bool = False
 
@@ -55,7 +61,7 @@ class Recipe:
         if lr is None:
             scale = min(1, batch_size / self.batch_size) if self.optimizer == "nesterov" else 1
             lr = self.lr * scale
-        return replace(
+        chosen = replace(
             self,
             epochs=self.epochs if epochs is None else epochs,
             batch_size=batch_size,
@@ -63,6 +69,11 @@ class Recipe:
             head_lr=head_lr,
             augment=self.augment if augment is None else augment,
         )
+        if self.decay_epochs is None:
+            return chosen
+        steps = self.decay_epochs * max(samples / batch_size, _LEAST_STEPS_TO_AN_EPOCH)
+        return replace(chosen, weight_decay=1 / (lr * steps))
 
 
 FOR_TABLES = Recipe(epochs=20, batch_size=256, lr=1e-3)
+MLP_FOR_TABLES = replace(FOR_TABLES, decay_epochs=20)

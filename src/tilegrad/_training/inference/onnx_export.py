@@ -42,7 +42,7 @@ class _Rows:
     name, axis, dtype = "features", "batch", np.float32
 
     def __init__(self, encoding: Encoding) -> None:
-        self.features = encoding.features
+        self.features = encoding.plain_features
         self.columns = [
             [x.name] if isinstance(x, Number) else [f"{x.name}={value}" for value in x.values]
             for x in self.features
@@ -52,7 +52,8 @@ class _Rows:
         self.metadata = {
             "input": f"float32 [batch, {len(names)}], in the order of the metadata's `features`: "
             "a number as it is, or NaN if it is missing; for COLUMN=VALUE, 1 if the row has that "
-            "value or word, in any case, and otherwise 0",
+            "value or word, in any case, and otherwise 0. A date gives COLUMN:days since 1970, "
+            "and its COLUMN:hour, weekday (1 is Monday) or month",
             "features": json.dumps(names),
         }
 

@@ -24,7 +24,7 @@ def _input_columns(part: Predictions) -> dict[str, Iterable[str]]:
         return {"input": map(_as_text, part.names)}
     return {
         name: np.array([_as_text(value) for value in column.values], object)[column.codes]
-        for name, column in part.table.columns.items()
+        for name, column in {**part.table.columns, **part.table.with_markers}.items()
     }
 
 

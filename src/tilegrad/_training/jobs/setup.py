@@ -34,6 +34,10 @@ class Job:
     valid: str | None = None
     label: str | None = None
     classify: bool = False
+    ignore: Sequence[str] = ()
+    categorical: Sequence[str] = ()
+    encoding: str | None = None
+    format_1_tables: bool = False
     fine_labels: bool = False
     vectors: str | None = None
     weights: str | None = None
@@ -95,6 +99,10 @@ def _reading(job: Job, design: Design | None, weights: Pretrained | None) -> Rea
         seed=job.seed,
         label=job.label,
         classify=job.classify,
+        ignore=job.ignore,
+        categorical=job.categorical,
+        text_encoding=job.encoding,
+        format_1_tables=job.format_1_tables,
         fine_labels=job.fine_labels,
     )
     if job.vectors:
@@ -162,6 +170,7 @@ def prepare(
         augment=job.augment,
         flip=job.flip,
         keep_last=job.keep_last,
+        format_1_tables=job.format_1_tables,
     )
     run = Run(design.name, model, tuple(train.classes), config.preprocessing, design.files)
     return Setup(run, config, notes)

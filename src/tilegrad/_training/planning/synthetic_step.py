@@ -1,6 +1,7 @@
 """A model's training step on noise, to be planned or timed."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -43,8 +44,13 @@ class SyntheticStep:
     size: int
 
     @staticmethod
-    def of(name: str, data: str | None, label: str | None, size: int | None) -> "SyntheticStep":
-        """Without `data`, a model gets its usual sizes, such as ImageNet's for resnet18."""
+    def of(
+        name: str, data: str | None, label: str | None, size: int | None, **reading: Any
+    ) -> "SyntheticStep":
+        """Without `data`, a model gets its usual sizes, such as ImageNet's for resnet18.
+
+        `reading` holds the other fields of a `Job` that say how to read a table.
+        """
         if catalogue.is_cfg(name):
             check_trainable(network := cfg_network(name, data, label))
             allocate(network)
@@ -52,13 +58,13 @@ class SyntheticStep:
             return SyntheticStep(
                 network, network.shape, network.layers[-1].shape[0], batch // passes
             )
-        if data is None and label is None:
+        if data is None and label is None and not any(reading.values()):
             design = designs.named(name)
             model = design.build(*design.usual)
             return SyntheticStep(
                 model, *design.usual, size or catalogue.recipe_for(model).batch_size
             )
-        config = prepare(Job(model=name, data=data, label=label, batch_size=size)).config
+        config = prepare(Job(model=name, data=data, label=label, batch_size=size, **reading)).config
         train = config.train
         return SyntheticStep(config.model, train.shape, train.outputs, config.recipe.batch_size)
 

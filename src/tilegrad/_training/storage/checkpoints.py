@@ -72,9 +72,13 @@ def drop_latest(folder: Path) -> None:
 
 
 def _from_format_1(old: Checkpoint) -> Checkpoint:
-    """A run of format 1 keeps its last epoch, and flips its images if it shifts them."""
+    """A run of format 1 keeps its last epoch, and flips its images if it shifts them.
+
+    Its table keeps the column types and the weight decay that it began with.
+    """
     augment = old.identity["--augment"]
     choices = {**old.choices, "augment": augment, "flip": augment, "keep_last": True}
+    choices["format_1_tables"] = True
     identity = {**old.identity, "--flip": augment, "--keep-last": True}
     if progress := old.progress:
         progress["predictions"] = progress.pop("guesses")

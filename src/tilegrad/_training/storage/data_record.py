@@ -27,7 +27,7 @@ _ROWS_AT_ONCE, _PROBES = 256, 16
 def _inputs(samples: Samples) -> Iterator[bytes]:
     """The bytes of each input. A streamed picture's are those of its file, to spare decoding it."""
     assert isinstance(samples, Images | Rows)
-    values = samples.pixels if isinstance(samples, Images) else samples.features
+    values = samples.pixels if isinstance(samples, Images) else samples._matrix
     if isinstance(values, Stream) and isinstance(values.keys[0], str):
         yield from (Path(name).read_bytes() for name in values.keys)
         return

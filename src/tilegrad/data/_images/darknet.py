@@ -46,7 +46,10 @@ def describe(path: Path) -> Listing:
             continue
         key, equals, value = re.split(r"\s[#;]", line)[0].partition("=")
         if not equals:
-            raise InputError(f"{path}, line {number}: write {line[:60]!r} as key = value")
+            raise InputError(
+                f"{path}, line {number}: write {line[:60]!r} as key = value, "
+                "or give --label if the file is a table"
+            )
         entries.setdefault(key.strip().lower(), (value.strip(), number))
 
     def file(key: str) -> Path | None:

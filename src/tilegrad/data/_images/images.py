@@ -1,8 +1,8 @@
 """A set of labelled images."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -26,6 +26,7 @@ class Images(Samples):
     labels: Array
     classes: Sequence[str]
     origin: str = "memory"
+    _column_uses: Mapping[str, str] = field(default_factory=dict, kw_only=True)
 
     def __post_init__(self) -> None:
         pixels = self.pixels if isinstance(self.pixels, Stream) else np.asarray(self.pixels)

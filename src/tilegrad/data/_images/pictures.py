@@ -19,6 +19,7 @@ from tilegrad.data._images.stream import Stream
 SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm"}
 SUFFIXES |= {".tif", ".tiff", ".webp"}
 SUFFIXES |= {".heic", ".heif"}  # Pillow cannot read these: they are reported, not passed over.
+_ENDINGS = tuple(SUFFIXES)
 _OF_A_RUN = {"model.safetensors", "run.json"}
 _SURVEYED = 128
 _MODES = {1: "L", 3: "RGB"}
@@ -26,6 +27,10 @@ _MODES = {1: "L", 3: "RGB"}
 
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def is_picture(name: str) -> bool:
+    return name.lower().endswith(_ENDINGS)
 
 
 def find(folder: Path) -> list[Path]:

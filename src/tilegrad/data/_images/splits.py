@@ -1,19 +1,16 @@
 """Finds out which images a path holds, and which of them are for training and which held out."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tilegrad._errors import InputError, listed
 from tilegrad.data._images import cifar, darknet, fashion, folders, idx, npz
+from tilegrad.data._images.folders import HELD_OUT, TRAINING, is_called
 from tilegrad.data._images.images import Images, ImageShape
 
 Reader = Callable[[ImageShape | int, Sequence[str] | None], Images]
-"""Takes the shape that pictures are brought to, or their longest side, and a model's classes."""
-
-_TRAINING = ("train", "training")
-_HELD_OUT = ("val", "valid", "validation", "test", "testing", "t10k")
+"""Reads images, given their shape or longest side, and the classes of a trained model if any."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +47,8 @@ def locate(path: Path) -> Splits:
         case npz.SUFFIX:
             return _splits(
                 lambda keys: lambda _, classes: npz.read(path, keys, classes),
-                npz.find(path, [*_TRAINING, ""]),
-                npz.find(path, _HELD_OUT),
+                npz.find(path, [*TRAINING, ""]),
+                npz.find(path, HELD_OUT),
             )
         case cifar.SUFFIX:
             return Splits(_cifar_reader([path]))
@@ -82,14 +79,14 @@ def _in_folder(path: Path) -> Splits:
     by_name = {folder.name.lower(): folder for folder in folders.subfolders(path)}
 
     def first(names: Sequence[str]) -> Path | None:
-        """A folder called test that holds only pictures has no labels to learn or to check."""
+        """The first folder with one of these names that has class folders in it."""
         found = (by_name[name] for name in names if name in by_name)
         return next((folder for folder in found if folders.subfolders(folder)), None)
 
-    if train := first(_TRAINING):
-        return _splits(_folder_reader, train, first(_HELD_OUT))
-    trains = [x.name for x in by_name.values() if _is_called(x, _TRAINING)]
-    others = [x.name for x in by_name.values() if _is_called(x, _HELD_OUT)]
+    if train := first(TRAINING):
+        return _splits(_folder_reader, train, first(HELD_OUT))
+    trains = [x.name for x in by_name.values() if is_called(x, TRAINING)]
+    others = [x.name for x in by_name.values() if is_called(x, HELD_OUT)]
     if trains and others and len(by_name) <= len(trains) + len(others) + 1:  # One to predict.
         raise InputError(
             f"{path} holds {listed(trains + others)}, which seem to be parts of the data and not "
@@ -98,20 +95,16 @@ def _in_folder(path: Path) -> Splits:
     return Splits(_folder_reader(path))
 
 
-def _is_called(path: Path, words: Sequence[str]) -> bool:
-    return not set(re.split(r"[-._ ]", path.name.lower())).isdisjoint(words)
-
-
 def _idx_files(folder: Path) -> list[Path]:
     """The file for training and, if there is one, that for validation."""
 
     def having(words: Sequence[str]) -> list[Path]:
-        return [x for x in files if _is_called(x, words)]
+        return [x for x in files if is_called(x, words)]
 
     if len(files := idx.image_files(folder)) == 1:
         return files
-    train = having(_TRAINING)
-    held_out = next((found for word in _HELD_OUT if (found := having([word]))), [])
+    train = having(TRAINING)
+    held_out = next((found for word in HELD_OUT if (found := having([word]))), [])
     if len(train) != 1 or len(held_out) != 1:
         raise InputError(
             f"{folder} has several sets of images: {listed(x.name for x in files)}; "

@@ -1,19 +1,30 @@
-"""The ways in which a column of a table becomes numbers for a model."""
+"""The ways in which a column of a table becomes a model's inputs.
 
-import re
+Each feature is measured on the training rows. Its `encode` takes a table, and gives a function from
+row numbers to those rows' inputs, [rows, width]. So one-hot inputs take memory only for a batch.
+"""
+
+import contextlib
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from tilegrad._graph.dtypes import Array
-from tilegrad.data._tables import numbers
+from tilegrad.data._tables import dates, numbers
 from tilegrad.data._tables.columns import Column, Table, plain_value
 from tilegrad.data._text import tokenizer
 
 MOST_CATEGORIES, MOST_WORDS = 256, 1024
-_IDENTIFIER = re.compile(r"(?i:id|index|rowid|rownames|unnamed: \d+|.*[ _]id)|.*[a-z]I[dD]")
+Encoded = Callable[[Array], Array]
+
+
+def _one_hot(places: Array, width: int) -> Encoded:
+    """A place of -1 sets no input."""
+    places = places.astype(np.int16)
+    return lambda rows: places[rows, None] == np.arange(width, dtype=np.int16)
 
 
 @dataclass(frozen=True)
@@ -28,23 +39,36 @@ class Number:
 
     @staticmethod
     def measure(table: Table, name: str) -> "Number":
-        values = numbers.read(table, name)
+        return Number.of(name, numbers.read(table, name))
+
+    @staticmethod
+    def of(name: str, values: Array) -> "Number":
         known = values[~np.isnan(values)]
         spread = float(known.std()) if np.ptp(known) else 1.0
         return Number(name, float(known.mean()), spread, len(known) < len(values))
 
     @property
     def width(self) -> int:
-        return 1 + self.gaps
+        return 2 if self.gaps else 1
 
-    def encode(self, table: Table) -> Array:
-        values = (numbers.read(table, self.name) - self.mean) / self.std
-        return np.stack([np.nan_to_num(values), np.isnan(values)][: self.width], 1)
+    def encode(self, table: Table) -> Encoded:
+        return self.standardised(numbers.read(table, self.name))
+
+    def standardised(self, values: Array) -> Encoded:
+        values = (values - self.mean) / self.std
+        inputs = np.stack([np.nan_to_num(values), np.isnan(values)][: self.width], 1)
+        return inputs.astype(np.float32).__getitem__
+
+
+def _as_number(value: str) -> float | None:
+    with contextlib.suppress(ValueError):
+        return float(value)
+    return None
 
 
 @dataclass(frozen=True)
 class Category:
-    """An input for each of `values`, which is 1 for the row's own."""
+    """An input for each of `values`, which is 1 for the row's own. "" stands for missing."""
 
     name: str
     values: tuple[str, ...]
@@ -60,11 +84,33 @@ class Category:
     def width(self) -> int:
         return len(self.values)
 
-    def encode(self, table: Table) -> Array:
-        column, places = table[self.name], {x: place for place, x in enumerate(self.values)}
-        found = np.array([places.get(plain_value(value), -1) for value in column.values])
-        hot: Array = found[column.codes, None] == np.arange(self.width)
-        return hot
+    def _places(self, table: Table) -> tuple[Column, Array]:
+        """The column, and the input for each of its values, or -1.
+
+        A code also matches by its number, since spreadsheets turn 02130 into 2130.
+        """
+        column = table.keeping(self.name, self.values)[self.name]
+        places = {value: place for place, value in enumerate(self.values)}
+        numbered = {_as_number(x): place for x, place in places.items() if numbers.is_number(x)}
+        numbered.pop(None, None)
+        found = [places.get(plain_value(value), -1) for value in column.values]
+        if numbered:
+            pairs = zip(column.values, found, strict=True)
+            found = [place if place >= 0 else numbered.get(_as_number(x), -1) for x, place in pairs]
+        return column, np.array(found)
+
+    def encode(self, table: Table) -> Encoded:
+        column, places = self._places(table)
+        return _one_hot(places[column.codes], self.width)
+
+    def unseen(self, table: Table) -> dict[str, int]:
+        """The values that have no input, and how many rows have each. Missing ones do not count."""
+        column, places = self._places(table)
+        counts = column.counts()
+        found = {
+            column.values[code]: int(counts[code]) for code in np.flatnonzero(places < 0).tolist()
+        }
+        return {value: count for value, count in found.items() if value}
 
 
 @dataclass(frozen=True)
@@ -84,31 +130,76 @@ class Words:
     def width(self) -> int:
         return len(self.values)
 
-    def encode(self, table: Table) -> Array:
+    def encode(self, table: Table) -> Encoded:
         column, places = table[self.name], {x: place for place, x in enumerate(self.values)}
-        found = np.zeros((len(column.values), self.width), bool)
-        for row, text in zip(found, column.values, strict=True):
-            row[[places[word] for word in tokenizer.split(text) if word in places]] = True
-        return found[column.codes]
+        size = (self.width + 7) // 8
+        bits = b"".join(
+            sum(1 << places[x] for x in places.keys() & tokenizer.split(text)).to_bytes(
+                size, "little"
+            )
+            for text in column.values
+        )
+        packed, codes = np.frombuffer(bits, np.uint8).reshape(-1, size), column.codes
+        return lambda rows: np.unpackbits(packed[codes[rows]], 1, self.width, "little")
 
 
-Feature = Number | Category | Words
-KINDS: dict[str, type[Feature]] = {"number": Number, "category": Category, "words": Words}
+CYCLES = {"hour": range(24), "weekday": range(1, 8), "month": range(1, 13)}
+"""The parts of a date that recur, and their values. Monday is weekday 1."""
+_DAYS_TO_RECUR = {"hour": 0, "weekday": 7, "month": 366}
 
 
-def is_text(column: Column) -> bool:
-    """Its values have several words, and there are too many of them for categories."""
-    some = [value for value in column.values[:1000] if value]
-    varied = len(column.values) > min(32, len(column.codes) / 2)
-    wordy = sum(len(value.split()) > 1 or len(tokenizer.split(value)) > 9 for value in some)
-    return varied and wordy > len(some) / 2 and not numbers.is_numeric(column)
+def _position(days: Array, cycle: str) -> Array:
+    """Each date's place in one of the `CYCLES`, from 0, or -1 if it is missing."""
+    seconds = np.rint(np.nan_to_num(days) * dates.SECONDS_A_DAY).astype(np.int64)
+    if cycle == "month":
+        counted = seconds.astype("datetime64[s]").astype("datetime64[M]").astype(np.int64)
+    elif cycle == "weekday":
+        counted = seconds // dates.SECONDS_A_DAY + 3  # 1970 began on a Thursday.
+    else:
+        counted = seconds // 3600
+    return np.where(np.isnan(days), -1, counted % len(CYCLES[cycle]))
 
 
-def feature_for(table: Table, name: str) -> Feature | None:
-    """None if the column only names the rows, or is empty."""
-    column = table[name]
-    if _IDENTIFIER.fullmatch(name) and len(column.values) == len(table):
-        return None
-    kind = Number if numbers.is_numeric(column) else Words if is_text(column) else Category
-    feature = kind.measure(table, name)
-    return feature if isinstance(feature, Number) or any(feature.values) else None
+@dataclass(frozen=True)
+class Date:
+    """The `days` since 1970 as a number, and then one-hot inputs for each of `cycles`.
+
+    A cycle counts only if the training dates vary in it and go round it. `order` is how those
+    dates wrote day, month and year, if that mattered.
+    """
+
+    name: str
+    days: Number
+    cycles: tuple[str, ...]
+    order: dates.Order | None
+    kind: Literal["date"] = "date"
+
+    @staticmethod
+    def measure(table: Table, name: str, order: dates.Order | None) -> "Date":
+        days = dates.read(table, name, order)
+        known = days[~np.isnan(days)]
+        cycles = tuple(
+            cycle
+            for cycle in CYCLES
+            if np.ptp(known) >= _DAYS_TO_RECUR[cycle] and np.ptp(_position(known, cycle))
+        )
+        return Date(name, Number.of(f"{name}:days", days), cycles, order)
+
+    @property
+    def parts(self) -> list[Number | Category]:
+        """The same inputs, as plain features of columns that are derived from the date."""
+        cycles = [Category(f"{self.name}:{x}", tuple(map(str, CYCLES[x]))) for x in self.cycles]
+        return [self.days, *cycles]
+
+    @property
+    def width(self) -> int:
+        return sum(part.width for part in self.parts)
+
+    def encode(self, table: Table) -> Encoded:
+        days = dates.read(table, self.name, self.order)
+        parts = [self.days.standardised(days)]
+        parts += [_one_hot(_position(days, cycle), len(CYCLES[cycle])) for cycle in self.cycles]
+        return lambda rows: np.hstack([part(rows) for part in parts])
+
+
+Feature = Number | Category | Words | Date

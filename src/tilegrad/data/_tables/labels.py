@@ -9,17 +9,18 @@ from tilegrad._errors import InputError, listed
 from tilegrad._graph.dtypes import Array
 from tilegrad.data._samples import check_several, positions
 from tilegrad.data._tables import numbers
-from tilegrad.data._tables.columns import Column, Table, plain_value
+from tilegrad.data._tables.columns import MISSING, Column, Table, plain_value
 
 MOST_CLASSES, _FEW_VALUES = 10_000, 20
 
 
 def labelled(table: Table, label: str) -> Table:
-    """The rows that can be learned from. A warning counts the others."""
+    """The rows that have a label and some other value. A warning counts the rest."""
     present = table[label].present()
     if numbers.is_numeric(table[label]):
         present = ~np.isnan(numbers.read(table, label))
-    if len(others := [x for x in table.columns.values() if x is not table[label]]) > 1:
+    name = table.name_of(label)
+    if len(others := [column for other, column in table.columns.items() if other != name]) > 1:
         present &= np.logical_or.reduce([x.present() for x in others])  # Else it is a footnote.
     if not present.any():
         raise InputError(
@@ -27,9 +28,13 @@ def labelled(table: Table, label: str) -> Table:
         )
     if present.all():
         return table
+    markers = [x for x in table.as_written(label).subset(~present).values if x.lower() in MISSING]
+    advice = ""
+    if any(markers) and not numbers.is_numeric(table[label]):
+        advice = f". If {max(markers)!r} is a class, train with the label as --categorical"
     warnings.warn(
         f"{table.origin}: leaving out {(~present).sum():,} of {len(table):,} rows, which have no "
-        f"{label!r} or nothing else; the first is row {table.numbers[~present][0]}",
+        f"{label!r} or nothing else; the first is row {table.numbers[~present][0]}{advice}",
         stacklevel=2,
     )
     return table.subset(present)
@@ -47,7 +52,7 @@ def _class_names(table: Table, label: str, classes: Sequence[str] = ()) -> Colum
 
 
 def classes_of(table: Table, label: str, classify: bool) -> tuple[str, ...]:
-    """There are none for numbers, unless there are just two."""
+    """The class names, sorted. Numbers give none, unless there are two or `classify` is set."""
     names = (found := _class_names(table, label)).values
     if not numbers.is_numeric(table[label]):
         names = sorted(names)
@@ -75,6 +80,7 @@ def classes_of(table: Table, label: str, classify: bool) -> tuple[str, ...]:
 
 
 def labels_of(table: Table, label: str, classes: Sequence[str]) -> Array:
+    """Each row's place among the `classes` or, without those, its value."""
     if not classes:
         return numbers.read(table, label)
     names = _class_names(table, label, classes)

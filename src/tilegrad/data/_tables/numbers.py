@@ -4,13 +4,13 @@ import contextlib
 import functools
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from tilegrad._errors import InputError
 from tilegrad._graph.dtypes import Array
-from tilegrad.data._tables.columns import Column, Table
+from tilegrad.data._tables.columns import MISSING, Column, Table
 
 _OTHER_MARK = {".": ",", ",": "."}
 _SPACERS = " '\u2019\u00a0\u202f"
@@ -22,11 +22,11 @@ _PATTERNS = {
     for mark, other in _OTHER_MARK.items()
 }
 _TO_PYTHON = {x: str.maketrans(x, ".", other + _SPACERS) for x, other in _OTHER_MARK.items()}
-_WITHOUT_UNITS = str.maketrans("\u2212", "-", "$€£¥%")
-_BLANKS = frozenset({"", "-", "--", "\u2013", "\u2014", ".", "none"})
+_WITHOUT_UNITS = str.maketrans("\u2212\uff0d\uff0e", "--.", "$€£¥%")
+_BLANKS = MISSING | {"-", "--", "\u2013", "\u2014", ".", "none"}
 _NOT_PLAIN, _LARGEST = re.compile(r"[^-+.0-9eE]"), np.finfo(np.float32).max.item()
 _LEAST_SHARE = 0.9
-"""A column with fewer numbers than this among its different values holds names."""
+"""The share of a column's different values that decides its type. The others are mistakes."""
 
 
 @functools.lru_cache(1 << 12)
@@ -37,8 +37,23 @@ def _parse(text: str, mark: str) -> float | None:
     return float(text.translate(_TO_PYTHON[mark])) if _PATTERNS[mark].fullmatch(text) else None
 
 
+def is_blank(text: str) -> bool:
+    """Whether a cell among numbers or dates is missing."""
+    return text.lower() in _BLANKS
+
+
+def is_number(text: str) -> bool:
+    return not is_blank(text) and any(_parse(text, mark) is not None for mark in _OTHER_MARK)
+
+
+def mostly(column: Column, test: Callable[[str], bool]) -> bool:
+    """Whether nearly all of a column's first different values pass the test."""
+    values = [value for value in column.values[:1000] if not is_blank(value)]
+    return bool(values) and sum(map(test, values)) >= _LEAST_SHARE * len(values)
+
+
 def _marks_shown(values: Iterable[str]) -> set[str]:
-    """1,5 shows a decimal comma and 1,234.5 a point, but 1,234 shows nothing."""
+    """The decimal marks that values prove: a comma by 1,5, a point by 1,234.5, none by 1,234."""
     marks: set[str] = set()
     for value in values:
         if "." in value or "," in value:
@@ -54,9 +69,7 @@ def decimal_mark(columns: Iterable[Column]) -> str | None:
 
 
 def is_numeric(column: Column) -> bool:
-    values = [x for x in column.values[:1000] if x.lower() not in _BLANKS]
-    numbers = sum(any(_parse(x, mark) is not None for mark in _OTHER_MARK) for x in values)
-    return numbers > 0 and numbers >= _LEAST_SHARE * len(values)
+    return mostly(column, is_number)
 
 
 def read(table: Table, name: str) -> Array:
@@ -75,7 +88,7 @@ def read(table: Table, name: str) -> Array:
         if number is None or abs(number) > _LARGEST:
             raise InputError(
                 f"{table.place(name, value)}: {value[:60]!r} is not a number like the others; "
-                "correct it, or leave it empty"
+                "correct it, leave it empty, or train with the column as --categorical"
             )
         if mark is None and "," in value:
             raise InputError(

@@ -6,32 +6,81 @@ from pathlib import Path
 
 from tilegrad._errors import InputError
 
+_LEAST_CONFIDENCE = 0.08
+"""Below this, chardet often names the wrong code page for a table with a few foreign words."""
+_ENCODINGS = "a name like cp1252 (Western), cp1251 (Cyrillic), cp932 (Japanese) or gbk (Chinese)"
 
-def read(path: Path, kind: str, most_bytes: int) -> str:
-    """`kind` is what the file should be, such as "a list of names"."""
-    import chardet
 
+def check_file(path: Path, kind: str, most_bytes: int) -> None:
+    """Raise unless `path` is a file of at most `most_bytes`. `kind` is like "a table"."""
     if not path.exists() or path.is_dir():
         raise InputError(f"there is no file {path}; give the path of {kind}")
-    with path.open("rb") as file:
-        content = file.read(most_bytes + 1)
-    if len(content) > most_bytes:
+    _check_size(path.stat().st_size, path, kind, most_bytes)
+
+
+def _check_size(size: int, path: Path, kind: str, most_bytes: int) -> None:
+    if size > most_bytes:
         raise InputError(
             f"{path} is larger than the {most_bytes / 1e6:g} MB that {kind} may have; "
             "check that it is the right file"
         )
+
+
+def _content(path: Path, kind: str, most_bytes: int) -> bytes:
+    check_file(path, kind, most_bytes)
+    with path.open("rb") as file:
+        content = file.read(most_bytes + 1)
+    _check_size(len(content), path, kind, most_bytes)  # A pipe has no size until it is read.
+    return content
+
+
+def _detect(content: bytes, path: Path, kind: str) -> tuple[str, bool]:
+    """The likeliest encoding, and whether it can be relied on."""
+    import chardet
+
     guess = chardet.detect(
         content,
         encoding_era=chardet.EncodingEra.MODERN_WEB,
-        max_bytes=most_bytes,
+        max_bytes=len(content) + 1,
         prefer_superset=True,
     )
     if guess["encoding"] is None:
         raise InputError(f"{path} is not text; give the path of {kind}")
+    return guess["encoding"], guess["confidence"] >= _LEAST_CONFIDENCE or content.isascii()
+
+
+def _decode(content: bytes, encoding: str, path: Path) -> str:
     try:
-        return content.decode(guess["encoding"])
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} has a stray byte at {error.start}; save it as UTF-8") from error
+        return content.decode(encoding)
+    except UnicodeError as error:
+        place = f" at {error.start}" if isinstance(error, UnicodeDecodeError) else ""
+        raise InputError(
+            f"{path} has a stray byte{place}, which is not {encoding}; save it as UTF-8"
+        ) from error
+    except LookupError as error:
+        raise InputError(f"no encoding is called {encoding!r}; give {_ENCODINGS}") from error
+
+
+def read(path: Path, kind: str, most_bytes: int) -> str:
+    """The text of a file of settings or paths, in its likeliest encoding.
+
+    A wrong guess does no silent harm there: it spoils a comment, or names a file that is missing.
+    """
+    content = _content(path, kind, most_bytes)
+    return _decode(content, _detect(content, path, kind)[0], path)
+
+
+def read_data(path: Path, kind: str, most_bytes: int, encoding: str | None) -> str:
+    """The text of a file of data, in NFC. Without an `encoding`, it must be clear from the file."""
+    content = _content(path, kind, most_bytes)
+    if encoding is None:
+        encoding, is_sure = _detect(content, path, kind)
+        if not is_sure:
+            raise InputError(
+                f"{path} is not UTF-8, and has too few words to show its encoding; "
+                f"save it as UTF-8, or give --encoding with {_ENCODINGS}"
+            )
+    return unicodedata.normalize("NFC", _decode(content, encoding, path))
 
 
 def lines(text: str) -> list[tuple[int, str]]:
@@ -42,7 +91,10 @@ def lines(text: str) -> list[tuple[int, str]]:
 
 def names(path: Path) -> list[str]:
     """Class names, one to a line."""
-    found = lines(read(path, "a list of class names", 4_000_000))
-    if not found:
+    content = _content(path, kind := "a list of class names", 4_000_000)
+    encoding, is_sure = _detect(content, path, kind)
+    if not is_sure:
+        raise InputError(f"{path} has too few words to show its encoding; save it as UTF-8")
+    if not (found := lines(_decode(content, encoding, path))):
         raise InputError(f"{path} is empty; list the class names in it, one to a line")
     return [unicodedata.normalize("NFC", name) for _, name in found]
