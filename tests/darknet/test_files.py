@@ -77,7 +77,7 @@ def test_a_cfg_as_people_save_it(cfg, content):
         ("[conv] [upsample] stride=1000000", "line 6: .* values an image, of at most"),
         ("[maxpool] size=100000", "line 6: size=100000 is out of range"),
         pytest.param("[dropout] " * 2001, "line 2005: .* 2,000 layers", id="too many layers"),
-        pytest.param("#" * 2**20, "larger than the 1", id="too long"),
+        pytest.param("#" * 2**20, "larger than the 1.0 MiB", id="too long"),
     ],
 )
 def test_a_bad_cfg_is_refused_before_any_allocation(layers, message, tmp_path, monkeypatch):

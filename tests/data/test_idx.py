@@ -61,7 +61,7 @@ GOOD = idx_bytes(PIXELS)
         (GOOD[:-1], "89 of the 90 bytes"),
         (GOOD + b"\0", "more than the 6x3x5"),
         (b"<html>Not found</html>", "not an IDX file"),
-        (struct.pack(">4I", 0x803, *[2**32 - 1] * 3), "at most 2 GB"),
+        (struct.pack(">4I", 0x803, *[2**32 - 1] * 3), "at most 1,907.3 MiB"),
         (struct.pack(">4I", 0x803, 0, 3, 5), "empty"),
         (struct.pack(">4I", 0xD03, 1, 1, 1) + bytes(4), "type 0x0d"),
         (idx_bytes(PIXELS[0]), "in 2 dimensions"),

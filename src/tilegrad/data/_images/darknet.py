@@ -41,7 +41,7 @@ def _find(written: str, file: Path, line: int) -> Path:
 
 def describe(path: Path) -> Listing:
     entries: dict[str, tuple[str, int]] = {}
-    for number, line in text_files.lines(text_files.read(path, "a .data file", 1_000_000)):
+    for number, line in text_files.lines(text_files.read(path, "a .data file", 1 << 20)):
         if line.startswith(("#", ";")):
             continue
         key, equals, value = re.split(r"\s[#;]", line)[0].partition("=")
@@ -125,7 +125,7 @@ def read(
     file: Path, listing: Listing, shape: ImageShape | int, classes: Sequence[str] | None
 ) -> Images:
     """`shape` is that of the result, or the longest side that it may have."""
-    lines = text_files.lines(text_files.read(file, "a list of pictures", 200_000_000))
+    lines = text_files.lines(text_files.read(file, "a list of pictures", 200 << 20))
     if not (lines := [(number, line) for number, line in lines if not line.startswith("#")]):
         raise InputError(f"{file} is empty; list the pictures in it, one to a line")
     paths = [_find(line, file, number) for number, line in lines]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tilegrad._errors import InputError
+from tilegrad._errors import InputError, in_mib
 from tilegrad._graph.dtypes import Array
 from tilegrad.data._images.stream import Stream
 from tilegrad.data._samples import Samples, positions
@@ -76,8 +76,8 @@ def spelled(shape: Sequence[int | str]) -> str:
 def check_size(sizes: Sequence[int], origin: str, things: str = "or smaller images") -> None:
     if (count := math.prod(sizes)) > MOST_BYTES:
         raise InputError(
-            f"{origin} would take {count / 1e9:,.1f} GB ({spelled(sizes)} bytes), and at most "
-            f"{MOST_BYTES / 1e9:.0f} GB fit in one set; use fewer {things}"
+            f"{origin} would take {in_mib(count)} ({spelled(sizes)} bytes), and at most "
+            f"{in_mib(MOST_BYTES)} fit in one set; use fewer {things}"
         )
 
 

@@ -97,7 +97,7 @@ def _cause(message: str) -> str:
     if "Expected Number of Columns" in message:
         return f"{place} has more cells than the rows above it"
     if "Maximum line size" in message:
-        return f"{place} is longer than 2 MB"
+        return f"{place} is longer than 1.9 MiB"
     return f"{place} has quotes that do not pair up, or more cells than the others"
 
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad._errors import InputError, extra, listed
+from tilegrad._errors import InputError, extra, in_mib, listed
 from tilegrad.data._tables import header
 from tilegrad.data._tables.columns import Column
 from tilegrad.data._tables.header import Grid
 
 SUFFIXES = ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"
-MOST_UNPACKED_BYTES = 2_000_000_000
+MOST_UNPACKED_BYTES = 2048 << 20
 
 
 def _text(cell: object) -> str:
@@ -41,7 +41,7 @@ def _best_sheet(calamine: Any, path: Path, wanted: Sequence[str]) -> Grid:
         with zipfile.ZipFile(path) as packed:
             if sum(each.file_size for each in packed.infolist()) > MOST_UNPACKED_BYTES:
                 raise InputError(
-                    f"{path} unpacks to more than the {MOST_UNPACKED_BYTES / 1e9:g} GB that a "
+                    f"{path} unpacks to more than the {in_mib(MOST_UNPACKED_BYTES)} that a "
                     "workbook may have; save the sheet as CSV"
                 )
     with path.open("rb") as file:

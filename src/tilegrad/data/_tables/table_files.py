@@ -9,7 +9,7 @@ from tilegrad.data._tables.columns import Table
 from tilegrad.data._text import text_files
 
 SUFFIXES = (".csv", ".tsv", ".tab", *parquet.SUFFIXES, *spreadsheets.SUFFIXES)
-MOST_BYTES = 256_000_000
+MOST_BYTES = 256 << 20
 
 
 def read(

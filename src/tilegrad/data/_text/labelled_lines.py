@@ -14,7 +14,7 @@ from tilegrad.data._tables.columns import Column, Table
 from tilegrad.data._tables.rows import LABEL, TEXT
 from tilegrad.data._text import text_files
 
-MOST_BYTES = 256_000_000
+MOST_BYTES = 256 << 20
 _SURVEYED = 1 << 20
 _MARKED = re.compile(r"(?<!\S)__label__(\S+)")
 _TEXT_FILE = re.compile(r"\S{1,200}\.txt")

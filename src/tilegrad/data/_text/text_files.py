@@ -4,7 +4,7 @@ import re
 import unicodedata
 from pathlib import Path
 
-from tilegrad._errors import InputError
+from tilegrad._errors import InputError, in_mib
 
 _LEAST_CONFIDENCE = 0.08
 """Below this, chardet often names the wrong code page for a table with a few foreign words."""
@@ -21,7 +21,7 @@ def check_file(path: Path, kind: str, most_bytes: int) -> None:
 def _check_size(size: int, path: Path, kind: str, most_bytes: int) -> None:
     if size > most_bytes:
         raise InputError(
-            f"{path} is larger than the {most_bytes / 1e6:g} MB that {kind} may have; "
+            f"{path} is larger than the {in_mib(most_bytes)} that {kind} may have; "
             "check that it is the right file"
         )
 
@@ -91,7 +91,7 @@ def lines(text: str) -> list[tuple[int, str]]:
 
 def names(path: Path) -> list[str]:
     """Class names, one to a line."""
-    content = _content(path, kind := "a list of class names", 4_000_000)
+    content = _content(path, kind := "a list of class names", 4 << 20)
     encoding, is_sure = _detect(content, path, kind)
     if not is_sure:
         raise InputError(f"{path} has too few words to show its encoding; save it as UTF-8")
