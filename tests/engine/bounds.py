@@ -133,9 +133,11 @@ def _elementwise(node, name, value, values, errors):
     roundings = _ROUNDINGS.get(name, 0)
     if name == "pow":  # The exponential magnifies the logarithm's error.
         roundings *= 1 + np.nan_to_num(abs(np.log(abs(value))), posinf=0)
+    if name.startswith("rough_"):  # The exponent is a rounded product.
+        roundings = 12 + 3 * np.minimum(abs(values[0]), 200)
     own = roundings * (ROUNDING * (abs(value) + spread) + SMALLEST)
-    if name in ("sin", "cos"):  # The argument is reduced with 46 bits of pi.
-        own = own + abs(values[0]) * 2.0**-46
+    if name in ("sin", "cos"):  # Up to 2^22, the argument is reduced with 46 bits of pi.
+        own = own + abs(values[0]) * 2.0**-46 * (abs(values[0]) <= 2**22)
     exact = (spread == 0) & (value == value.astype(np.float32)) & (np.max(roundings) == 1)
     return spread + np.where(exact, 0, own)
 

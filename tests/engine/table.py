@@ -287,6 +287,31 @@ def layer_norm(g):
     return ops.norm(g.new(3, 7, 40), [2], g.between(0.5, 2, 40), g.new(40), 1e-5)
 
 
+def _rows(rows, length, g):
+    """Row kernels: a norm that is written out, with column sums behind it, and a loss."""
+    x, weight = g.new(rows, length) + g.new(length), g.between(0.5, 2, length)
+    normed = x / apply("sqrt", ops.reduce("mean", x * x, [1]) + 1e-5) * weight
+    logits = g.new(rows, length, dtype=DType.bfloat16) if length > 2000 else normed
+    return [normed, ops.cross_entropy(logits, g.integers(0, length, rows, 1), 1)]
+
+
+for name, sizes in {
+    "tiny": (5, 3),
+    "odd": (70, 37),
+    "many": (2300, 200),
+    "long": (3, 9000),
+}.items():
+    CASES[f"rows_{name}"] = Case(
+        functools.partial(_rows, *sizes), smooth=name != "long", large=name == "many"
+    )
+
+
+@case(smooth=False)
+def activations_of_bfloat16(g):
+    x = g.new(5, 48, dtype=DType.bfloat16) * 3
+    return [ops.activation(name, x) for name in ("gelu", "gelu_tanh", "silu")]
+
+
 @case()
 def group_norm(g):
     weight, bias = (ops.per_channel(g.between(0.5, 2, 12), 4) for _ in range(2))

@@ -83,3 +83,18 @@ def test_a_device_without_float64_says_so(monkeypatch):
     monkeypatch.setattr(target, "machine", replace(target.machine, has_float64=False))
     with pytest.raises(DeviceError, match="no float64"):
         harness.run(harness.Graph(lambda g: g.new(3, dtype=DType.float64) * 2), "cpu")
+
+
+@pytest.mark.parametrize("name", ["gelu", "gelu_tanh", "silu"])
+def test_the_cheaper_activations_of_bfloat16_differ_only_by_rounding(name, device):
+    values = np.append(np.linspace(-9, 9, 2001), [1e30, -1e30] if name != "gelu_tanh" else [])
+
+    def graph_of(dtype):
+        rounded = reference.held_as(values, DType.bfloat16)
+        graph = harness.Graph(lambda g: ops.activation(name, g.variable(rounded, dtype)))
+        graph.given[graph.upstream[graph.results[0]]][:] = 1
+        return graph
+
+    exact, got = graph_of(DType.float32), harness.run(graph_of(DType.bfloat16), device)
+    for own, value in zip(got, reference.evaluate(exact.outputs, exact.given), strict=True):
+        np.testing.assert_allclose(own.astype(float), value, rtol=2**-8, atol=3e-4)

@@ -18,6 +18,7 @@ from tilegrad._kernels.machine import Machine, round_up
 
 if TYPE_CHECKING:
     from tilegrad import _lang as tl
+    from tilegrad._kernels.attention.tiles import Job, TilePlan
     from tilegrad._kernels.matmul.epilogue import MatmulPlan
     from tilegrad._kernels.matmul.problem import Product
 
@@ -60,6 +61,10 @@ class Target(ABC):
     @abstractmethod
     def plans(self, product: Product) -> Sequence[MatmulPlan]:
         """Every way in which this target can compute `product`."""
+
+    @abstractmethod
+    def tile_plan(self, job: Job) -> TilePlan | None:
+        """Its tiles for a kernel such as attention's, if any fit."""
 
     def plan_product(self, product: Product) -> MatmulPlan:
         """The plan whose label `tuned` holds for the product's key, or else the likely fastest."""

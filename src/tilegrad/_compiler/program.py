@@ -18,6 +18,7 @@ from tilegrad._compiler.passes.materialize import materialize
 from tilegrad._compiler.passes.precision import round_operands
 from tilegrad._compiler.passes.recompute import recompute_activations
 from tilegrad._compiler.passes.reuse import KernelReuse
+from tilegrad._compiler.passes.row_fusion import fuse_rows
 from tilegrad._compiler.passes.selection import select_kernels
 from tilegrad._compiler.passes.simplify import simplify
 from tilegrad._compiler.passes.sparsity import mark_sparse_gradients
@@ -71,8 +72,9 @@ def fuse(frozen: FrozenGraph, target: Target) -> tuple[list[FusionGroup], Loweri
     layouts, wanted = layouts_of(graph.nodes()), [each for each in graph.ends if each.size]
     nodes = toposort(wanted)
     groups = Fuser(materialize(nodes, wanted)).run(nodes, graph.writes)
-    outputs = list(graph.outputs)
-    return groups, Lowering(groups, list(dict.fromkeys(outputs)), layouts, target), outputs
+    groups, row_plans = fuse_rows(groups, layouts, target.machine)
+    results = list(dict.fromkeys(graph.outputs))
+    return groups, Lowering(groups, row_plans, results, layouts, target), list(graph.outputs)
 
 
 @contextmanager

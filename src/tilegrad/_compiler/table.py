@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from tilegrad import _lang as tl
 from tilegrad._compiler.layouts import Layout, Layouts
-from tilegrad._compiler.rules import choices, kernels, operands, orders
+from tilegrad._compiler.rules import attention, choices, kernels, operands, orders
 from tilegrad._compiler.rules.convolution import select_convolution
 from tilegrad._compiler.rules.kernels import KernelSpec
 from tilegrad._compiler.rules.operands import Arranger
@@ -94,8 +94,6 @@ RULES: dict[type[ops.Op], Rule] = {
     # Whole operations
     ops.Activation: _DECOMPOSED,
     ops.AtWinners: _DECOMPOSED,
-    ops.Attention: _DECOMPOSED,
-    ops.AttentionBackward: _DECOMPOSED,
     ops.AttentionBiasGrad: _DECOMPOSED,
     ops.AvgPool: _DECOMPOSED,
     ops.BatchNormInference: _DECOMPOSED,
@@ -136,6 +134,21 @@ RULES: dict[type[ops.Op], Rule] = {
     InputTransform: replace(_TRANSFORM, visits=_tile_overlap),
     OutputTransform: _TRANSFORM,
     # Other operations with kernels of their own
+    ops.Attention: Rule(
+        select=attention.select_attention,
+        order=attention.result_order,
+        kernels=attention.forward_kernels,
+        operands=(0, 1, 2),
+        arrange=attention.arrange,
+    ),
+    ops.AttentionBackward: Rule(select=attention.select_attention),
+    attention.FusedAttentionBackward: Rule(
+        order=attention.result_order,
+        visits=attention.visits,
+        kernels=attention.backward_kernels,
+        operands=(0, 1, 2, 5),
+        arrange=attention.arrange,
+    ),
     ops.Scan: Rule(select=select_scan),
     TiledScan: Rule(order=orders.row_major, kernels=kernels.scan, operands=(0,)),
     ops.ScatterAdd: Rule(select=choices.sort_and_gather),
@@ -163,7 +176,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Slice: _VIEW,
     ops.Expand: Rule(order=orders.indifferent, cost=_no_cost, visits=_by_size),
     ops.Pad: Rule(),
-    ops.Concat: Rule(select=choices.concat_in_stages),
+    ops.Concat: Rule(select=choices.concat_in_stages, arrange=operands.for_concat),
     ops.Patches: Rule(order=orders.of_patches, cost=_no_cost, visits=_by_size),
     ops.Fold: Rule(order=orders.of_fold, cost=_fold_cost),
     ops.Take: Rule(order=orders.row_major, visits=_by_size),

@@ -11,7 +11,7 @@ from tilegrad._graph.ops import Shape, squeezed
 from tilegrad._kernels.accumulators import Totals
 from tilegrad._kernels.machine import Machine, power_of_two_below
 from tilegrad._kernels.pointwise import Evaluator
-from tilegrad._kernels.views import BufferView, Coordinates, unsqueeze
+from tilegrad._kernels.views import BufferView, Coordinates, reshaped
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Element:
 
 @dataclass(frozen=True)
 class Fused:
-    """`shape` has no axes of size one. `order` lists its axes from outermost to innermost.
+    """`order` lists the axes of `shape` from outermost to innermost.
 
     All `reductions` run over the axes `reduced`. The `tail` covers the other axes, and uses their
     results.
@@ -81,27 +81,31 @@ class Fused:
             found.update(zip(ordered, digits, strict=True))
         return tuple(found[axis] for axis in range(len(self.shape)))
 
+    def place(self, node: Node, at: Coordinates) -> Coordinates:
+        """The coordinates in a node that has the domain's elements, perhaps in another shape."""
+        return reshaped(at, self.shape, node.shape)
+
     def evaluate(
         self, at: Coordinates, guard: tl.Condition = True, given: Mapping[Node, tl.Value] = {}
     ) -> Element:
         evaluator = Evaluator(self.sources, given)
         stores = []
         for output in self.outputs:
-            own = unsqueeze(at, output.node.shape)
+            own = self.place(output.node, at)
             allowed = (
                 True if output.error_flag is None else evaluator.at(output.error_flag, ()).equals(0)
             )
             value = evaluator.at(output.node, own, guard)
             stores.append((output.view.buffer, output.view.locate(own), value, allowed))
-        terms = [evaluator.at(x, unsqueeze(at, x.shape), guard) for x in self.totals.terms]
+        terms = [evaluator.at(x, self.place(x, at), guard) for x in self.totals.terms]
         return Element(stores, terms)
 
     def prefetch(self, at: Coordinates) -> None:
         """Ask for the lines of every tensor that covers the whole domain."""
         views = {view: node for node, view in self.sources.items()}
         for view, node in (views | {each.view: each.node for each in self.outputs}).items():
-            if squeezed(node.shape) == self.shape:
-                tl.prefetch(view.buffer, view.locate(unsqueeze(at, node.shape)))
+            if node.size == self.size and squeezed(node.shape)[-1:] == self.shape[-1:]:
+                tl.prefetch(view.buffer, view.locate(self.place(node, at)))
 
     def evaluate_flat(
         self, position: tl.Index, guard: tl.Condition = True, given: Mapping[Node, tl.Value] = {}

@@ -10,7 +10,9 @@ class Machine:
 
     units               cores or multiprocessors
     local_bytes         the memory that a group shares, or a core's L2 cache
-    threads             the most in a group
+    threads             those of an ordinary group
+    most_threads        those of a group that takes a long row, if it may have more
+    warp                the threads that can read each other's registers
     lanes, registers    the float32 vector registers of a core, or the scalar ones of a GPU's thread
     multipliers         float32 multiply-adds a cycle on one unit of a GPU
     pair_speedup        a CPU's bfloat16 dot product over its float32 multiply-add; 0 without one
@@ -26,6 +28,8 @@ class Machine:
     local_bytes: int
     gpu: bool = False
     threads: int = 1
+    most_threads: int = 0
+    warp: int = 1
     lanes: int = 4
     registers: int = 128
     multipliers: int = 128

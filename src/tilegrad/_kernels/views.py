@@ -45,9 +45,16 @@ def behind_view(node: Node, at: Coordinates) -> Coordinates:
         case ops.Slice(starts, steps):
             return tuple(i * step + start for i, start, step in zip(at, starts, steps, strict=True))
     assert isinstance(node.op, ops.Reshape)
+    return reshaped(at, node.shape, shape)
+
+
+def reshaped(at: Coordinates, source: Shape, shape: Shape) -> Coordinates:
+    """The coordinates in `shape` of the element that is `at` in `source`, in row-major order."""
+    if squeezed(source) == squeezed(shape):
+        return unsqueeze(squeeze(at, source), shape)
     result: list[tl.Index] = []
-    remaining = list(squeeze(at, node.shape))
-    for old, new in regrouped(squeezed(shape), squeezed(node.shape)):
+    remaining = list(squeeze(at, source))
+    for old, new in regrouped(squeezed(shape), squeezed(source)):
         run, remaining = remaining[: len(new)], remaining[len(new) :]
         result += tl.unravel(tl.dot(run, dense_strides(new, range(len(new)))), old)
     return unsqueeze(result, shape)

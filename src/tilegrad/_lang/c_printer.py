@@ -27,6 +27,7 @@ _TEMPLATES = {
     "quotient": "(uint){0} / {1}",
     "remainder": "(uint){0} % {1}",
     "abs": "fabs({0})",
+    "exp2": "exp2({0})",
     "floor": "floor({0})",
     "sqrt": "sqrt({0})",
     "fma": "fma({0}, {1}, {2})",

@@ -91,6 +91,13 @@ def barrier() -> None:
         emit(ir.Barrier())
 
 
+def from_lane(value: Value, thread: Index) -> Value:
+    """`value` as another thread of the warp has it. All the warp's threads must ask together."""
+    result = Value(value.type)
+    emit(ir.Compute(result, "from_lane", (value, thread.value())))
+    return result
+
+
 def comment(text: str) -> None:
     emit(ir.Comment(text))
 

@@ -1,11 +1,12 @@
 """Elementary functions of float32 from plain arithmetic: the same on every device.
 
 Each reduces its argument to a short interval and sums a series there, to a few units in the last
-place. Results below 2^-126 may become zero. float64 need not be fast, and takes the device's library.
+place. Results below 2^-126 may become zero. float64 takes the device's own library.
 """
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 from tilegrad._lang.control import when
@@ -14,6 +15,7 @@ from tilegrad._lang.values import (
     Operand,
     Value,
     Variable,
+    building,
     compute,
     fma,
     literal,
@@ -131,6 +133,26 @@ def exp(x: Value) -> Value:
     return where(is_nan(x), x, _exp_from_parts(twos, rest))
 
 
+def exp2(x: Value) -> Value:
+    """A GPU has an instruction for it. A CPU, whose groups have one thread, sums a series."""
+    if building.get().kernel.threads > 1:
+        return compute("exp2", x)
+    bounded = where(x < -127, -127, where(x > 128, 128, x))
+    shifted = bounded + (1.5 * 2**23 + 127)  # Its low bits are now the nearest power's exponent.
+    rest = bounded - (shifted - (1.5 * 2**23 + 127))
+    series = _polynomial(rest, [math.log(2) ** n / math.factorial(n) for n in range(7)])
+    return series * (shifted.bits_as(Type.I32) << 23).bits_as(Type.F32)
+
+
+def rough_exp(x: Value) -> Value:
+    """Its error grows with |x|, since the product is rounded. It overflows from 88.4 on."""
+    return exp2(x * math.log2(math.e))
+
+
+def rough_sigmoid(x: Value) -> Value:
+    return compute("div", 1, exp2(x * -math.log2(math.e)) + 1, detail="fast")
+
+
 @_or_library("expm1")
 def expm1(x: Value) -> Value:
     return where(absolute(x) < 0.35, _expm1_near_zero(x), exp(x) - 1)
@@ -224,7 +246,7 @@ def _quarters(x: Value) -> tuple[Value, Value]:
         part = round(remaining * 2**bits) / 2**bits
         rest, remaining = _exact_fma(whole, -part, rest), remaining - part
     found = Variable(whole.to(Type.I32), "quarters"), Variable(rest, "rest")
-    with when(functools.reduce(Value.__or__, (large[n] for n in range(x.lanes)))):
+    with when(functools.reduce(operator.or_, (large[n] for n in range(x.lanes)))):
         for variable, value in zip(found, _quarters_of_large(x), strict=True):
             variable.set(where(large, value, variable.get()))
     return found[0].get(), found[1].get()

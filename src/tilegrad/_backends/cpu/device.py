@@ -11,12 +11,13 @@ import numpy as np
 from llvmlite.binding import llvm_version_info
 
 from tilegrad import _lang as tl
-from tilegrad._backends.cpu import jit, matmul
+from tilegrad._backends.cpu import jit, matmul, tiles
 from tilegrad._backends.cpu.helpers import helping_with
 from tilegrad._backends.cpu.pool import Memory, Pool
 from tilegrad._backends.cpu.printer import LlvmPrinter
 from tilegrad._backends.host import usable_cores, usable_memory
 from tilegrad._backends.interface import Device, Places, Replay, Step, Target
+from tilegrad._kernels.attention.tiles import Job, TilePlan
 from tilegrad._kernels.machine import Machine
 from tilegrad._kernels.matmul.epilogue import MatmulPlan
 from tilegrad._kernels.matmul.problem import Product
@@ -40,6 +41,9 @@ class CpuTarget(Target):
 
     def plans(self, product: Product) -> Sequence[MatmulPlan]:
         return matmul.plans(product, self.machine)
+
+    def tile_plan(self, job: Job) -> TilePlan:
+        return tiles.tile_plan(job, self.machine)
 
     def source(self, kernel: tl.Kernel, places: Places) -> str:
         return LlvmPrinter(kernel).source()

@@ -259,7 +259,8 @@ class LlvmPrinter:
         if op in ("splat", "pack", "shuffle"):
             return self.move_lanes(statement)
         if op in _INTRINSICS:
-            name = f"@llvm.{_INTRINSICS[op]}.{_suffix(result)}"
+            intrinsic = "fma" if statement.detail == "exact" else _INTRINSICS[op]
+            name = f"@llvm.{intrinsic}.{_suffix(result)}"
             self.declarations.add(f"declare {kind} {name}({_listed(operands)})")
             return self.emit(f"call {kind} {name}({', '.join(map(self.typed, operands))})")
         match op:

@@ -21,6 +21,14 @@ struct alignas(64) TensorMap { uint words[32]; };
 #define as_float(x) __uint_as_float(x)
 #define as_int(x) __float_as_int(x)
 #define mul_hi __umulhi
+__device__ inline float rough_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+__device__ inline float rough_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 #if __CUDA_ARCH__ >= 800
 __device__ inline float maximum(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -65,6 +73,16 @@ __device__ inline uint pack_bfloat16(float low, float high) {
         for buffer in kernel.locals:
             pointer = self.pointer(buffer, ELEMENTS[buffer.dtype])
             yield f"  {pointer} {self.names[buffer]} = ({pointer})(scratch + {buffer.local_at});"
+
+    def template(self, statement: ir.Compute) -> str:
+        match statement.op, statement.detail:
+            case "from_lane", None:
+                return "__shfl_sync(0xffffffffu, {0}, {1})"
+            case "exp2", None:
+                return "rough_exp2({0})"
+            case "div", "fast":
+                return "{0} * rough_reciprocal({1})"
+        return super().template(statement)
 
     def pointer(self, buffer: Buffer, element: str) -> str:
         constant = buffer.local_at is None and buffer not in self.kernel.written

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tilegrad import _lang as tl
-from tilegrad._backends.cuda.tensor_maps import Im2colMap, TiledMap
+from tilegrad._backends.cuda.tensor_maps import HeadsMap, Im2colMap, TiledMap
 from tilegrad._graph.dtypes import DType
 
 Address = tuple[tl.Buffer, tl.Integer]
@@ -44,6 +44,19 @@ def uniform(index: tl.Index) -> tl.Index:
     text = "shfl.sync.idx.b32 {0}, {1}, 0, 31, -1;"
     tl.assembly(text, index, results=[result], orders_memory=False)
     return tl.symbol(result, index.high + 1)
+
+
+def rounded_pairs(values: Sequence[tl.Value]) -> tl.Value:
+    """Floats as bfloat16, two to a register."""
+    pairs = [tl.Value(tl.Type.U32, name="pair") for _ in values[::2]]
+    for pair, low, high in zip(pairs, values[::2], values[1::2], strict=True):
+        text = "cvt.rn.bf16x2.f32 {0}, {1}, {2};"
+        tl.assembly(text, high, low, results=[pair], orders_memory=False)
+    return tl.pack(pairs)
+
+
+def warp_barrier() -> None:
+    tl.assembly("bar.warp.sync 0xffffffff;")
 
 
 def named_barrier(number: int, threads: int) -> None:
@@ -87,10 +100,16 @@ def publish_barriers() -> None:
 _BULK = "cp.async.bulk.tensor.{}.shared::cluster.global{}.mbarrier::complete_tx::bytes"
 
 
-def copy_tile(target: Address, source: TiledMap, at: Sequence[tl.Index], done: Address) -> None:
-    """Start the copy of one box, at (inner, outer). What lies outside the matrix is zero."""
-    text = _BULK.format("2d", "") + " [{0}], [{1}, {{{2}, {3}}}], [{4}];"
-    tl.assembly(text, target, source, *at, done)
+def copy_tile(
+    target: Address, source: TiledMap | HeadsMap, at: Sequence[tl.Index], done: Address
+) -> None:
+    """Start the copy of one box, whose coordinates `at` go from the innermost out.
+
+    What lies outside the tensor is zero.
+    """
+    coordinates = ", ".join(f"{{{3 + n}}}" for n in range(len(at)))
+    text = _BULK.format(f"{len(at)}d", "") + " [{0}], [{1}, {{" + coordinates + "}}], [{2}];"
+    tl.assembly(text, target, source, done, *at)
 
 
 def copy_windows(
@@ -111,9 +130,9 @@ def set_registers(count: int, *, grow: bool) -> None:
     tl.assembly(f"setmaxnreg.{'inc' if grow else 'dec'}.sync.aligned.u32 {count};")
 
 
-def matrix_descriptor(start: Address, *, along_k: bool) -> tl.Value:
-    """Describes blocks of 64 by 64 with the 128-byte swizzle. Its low bits count 16 bytes."""
-    leading = 1 if along_k else 8192 // 16
+def matrix_descriptor(start: Address, *, along_k: bool, box_size: int = 64 * 64) -> tl.Value:
+    """Describes boxes 64 wide, with the 128-byte swizzle. Its low bits count 16 bytes."""
+    leading = 1 if along_k else box_size // 8
     descriptor = tl.Value(tl.Type.I64, name="descriptor")
     tl.assembly(
         "{{ .reg .b32 low; bfe.u32 low, {1}, 4, 14; or.b32 low, low, {2}; "
@@ -134,16 +153,17 @@ def unset_sums(count: int) -> tl.Variable:
     return tl.Variable(anything, "sum")
 
 
-def begin_products() -> None:
-    tl.assembly("wgmma.fence.sync.aligned;")
+def begin_products(changed: Sequence[tl.Variable] = ()) -> None:
+    """Ordinary instructions that have `changed` accumulators stay before this."""
+    tl.assembly("wgmma.fence.sync.aligned;", updates=[each.register for each in changed])
 
 
 def multiply_64xNx16(
     sums: tl.Variable, a: tl.Value, b: tl.Value, *, add: tl.Condition, along_k: tuple[bool, bool]
 ) -> None:
-    """Start sums = a b, plus the old sums if `add`."""
+    """Start sums = a b, plus the old sums if `add`. `a` is a descriptor, or four registers."""
     shape = f"m64n{2 * sums.register.lanes}k16"
-    turns = ", ".join(str(int(not each)) for each in along_k)
+    turns = ", ".join(str(int(not each)) for each in (along_k if a.lanes == 1 else along_k[1:]))
     text = "{{ .reg .pred add; setp.ne.b32 add, {3}, 0; "
     text += f"wgmma.mma_async.sync.aligned.{shape}.f32.bf16.bf16 {{0}}, {{1}}, {{2}}, add, 1, 1, "
     add = tl.literal(add, tl.Type.BOOL)
@@ -161,9 +181,5 @@ def wait_for_products(unfinished: int, results: Sequence[tl.Variable] = ()) -> N
 
 def store_matrices(row: Address, sums: tl.Value) -> None:
     """A warp's 16x16 sums, eight to a lane, as bfloat16. Lanes name rows as in `load_matrices`."""
-    pairs = [tl.Value(tl.Type.U32, name="pair") for _ in range(4)]
-    for number, pair in enumerate(pairs):
-        high, low = sums[2 * number + 1], sums[2 * number]
-        text = "cvt.rn.bf16x2.f32 {0}, {1}, {2};"
-        tl.assembly(text, high, low, results=[pair], orders_memory=False)
-    tl.assembly("stmatrix.sync.aligned.m8n8.x4.shared.b16 [{0}], {1};", row, tl.pack(pairs))
+    pairs = rounded_pairs([sums[lane] for lane in range(8)])
+    tl.assembly("stmatrix.sync.aligned.m8n8.x4.shared.b16 [{0}], {1};", row, pairs)

@@ -10,7 +10,11 @@ from tilegrad import _lang as tl
 from tilegrad._backends import cache
 from tilegrad._backends.cuda import mma, wgmma
 from tilegrad._backends.cuda.printer import CudaPrinter
+from tilegrad._backends.cuda.tiles import mma as mma_tiles
+from tilegrad._backends.cuda.tiles import wgmma as wgmma_tiles
 from tilegrad._backends.interface import DeviceError, Places, Target
+from tilegrad._kernels.attention import simt as simt_tiles
+from tilegrad._kernels.attention.tiles import Job, TilePlan
 from tilegrad._kernels.machine import Machine
 from tilegrad._kernels.matmul import simt
 from tilegrad._kernels.matmul.epilogue import MatmulPlan
@@ -37,7 +41,13 @@ class CudaTarget(Target):
         self.warpgroups = warpgroups and self.architecture == "sm_90a"
         super().__init__(
             Machine(
-                gpu=True, units=units, threads=256, local_bytes=shared_bytes, most_arguments=512
+                gpu=True,
+                units=units,
+                threads=256,
+                most_threads=512,
+                warp=32,
+                local_bytes=shared_bytes,
+                most_arguments=512,
             )
         )
 
@@ -46,6 +56,13 @@ class CudaTarget(Target):
             return simt.plans(product, self.machine)
         by_warpgroups = wgmma.plans(product, self.machine) if self.warpgroups else []
         return [*by_warpgroups, *mma.plans(product, self.machine)]
+
+    def tile_plan(self, job: Job) -> TilePlan | None:
+        if not self.has_tensor_cores_for(job.precision):
+            return simt_tiles.tile_plan(job, self.machine)
+        if self.warpgroups:
+            return wgmma_tiles.tile_plan(job, self.machine)
+        return mma_tiles.tile_plan(job, self.machine)
 
     def source(self, kernel: tl.Kernel, places: Places) -> str:
         return CudaPrinter(kernel).source()

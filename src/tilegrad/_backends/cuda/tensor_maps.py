@@ -29,6 +29,25 @@ class TiledMap:
 
 
 @dataclass(frozen=True)
+class HeadsMap:
+    """Matrices [batch, heads, rows, size], contiguous along their size. A box has `rows` rows."""
+
+    buffer: tl.Buffer
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    rows: int
+
+    def over(self, buffer: tl.Buffer) -> "HeadsMap":
+        return replace(self, buffer=buffer)
+
+    @property
+    def pitches(self) -> list[int]:
+        """From one row, head and batch to the next. Along an axis of size one, any will do."""
+        return [self.strides[axis] if self.shape[axis] > 1 else BOX for axis in (2, 1, 0)]
+
+
+@dataclass(frozen=True)
 class Im2colMap:
     """Channels-last images. A box is one tap of `rows` consecutive windows."""
 

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from tilegrad import _lang as tl
 from tilegrad._backends.interface import Places, Target
 from tilegrad._backends.opencl.printer import OpenClPrinter
+from tilegrad._kernels.attention import simt as simt_tiles
+from tilegrad._kernels.attention.tiles import Job, TilePlan
 from tilegrad._kernels.machine import ceil_div
 from tilegrad._kernels.matmul import direct, simt
 from tilegrad._kernels.matmul.epilogue import MatmulPlan
@@ -22,6 +24,9 @@ class OpenClTarget(Target):
         if self.machine.fast_local_memory:
             return simt.plans(product, self.machine)
         return direct.plans(product, self.machine)
+
+    def tile_plan(self, job: Job) -> TilePlan | None:
+        return simt_tiles.tile_plan(job, self.machine)
 
     def source(self, kernel: tl.Kernel, places: Places) -> str:
         in_slices, has_fma = len(self.slices(kernel)) > 1, self.machine.has_fma

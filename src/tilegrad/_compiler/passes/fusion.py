@@ -7,13 +7,18 @@ that it needs has to wait for the group.
 """
 
 import heapq
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from tilegrad._compiler.frozen import Write
 from tilegrad._compiler.passes.access import reads_of
-from tilegrad._compiler.passes.materialize import has_own_kernel, is_long_reduction
+from tilegrad._compiler.passes.materialize import (
+    has_own_kernel,
+    is_along_short_rows,
+    is_long_reduction,
+)
 from tilegrad._compiler.table import rule_for
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
@@ -22,6 +27,7 @@ from tilegrad._graph.ops import Shape, squeezed
 from tilegrad._kernels.accumulators import Totals
 from tilegrad._kernels.matmul.epilogue import MOST_FIELDS
 from tilegrad._kernels.matmul.problem import column_axis
+from tilegrad._kernels.views import regrouped
 
 MOST_BUFFERS = 24
 """Keeps a kernel's arguments, and its registers, within bounds."""
@@ -75,18 +81,69 @@ class FusionGroup:
     def stage_of(self, node: Node) -> str:
         return "tail" if node in self.reductions or node in self.tail else "body"
 
+    def can_follow(self, others: set["FusionGroup"], *, may_wait: bool) -> bool:
+        """Whether it can run after `others`: at all, or without running later than it does."""
+        if may_wait:
+            return not any(other.ancestors >> self.number & 1 for other in others)
+        return all(self.ancestors >> other.number & 1 for other in others - {self})
+
+    def follow(self, others: set["FusionGroup"]) -> None:
+        added = 0
+        for other in others - {self}:
+            self.after.add(other)
+            other.before.add(self)
+            added |= other.ancestors | 1 << other.number
+        waiting = [self]
+        while waiting:
+            if added & ~(each := waiting.pop()).ancestors:
+                each.ancestors |= added
+                waiting += each.before
+
+    def absorb(self, other: "FusionGroup") -> None:
+        """Take over a later group's members and its place in the order."""
+        own = set(self.members)
+        self.reads |= {x: None for x in other.reads if x not in own}
+        self.body += other.body
+        self.reductions += other.reductions
+        self.tail += other.tail
+        self.writes += other.writes
+        for earlier in other.after:
+            earlier.before.discard(other)
+        self.follow(other.after)
+        for later in other.before:
+            later.after.discard(other)
+            later.follow({self})
+
 
 def _without_units(shape: Shape, axes: Iterable[int]) -> Shape:
     return tuple(len(squeezed(shape[:axis])) for axis in axes if shape[axis] != 1)
 
 
-def _reduced_axes(node: Node) -> Shape:
+def _is_same_domain(shape: Shape, other: Shape) -> bool:
+    """Shapes that only group their outer axes differently, as [b, t, c] and [b * t, c] do."""
+    return math.prod(shape) == math.prod(other) and shape[-1:] == other[-1:]
+
+
+def _reduced_axes(node: Node, domain: Shape) -> Shape | None:
+    """The axes of `domain` that a reduction runs over, if it runs over whole ones."""
     assert isinstance(node.op, ops.Reduce)
-    return _without_units(node.inputs[0].shape, node.op.axes)
+    own = _without_units(node.inputs[0].shape, node.op.axes)
+    found: list[int] = []
+    first = start = 0
+    for theirs, mine in regrouped(domain, squeezed(node.inputs[0].shape)):
+        reduced = {axis in own for axis in range(start, start + len(mine))}
+        if len(reduced) > 1:
+            return None
+        found += range(first, first + len(theirs)) if reduced.pop() else ()
+        first, start = first + len(theirs), start + len(mine)
+    return tuple(found)
 
 
 def _takes_reduction(group: FusionGroup, node: Node) -> bool:
-    if group.reductions and group.reduced != _reduced_axes(node):
+    reduced = _reduced_axes(node, group.shape)
+    if reduced is None or (group.reductions and group.reduced != reduced):
+        return False
+    if any(map(is_along_short_rows, group.body)):  # The group may yet become a row kernel.
         return False
     fields = Totals([*group.reductions, node]).fields
     if len(fields) > MOST_FIELDS:
@@ -96,7 +153,14 @@ def _takes_reduction(group: FusionGroup, node: Node) -> bool:
     rows = _without_units(head.shape, (a for a in range(head.rank) if a != column_axis(head)))
     batched = isinstance(head.op, ops.MatMul) and head.rank > 2
     floats = all(dtype is DType.float32 for dtype, _ in fields)
-    return _reduced_axes(node) == rows and floats and not batched
+    return reduced == rows and floats and not batched
+
+
+def _sweeps_rows_of(group: FusionGroup, shape: Shape, reads: Iterable[Node]) -> bool:
+    """Whether a row kernel will have all these tensors at hand, which an epilogue would not."""
+    along_rows = group.reduced == (len(group.shape) - 1,) and _is_same_domain(shape, group.shape)
+    whole = (x for x in reads if x.size == math.prod(shape))
+    return along_rows and not group.head and all(x in group.reads for x in whole)
 
 
 class Fuser:
@@ -125,25 +189,28 @@ class Fuser:
         long = is_long_reduction(node)
         shape = squeezed(node.inputs[0].shape if long else node.shape)
         makers = {self.home[x] for x in reads if x in self.home}
-        large = (x for x in reads if 4 * x.size >= node.size)
+        large = [x for x in reads if 4 * x.size >= node.size]
         siblings = {g for x in large for g in self.readers[x][-MOST_SIBLINGS:]} - makers
+        candidates = [] if has_own_kernel(node) else _by_age(makers)[::-1] + _by_age(siblings)
+        if long and any(_sweeps_rows_of(group, shape, reads) for group in siblings):
+            candidates = [group for group in candidates if not group.head]
         stage = None
-        for group in [] if has_own_kernel(node) else _by_age(makers)[::-1] + _by_age(siblings):
+        for group in candidates:
             stage = self._stage_for(group, node, shape, reads)
             patient = group in makers and not group.urgent
-            if stage and self._can_follow(group, makers, may_wait=patient):
+            if stage and group.can_follow(makers, may_wait=patient):
                 break
         else:
             group, stage = self._new_group(shape), "body"
             group.head = node if has_own_kernel(node) else None
         if long:
             group.reductions.append(node)
-            group.reduced = _reduced_axes(node)
+            group.reduced = _reduced_axes(node, group.shape) or ()
         else:
             (group.tail if stage == "tail" else group.body).append(node)
         self.home[node] = group
         self._note_reads(group, reads, stage)
-        self._follow(group, makers)
+        group.follow(makers)
         return group
 
     def _stage_for(
@@ -158,11 +225,13 @@ class Fuser:
         if group.head and not (own and group.has_epilogue):
             return None
         if stages == {"tail"}:
-            return "tail" if shape == group.tail_shape and not is_long_reduction(node) else None
+            fits = _is_same_domain(shape, group.tail_shape) and not is_long_reduction(node)
+            return "tail" if fits else None
         if group.head and rule_for(node).stored and not is_long_reduction(node):
             return None
-        fits = not is_long_reduction(node) or _takes_reduction(group, node)
-        return "body" if shape == group.shape and fits else None
+        if not _is_same_domain(shape, group.shape):
+            return None
+        return "body" if not is_long_reduction(node) or _takes_reduction(group, node) else None
 
     def _place_write(self, write: Write) -> None:
         """A write joins a group that has its value, if the old value's readers can all go first."""
@@ -174,7 +243,7 @@ class Fuser:
             stage = group.stage_of(write.value)
             in_place = group.reads.get(write.target, stage) == stage and flagger is not group
             takes_stores = group.head is None or group.has_epilogue
-            if in_place and takes_stores and self._can_follow(group, earlier, may_wait=True):
+            if in_place and takes_stores and group.can_follow(earlier, may_wait=True):
                 break
         else:
             group, stage = self._new_group(squeezed(write.value.shape)), "body"
@@ -182,7 +251,7 @@ class Fuser:
         if write.error_flag:
             self._note_reads(group, {write.error_flag: False}, stage)
         group.writes.append(write)
-        self._follow(group, earlier)
+        group.follow(earlier)
 
     def _new_group(self, shape: Shape) -> FusionGroup:
         self.groups.append(FusionGroup(len(self.groups), shape))
@@ -195,24 +264,6 @@ class Fuser:
                     self.readers[x].append(group)
                 alone = in_hand and group.reads.get(x, stage) == stage
                 group.reads[x] = stage if alone else None
-
-    def _can_follow(self, group: FusionGroup, others: set[FusionGroup], *, may_wait: bool) -> bool:
-        """Whether `group` can run after `others`: at all, or without running later than it does."""
-        if may_wait:
-            return not any(other.ancestors >> group.number & 1 for other in others)
-        return all(group.ancestors >> other.number & 1 for other in others - {group})
-
-    def _follow(self, group: FusionGroup, others: set[FusionGroup]) -> None:
-        added = 0
-        for other in others - {group}:
-            group.after.add(other)
-            other.before.add(group)
-            added |= other.ancestors | 1 << other.number
-        waiting = [group]
-        while waiting:
-            if added & ~(each := waiting.pop()).ancestors:
-                each.ancestors |= added
-                waiting += each.before
 
 
 def in_order(groups: Sequence[FusionGroup]) -> list[FusionGroup]:

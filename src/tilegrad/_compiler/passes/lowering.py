@@ -1,16 +1,17 @@
 """Gives each stored value a buffer, and turns each fusion group into kernels."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from tilegrad import _lang as tl
 from tilegrad._backends.interface import Target
-from tilegrad._compiler.frozen import check_size
+from tilegrad._compiler.frozen import Write, check_size
 from tilegrad._compiler.layouts import Layouts
 from tilegrad._compiler.passes.fusion import FusionGroup
 from tilegrad._compiler.passes.materialize import operand_bases
 from tilegrad._compiler.passes.reuse import KernelReuse
+from tilegrad._compiler.passes.row_fusion import Role, RowPlan
 from tilegrad._compiler.rules.kernels import KernelSpec, sweep
 from tilegrad._compiler.table import rule_for
 from tilegrad._graph import ops
@@ -18,6 +19,7 @@ from tilegrad._graph.node import Node, toposort
 from tilegrad._graph.ops import Shape, squeezed
 from tilegrad._kernels.fused import Fused, Output
 from tilegrad._kernels.matmul.problem import Product, products
+from tilegrad._kernels.rows import RowWork, Sweep
 from tilegrad._kernels.views import BufferView
 from tilegrad._kernels.winograd import is_streamed
 
@@ -28,11 +30,13 @@ class Lowering:
     def __init__(
         self,
         groups: Sequence[FusionGroup],
+        row_plans: Mapping[FusionGroup, RowPlan],
         outputs: Sequence[Node],
         layouts: Layouts,
         target: Target,
     ) -> None:
         self.layouts, self.target, self.machine = layouts, target, target.machine
+        self.row_plans = row_plans
         self.views: dict[Node, BufferView] = {}
         read = {x for group in groups for x in group.reads}
         writes = [(group, write) for group in groups for write in group.writes]
@@ -70,7 +74,11 @@ class Lowering:
     ) -> list[tl.Kernel]:
         """`frozen` buffers hold the same at every call."""
         check_size(group.shape, math.prod(group.shape))
-        fused, head, reuse = self._fused(group), group.head, reuse or KernelReuse()
+        reuse = reuse or KernelReuse()
+        if group in self.row_plans:
+            work = self._row_work(group, self.row_plans[group])
+            return reuse.kernels(work.parts, lambda: work.kernels(self.machine))
+        fused, head = self._fused(group), group.head
         if head is None:
             return reuse.kernels([fused], lambda: sweep(fused, self.machine))
         rule = rule_for(head)
@@ -93,33 +101,59 @@ class Lowering:
             return [self._new_view(head, "value")]
         return [self.views.get(x) or self._new_view(x, "unread") for x in nodes]
 
-    def _order(self, node: Node) -> Shape:
+    def _order(self, node: Node, domain: Shape) -> Shape:
+        """The axes of `domain`, in the order that `node` has them in memory."""
+        if squeezed(node.shape) != domain:
+            return tuple(range(len(domain)))
         order = self.layouts.order(node)
         return tuple(len(squeezed(node.shape[:axis])) for axis in order if node.shape[axis] != 1)
 
     def _outputs(self, group: FusionGroup, stage: str) -> list[Output]:
         writes = [w for w in group.writes if group.stage_of(w.value) == stage]
+        return self._stores([x for x in group.members if group.stage_of(x) == stage], writes)
+
+    def _stores(self, members: Sequence[Node], writes: Sequence[Write] = ()) -> list[Output]:
         outputs = [Output(w.value, self.views[w.target], w.error_flag) for w in writes]
         in_state = {output.view for output in outputs}
-        stored = (x for x in group.members if group.stage_of(x) == stage and x in self.views)
+        stored = (x for x in members if x in self.views)
         return [Output(x, self.views[x]) for x in stored if self.views[x] not in in_state] + outputs
 
     def _fused(self, group: FusionGroup) -> Fused:
-        sources = {x: self.views[x] for x in group.reads}
-        outputs = self._outputs(group, "body")
+        sources, outputs = self._sources(group), self._outputs(group, "body")
         if group.reductions:
-            order = self._order(group.reductions[0].inputs[0])
+            leader = group.reductions[0].inputs[0]
         else:
-            order = self._order(
-                group.head or (group.writes[0].target if group.writes else outputs[0].node)
-            )
-        body = Fused(_name(group), group.shape, order, sources, outputs)
+            leader = group.head or (group.writes[0].target if group.writes else outputs[0].node)
+        order = self._order(leader, group.shape)
+        body = Fused(_name(group, group.shape), group.shape, order, sources, outputs)
         if not group.reductions:
             return body
         kept = [axis for axis in range(len(group.shape)) if axis not in group.reduced]
         tail_order = tuple(kept.index(axis) for axis in order if axis in kept)
         tail = Fused(body.name, group.tail_shape, tail_order, sources, self._outputs(group, "tail"))
         return replace(body, reductions=group.reductions, reduced=group.reduced, tail=tail)
+
+    def _row_work(self, group: FusionGroup, plan: RowPlan) -> RowWork:
+        name, sources = f"rows_{_name(group, (plan.rows, plan.length))}", self._sources(group)
+
+        def work(outputs: list[Output], sums: list[Node], axis: int, tail: list[Output]) -> Fused:
+            shape = plan.rows, plan.length
+            after = Fused(name, (shape[1 - axis],), (0,), sources, tail)
+            return Fused(name, shape, (0, 1), sources, outputs, sums, (axis,), after)
+
+        sweeps = []
+        for level in range(plan.sweeps):
+            reductions = plan.having(Role.REDUCTION, level + 1)
+            scalars = plan.having(Role.SCALAR, level + 1)
+            scalars = scalars if level else plan.having(Role.SCALAR, 0) + scalars
+            elements = self._stores(plan.having(Role.ELEMENTS, level))
+            tail = self._stores(reductions + scalars)
+            sweeps.append(Sweep(work(elements, reductions, 1, tail), scalars))
+        sums = plan.having(Role.COLUMN_SUM)
+        return RowWork(sweeps, work([], sums, 0, self._stores(sums + plan.tail, group.writes)))
+
+    def _sources(self, group: FusionGroup) -> dict[Node, BufferView]:
+        return {x: self.views[x] for x in group.reads}
 
     def _operand(self, node: Node) -> BufferView:
         strided = self.layouts.strided(node)
@@ -137,12 +171,12 @@ class Lowering:
         return self.views.setdefault(node, self._new_view(node, "value"))
 
 
-def _name(group: FusionGroup) -> str:
+def _name(group: FusionGroup, domain: Shape) -> str:
     """What the kernel does that is more than arithmetic, and the shape that it covers."""
     nodes = toposort(group.members, lambda x: () if x in group.reads else x.inputs)
     inside = [node.op for node in nodes if node not in group.reads]
     words = [type(op).__name__.lower() for op in inside if isinstance(op, _NAMED)]
     words += [op.kind for op in inside if isinstance(op, ops.Reduce | ops.SegmentReduce)]
     words += ["update"] if group.writes else []
-    shape = "x".join(map(str, group.shape)) or "1"
+    shape = "x".join(map(str, domain)) or "1"
     return "_".join([*dict.fromkeys(words or ["map"]), shape])

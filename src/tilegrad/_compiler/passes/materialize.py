@@ -21,12 +21,21 @@ _SHARED_COST = 72  # for each of several readers
 _MOST_COST = 400  # in any case, which bounds the length of a kernel
 
 
+def _is_over_taps(node: Node) -> bool:
+    x = node.inputs[0]
+    return x.rank == 5 and getattr(node.op, "axes", ()) == (4,) and x.shape[4] <= 4 * SHORT_SUM
+
+
 def is_long_reduction(node: Node) -> bool:
     if not isinstance(node.op, ops.Reduce):
         return False
-    (x,) = node.inputs
-    over_taps = x.rank == 5 and node.op.axes == (4,) and x.shape[4] <= 4 * SHORT_SUM
-    return x.size > SHORT_SUM * node.size and not over_taps
+    return node.inputs[0].size > SHORT_SUM * node.size and not _is_over_taps(node)
+
+
+def is_along_short_rows(node: Node) -> bool:
+    if not isinstance(node.op, ops.Reduce) or is_long_reduction(node):
+        return False
+    return node.op.axes[-1] == node.rank - 1 and not _is_over_taps(node)
 
 
 def has_own_kernel(node: Node) -> bool:

@@ -44,10 +44,9 @@ class _Signature:
             views = map(self._view, [*spec.operands, *spec.results])
             parts += [self._node(spec.head), *views, *(x in spec.frozen for x in self.buffers)]
         sources = {node: view for each in work for node, view in each.sources.items()}
-        made_here = {output.node for each in work for output in each.outputs}
         for node in self._met:  # The list grows meanwhile.
             parts += node.shape, node.dtype, node in sources and self._view(sources[node])
-            if node not in sources or node in made_here:
+            if node not in sources:
                 parts += node.op, *map(self._node, node.inputs)
         self.key = tuple(parts)
 

@@ -9,6 +9,9 @@ f[winner] is picked out by the pooling kernel, which has the window in registers
 
 **The sign behind a ReLU.** Its output is usually kept for the next layer, so its gradient looks at
 that. After a norm, its input follows from values that the same kernel reads anyway.
+
+**The gradient of a split** is a sum of its parts' gradients, each padded with zeros. That is their
+concatenation.
 """
 
 import math
@@ -16,6 +19,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilegrad._compiler.rebuild import Graph, Rebuilder
+from tilegrad._compiler.rules.choices import MOST_READS
 from tilegrad._graph import ops
 from tilegrad._graph.node import Node, cast, is_constant
 from tilegrad._kernels.machine import Machine
@@ -29,6 +33,8 @@ def simplify(graph: Graph, machine: Machine) -> Graph:
             return _sum_over_windows(node)
         if isinstance(node.op, ops.NormBackward):
             return _norm_over_windows(node, node.op, machine)
+        if node.op == ops.ADD:
+            return _joined(node)
         return _sign_before_relu(node) if node.op == ops.LE else node
 
     saved = [x.inputs[1] for x in graph.nodes() if isinstance(x.op, ops.NormBackward)]
@@ -61,6 +67,29 @@ def _norm_over_windows(node: Node, op: ops.NormBackward, machine: Machine) -> No
     if machine.gpu and window.taps > math.prod(window.stride):
         return op.with_terms(node, pooled, g, x)
     return op.with_terms(node, pooled, pooled, ops.at_winners(x, winners, window))
+
+
+def _joined(node: Node) -> Node:
+    """The sum of two neighbouring parts, each padded with zeros, as their concatenation."""
+    if not all(_is_padded_with_zeros(each) for each in node.inputs):
+        return node
+    pairs = ((x.op.starts, x.inputs[0]) for x in node.inputs if isinstance(x.op, ops.Pad))
+    (start, first), (then, second) = sorted(pairs, key=lambda pair: pair[0])
+    for axis in range(node.rank):
+        end = (*start[:axis], start[axis] + first.shape[axis], *start[axis + 1 :])
+        sides = {x.shape[:axis] + x.shape[axis + 1 :] for x in (first, second)}
+        if end == then and len(sides) == 1:
+            parts = [y for x in (first, second) for y in _parts(x, axis)]
+            return ops.pad(ops.concat(parts, axis), start, node.shape)
+    return node
+
+
+def _is_padded_with_zeros(x: Node) -> bool:
+    return isinstance(x.op, ops.Pad) and x.op.fill.value == 0 and set(x.op.steps) == {1}
+
+
+def _parts(x: Node, axis: int) -> Sequence[Node]:
+    return x.inputs if x.op == ops.Concat(axis) and len(x.inputs) < MOST_READS else [x]
 
 
 def _sign_before_relu(node: Node) -> Node:

@@ -67,6 +67,31 @@ def _is_better_turned(product: Node, machine: Machine) -> bool:
     return m >= 64 and m % machine.lanes == 0 and min(n, a.shape[1]) >= 4 * m
 
 
+def for_concat(node: Node, arranger: Arranger) -> Node:
+    """Parts that already lie side by side, and fill one tensor, are just a view of that."""
+    assert isinstance(node.op, ops.Concat)
+    axis, views = node.op.axis, [arranger.layouts.strided(each) for each in node.inputs]
+    first, second = views[:2]
+    if not first or not second or first.offset or first.base.size != node.size:
+        return node
+    step = second.offset // node.inputs[0].shape[axis]
+    strides, start = (*first.strides[:axis], step, *first.strides[axis + 1 :]), 0
+    for part, view in zip(node.inputs, views, strict=True):
+        if not view or (view.base, view.offset) != (first.base, start * step):
+            return node
+        if any(
+            a != b for a, b, size in zip(view.strides, strides, part.shape, strict=True) if size > 1
+        ):
+            return node
+        start += part.shape[axis]
+    order = sorted(range(node.rank), key=lambda each: -strides[each])
+    packed = ops.dense_strides(node.shape, order)
+    if any(a != b for a, b, size in zip(packed, strides, node.shape, strict=True) if size > 1):
+        return node
+    in_memory = ops.permute(first.base, arranger.layouts.order(first.base))
+    return ops.permute(ops.reshape(in_memory, [node.shape[n] for n in order]), ops.inverse(order))
+
+
 def for_sparse_pass(node: Node, arranger: Arranger) -> Node:
     gradient, dense = node.inputs
     return node.over([arranger.images(gradient), arranger.packed(dense, CHANNELS_LAST)])

@@ -1,12 +1,23 @@
 """Elementwise functions that are formulas in simpler ones: activations, clamps, a bias's sum."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilegrad._graph import dtypes
 from tilegrad._graph.composite import Composite
-from tilegrad._graph.node import Constant, Node, Operand, cast, constant, reshape, where, widen
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import (
+    Constant,
+    Node,
+    Operand,
+    cast,
+    constant,
+    custom_vjp,
+    reshape,
+    where,
+    widen,
+)
 from tilegrad._graph.ops.elementwise import apply
 
 
@@ -21,9 +32,34 @@ def smooth_relu(x: Node) -> Node:
     return where(positive, x, 0) + apply("log1p", apply("exp", where(positive, -x, x)))
 
 
-def _gelu_tanh(x: Node) -> Node:
+def _gelu_tanh(x: Node, sigmoid: str = "sigmoid") -> Node:
     """(1 + tanh u) / 2 is sigmoid(2u), which keeps its digits where it is small."""
-    return x * apply("sigmoid", (x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
+    return x * apply(sigmoid, (x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
+
+
+_GELU_LOGIT = 1.5938969, 0.07517625, -0.00091880089, 7.3327919e-06
+"""The normal distribution's log odds are about x times this polynomial in x^2. With it, GELU is
+within 1e-4 and its slope within 3e-4."""
+
+
+def _horner(x: Node, coefficients: Sequence[float]) -> Node:
+    result: Operand = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        result = apply("fma", x, result, coefficient)
+    assert isinstance(result, Node)
+    return result
+
+
+def _gelu_gate(x: Node) -> tuple[Node, Node]:
+    """(the normal distribution function, x^2 as far as it matters)"""
+    square = apply("minimum", x * x, 64)
+    return apply("rough_sigmoid", x * _horner(square, _GELU_LOGIT)), square
+
+
+def _gelu_slope(g: Node, _: Node, x: Node) -> list[Node]:
+    gate, square = _gelu_gate(x)
+    steepness = _horner(square, [(2 * n + 1) * each for n, each in enumerate(_GELU_LOGIT)])
+    return [g * apply("fma", x * gate * (1 - gate), steepness, gate)]
 
 
 def _between(x: Node, low: Operand | None, high: Operand | None) -> Node:
@@ -54,6 +90,13 @@ FORMULAS: dict[str, Callable[..., Node]] = {
 }
 """Each takes widened floats, and then its settings as scalars."""
 
+_FOR_BFLOAT16: dict[str, Callable[..., Node]] = {
+    "gelu": lambda x: custom_vjp(x * _gelu_gate(x)[0], [x], _gelu_slope),
+    "gelu_tanh": lambda x: _gelu_tanh(x, "rough_sigmoid"),
+    "silu": lambda x: x * apply("rough_sigmoid", x),
+}
+"""Cheaper forms, whose errors vanish beside the result's rounding. They fit in an epilogue."""
+
 
 @dataclass(frozen=True)
 class Activation(Composite):
@@ -63,7 +106,8 @@ class Activation(Composite):
 
     def decompose(self, node: Node) -> Node:
         x, *settings = node.inputs
-        return cast(FORMULAS[self.name](widen(x), *settings), node.dtype)
+        cheaper = _FOR_BFLOAT16.get(self.name) if x.dtype is DType.bfloat16 else None
+        return cast((cheaper or FORMULAS[self.name])(widen(x), *settings), node.dtype)
 
 
 def activation(name: str, x: Node, *settings: Operand) -> Node:

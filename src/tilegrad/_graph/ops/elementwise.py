@@ -1,10 +1,12 @@
 """The elementwise functions that kernels compute directly, beyond those of Python's operators."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from tilegrad._graph import node as core
+from tilegrad._graph.dtypes import Array
 from tilegrad._graph.node import Elementwise, Node, Operand, where
 
 _SERIES = 16
@@ -27,6 +29,10 @@ def _power_base(g: Node, _: Node, base: Node, exponent: Node) -> Node:
 
 def _power_exponent(g: Node, y: Node, base: Node, exponent: Node) -> Node:
     return where(apply("eq", base, 0) & (exponent >= 0), 0, g * y * apply("log", base))
+
+
+def _sigmoid(x: Array) -> Any:
+    return 1 / (1 + np.exp(-x))
 
 
 def _erf_slope(g: Node, _: Node, x: Node) -> Node:
@@ -67,7 +73,7 @@ _ALL = (
     Elementwise("tanh", np.tanh, (lambda g, y, x: g * (1 - y * y),), "floats", cost=_SERIES),
     Elementwise(
         "sigmoid",
-        lambda x: 1 / (1 + np.exp(-x)),
+        _sigmoid,
         (lambda g, y, x: g * y * (1 - y),),
         "floats",
         cost=_SERIES,
@@ -77,6 +83,9 @@ _ALL = (
     ),
     Elementwise("sin", np.sin, (lambda g, y, x: g * apply("cos", x),), "floats", cost=_SERIES),
     Elementwise("cos", np.cos, (lambda g, y, x: -g * apply("sin", x),), "floats", cost=_SERIES),
+    # For values that come from 16-bit floats, these are exact enough, and far cheaper.
+    Elementwise("rough_exp", np.exp, (lambda g, y, x: g * y,), "floats", cost=4),
+    Elementwise("rough_sigmoid", _sigmoid, (lambda g, y, x: g * y * (1 - y),), "floats", cost=6),
     Elementwise("pow", np.power, (_power_base, _power_exponent), "floats", cost=_SERIES),
 )
 FUNCTIONS = {each.name: each for each in _ALL}

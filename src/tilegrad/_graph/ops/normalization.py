@@ -116,13 +116,16 @@ class NormBackward(_Normalizing):
         inverse_deviation = self._inverse_deviation(variance)
         first = [axis for axis in self.axes if weight.shape[axis] == 1]
         of_bias = sum_over(widen(g_alone), first)
-        of_weight = sum_over(widen(g_terms) * (widen(x_terms) - mean), first) * inverse_deviation
+        centred = widen(x_terms) - mean
+        of_weight = sum_over(widen(g_terms) * centred, first) * inverse_deviation
+        # Unless they have been summed, these terms are as large as x, and better not shared.
+        terms = of_weight * weight if first else of_bias * weight * (centred * inverse_deviation)
 
-        def correction(sums: Node) -> Node:
-            weighted = self._group_sums(sum_over(sums * weight, self.axes))
-            return weighted * inverse_deviation * (-1 / max(self._count(x), 1))
+        def correction(weighted: Node) -> Node:
+            total = self._group_sums(sum_over(weighted, self.axes))
+            return total * inverse_deviation * (-1 / max(self._count(x), 1))
 
-        slope, shift = correction(of_weight) * inverse_deviation, correction(of_bias)
+        slope, shift = correction(terms) * inverse_deviation, correction(of_bias * weight)
         through_statistics = apply("fma", widen(x) - mean, slope, shift)
         dx = apply("fma", widen(g), inverse_deviation * weight, through_statistics)
         return [dx, sum_to(of_weight, weight.shape), sum_to(of_bias, weight.shape)]

@@ -20,9 +20,8 @@ class _AlongAxis(Composite):
 
     def _exponentials(self, x: Node) -> tuple[Node, Node, Node]:
         """(x less its maximum, the exponential of that, and the sum of those)"""
-        x = widen(x)
-        shifted = x - reduce("max", detach(x), [self.axis]) if x.size else x
-        powers = apply("exp", shifted)
+        shifted = widen(x) - reduce("max", widen(detach(x)), [self.axis]) if x.size else widen(x)
+        powers = apply("rough_exp" if x.dtype.itemsize == 2 else "exp", shifted)
         return shifted, powers, sum_over(powers, [self.axis])
 
     def _reference_logs(self, x: Array) -> Any:

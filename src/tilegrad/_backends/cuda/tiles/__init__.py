@@ -1,0 +1,1 @@
+"""Tile products on the tensor cores, for attention."""

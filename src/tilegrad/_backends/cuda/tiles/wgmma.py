@@ -1,0 +1,205 @@
+"""Tile products on Hopper. Each warpgroup has 64 rows, and the copy engine streams the blocks.
+
+The warpgroups of a multiprocessor drift apart, so one's softmax runs beside another's products.
+There is no producer warp, whose registers are better spent on one more resident group: one thread
+refills a stage of the ring when all warps have let go of it.
+
+Matrices lie in shared memory as boxes, 64 columns wide, with the 128-byte swizzle.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tilegrad import _lang as tl
+from tilegrad._backends.cuda import ptx
+from tilegrad._backends.cuda.tensor_maps import BOX, HeadsMap
+from tilegrad._backends.cuda.tiles.fragments import Piece, Pieces, WarpTiles
+from tilegrad._graph.dtypes import DType
+from tilegrad._kernels.attention.tiles import Corner, Heads, Job, Stream, Tiles
+from tilegrad._kernels.machine import Machine, ceil_div, round_up
+
+WARPGROUP = 128
+
+
+@dataclass(frozen=True)
+class WgmmaTilePlan:
+    """The first `in_registers` held matrices stay out of shared memory.
+
+    A warpgroup that `drains` waits for a step's last products before it starts the next step's
+    first. It then needs no registers for both at once.
+    """
+
+    job: Job
+    warpgroups: int
+    block: int
+    stages: int
+    residents: int
+    in_registers: int = 0
+    drains: bool = False
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.warpgroups
+
+    @property
+    def threads(self) -> int:
+        return WARPGROUP * self.warpgroups
+
+    @property
+    def local_bytes(self) -> int:
+        widths = [round_up(size, BOX) for size in self.job.sizes]
+        held = self.rows * sum(widths[self.in_registers : self.job.held])
+        tables = 48 * round_up(self.block, 32) * self.warpgroups
+        return 2 * (held + self.stages * self.block * sum(widths)) + tables + 2048
+
+    def begin(self, held: Sequence[Heads], at: Corner, streamed: Sequence[Heads]) -> Tiles:
+        return _WarpgroupTiles(self, held, at, streamed)
+
+
+def tile_plan(job: Job, machine: Machine) -> WgmmaTilePlan:
+    """As many warpgroups as the registers allow, and then the longest ring that fits."""
+    sums = sum(job.sizes[n] for n in job.sums) // 2
+    if sums <= 32:
+        warpgroups, block, residents = 2, 64, 2
+    elif sums <= 64 and job.held == 2:
+        warpgroups, block, residents = (1, 64, 3) if max(job.sizes) <= 64 else (2, 64, 1)
+    else:
+        warpgroups, block, residents = 2, 128 if sums <= 64 else 64, 1
+    plans = (
+        WgmmaTilePlan(job, each, block, stages, residents, drains=job.held == 2 and residents > 1)
+        for each in range(warpgroups, 0, -1)
+        for stages in (4, 3, 2)
+    )
+    fitting = [x for x in plans if x.local_bytes * residents <= machine.local_bytes]
+    return fitting[0] if fitting else WgmmaTilePlan(job, 1, 64, 2, 1)
+
+
+class _Boxes:
+    """Room for `copies` times `rows` rows of a matrix, and the copy engine's way to fill one."""
+
+    def __init__(self, source: Heads, rows: int, copies: int, name: str) -> None:
+        view = source.view
+        self.map = HeadsMap(view.buffer, view.offset, source.shape, view.strides, rows)
+        self.size, self.count, self.box_size = source.size, ceil_div(source.size, BOX), rows * BOX
+        self.buffer = tl.local(
+            DType.bfloat16, copies * self.count * self.box_size, name, align=1024
+        )
+        self.nbytes = 2 * self.count * self.box_size
+
+    def fetch(self, copy: tl.Integer, at: Corner, done: ptx.Address) -> None:
+        for box in range(self.count):
+            target = self.buffer, (copy * self.count + box) * self.box_size
+            ptx.copy_tile(target, self.map, (tl.Index(box * BOX), at.row, at.head, at.batch), done)
+
+    def descriptor(self, copy: tl.Integer, row: tl.Integer, *, along_k: bool) -> tl.Value:
+        start = self.buffer, copy * self.count * self.box_size + row * BOX
+        return ptx.matrix_descriptor(start, along_k=along_k, box_size=self.box_size)
+
+    def skip(self, rows: int, columns: int) -> int:
+        """What moves a descriptor on by so many."""
+        return (columns // BOX * self.box_size + rows * BOX + columns % BOX) // 8
+
+
+class _WarpgroupTiles(WarpTiles):
+    team_rows = 64
+
+    def __init__(
+        self, plan: WgmmaTilePlan, held: Sequence[Heads], at: Corner, streamed: Sequence[Heads]
+    ) -> None:
+        super().__init__(1, plan.block, 4 * plan.warpgroups)
+        self.plan, self.at, self.sources = plan, at, held
+        self.team_top = (
+            ptx.uniform(tl.thread_index() // WARPGROUP) * 64 if plan.warpgroups > 1 else tl.ZERO
+        )
+        self.held = [_Boxes(each, plan.rows, 1, "held") for each in held[plan.in_registers :]]
+        self.ring = [_Boxes(each, plan.block, plan.stages, "ring") for each in streamed]
+        self.full = ptx.Barriers(plan.stages + 1, 1, "full")  # The last is for the held tiles.
+        self.empty = ptx.Barriers(plan.stages, self.warps, "empty")
+        self.under_way: list[tl.Variable] = []
+        ptx.publish_barriers()
+
+    def steps(self, stream: Stream) -> Iterator[Corner]:
+        plan, stages = self.plan, self.plan.stages
+        count = stream.count(self.at.row, plan.rows)
+        # A warpgroup may leave out only steps whose stages need no refill.
+        spared = (count - stream.count(self.at.row + self.team_top, 64)).value()
+        own = count - tl.minimum(tl.symbol(spared, count.high + 1), stages - 1)
+        busiest = plan.warpgroups - 1 if stream.rises else 0
+        is_producer = tl.thread_index().equals(busiest * WARPGROUP)
+
+        def fetch(step: tl.Index) -> None:
+            self.full.arrive_expecting(step % stages, sum(each.nbytes for each in self.ring))
+            for each in self.ring:
+                each.fetch(step % stages, stream.block(step), (self.full.buffer, step % stages))
+
+        with tl.when(is_producer):
+            if self.held:
+                self.full.arrive_expecting(stages, sum(each.nbytes for each in self.held))
+            for each in self.held:
+                each.fetch(0, self.at, (self.full.buffer, stages))
+            with tl.loop("first", tl.minimum(count, stages)) as first:
+                fetch(first)
+        self.operands = [self.in_registers(x, self.at) for x in self.sources[: plan.in_registers]]
+        if self.held:
+            self.full.wait(stages, tl.ZERO)
+
+        def refill(step: tl.Index) -> None:
+            """With a long ring the producer looks two steps back, and so seldom has to wait."""
+            lag = 2 if stages > 3 else 1
+            with tl.when(tl.all_of(step >= 1, self.lane.equals(0))):
+                self.empty.arrive((step + stages - 1) % stages)
+            with tl.when(tl.all_of(is_producer, step >= lag, step + stages - lag < count)):
+                parity, stage = divmod((step + 2 * stages - lag) % (2 * stages), stages)
+                self.empty.wait(stage, parity)
+                fetch(step + stages - lag)
+
+        with tl.loop("step", own) as step:
+            parity, self.stage = divmod(step % (2 * stages), stages)
+            self.step, self.refill = step, refill
+            self.full.wait(self.stage, parity)
+            yield stream.block(step)
+        ptx.wait_for_products(0, self.under_way)
+        with tl.when(own < 1):
+            for each in self.under_way:
+                each.set(tl.literal(0, tl.Type.F32))
+
+    def scores(self) -> list[Pieces]:
+        """Waiting for these also ends the last step's products, which frees its stage."""
+        plan = self.plan
+        results = [ptx.unset_sums(plan.block // 2) for _ in self.sources]
+        held = [each.descriptor(0, self.team_top, along_k=True) for each in self.held]
+        blocks = [each.descriptor(self.stage, 0, along_k=True) for each in self.ring]
+        ptx.begin_products()
+        for n, (sums, ring, block) in enumerate(zip(results, self.ring, blocks, strict=False)):
+            for k in range(0, ring.size, 16):
+                if (own := n - plan.in_registers) < 0:
+                    left = self.operands[n][0, k]
+                else:
+                    left = held[own] + self.held[own].skip(0, k)
+                right = block + ring.skip(0, k)
+                ptx.multiply_64xNx16(sums, left, right, add=k > 0, along_k=(True, True))
+        ptx.commit_products()
+        ptx.wait_for_products(0, [*results, *self.under_way])
+        self.refill(self.step)
+        return [[Piece(0, 0, sums)] for sums in results]
+
+    def zeros(self, size: int) -> Pieces:
+        """The first step overwrites them, and `steps` clears them if there is none."""
+        lefts = range(0, size, 2 * BOX)
+        pieces = [Piece(0, x, ptx.unset_sums(min(2 * BOX, size - x) // 2)) for x in lefts]
+        self.under_way += [each.sums for each in pieces]
+        return pieces
+
+    def accumulate(self, terms: Sequence[tuple[Pieces, Pieces, int]]) -> None:
+        operands = [self.as_operands(scores) for _, scores, _ in terms]
+        blocks = [self.ring[n].descriptor(self.stage, 0, along_k=False) for _, _, n in terms]
+        ptx.begin_products(self.under_way)
+        for (sums, _, n), lefts, block in zip(terms, operands, blocks, strict=True):
+            for (_, k), left in lefts.items():
+                for piece in sums:
+                    right = block + self.ring[n].skip(k, piece.left)
+                    add = True if k else self.step >= 1
+                    ptx.multiply_64xNx16(piece.sums, left, right, add=add, along_k=(True, False))
+        ptx.commit_products()
+        if self.plan.drains:
+            ptx.wait_for_products(0, self.under_way)

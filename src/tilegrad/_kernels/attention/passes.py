@@ -1,0 +1,341 @@
+"""Attention that never stores its scores (Dao et al., 2022), as three kernels over `Tiles`.
+
+    forward     holds q, streams k and v        out = softmax(q k') v, by the online softmax
+    queries     holds q and g, streams k and v  dq = slopes k
+    keys        holds k and v, streams q and g  dv = weights' g and dk = slopes' q
+
+The backward kernels each form the weights again, and slopes = weights * (g v' - delta). That makes
+seven products where five would do, but no two groups add into one place, so the bits never vary.
+Blocks that a causal mask hides are skipped, and only those on its edge are masked.
+
+Exponentials are powers of two. Without a bias, the scale and log2(e) fold into one multiply-add.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tilegrad import _lang as tl
+from tilegrad._graph import ops
+from tilegrad._graph.node import Node, is_constant
+from tilegrad._kernels.attention.tiles import (
+    Cell,
+    Corner,
+    Fragment,
+    Heads,
+    Job,
+    Stream,
+    TilePlan,
+    Tiles,
+)
+from tilegrad._kernels.machine import ceil_div
+from tilegrad._kernels.pointwise import Evaluator
+from tilegrad._kernels.views import BufferView
+from tilegrad._lang import maths
+
+LOG2_E = math.log2(math.e)
+SECTION_BYTES = 16 << 20
+"""Heads are taken in sections whose streamed matrices fit in a GPU's L2 cache together."""
+MOST_SUMS = 256
+"""Columns of sums for which a kernel has registers. Beyond it, dk and dv get a kernel each."""
+
+
+def has_plain_scores(op: ops.AttentionPass, bias: Node) -> bool:
+    """Whether the products alone say which score is the largest."""
+    return is_constant(bias, 0) and op.scale > 0
+
+
+def jobs(op: ops.AttentionPass, q: ops.Shape, v: ops.Shape, *, backward: bool) -> list[Job]:
+    """The forward kernel's; or else the queries' kernel's, and then those of the keys."""
+
+    def job(rows: int, columns: int, held: int, *sums: int) -> Job:
+        return Job(
+            rows=rows,
+            columns=columns,
+            sizes=(q[3], v[3]),
+            held=held,
+            sums=sums,
+            precision=op.precision,
+            causal=op.causal,
+        )
+
+    if not backward:
+        return [job(q[2], v[2], 1, 1)]
+    of_keys = [(0, 1)] if q[3] + v[3] <= MOST_SUMS else [(0,), (1,)]
+    return [job(q[2], v[2], 2, 0), *(job(v[2], q[2], 2, *sums) for sums in of_keys)]
+
+
+@dataclass(frozen=True)
+class Attention:
+    """`inputs` computes elements of `bias` and `keep`. `plan_for` gives a job its tiles."""
+
+    op: ops.AttentionPass
+    q: Heads
+    k: Heads
+    v: Heads
+    bias: Node
+    keep: Node
+    inputs: Evaluator
+    plan_for: Callable[[Job], TilePlan]
+
+    @property
+    def is_plain(self) -> bool:
+        return has_plain_scores(self.op, self.bias)
+
+    @property
+    def sharing(self) -> int:
+        """How many heads share a key head."""
+        return self.q.shape[1] // self.k.shape[1]
+
+    def forward(self, out: Heads, largest: BufferView, total: BufferView) -> tl.Kernel:
+        (job,) = jobs(self.op, self.q.shape, self.v.shape, backward=False)
+        with self._kernel("forward", job, [self.q], [self.k, self.v]) as (kernel, tile):
+            tiles, softmax = tile.tiles, _OnlineSoftmax(self, tile.tiles)
+            sums = tiles.zeros(self.v.size)
+            for block in tiles.steps(tile.stream()):
+                (scores,) = tiles.scores()
+                tile.finish_scores(scores, block)
+                softmax.advance(scores, sums, tile.keep_of(block))
+                tiles.accumulate([(sums, scores, 1)])
+            peaks, totals = softmax.results()
+            tiles.store(sums, out, tile.at, [1 / each for each in totals])
+            for view, values in (largest, peaks), (total, totals):
+                statistic = Heads(view, (*self.q.shape[:3], 1))
+                with tl.when(tiles.owns_rows()):
+                    for row, value in zip(tiles.rows, values, strict=True):
+                        statistic.store(tile.at, row, tl.ZERO, value)
+        return kernel
+
+    def backward(
+        self, g: Heads, statistics: Sequence[Node], gradients: Sequence[Heads]
+    ) -> list[tl.Kernel]:
+        """weights = 2^(score * log2(e) + offset), with `statistics` (shift, offset, delta).
+
+        Scores with a bias have their shift taken off first, since they may be huge.
+        """
+        of_queries, *of_keys = jobs(self.op, self.q.shape, self.v.shape, backward=True)
+        queries, keys = [self.q, g], [self.k, self.v]
+        kernels = [self._gradients("queries", of_queries, queries, keys, statistics, gradients)]
+        for job in of_keys:
+            kernels.append(self._gradients("keys", job, keys, queries, statistics, gradients[1:]))
+        return kernels
+
+    def _gradients(
+        self,
+        name: str,
+        job: Job,
+        held: Sequence[Heads],
+        streamed: Sequence[Heads],
+        statistics: Sequence[Node],
+        outs: Sequence[Heads],
+    ) -> tl.Kernel:
+        """Sums 0 are of the slopes, and sums 1 of the weights."""
+        wanted = statistics[1:] if self.is_plain else statistics
+        with self._kernel(name, job, held, streamed) as (kernel, tile):
+            tiles = tile.tiles
+            sums = {n: tiles.zeros(job.sizes[n]) for n in job.sums}
+            by_query = tile.by_query(wanted)
+            for block in tiles.steps(tile.stream()):
+                of_cell = by_query(block)
+                weights, slopes = tiles.scores()
+                tile.finish_scores(weights, block)
+                self._differentiate(tiles, weights, slopes, of_cell, tile.keep_of(block))
+                tiles.accumulate([(sums[n], (slopes, weights)[n], n) for n in job.sums])
+            for n, each in sums.items():
+                factor = tl.literal(1 if n else self.op.scale, tl.Type.F32)
+                tiles.store(each, outs[n], tile.at, [factor] * len(tiles.rows))
+        return kernel
+
+    def _differentiate(
+        self,
+        tiles: Tiles,
+        scores: Fragment,
+        products: Fragment,
+        statistics: Callable[[Cell], Sequence[tl.Value]],
+        keep: Callable[[Cell, tl.Value], tl.Value],
+    ) -> None:
+        """Turn the scores into weights, and the products g v' into slopes."""
+
+        def change(cell: Cell, score: tl.Value, product: tl.Value) -> list[tl.Value]:
+            *shift, offset, delta = statistics(cell)
+            if shift:
+                weight = maths.exp2(tl.fma(score - shift[0], LOG2_E, offset))
+            else:
+                weight = maths.exp2(tl.fma(score, self.op.scale * LOG2_E, offset))
+            return [keep(cell, weight), weight * (keep(cell, product) - delta)]
+
+        tiles.update([scores, products], change)
+
+    @contextmanager
+    def _kernel(
+        self, name: str, job: Job, held: Sequence[Heads], streamed: Sequence[Heads]
+    ) -> Iterator[tuple[tl.Kernel, "_Tile"]]:
+        """Within a section, the tiles with the most steps start first."""
+        plan, (batch, heads, rows, _) = self.plan_for(job), held[0].shape
+        count, holds_keys = ceil_div(rows, plan.rows), name == "keys"
+        most = max(1, SECTION_BYTES // (2 * job.columns * sum(job.sizes))) if job.causal else 1
+        section = max(n for n in range(1, min(most, batch * heads) + 1) if batch * heads % n == 0)
+        name = f"attention_{name}_{'x'.join(map(str, self.q.shape))}"
+        with tl.kernel(
+            name, batch * heads * count, plan.threads, residents=plan.residents
+        ) as kernel:
+            outer, tile, inner = tl.unravel(tl.group_index(), (0, count, section))
+            tile = tile if holds_keys else count - 1 - tile
+            at = Corner(*divmod(outer * section + inner, heads), tile * plan.rows)
+            yield kernel, _Tile(self, plan, plan.begin(held, at, streamed), at, holds_keys)
+        depth = sum(job.sizes[: job.held]) + sum(job.sizes[n] for n in job.sums)
+        scores = math.prod(self.q.shape[:3]) * self.k.shape[2]
+        kernel.operations = scores * depth * (1 if job.causal else 2)
+
+
+@dataclass(frozen=True)
+class _Tile:
+    """A group's tile. Its rows are queries and its columns keys, unless it `holds_keys`."""
+
+    attention: Attention
+    plan: TilePlan
+    tiles: Tiles
+    at: Corner
+    holds_keys: bool
+
+    @property
+    def columns(self) -> int:
+        return (self.attention.q if self.holds_keys else self.attention.k).shape[2]
+
+    def stream(self) -> Stream:
+        """Blocks come in the order that puts the mask's edge last."""
+        (batch, head, _), size, sharing = self.at, self.plan.block, self.attention.sharing
+        blocks, causal = ceil_div(self.columns, size), self.attention.op.causal
+
+        def of_keys(first: tl.Index, rows: int) -> tl.Index:
+            return (
+                tl.minimum((first + rows + size - 1) // size, blocks)
+                if causal
+                else tl.Index(blocks)
+            )
+
+        def of_queries(first: tl.Index, _: int) -> tl.Index:
+            hidden = tl.minimum(first // size, blocks) if causal else tl.ZERO
+            return (blocks - hidden) * sharing
+
+        def queries(step: tl.Index) -> Corner:
+            turn, own = divmod(step, sharing)
+            return Corner(batch, head * sharing + own, (blocks - 1 - turn) * size)
+
+        if self.holds_keys:
+            return Stream(of_queries, queries, rises=False)
+        return Stream(of_keys, lambda step: Corner(batch, head // sharing, step * size), rises=True)
+
+    def _place(self, block: Corner, cell: Cell) -> tuple[tl.Index, ...]:
+        """A cell's (batch, head, query, key)."""
+        row, column = self.at.row + self.tiles.rows[cell.slot], block.row + cell.column
+        if self.holds_keys:
+            return block.batch, block.head, column, row
+        return self.at.batch, self.at.head, row, column
+
+    def _input(self, node: Node, at: Sequence[tl.Index]) -> tl.Value:
+        """Beyond the node's edge, the value means nothing."""
+        inside = tl.all_of(at[2] < node.shape[2], at[3] < node.shape[3])
+        return self.attention.inputs.at(node, tuple(at), inside)
+
+    def finish_scores(self, scores: Fragment, block: Corner) -> None:
+        """Add the bias, if there is one, and mask what lies beyond an edge."""
+        attention, tiles = self.attention, self.tiles
+
+        def biased(cell: Cell, product: tl.Value) -> list[tl.Value]:
+            bias = self._input(attention.bias, self._place(block, cell))
+            return [tl.fma(product, attention.op.scale, bias)]
+
+        def masked(cell: Cell, score: tl.Value) -> list[tl.Value]:
+            _, _, query, key = self._place(block, cell)
+            visible = query - key >= 0 if attention.op.causal else True
+            inside = block.row + cell.column < self.columns
+            return [tl.where(tl.all_of(inside, visible), score, -math.inf).spread(score.lanes)]
+
+        if not attention.is_plain:
+            tiles.update([scores], biased)
+        top, whole = self.at.row + tiles.team_top, [block.row + self.plan.block < self.columns + 1]
+        if attention.op.causal and self.holds_keys:
+            whole.append(top + tiles.team_rows - 2 < block.row)
+        elif attention.op.causal:
+            whole.append(block.row + self.plan.block - 2 < top)
+        if (is_whole := tl.all_of(*whole)) is not True:
+            with tl.when(~tl.literal(is_whole, tl.Type.BOOL)):
+                tiles.update([scores], masked)
+
+    def keep_of(self, block: Corner) -> Callable[[Cell, tl.Value], tl.Value]:
+        """What applies dropout to a cell's value."""
+        keep = self.attention.keep
+        if is_constant(keep, 1):
+            return lambda cell, value: value
+        return lambda cell, value: value * self._input(keep, self._place(block, cell))
+
+    def by_query(
+        self, nodes: Sequence[Node]
+    ) -> Callable[[Corner], Callable[[Cell], Sequence[tl.Value]]]:
+        """For a block, what gives a cell the values of its query. A row's own are read now."""
+
+        def read(at: Corner, row: tl.Index) -> list[tl.Value]:
+            return [self._input(x, (at.batch, at.head, at.row + row, tl.ZERO)) for x in nodes]
+
+        if self.holds_keys:
+            return lambda block: self.tiles.by_column(lambda column: read(block, column))
+        own = [read(self.at, row) for row in self.tiles.rows]
+        return lambda block: lambda cell: own[cell.slot]
+
+
+class _OnlineSoftmax:
+    """Each row's largest score so far, and its sum of exponentials relative to that.
+
+    The sums stay apart by lane and thread until the end.
+    """
+
+    def __init__(self, attention: Attention, tiles: Tiles) -> None:
+        self.tiles, self.is_plain = tiles, attention.is_plain
+        self.scale = attention.op.scale if self.is_plain else 1
+        lowest = tl.literal(-math.inf, tl.Type.F32)
+        self.peaks = [tl.Variable(lowest.spread(row.lanes), "peak") for row in tiles.rows]
+        self.totals = [tl.zeros(tiles.lanes, "total") for _ in tiles.rows]
+
+    def advance(
+        self, scores: Fragment, sums: Fragment, keep: Callable[[Cell, tl.Value], tl.Value]
+    ) -> None:
+        """Turn the scores into exponentials, and rescale the sums if a row's peak has risen."""
+        tiles, rate = self.tiles, self.scale * LOG2_E
+        before = [each.get() for each in self.peaks]
+        rising = [tl.Variable(each.spread(tiles.lanes), "rising") for each in before]
+
+        def rise(cell: Cell, score: tl.Value) -> None:
+            rising[cell.slot].set(tiles.larger(rising[cell.slot].get(), score))
+
+        tiles.update([scores], rise)
+        peaks = tiles.across_rows([each.get() for each in rising], tiles.larger)
+        shifts = [_finite(each) for each in peaks]
+        factors = [maths.exp2((old - new) * rate) for old, new in zip(before, shifts, strict=True)]
+        offsets = [each * -rate for each in shifts]
+        for slot, total in enumerate(self.totals):
+            self.peaks[slot].set(peaks[slot])
+            total.set(total.get() * factors[slot])
+
+        def exponential(cell: Cell, score: tl.Value) -> list[tl.Value]:
+            if self.is_plain:
+                power = maths.exp2(tl.fma(score, rate, offsets[cell.slot]))
+            else:
+                power = maths.exp2((score - shifts[cell.slot]) * rate)
+            self.totals[cell.slot].set(self.totals[cell.slot].get() + power)
+            return [keep(cell, power)]
+
+        tiles.update([scores], exponential)
+        tiles.update([sums], lambda cell, value: [value * factors[cell.slot]])
+
+    def results(self) -> tuple[list[tl.Value], list[tl.Value]]:
+        """Each row's largest score and its sum: 0 and 1, if it has seen no key."""
+        totals = self.tiles.across_rows([each.get() for each in self.totals], operator.add)
+        peaks = [_finite(each.get()) * self.scale for each in self.peaks]
+        return peaks, [tl.where(each.equals(0), 1, each) for each in totals]
+
+
+def _finite(peak: tl.Value) -> tl.Value:
+    return tl.where(peak.equals(-math.inf), 0, peak)
