@@ -46,10 +46,12 @@ class Target(ABC):
 
     `pads_images`: its convolutions cannot test for the border, so images come padded, as float32.
     `tensor_cores`: it has matrix instructions for bfloat16.
+    `most_tile_sums`: the columns of sums for which its tile products have registers.
     """
 
     pads_images = False
     tensor_cores = False
+    most_tile_sums = 256
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine

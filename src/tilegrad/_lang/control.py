@@ -144,8 +144,8 @@ def bundle(kernels: Sequence[ir.Kernel]) -> ir.Kernel:
     for each in kernels:
         whole.arguments.update(each.arguments)
         whole.written |= each.written
-        whole.locals += each.locals
         whole.operations += each.operations
+    whole.locals = list(dict.fromkeys(buffer for each in kernels for buffer in each.locals))
     return whole
 
 

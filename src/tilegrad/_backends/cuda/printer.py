@@ -20,6 +20,7 @@ typedef long long int64;
 struct alignas(64) TensorMap { uint words[32]; };
 #define as_float(x) __uint_as_float(x)
 #define as_int(x) __float_as_int(x)
+#define as_uint(x) __float_as_uint(x)
 #define mul_hi __umulhi
 __device__ inline float rough_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -51,6 +51,11 @@ class CudaTarget(Target):
             )
         )
 
+    @property
+    def most_tile_sums(self) -> int:  # type: ignore[override]
+        """`mma.sync` would rather form the scores again than give a warp only 16 rows."""
+        return 256 if self.warpgroups else 128
+
     def plans(self, product: Product) -> Sequence[MatmulPlan]:
         if not self.has_tensor_cores_for(product.precision):
             return simt.plans(product, self.machine)

@@ -78,6 +78,10 @@ class FusionGroup:
     def tail_shape(self) -> Shape:
         return tuple(size for axis, size in enumerate(self.shape) if axis not in self.reduced)
 
+    @property
+    def sweeps_rows(self) -> bool:
+        return self.reduced == (len(self.shape) - 1,) and not self.head
+
     def stage_of(self, node: Node) -> str:
         return "tail" if node in self.reductions or node in self.tail else "body"
 
@@ -139,11 +143,19 @@ def _reduced_axes(node: Node, domain: Shape) -> Shape | None:
     return tuple(found)
 
 
+def _may_join_row_kernel(group: FusionGroup) -> bool:
+    """Whether it reduces short rows, or works out scalars from another group's long ones."""
+    if any(map(is_along_short_rows, group.body)):
+        return True
+    sweeps = (each for each in group.after if each.sweeps_rows)
+    return bool(group.body) and any(_is_same_domain(x.tail_shape, group.shape) for x in sweeps)
+
+
 def _takes_reduction(group: FusionGroup, node: Node) -> bool:
     reduced = _reduced_axes(node, group.shape)
     if reduced is None or (group.reductions and group.reduced != reduced):
         return False
-    if any(map(is_along_short_rows, group.body)):  # The group may yet become a row kernel.
+    if _may_join_row_kernel(group):
         return False
     fields = Totals([*group.reductions, node]).fields
     if len(fields) > MOST_FIELDS:
@@ -158,9 +170,9 @@ def _takes_reduction(group: FusionGroup, node: Node) -> bool:
 
 def _sweeps_rows_of(group: FusionGroup, shape: Shape, reads: Iterable[Node]) -> bool:
     """Whether a row kernel will have all these tensors at hand, which an epilogue would not."""
-    along_rows = group.reduced == (len(group.shape) - 1,) and _is_same_domain(shape, group.shape)
+    along_rows = group.sweeps_rows and _is_same_domain(shape, group.shape)
     whole = (x for x in reads if x.size == math.prod(shape))
-    return along_rows and not group.head and all(x in group.reads for x in whole)
+    return along_rows and all(x in group.reads for x in whole)
 
 
 class Fuser:

@@ -46,10 +46,7 @@ def _has_kernels(node: Node, target: Target) -> bool:
     assert isinstance(op, ops.AttentionPass)
     if op.precision is FLOAT64 or max(q.shape[3], v.shape[3]) > MOST_SIZE:
         return False
-    all_jobs = jobs(op, q.shape, v.shape, backward=False) + jobs(
-        op, q.shape, v.shape, backward=True
-    )
-    return all(target.tile_plan(job) for job in all_jobs)
+    return all(map(target.tile_plan, jobs(op, q.shape, v.shape, target.most_tile_sums)))
 
 
 def _resized(x: Node, size: int) -> Node:
@@ -134,7 +131,8 @@ def _attention(spec: KernelSpec) -> Attention:
     assert isinstance(op, ops.AttentionPass)
     q, k, v = (Heads(view, x.shape) for view, x in zip(spec.operands, inputs[:3], strict=False))
     plan_for = functools.partial(_tile_plan, spec.target)
-    return Attention(op, q, k, v, inputs[3], inputs[4], spec.evaluator, plan_for)
+    own_jobs = jobs(op, q.shape, v.shape, spec.target.most_tile_sums)
+    return Attention(op, q, k, v, inputs[3], inputs[4], spec.evaluator, own_jobs, plan_for)
 
 
 def forward_kernels(spec: KernelSpec) -> list[tl.Kernel]:

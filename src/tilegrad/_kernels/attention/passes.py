@@ -38,8 +38,6 @@ from tilegrad._lang import maths
 LOG2_E = math.log2(math.e)
 SECTION_BYTES = 16 << 20
 """Heads are taken in sections whose streamed matrices fit in a GPU's L2 cache together."""
-MOST_SUMS = 256
-"""Columns of sums for which a kernel has registers. Beyond it, dk and dv get a kernel each."""
 
 
 def has_plain_scores(op: ops.AttentionPass, bias: Node) -> bool:
@@ -47,8 +45,11 @@ def has_plain_scores(op: ops.AttentionPass, bias: Node) -> bool:
     return is_constant(bias, 0) and op.scale > 0
 
 
-def jobs(op: ops.AttentionPass, q: ops.Shape, v: ops.Shape, *, backward: bool) -> list[Job]:
-    """The forward kernel's; or else the queries' kernel's, and then those of the keys."""
+def jobs(op: ops.AttentionPass, q: ops.Shape, v: ops.Shape, most_sums: int) -> list[Job]:
+    """The forward kernel's, the queries' kernel's, and then those of the keys.
+
+    If dk and dv have more than `most_sums` columns together, they get a kernel each.
+    """
 
     def job(rows: int, columns: int, held: int, *sums: int) -> Job:
         return Job(
@@ -61,10 +62,10 @@ def jobs(op: ops.AttentionPass, q: ops.Shape, v: ops.Shape, *, backward: bool) -
             causal=op.causal,
         )
 
-    if not backward:
-        return [job(q[2], v[2], 1, 1)]
-    of_keys = [(0, 1)] if q[3] + v[3] <= MOST_SUMS else [(0,), (1,)]
-    return [job(q[2], v[2], 2, 0), *(job(v[2], q[2], 2, *sums) for sums in of_keys)]
+    of_queries = [job(q[2], v[2], 1, 1), job(q[2], v[2], 2, 0)]
+    if q[3] + v[3] <= most_sums:
+        return [*of_queries, job(v[2], q[2], 2, 0, 1)]
+    return [*of_queries, job(v[2], q[2], 2, 0), job(v[2], q[2], 1, 1)]
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ class Attention:
     bias: Node
     keep: Node
     inputs: Evaluator
+    jobs: Sequence[Job]
     plan_for: Callable[[Job], TilePlan]
 
     @property
@@ -90,7 +92,7 @@ class Attention:
         return self.q.shape[1] // self.k.shape[1]
 
     def forward(self, out: Heads, largest: BufferView, total: BufferView) -> tl.Kernel:
-        (job,) = jobs(self.op, self.q.shape, self.v.shape, backward=False)
+        job = self.jobs[0]
         with self._kernel("forward", job, [self.q], [self.k, self.v]) as (kernel, tile):
             tiles, softmax = tile.tiles, _OnlineSoftmax(self, tile.tiles)
             sums = tiles.zeros(self.v.size)
@@ -115,7 +117,7 @@ class Attention:
 
         Scores with a bias have their shift taken off first, since they may be huge.
         """
-        of_queries, *of_keys = jobs(self.op, self.q.shape, self.v.shape, backward=True)
+        _, of_queries, *of_keys = self.jobs
         queries, keys = [self.q, g], [self.k, self.v]
         kernels = [self._gradients("queries", of_queries, queries, keys, statistics, gradients)]
         for job in of_keys:
@@ -139,10 +141,10 @@ class Attention:
             by_query = tile.by_query(wanted)
             for block in tiles.steps(tile.stream()):
                 of_cell = by_query(block)
-                weights, slopes = tiles.scores()
-                tile.finish_scores(weights, block)
-                self._differentiate(tiles, weights, slopes, of_cell, tile.keep_of(block))
-                tiles.accumulate([(sums[n], (slopes, weights)[n], n) for n in job.sums])
+                fragments = tiles.scores()
+                tile.finish_scores(fragments[0], block)
+                self._differentiate(tiles, fragments, of_cell, tile.keep_of(block))
+                tiles.accumulate([(sums[n], fragments[1 - n], n) for n in job.sums])
             for n, each in sums.items():
                 factor = tl.literal(1 if n else self.op.scale, tl.Type.F32)
                 tiles.store(each, outs[n], tile.at, [factor] * len(tiles.rows))
@@ -151,22 +153,21 @@ class Attention:
     def _differentiate(
         self,
         tiles: Tiles,
-        scores: Fragment,
-        products: Fragment,
+        fragments: Sequence[Fragment],
         statistics: Callable[[Cell], Sequence[tl.Value]],
         keep: Callable[[Cell, tl.Value], tl.Value],
     ) -> None:
-        """Turn the scores into weights, and the products g v' into slopes."""
+        """Turn the scores into weights, and the products g v', if there are any, into slopes."""
 
-        def change(cell: Cell, score: tl.Value, product: tl.Value) -> list[tl.Value]:
+        def change(cell: Cell, score: tl.Value, *products: tl.Value) -> list[tl.Value]:
             *shift, offset, delta = statistics(cell)
             if shift:
                 weight = maths.exp2(tl.fma(score - shift[0], LOG2_E, offset))
             else:
                 weight = maths.exp2(tl.fma(score, self.op.scale * LOG2_E, offset))
-            return [keep(cell, weight), weight * (keep(cell, product) - delta)]
+            return [keep(cell, weight), *(weight * (keep(cell, x) - delta) for x in products)]
 
-        tiles.update([scores, products], change)
+        tiles.update(fragments, change)
 
     @contextmanager
     def _kernel(
@@ -184,7 +185,10 @@ class Attention:
             outer, tile, inner = tl.unravel(tl.group_index(), (0, count, section))
             tile = tile if holds_keys else count - 1 - tile
             at = Corner(*divmod(outer * section + inner, heads), tile * plan.rows)
-            yield kernel, _Tile(self, plan, plan.begin(held, at, streamed), at, holds_keys)
+            yield (
+                kernel,
+                _Tile(self, plan, plan.begin(held[: job.held], at, streamed), at, holds_keys),
+            )
         depth = sum(job.sizes[: job.held]) + sum(job.sizes[n] for n in job.sums)
         scores = math.prod(self.q.shape[:3]) * self.k.shape[2]
         kernel.operations = scores * depth * (1 if job.causal else 2)
@@ -275,10 +279,15 @@ class _Tile:
     def by_query(
         self, nodes: Sequence[Node]
     ) -> Callable[[Corner], Callable[[Cell], Sequence[tl.Value]]]:
-        """For a block, what gives a cell the values of its query. A row's own are read now."""
+        """For a block, what gives a cell the values of its query, or zeros past the last query.
+
+        A row's own are read now.
+        """
 
         def read(at: Corner, row: tl.Index) -> list[tl.Value]:
-            return [self._input(x, (at.batch, at.head, at.row + row, tl.ZERO)) for x in nodes]
+            place = at.batch, at.head, at.row + row, tl.ZERO
+            is_query = place[2] < self.attention.q.shape[2]
+            return [tl.where(is_query, self._input(x, place), 0) for x in nodes]
 
         if self.holds_keys:
             return lambda block: self.tiles.by_column(lambda column: read(block, column))

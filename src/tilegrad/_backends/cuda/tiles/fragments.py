@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tilegrad import _lang as tl
 from tilegrad._backends.cuda import ptx
 from tilegrad._graph.dtypes import DType
-from tilegrad._kernels.attention.tiles import Cell, Corner, Heads, Tiles, Update
+from tilegrad._kernels.attention.tiles import Cell, Tiles, Update
 from tilegrad._kernels.machine import ceil_div
 from tilegrad._lang import maths
 
@@ -45,17 +45,8 @@ class WarpTiles(Tiles):
     def _columns(self, first: int) -> tl.Index:
         return self.pair * 2 + first + tl.lane(2)
 
-    def in_registers(self, source: Heads, at: Corner) -> dict[tuple[int, int], tl.Value]:
-        """The warp's rows as left operands, by slab and by their first column."""
-
-        def operand(slab: int, k: int) -> tl.Value:
-            places = ((2 * slab + n % 2, k + n // 2 * 8) for n in range(4))
-            pairs = [source.load(at, self.rows[slot], self._columns(left)) for slot, left in places]
-            return ptx.rounded_pairs([pair[lane] for pair in pairs for lane in range(2)])
-
-        return {(s, k): operand(s, k) for s in range(self.slabs) for k in range(0, source.size, 16)}
-
     def as_operands(self, scores: Pieces) -> dict[tuple[int, int], tl.Value]:
+        """The scores as left operands, by slab and by their first column."""
         values: dict[int, list[tl.Value]] = {slab: [] for slab in range(self.slabs)}
         for piece in scores:
             sums = piece.sums.get()

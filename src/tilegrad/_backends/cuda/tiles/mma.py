@@ -18,14 +18,11 @@ from tilegrad._kernels.machine import Machine, ceil_div, round_up
 
 @dataclass(frozen=True)
 class MmaTilePlan:
-    """The first `in_registers` held matrices stay out of shared memory."""
-
     job: Job
     warps: int
     slabs: int
     block: int
     residents: int
-    in_registers: int = 0
 
     @property
     def rows(self) -> int:
@@ -38,7 +35,7 @@ class MmaTilePlan:
     @property
     def local_bytes(self) -> int:
         pitches = [_pitch(size) for size in self.job.sizes]
-        held = self.rows * sum(pitches[self.in_registers : self.job.held])
+        held = self.rows * sum(pitches[: self.job.held])
         return 2 * (held + 2 * self.block * sum(pitches)) + 12 * self.block * self.warps + 512
 
     def begin(self, held: Sequence[Heads], at: Corner, streamed: Sequence[Heads]) -> Tiles:
@@ -53,9 +50,9 @@ def tile_plan(job: Job, machine: Machine) -> MmaTilePlan | None:
     """Two slabs halve the reads of shared memory, if there are registers for them."""
     sums = sum(job.sizes[n] for n in job.sums) // 2
     slabs = 2 if sums <= 64 else 1
-    longest = 64 if slabs * (sums + 32 * job.held) <= 192 else 32
+    longest = 64 if job.held == 1 or sums == 128 else 32
     for block, warps in itertools.product((longest, 32, 16), (4, 2)):
-        plan = MmaTilePlan(job, warps, slabs, block, 2)
+        plan = MmaTilePlan(job, warps, slabs, block, 3 if sums <= 32 and block <= 32 else 2)
         if plan.local_bytes <= machine.local_bytes:
             return plan
     return None
@@ -97,10 +94,9 @@ class _MmaTiles(WarpTiles):
         self, plan: MmaTilePlan, held: Sequence[Heads], at: Corner, streamed: Sequence[Heads]
     ) -> None:
         super().__init__(plan.slabs, plan.block, plan.warps)
-        self.plan, self.at, self.sources = plan, at, held
+        self.plan, self.at = plan, at
         self.team_top, self.team_rows = ptx.uniform(self.warp) * (16 * plan.slabs), 16 * plan.slabs
-        shared = held[plan.in_registers :]
-        self.held = [_Rows(each, plan.rows, 1, plan.threads, "held") for each in shared]
+        self.held = [_Rows(each, plan.rows, 1, plan.threads, "held") for each in held]
         self.ring = [_Rows(each, plan.block, 2, plan.threads, "ring") for each in streamed]
 
     def steps(self, stream: Stream) -> Iterator[Corner]:
@@ -116,9 +112,6 @@ class _MmaTiles(WarpTiles):
         for each in self.held:
             each.fetch(0, self.at)
         fetch(tl.ZERO)
-        self.operands = [
-            self.in_registers(x, self.at) for x in self.sources[: self.plan.in_registers]
-        ]
         with tl.loop("step", count) as step:
             ptx.wait_for_copies(0)
             tl.barrier()
@@ -142,17 +135,12 @@ class _MmaTiles(WarpTiles):
                 right = tl.shuffle([both], [2 * half, 2 * half + 1])
                 ptx.multiply_16x8x16(piece.sums, lefts[piece.slab], right)
 
-    def _held(self, n: int, slab: int, k: int) -> tl.Value:
-        if n < self.plan.in_registers:
-            return self.operands[n][slab, k]
-        held, top = self.held[n - self.plan.in_registers], self.warp_top + 16 * slab
-        return held.square(0, top, k, down_first=True, transposed=False)
-
     def scores(self) -> list[Pieces]:
-        results = [self.zeros(self.block) for _ in self.sources]
-        for n, (sums, ring) in enumerate(zip(results, self.ring, strict=False)):
+        results = [self.zeros(self.block) for _ in self.held]
+        tops = [self.warp_top + 16 * slab for slab in range(self.slabs)]
+        for sums, held, ring in zip(results, self.held, self.ring, strict=False):
             for k in range(0, ring.source.size, 16):
-                lefts = [self._held(n, slab, k) for slab in range(self.slabs)]
+                lefts = [held.square(0, top, k, down_first=True, transposed=False) for top in tops]
                 for first in range(0, self.block, 16):
                     both = ring.square(self.stage, first, k, down_first=False, transposed=False)
                     self._multiply(sums, lefts, both, first)

@@ -4,7 +4,8 @@ The warpgroups of a multiprocessor drift apart, so one's softmax runs beside ano
 There is no producer warp, whose registers are better spent on one more resident group: one thread
 refills a stage of the ring when all warps have let go of it.
 
-Matrices lie in shared memory as boxes, 64 columns wide, with the 128-byte swizzle.
+Matrices lie in shared memory as boxes, 64 columns wide, with the 128-byte swizzle. The held ones
+stay there: ptxas 13.0 overwrites a left operand that is kept in registers around the loop.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,9 +24,7 @@ WARPGROUP = 128
 
 @dataclass(frozen=True)
 class WgmmaTilePlan:
-    """The first `in_registers` held matrices stay out of shared memory.
-
-    A warpgroup that `drains` waits for a step's last products before it starts the next step's
+    """A warpgroup that `drains` waits for a step's last products before it starts the next step's
     first. It then needs no registers for both at once.
     """
 
@@ -34,8 +33,7 @@ class WgmmaTilePlan:
     block: int
     stages: int
     residents: int
-    in_registers: int = 0
-    drains: bool = False
+    drains: bool = True
 
     @property
     def rows(self) -> int:
@@ -48,30 +46,40 @@ class WgmmaTilePlan:
     @property
     def local_bytes(self) -> int:
         widths = [round_up(size, BOX) for size in self.job.sizes]
-        held = self.rows * sum(widths[self.in_registers : self.job.held])
-        tables = 48 * round_up(self.block, 32) * self.warpgroups
-        return 2 * (held + self.stages * self.block * sum(widths)) + tables + 2048
+        held = self.rows * sum(widths[: self.job.held])
+        tables = 48 * round_up(self.block, 32) * self.warpgroups if self.job.held == 2 else 0
+        return 2 * (held + self.stages * self.block * sum(widths)) + tables + 1024
 
     def begin(self, held: Sequence[Heads], at: Corner, streamed: Sequence[Heads]) -> Tiles:
         return _WarpgroupTiles(self, held, at, streamed)
 
 
 def tile_plan(job: Job, machine: Machine) -> WgmmaTilePlan:
-    """As many warpgroups as the registers allow, and then the longest ring that fits."""
-    sums = sum(job.sizes[n] for n in job.sums) // 2
-    if sums <= 32:
-        warpgroups, block, residents = 2, 64, 2
-    elif sums <= 64 and job.held == 2:
-        warpgroups, block, residents = (1, 64, 3) if max(job.sizes) <= 64 else (2, 64, 1)
+    """Many warpgroups matter most, and then long blocks. Of the plans that fit, the first is taken.
+
+    Each is (warpgroups, block, residents), and was the fastest on an H200 for its job.
+    """
+    size, sums = max(job.sizes), sum(job.sizes[n] for n in job.sums)
+    if job.held == 1:
+        best = (2, 128, 2) if size <= 64 else (3, 128, 1) if size <= 128 else (2, 64, 1)
+    elif size <= 64:
+        best = (2, 64, 2) if len(job.sums) == 1 else (1, 64, 3)
     else:
-        warpgroups, block, residents = 2, 128 if sums <= 64 else 64, 1
+        best = (2, 128, 1) if sums <= 128 and len(job.sums) == 1 else (2, 64, 1)
+    drains = len(job.sums) == 1 or size <= 64
     plans = (
-        WgmmaTilePlan(job, each, block, stages, residents, drains=job.held == 2 and residents > 1)
-        for each in range(warpgroups, 0, -1)
-        for stages in (4, 3, 2)
+        WgmmaTilePlan(
+            job, min(warpgroups, ceil_div(job.rows, 64)), _even(block, job), n, residents, drains
+        )
+        for warpgroups, block, residents in (best, (2, 64, 1), (1, 64, 1), (1, 32, 1))
+        for n in (3, 2)
     )
-    fitting = [x for x in plans if x.local_bytes * residents <= machine.local_bytes]
-    return fitting[0] if fitting else WgmmaTilePlan(job, 1, 64, 2, 1)
+    return next(x for x in plans if x.local_bytes * x.residents <= machine.local_bytes)
+
+
+def _even(block: int, job: Job) -> int:
+    """The shortest block that covers the columns in as few steps."""
+    return round_up(ceil_div(job.columns, ceil_div(job.columns, block)), 16)
 
 
 class _Boxes:
@@ -107,11 +115,11 @@ class _WarpgroupTiles(WarpTiles):
         self, plan: WgmmaTilePlan, held: Sequence[Heads], at: Corner, streamed: Sequence[Heads]
     ) -> None:
         super().__init__(1, plan.block, 4 * plan.warpgroups)
-        self.plan, self.at, self.sources = plan, at, held
+        self.plan, self.at = plan, at
         self.team_top = (
             ptx.uniform(tl.thread_index() // WARPGROUP) * 64 if plan.warpgroups > 1 else tl.ZERO
         )
-        self.held = [_Boxes(each, plan.rows, 1, "held") for each in held[plan.in_registers :]]
+        self.held = [_Boxes(each, plan.rows, 1, "held") for each in held]
         self.ring = [_Boxes(each, plan.block, plan.stages, "ring") for each in streamed]
         self.full = ptx.Barriers(plan.stages + 1, 1, "full")  # The last is for the held tiles.
         self.empty = ptx.Barriers(plan.stages, self.warps, "empty")
@@ -133,25 +141,21 @@ class _WarpgroupTiles(WarpTiles):
                 each.fetch(step % stages, stream.block(step), (self.full.buffer, step % stages))
 
         with tl.when(is_producer):
-            if self.held:
-                self.full.arrive_expecting(stages, sum(each.nbytes for each in self.held))
+            self.full.arrive_expecting(stages, sum(each.nbytes for each in self.held))
             for each in self.held:
                 each.fetch(0, self.at, (self.full.buffer, stages))
             with tl.loop("first", tl.minimum(count, stages)) as first:
                 fetch(first)
-        self.operands = [self.in_registers(x, self.at) for x in self.sources[: plan.in_registers]]
-        if self.held:
-            self.full.wait(stages, tl.ZERO)
+        self.full.wait(stages, tl.ZERO)
 
         def refill(step: tl.Index) -> None:
-            """With a long ring the producer looks two steps back, and so seldom has to wait."""
-            lag = 2 if stages > 3 else 1
+            """Let go of the step before's stage, and have it filled again."""
+            parity, stage = divmod((step + 2 * stages - 1) % (2 * stages), stages)
             with tl.when(tl.all_of(step >= 1, self.lane.equals(0))):
-                self.empty.arrive((step + stages - 1) % stages)
-            with tl.when(tl.all_of(is_producer, step >= lag, step + stages - lag < count)):
-                parity, stage = divmod((step + 2 * stages - lag) % (2 * stages), stages)
+                self.empty.arrive(stage)
+            with tl.when(tl.all_of(is_producer, step >= 1, step + stages - 1 < count)):
                 self.empty.wait(stage, parity)
-                fetch(step + stages - lag)
+                fetch(step + stages - 1)
 
         with tl.loop("step", own) as step:
             parity, self.stage = divmod(step % (2 * stages), stages)
@@ -160,23 +164,19 @@ class _WarpgroupTiles(WarpTiles):
             yield stream.block(step)
         ptx.wait_for_products(0, self.under_way)
         with tl.when(own < 1):
-            for each in self.under_way:
-                each.set(tl.literal(0, tl.Type.F32))
+            for sums in self.under_way:
+                sums.set(tl.literal(0, tl.Type.F32))
 
     def scores(self) -> list[Pieces]:
         """Waiting for these also ends the last step's products, which frees its stage."""
         plan = self.plan
-        results = [ptx.unset_sums(plan.block // 2) for _ in self.sources]
+        results = [ptx.unset_sums(plan.block // 2) for _ in self.held]
         held = [each.descriptor(0, self.team_top, along_k=True) for each in self.held]
         blocks = [each.descriptor(self.stage, 0, along_k=True) for each in self.ring]
         ptx.begin_products()
         for n, (sums, ring, block) in enumerate(zip(results, self.ring, blocks, strict=False)):
             for k in range(0, ring.size, 16):
-                if (own := n - plan.in_registers) < 0:
-                    left = self.operands[n][0, k]
-                else:
-                    left = held[own] + self.held[own].skip(0, k)
-                right = block + ring.skip(0, k)
+                left, right = held[n] + self.held[n].skip(0, k), block + ring.skip(0, k)
                 ptx.multiply_64xNx16(sums, left, right, add=k > 0, along_k=(True, True))
         ptx.commit_products()
         ptx.wait_for_products(0, [*results, *self.under_way])
