@@ -48,6 +48,10 @@ from tilegrad.nn._prelu import PReLU
 from tilegrad.nn._recurrent import GRU, LSTM, RNN
 from tilegrad.nn._resizing import Upsample
 from tilegrad.nn._shaping import Flatten, Identity, PixelShuffle, Unflatten
+from tilegrad.nn._transformers.blocks import TransformerDecoderLayer, TransformerEncoderLayer
+from tilegrad.nn._transformers.multihead import MultiheadAttention
+from tilegrad.nn._transformers.rms_norm import RMSNorm
+from tilegrad.nn._transformers.stacks import Transformer, TransformerDecoder, TransformerEncoder
 from tilegrad.nn._transposed import ConvTranspose1d, ConvTranspose2d
 
 __all__ = [
@@ -94,10 +98,12 @@ __all__ = [
     "Module",
     "ModuleDict",
     "ModuleList",
+    "MultiheadAttention",
     "NLLLoss",
     "PReLU",
     "Parameter",
     "PixelShuffle",
+    "RMSNorm",
     "ReLU",
     "ReLU6",
     "ReflectionPad2d",
@@ -108,6 +114,11 @@ __all__ = [
     "Softmax",
     "Softplus",
     "Tanh",
+    "Transformer",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
     "Unflatten",
     "Upsample",
     "ZeroPad2d",

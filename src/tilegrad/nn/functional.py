@@ -46,6 +46,8 @@ from tilegrad.nn._pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
 from tilegrad.nn._prelu import prelu
 from tilegrad.nn._resizing import interpolate
 from tilegrad.nn._shaping import pixel_shuffle
+from tilegrad.nn._transformers.multihead import multi_head_attention_forward
+from tilegrad.nn._transformers.rms_norm import rms_norm
 from tilegrad.nn._transposed import conv_transpose1d, conv_transpose2d
 from tilegrad.nn._unfolding import fold, unfold
 
@@ -89,6 +91,7 @@ __all__ = [
     "mean_over_time",
     "mish",
     "mse_loss",
+    "multi_head_attention_forward",
     "nll_loss",
     "normalize",
     "one_hot",
@@ -97,6 +100,7 @@ __all__ = [
     "prelu",
     "relu",
     "relu6",
+    "rms_norm",
     "scaled_dot_product_attention",
     "sigmoid",
     "silu",

@@ -1,0 +1,1 @@
+"""Multi-head attention, transformers and their norm, written with tensor methods alone."""
