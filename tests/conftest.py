@@ -1,5 +1,6 @@
 """The devices that tests run on, which `make` target runs each test, and when one may skip."""
 
+import inspect
 import os
 from collections import Counter
 from unittest import mock
@@ -9,6 +10,9 @@ import pytest
 from tilegrad._backends import registry
 from tilegrad._backends.interface import DeviceError
 from tilegrad._compiler import program_cache
+from tilegrad._runtime import executable, programs
+from tilegrad._runtime.tape import thread
+from tilegrad._trace import compiled
 
 DEVICES = os.environ.get("TILEGRAD_TEST_DEVICES", "cpu,opencl,cuda").replace(",", " ").split()
 MARKERS = {
@@ -79,6 +83,52 @@ def device(request):
     except DeviceError as error:
         pytest.skip(str(error))
     return request.param
+
+
+def forget_programs():
+    programs._programs.clear()
+    executable.shared_executable.cache_clear()
+
+
+@pytest.fixture
+def python_runs(monkeypatch):
+    """The arguments of each call of a compiled function whose Python has run."""
+    runs, run = [], compiled._Run.__init__
+
+    def noted(self, function, args, kwargs, *, planning):
+        if not planning:
+            runs.append(args)
+        run(self, function, args, kwargs, planning=planning)
+
+    monkeypatch.setattr(compiled._Run, "__init__", noted)
+    return runs
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """The programs that are compiled, starting from empty caches."""
+    made, make = [], executable.Executable.__init__
+    forget_programs()
+
+    def noted(self, *args):
+        make(self, *args)
+        made.append(self.program)
+
+    monkeypatch.setattr(executable.Executable, "__init__", noted)
+    return made
+
+
+@pytest.fixture(autouse=True)
+def _keep_programs_apart(request):
+    """A test that may patch the compiler shares no programs, and none leaves anything recorded."""
+    patches = "monkeypatch" in inspect.signature(request.function).parameters
+    if patches:
+        forget_programs()
+    yield
+    if patches:
+        forget_programs()
+    for tape in thread.tapes.values():
+        tape.discard()
 
 
 def _fail_if_skipped_in_ci(report):

@@ -177,3 +177,11 @@ def test_any_number_of_threads_gives_the_same_bits(batch, request):
         return [each.numpy().tobytes() for each in model.state_dict().values()]
 
     assert train(1) == train(2) == train(3)
+
+
+def test_an_infinite_logit_that_agrees_with_its_target_costs_nothing():
+    logits, targets = tg.tensor([-np.inf, np.inf, 0], requires_grad=True), tg.tensor([0.0, 1, 1])
+    losses = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+    losses.sum().backward()
+    assert losses.tolist() == pytest.approx([0, 0, np.log(2)])
+    assert logits.grad.tolist() == [0, 0, -0.5]

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from tilegrad._backends.interface import DeviceError
 from tilegrad._graph.dtypes import DType as dtype
+from tilegrad._runtime.operations import Size
 from tilegrad._tensor.devices import device, devices, set_num_threads, synchronize
-from tilegrad._tensor.einsum import einsum
 from tilegrad._tensor.factories import (
     arange,
     as_tensor,
@@ -32,9 +32,10 @@ from tilegrad._tensor.factories import (
     zeros_like,
 )
 from tilegrad._tensor.files import load, save
-from tilegrad._tensor.functions import allclose, cat, equal, is_tensor, stack, where
+from tilegrad._tensor.functions import allclose, cat, einsum, equal, is_tensor, stack, where
 from tilegrad._tensor.functions import as_function as _function
-from tilegrad._tensor.grad_mode import (
+from tilegrad._tensor.modes import (
+    autocast,
     enable_grad,
     inference_mode,
     is_grad_enabled,
@@ -50,13 +51,14 @@ if TYPE_CHECKING:
     from tilegrad import blas, cuda, data, models, nn, optim, utils
     from tilegrad._training.fit import fit
 
-Size = tuple  # type: ignore[type-arg]
 bool = dtype.bool
 uint8 = dtype.uint8
 int32 = int = dtype.int32
 int64 = long = dtype.int64
 bfloat16 = dtype.bfloat16
+float16 = half = dtype.float16
 float32 = float = dtype.float32
+float64 = double = dtype.float64
 
 # The methods that PyTorch also offers as functions.
 abs = _function(Tensor.abs)
@@ -167,6 +169,7 @@ __all__ = [
     "argmin",
     "argsort",
     "as_tensor",
+    "autocast",
     "bfloat16",
     "blas",
     "bmm",
@@ -185,6 +188,7 @@ __all__ = [
     "device",
     "devices",
     "div",
+    "double",
     "dtype",
     "einsum",
     "empty",
@@ -200,7 +204,9 @@ __all__ = [
     "flatten",
     "flip",
     "float",
+    "float16",
     "float32",
+    "float64",
     "floor",
     "from_dlpack",
     "from_numpy",
@@ -209,6 +215,7 @@ __all__ = [
     "gather",
     "ge",
     "gt",
+    "half",
     "index_select",
     "inf",
     "inference_mode",
@@ -312,8 +319,7 @@ __all__ = [
 
 _LOADED_ON_USE = "blas cuda darknet data distributed models nn onnx optim utils"
 _ABSENT = {
-    "amp autocast": 'for mixed precision, use tg.compile(precision="bfloat16")',
-    "float64 double float16 half": "use tg.float32 or tg.bfloat16",
+    "amp": "use tg.autocast with bfloat16, which needs no scaling of the loss",
     "FloatTensor LongTensor": "use tg.tensor(data, dtype=...)",
     "autograd": "call backward(), and read each leaf's grad",
     "backends use_deterministic_algorithms": "results always repeat, so remove this setting",

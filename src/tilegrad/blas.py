@@ -19,14 +19,14 @@ from tilegrad._graph.node import (
 )
 from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
-from tilegrad._tensor.core import read, result
-from tilegrad._tensor.tensor import Tensor
+from tilegrad._tensor.arguments import operand
+from tilegrad._tensor.tensor import recorded
 
 __all__ = ["axpy", "dot", "gemm", "gemv", "nrm2", "scal"]
 
 
-def _floats(tensor: Tensor, name: str, rank: int | None = None) -> Node:
-    x = read(tensor)
+def _floats(tensor: Node, name: str, rank: int | None = None) -> Node:
+    x = operand(tensor)
     if not x.dtype.is_floating_point:
         raise TypeError(f"{name} must hold floats, not {x.dtype}; convert it with .float()")
     if rank not in (None, x.rank):
@@ -35,12 +35,12 @@ def _floats(tensor: Tensor, name: str, rank: int | None = None) -> Node:
     return x
 
 
-def _scalar(factor: float | Tensor) -> Operand:
-    if not isinstance(factor, Tensor):
+def _scalar(factor: float | Node) -> Operand:
+    if not isinstance(factor, Node):
         return float(factor)
-    if factor.numel() != 1:
+    if factor.size != 1:
         raise ValueError(f"alpha and beta are single numbers, not of shape {list(factor.shape)}")
-    return widen(reshape(read(factor), ()))
+    return widen(reshape(operand(factor), ()))
 
 
 def _check_alike(x: Node, y: Node, what: str) -> None:
@@ -48,9 +48,7 @@ def _check_alike(x: Node, y: Node, what: str) -> None:
         raise ValueError(f"{what} must have one shape, not {list(x.shape)} and {list(y.shape)}")
 
 
-def _combined(
-    alpha: float | Tensor, x: Node, beta: float | Tensor, y: Tensor | None, name: str
-) -> Node:
+def _combined(alpha: float | Node, x: Node, beta: float | Node, y: Node | None, name: str) -> Node:
     """alpha * x + beta * y, in float32. A factor of zero keeps out even NaN."""
 
     def scaled(factor: Operand, term: Node) -> Node:
@@ -65,33 +63,35 @@ def _combined(
     return total + scaled(_scalar(beta), widen(other))
 
 
+@recorded
 def gemm(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None = None,
+    a: Node,
+    b: Node,
+    c: Node | None = None,
     *,
-    alpha: float | Tensor = 1,
-    beta: float | Tensor = 1,
+    alpha: float | Node = 1,
+    beta: float | Node = 1,
     trans_a: bool = False,
     trans_b: bool = False,
-) -> Tensor:
+) -> Node:
     """alpha * a @ b + beta * c, with `a` or `b` transposed if asked. Beta 0 ignores c's values."""
     left, right = _floats(a, "a", 2), _floats(b, "b", 2)
     left = ops.transposed(left) if trans_a else left
     right = ops.transposed(right) if trans_b else right
     product = ops.matmul(left, right, effects.precision())
-    return result(cast(_combined(alpha, product, beta, c, "c"), product.dtype), a, b, c)
+    return cast(_combined(alpha, product, beta, c, "c"), product.dtype)
 
 
+@recorded
 def gemv(
-    a: Tensor,
-    x: Tensor,
-    y: Tensor | None = None,
+    a: Node,
+    x: Node,
+    y: Node | None = None,
     *,
-    alpha: float | Tensor = 1,
-    beta: float | Tensor = 1,
+    alpha: float | Node = 1,
+    beta: float | Node = 1,
     trans: bool = False,
-) -> Tensor:
+) -> Node:
     """alpha * a @ x + beta * y, with `a` transposed if asked. Beta 0 ignores y's values."""
     matrix, vector, axis = _floats(a, "a", 2), _floats(x, "x", 1), int(not trans)
     if matrix.shape[axis] != vector.size:
@@ -103,31 +103,35 @@ def gemv(
     along = reshape(widen(vector), (vector.size, 1) if trans else (1, vector.size))
     sums = reshape(ops.reduce("sum", widen(matrix) * along, [axis]), (matrix.shape[1 - axis],))
     total = _combined(alpha, sums, beta, y, "y")
-    return result(cast(total, result_type(matrix, vector)), a, x, y)
+    return cast(total, result_type(matrix, vector))
 
 
-def dot(x: Tensor, y: Tensor) -> Tensor:
+@recorded
+def dot(x: Node, y: Node) -> Node:
     """The sum of x * y, in float32."""
     first, second = _floats(x, "x", 1), _floats(y, "y", 1)
     _check_alike(first, second, "x and y")
-    return result(ops.total(widen(first) * widen(second)), x, y)
+    return ops.total(widen(first) * widen(second))
 
 
-def axpy(alpha: float | Tensor, x: Tensor, y: Tensor) -> Tensor:
+@recorded
+def axpy(alpha: float | Node, x: Node, y: Node) -> Node:
     """alpha * x + y."""
     first, second = _floats(x, "x"), _floats(y, "y")
     _check_alike(first, second, "x and y")
     total = apply("fma", widen(first), _scalar(alpha), widen(second))
-    return result(cast(total, result_type(first, second)), x, y)
+    return cast(total, result_type(first, second))
 
 
-def scal(alpha: float | Tensor, x: Tensor) -> Tensor:
+@recorded
+def scal(alpha: float | Node, x: Node) -> Node:
     """alpha * x."""
     values = _floats(x, "x")
-    return result(cast(widen(values) * _scalar(alpha), values.dtype), x)
+    return cast(widen(values) * _scalar(alpha), values.dtype)
 
 
-def nrm2(x: Tensor) -> Tensor:
+@recorded
+def nrm2(x: Node) -> Node:
     """The Euclidean norm, in float32. It is right even where the squares would not fit."""
     source = _floats(x, "x")
     values = widen(detach(source))
@@ -137,6 +141,4 @@ def nrm2(x: Tensor) -> Tensor:
         for power in (90, 0, -90)
     )
     norm = where(plain < 2.0**-40, small, where(plain > 2.0**60, large, plain))
-    return result(
-        custom_vjp(norm, [source], lambda g, y, v: [where(y > 0, widen(v) / y * g, 0)]), x
-    )
+    return custom_vjp(norm, [source], lambda g, y, v: [where(y > 0, widen(v) / y * g, 0)])

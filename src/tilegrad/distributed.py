@@ -9,14 +9,15 @@ from collections.abc import Iterable
 import numpy as np
 
 from tilegrad._backends import registry
-from tilegrad._graph.node import Node, constant, detach, reshape, widen
-from tilegrad._runtime import effects
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import Node, Operand, constant, reshape, widen
 from tilegrad._runtime.averaging import averaged
 from tilegrad._runtime.ranks import world
-from tilegrad._runtime.trace import refuse_while_tracing
-from tilegrad._tensor.core import read, result
+from tilegrad._runtime.tape import flush, needs_python, thread
 from tilegrad._tensor.devices import named
-from tilegrad._tensor.tensor import Tensor
+from tilegrad._tensor.modes import no_grad
+from tilegrad._tensor.recording import number
+from tilegrad._tensor.tensor import Tensor, assign, checked_tensor, record, record_many
 from tilegrad.nn._module import Module
 
 __all__ = [
@@ -48,33 +49,51 @@ def get_device(device: str = "auto") -> str:
 
 def barrier() -> None:
     """Wait until every rank has come this far."""
-    refuse_while_tracing("ranks wait for each other", "Call barrier() outside.")
+    needs_python("ranks wait for each other")
+    flush()
     if ranks := world():
         ranks.total(0)
 
 
 def broadcast_state(model: Module) -> None:
     """Give every rank the parameters and buffers of rank 0's model."""
-    refuse_while_tracing("a model is broadcast", "Do that before the first call.")
+    needs_python("a model is broadcast")
+    flush()
     if ranks := world():
-        state = {name: np.array(x.numpy()) for name, x in model.state_dict().items()}
+        state = {name: np.array(x) for name, x in model.state_dict().items()}
         for array in state.values():
             ranks.broadcast(array)
         model.load_state_dict(state)
 
 
-def _weight(samples: float | Tensor) -> Node:
+def _weight(samples: float | Tensor) -> object:
     if isinstance(samples, Tensor):
-        return widen(reshape(detach(read(samples)), ()))
+        return samples
     if not samples >= 0:
         raise ValueError(f"samples is the size of this rank's share of the batch, not {samples}")
-    return constant(samples)
+    return number(float(samples), DType.float32)
+
+
+def _averaged(samples: Operand, *values: Node) -> list[Node]:
+    weight = widen(reshape(samples, ())) if isinstance(samples, Node) else constant(samples)
+    return averaged(values, weight)
+
+
+def _exchange() -> None:
+    """Ranks must send at the same point, and not whenever each happens to need a value."""
+    if thread.call is None:
+        flush()
 
 
 def average(tensor: Tensor, samples: float | Tensor = 1) -> Tensor:
     """The mean of every rank's `tensor`, each counted `samples` times. It has no gradient."""
-    x, weight = widen(detach(read(tensor))), _weight(samples)
-    return result(averaged([x], weight)[0] if world() else x, tensor)
+    weight = _weight(samples)
+    with no_grad():
+        if not world():
+            return record(widen, checked_tensor(tensor))
+        (mean,) = record_many(_averaged, weight, checked_tensor(tensor))
+    _exchange()
+    return mean
 
 
 def average_gradients(parameters: Iterable[Tensor], samples: float | Tensor = 1) -> None:
@@ -84,7 +103,10 @@ def average_gradients(parameters: Iterable[Tensor], samples: float | Tensor = 1)
     batch. In a compiled step, each gradient is on its way while the backward pass goes on.
     """
     weight = _weight(samples)
-    found = ((each._gradient_cell(), each._read_gradient()) for each in list(parameters)[::-1])
-    gradients = {cell: gradient for cell, gradient in found if gradient is not None}
-    if world() and gradients:
-        effects.write(dict(zip(gradients, averaged([*gradients.values()], weight), strict=True)))
+    if not world():
+        return
+    found = (each.grad for each in reversed(list(parameters)))
+    if gradients := [each for each in found if each is not None]:
+        with no_grad():
+            assign(*zip(gradients, record_many(_averaged, weight, *gradients), strict=True))
+        _exchange()

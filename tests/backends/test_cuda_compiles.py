@@ -61,7 +61,7 @@ def training_step(precision):
 
     batch = np.zeros((32, 3, 224, 224), np.float32), np.zeros(32, np.int64)
     with warnings.catch_warnings(action="ignore"):
-        return step._specialised(batch, {}, []).executable.request
+        return step._jobs(*batch)[0].program.executable.graph
 
 
 @functools.cache

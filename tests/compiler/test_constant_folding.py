@@ -110,8 +110,7 @@ CHANGES += [gathering_statistics, changing_elsewhere]
 
 
 def latest_program(compiled):
-    ((latest, *_),) = compiled._traces.values()
-    return latest.executable.program
+    return compiled._jobs(IMAGES)[-1].program.executable.program
 
 
 def scores_of_a_copy(use, model, device):
@@ -135,7 +134,7 @@ def test_a_compiled_function_sees_every_change_of_weights(use, changing, device)
         change()
         after = function(IMAGES).numpy()
         assert not np.array_equal(before, after)
-    assert latest_program(function).preparation
+    assert latest_program(function).constant_folding
     np.testing.assert_array_equal(after, scores_of_a_copy(use, model, device))
 
 
@@ -147,7 +146,7 @@ def test_a_compiled_function_follows_its_model_to_another_device(device):
         model.to(place)[1].weight.data.mul_(1.5)
         scores = function(IMAGES)
         assert scores.device == place
-        assert latest_program(function).preparation
+        assert latest_program(function).constant_folding
         np.testing.assert_array_equal(scores.numpy(), scores_of_a_copy(inference, model, place))
 
 
@@ -155,6 +154,6 @@ def test_a_compiled_function_follows_its_model_to_another_device(device):
 def test_weights_that_stand_still_are_not_prepared_again(use, monkeypatch):
     function = use(network(0, "cpu"), "cpu")
     first, _ = function(IMAGES).numpy(), function(IMAGES)
-    ((specialised,),) = function._traces.values()
-    monkeypatch.setattr(specialised.executable, "prepare", lambda: pytest.fail("prepared again"))
+    executable = function._jobs(IMAGES)[-1].program.executable
+    monkeypatch.setattr(executable, "prepare", lambda: pytest.fail("prepared again"))
     np.testing.assert_array_equal(function(IMAGES).numpy(), first)

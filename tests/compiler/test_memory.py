@@ -78,13 +78,13 @@ def test_a_limit_that_is_met_anyway_changes_nothing():
     assert trainer("cpu", usual.peak_bytes, depth=2)[1].plan(*BATCH) == usual
 
 
-def test_a_refusal_comes_before_any_allocation():
+def test_a_refusal_comes_before_anything_but_the_batch_is_allocated():
     (model, step), device = trainer("cpu", 200_000, depth=2), registry.device("cpu")
-    before = model[0][0].weight.numpy()
+    before = np.array(model[0][0].weight)
     with mock.patch.object(device, "allocate", wraps=device.allocate) as allocate:
         with pytest.raises(tg.DeviceError, match="memory limit is 200,000 bytes"):
             step(*BATCH)
-    assert max((call.args[0] for call in allocate.call_args_list), default=0) < 1024
+    assert max((call.args[0] for call in allocate.call_args_list), default=0) <= BATCH[0].nbytes
     np.testing.assert_array_equal(model[0][0].weight.numpy(), before)
 
 
@@ -99,7 +99,7 @@ def test_the_devices_own_memory_is_a_limit_too(monkeypatch):
     assert trainer("cpu")[1].plan(*(x[:batch] for x in BATCH)).peak_bytes <= least // 2
 
 
-def test_the_plan_is_what_is_allocated_and_little_more_than_is_live():
+def test_the_plan_is_what_is_allocated_and_little_more_than_is_live(compilations):
     gc.collect()
     device, held, live = registry.device("cpu"), weakref.WeakSet(), []
 
@@ -119,7 +119,7 @@ def test_the_plan_is_what_is_allocated_and_little_more_than_is_live():
         _, step = trainer("cpu")
         batch = [tg.tensor(x) for x in BATCH]
         _ = step(*batch)
-    held |= set(next(iter(step._traces.values()))[0].scratch.arenas.values())
+    held |= set(step._scratch.arenas.values())
     allocated = sum(each.nbytes for each in held)
     assert step.plan(*batch).peak_bytes == pytest.approx(allocated, rel=0.05)
     assert max(live)[1] <= 1.15 * max(live)[0]

@@ -8,6 +8,7 @@ import pytest
 
 import tilegrad as tg
 from tests.backends.test_process import entries, run
+from tests.conftest import forget_programs
 from tilegrad import nn
 from tilegrad._backends import cache, registry
 from tilegrad._compiler import program_cache
@@ -69,6 +70,7 @@ def test_a_later_process_generates_nothing_and_gets_the_same_bits(tmp_path, devi
 def test_a_program_is_generated_again_if_anything_behind_it_changes(compiles, monkeypatch, change):
     def generated(factor=0.0, **options):
         compiles.reset_mock()
+        forget_programs()
         result = tg.compile(lambda x: x * factor, **options)(X).numpy()
         assert result.tobytes() == (X * factor).tobytes()
         return compiles.called

@@ -12,8 +12,7 @@ from tilegrad._compiler.layouts import CHANNELS_LAST
 from tilegrad._graph import dtypes, gradients, ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, toposort
-from tilegrad._runtime import effects
-from tilegrad._runtime.executable import Executable
+from tilegrad._runtime.executable import Executable, compute
 from tilegrad._runtime.storage import Storage, leaf
 
 GUARD_BYTES = 256
@@ -123,7 +122,7 @@ def run_unfused(graph, name):
         if not isinstance(node.op, ops.MultiOutput) and (
             node in outputs or isinstance(node.op, computes)
         ):
-            effects.compute([node], device)
+            node.data = node.data or compute([node], device)[0]
     return [each.data.download() for each in outputs]
 
 

@@ -132,7 +132,7 @@ def test_every_tile_is_right_on_cuda(loop, split):
 
 
 def test_kernels_that_the_driver_turns_down_are_made_again_for_smaller_groups(opencl, monkeypatch):
-    sizes = []
+    sizes, machine = [], opencl.target.machine
 
     def check_fit(built, kernel):
         sizes.append(kernel.threads)
@@ -144,7 +144,7 @@ def test_kernels_that_the_driver_turns_down_are_made_again_for_smaller_groups(op
     graph.outputs = graph.outputs[:2]
     harness.check(graph, opencl)
     assert sizes[0] > 16 >= sizes[-1]
-    assert opencl.target.machine.threads <= 16
+    assert opencl.target.machine is machine
 
 
 def test_a_driver_that_turns_down_one_thread_is_an_error(opencl, monkeypatch):

@@ -190,11 +190,12 @@ def test_a_deep_copy_is_independent_and_keeps_shared_weights_shared(device):
     np.testing.assert_array_equal(twin.first.weight.numpy(), original.first.weight.numpy())
 
 
-def test_a_state_dict_is_a_snapshot(device):
-    model = nn.BatchNorm1d(2).to(device)
-    before = model.state_dict()
+def test_a_state_dict_follows_the_model_and_a_copy_of_it_does_not(device):
+    model = nn.BatchNorm1d(2, momentum=0.5).to(device)
+    live, before = model.state_dict(), copy.deepcopy(model.state_dict())
     model(tg.tensor([[1.0, 2], [3, 6]], device=device))
     nn.init.zeros_(model.weight)
+    assert (live["running_mean"].tolist(), live["weight"].tolist()) == ([1, 2], [0, 0])
     assert (before["running_mean"].tolist(), before["weight"].tolist()) == ([0, 0], [1, 1])
     model.load_state_dict(before)
     assert (model.num_batches_tracked.item(), model.weight.tolist()) == (0, [1, 1])

@@ -11,7 +11,7 @@ from tests.darknet.files import material
 from tilegrad import nn
 from tilegrad._graph import reference
 from tilegrad._graph.node import toposort
-from tilegrad.onnx._export import _evaluating, _stand_in, _traced
+from tilegrad.onnx._export import _evaluating, _traced
 from tilegrad.onnx._operators import OPERATORS
 
 RANDOM = np.random.default_rng(0)
@@ -28,9 +28,9 @@ def in_onnx_runtime(path, *inputs):
 
 def in_float64(model, *inputs):
     """The model's outputs by the reference, which compiles nothing."""
-    given = {_stand_in(x, len(x)): x for x in inputs}
     with _evaluating(model):
-        outputs = _traced(model, list(given))
+        nodes, outputs = _traced(model, inputs, len(inputs[0]), "cpu")
+    given = dict(zip(nodes, inputs, strict=True))
     for node in toposort(outputs):
         if node.data is not None and node not in given:
             given[node] = getattr(node.data, "storage", node.data).download()

@@ -1,7 +1,5 @@
 """Optimizers and schedules follow PyTorch's, step for step."""
 
-import copy
-
 import numpy as np
 import pytest
 
@@ -51,7 +49,7 @@ class Descent:
     """Three parameters in two groups, whose gradients are the same numbers in either library."""
 
     def __init__(self, library, name, settings, device="cpu", compiled=False):
-        self.library, self.device, self.traces = library, device, []
+        self.library, self.device = library, device
         self.parameters = [library.nn.Parameter(each) for each in self.draw(0)]
         groups = [{"params": self.parameters[:2]}, {"params": self.parameters[2:], "lr": 0.03}]
         self.optimizer = getattr(library.optim, name)(groups, **settings)
@@ -63,7 +61,6 @@ class Descent:
         return [self.library.tensor(each, device=self.device) for each in arrays]
 
     def step(self, slopes):
-        self.traces.append(None)
         self.optimizer.zero_grad()
         sum((x * slope).sum() for x, slope in zip(self.parameters, slopes, strict=True)).backward()
         self.optimizer.step()
@@ -95,14 +92,14 @@ def assert_same(ours, theirs, **tolerance):
 
 @pytest.mark.oclgrind
 @pytest.mark.parametrize(("name", "settings"), OPTIMIZERS)
-def test_a_compiled_optimizer_follows_pytorch(torch, name, settings, device):
+def test_a_compiled_optimizer_follows_pytorch(python_runs, torch, name, settings, device):
     ours, theirs = Descent(tg, name, settings, device, True), Descent(torch, name, settings)
     for descent in ours, theirs:
         descent.run(range(STEPS // 2))
         descent.optimizer.param_groups[0]["lr"] /= 2
         descent.run(range(STEPS // 2, STEPS))
     assert_same(ours.state(), theirs.state(), **TOLERANCE)
-    assert len(ours.traces) == 1 + ("dampening" in settings)
+    assert len(python_runs) == (2 if "dampening" in settings else 1)
 
 
 @pytest.mark.parametrize(("name", "settings"), OPTIMIZERS)
@@ -122,7 +119,9 @@ def test_an_eager_optimizer_resumes_from_pytorchs_state(torch, name, settings):
 
 @pytest.mark.parametrize(("name", "settings"), SCHEDULES)
 @pytest.mark.parametrize("optimizer", OPTIMIZERS[:2], ids=["SGD", "AdamW"])
-def test_a_schedule_follows_pytorch_without_retracing(torch, optimizer, name, settings):
+def test_a_schedule_follows_pytorch_without_retracing(
+    python_runs, torch, optimizer, name, settings
+):
     ours, theirs = Descent(tg, *optimizer, compiled=True), Descent(torch, *optimizer)
     schedules = [
         getattr(x.library.optim.lr_scheduler, name)(x.optimizer, **settings) for x in (ours, theirs)
@@ -133,7 +132,7 @@ def test_a_schedule_follows_pytorch_without_retracing(torch, optimizer, name, se
             schedule.step()
         assert_same(*(each.get_last_lr() for each in schedules))
     assert_same(ours.state(), theirs.state(), **TOLERANCE)
-    assert len(ours.traces) == 1
+    assert len(python_runs) == 1
 
 
 @pytest.mark.parametrize(("name", "settings"), SCHEDULES[:5])
@@ -314,7 +313,7 @@ def _step_past_the_cycle(weight):
         (lambda w: optim.Adam([w], differentiable=True), "no gradient"),
         (lambda w: optim.Adam([w]).load_state_dict(optim.SGD([w]).state_dict()), "not Adam's"),
         (lambda w: optim.lr_scheduler.OneCycleLR(optim.Adagrad([w]), 1, 9), "cycle_momentum=False"),
-        (lambda w: type("Own", (optim.Optimizer,), {})([w], {}), "in place"),
+        (lambda w: type("Own", (optim.Optimizer,), {})([w], {}).step(), "define its step"),
         (_load_other_shapes, r"shape \[3\], not \[2\]"),
         (_step_past_the_cycle, "raise total_steps"),
     ],
@@ -324,6 +323,26 @@ def test_mistakes_are_named(mistake, message):
         mistake(nn.Parameter(tg.ones(2)))
 
 
-def test_copying_an_optimizer_points_to_its_state_dict():
-    with pytest.raises(TypeError, match="state_dict"):
-        copy.deepcopy(tg.optim.SGD([tg.nn.Parameter(tg.ones(2))]))
+@pytest.mark.parametrize("loads_first", [False, True])
+def test_a_schedule_resumes_whether_it_is_made_before_or_after_the_optimizer_loads(loads_first):
+    def scheduled(optimizer):
+        schedules = optim.lr_scheduler
+        parts = schedules.LinearLR(optimizer, 0.1, 1, 3), schedules.CosineAnnealingLR(optimizer, 9)
+        return schedules.SequentialLR(optimizer, parts, [3])
+
+    def rates(optimizer, schedule, steps):
+        for _ in range(steps):
+            yield optimizer.param_groups[0]["lr"]
+            optimizer.step()
+            schedule.step()
+
+    for stop in 2, 5:
+        first, second = (optim.SGD([tg.nn.Parameter(tg.ones(1))], 1.0) for _ in range(2))
+        list(rates(first, schedule := scheduled(first), stop))
+        if loads_first:
+            second.load_state_dict(first.state_dict())
+        resumed = scheduled(second)
+        if not loads_first:
+            second.load_state_dict(first.state_dict())
+        resumed.load_state_dict(schedule.state_dict())
+        assert list(rates(second, resumed, 6)) == list(rates(first, schedule, 6))

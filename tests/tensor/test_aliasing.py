@@ -81,21 +81,19 @@ def test_every_augmented_assignment_updates_state():
     assert state.item() == (29 // 2 % 8 | 8) & 13 ^ 1
 
 
-def test_an_update_that_would_miss_the_model_raises():
+def test_an_update_reaches_the_model_through_any_alias():
     model = nn.LayerNorm(2)
     for view in model.state_dict()["weight"], model.weight.detach(), model.weight.data.view(1, 2):
-        with pytest.raises(RuntimeError, match=r"parameter\.data"):
-            view *= 2
+        view *= 2
     model.weight.data[0] *= 2
-    assert model.weight.tolist() == [2, 1]
+    assert model.weight.tolist() == [16, 8]
 
 
-def test_freezing_and_thawing_within_a_step_needs_one_trace():
-    p, q, traces = nn.Parameter(tg.ones(2)), nn.Parameter(tg.ones(2)), []
+def test_freezing_and_thawing_within_a_step_needs_one_run(python_runs):
+    p, q = nn.Parameter(tg.ones(2)), nn.Parameter(tg.ones(2))
 
     @tg.compile
     def step():
-        traces.append(None)
         p.grad = q.grad = None
         p.requires_grad_(False)
         (p * q).sum().backward()
@@ -105,7 +103,7 @@ def test_freezing_and_thawing_within_a_step_needs_one_trace():
         nn.init.constant_(p, value)
         step()
         np.testing.assert_array_equal(q.grad, [value] * 2)
-    assert len(traces) == 1 and p.grad is None
+    assert len(python_runs) == 1 and p.grad is None
     p.requires_grad_(False)
     step()
     assert p.requires_grad

@@ -1,4 +1,4 @@
-"""Tensors cross to and from other libraries without a copy, and values still never change."""
+"""Tensors cross to and from other libraries without a copy."""
 
 import ctypes
 import gc
@@ -36,7 +36,12 @@ def test_any_order_of_axes_is_shared_and_the_rest_is_copied():
     ):
         back = np.from_dlpack(tg.from_dlpack(array, copy=False))
         assert np.shares_memory(back, base) and np.array_equal(back, array)
-    for array in base[:, ::2], base[::-1], np.broadcast_to(base, (2, 2, 3, 4)), base.astype(float):
+    for array in (
+        base[:, ::2],
+        base[::-1],
+        np.broadcast_to(base, (2, 2, 3, 4)),
+        (base * 9).astype(np.int16),
+    ):
         np.testing.assert_array_equal(tg.from_dlpack(array).numpy(), array)
         with pytest.raises(BufferError, match="contiguous copy"):
             tg.from_dlpack(array, copy=False)
@@ -57,10 +62,11 @@ def test_each_side_keeps_the_others_memory_for_just_as_long_as_it_needs():
     assert (lent.tolist(), others[0].tolist()) == ([7] * 5, [0] * 5)
 
 
-def test_borrowed_memory_is_never_written_and_lent_memory_never_changes():
+def test_each_side_sees_what_the_other_writes():
     array = np.ones(5, np.float32)
     borrowed, weight = tg.from_dlpack(array), nn.Parameter(tg.ones(5))
     lent = np.from_dlpack(weight), np.asarray(weight, copy=False)
+    copied = np.from_dlpack(weight, copy=True)
     tg.from_dlpack(array).add_(1)
 
     @tg.compile
@@ -69,11 +75,16 @@ def test_borrowed_memory_is_never_written_and_lent_memory_never_changes():
         weight.data.add_(borrowed)
 
     step()
+    array += 1
     step()
-    assert (borrowed.tolist(), weight.tolist()) == ([3] * 5, [6] * 5)
-    assert [each.tolist() for each in (array, *lent)] == [[1] * 5] * 3
-    assert not any(each.flags.writeable for each in lent)
-    assert np.from_dlpack(weight, copy=True).flags.writeable
+    assert [each.tolist() for each in (array, borrowed)] == [[5] * 5] * 2
+    assert [each.tolist() for each in (*lent, weight, copied)] == [[9] * 5] * 3 + [[1] * 5]
+
+
+def test_read_only_memory_is_never_written():
+    array = np.ones(5, np.float32)
+    array.flags.writeable = False
+    assert (tg.from_dlpack(array).add_(1).tolist(), array.tolist()) == ([2] * 5, [1] * 5)
 
 
 def at_the_end_of_memory(array):
@@ -110,8 +121,8 @@ def test_every_device_reaches_numpy_and_all_but_opencl_share(device):
         twin = tg.from_dlpack(x, copy=False)
         assert (twin.device, (twin * 2).tolist()) == (device, (x * 2).tolist())
         address = x._device.address
-        assert address(twin._value.data.allocation.memory) == address(
-            x._value.data.allocation.memory
+        assert address(twin._cell.storage.allocation.memory) == address(
+            x._cell.storage.allocation.memory
         )
 
 

@@ -30,11 +30,8 @@ MISTAKES = """
     z(3).long().mean()                            | TypeError    | .float()
     z(3).long().div_(2)                           | TypeError    | cannot be stored ... .float()
     z(3).add_(z(2, 3))                            | ValueError   | [2, 3] to [3]
-    (x := z(3))[:2].T.zero_()                     | RuntimeError | view ... x[i] =
     z(3, requires_grad=True).zero_()              | RuntimeError | tg.no_grad()
     z(3, dtype=np.float64)                        | TypeError    | float64 ... tg.float32
-    z(3).double()                                 | TypeError    | float64 ... .float()
-    tg.float64                                    | AttributeError | tg.float32
     z(3, pin_memory=True)                         | TypeError    | pin_memory
     z(-1)                                         | ValueError   | negative
     z(3, device='gpu')                            | DeviceError  | 'gpu' ... auto, cpu
@@ -46,9 +43,10 @@ MISTAKES = """
     nn.Linear(3, 2)(np.ones(3))                   | TypeError    | ndarray ... tg.tensor
     nn.Linear(3, 2)(z(5, 4))                      | ValueError   | [2, 3] ... [5, 4] ... in_features
     nn.Linear(3, 2)(z(3).long())                  | TypeError    | .float()
-    nn.Linear(3, 2).to(tg.bfloat16)               | TypeError    | precision='bfloat16'
-    (m := nn.Linear(3, 2)).bias.data[0].zero_()   | RuntimeError | view
-    (m := nn.LayerNorm(3)).state_dict()['bias'].zero_() | RuntimeError | view
+    nn.Linear(3, 2).to(tg.int64)                  | TypeError    | floats ... int64
+    z(1).expand(3).add_(1)                        | RuntimeError | expanded to [3] ... clone
+    tg.compile(print, mode='fast')                | ValueError   | 'max-autotune' ... 'fast'
+    tg.autocast('cpu', tg.int32)                  | ValueError   | 'bfloat16' ... int32
     nn.Conv2d(3, 2, 1)(z(5, 5, 3))                | ValueError   | [5, 5, 3] has 5 ... permute
     nn.Conv2d(1, 2, 1)(z(5, 5))                   | ValueError   | [5, 5] ... unsqueeze
     nn.Conv2d(1, 2, 7)(z(1, 5, 5))                | ValueError   | 7x7 ... 5x5 ... padding
@@ -69,9 +67,6 @@ MISTAKES = """
     nn.Module()(1)                                | NotImplementedError | forward
     setattr(nn.Linear(1, 1), 'weight', z(1, 1))   | TypeError    | 'weight' must be a Parameter
     nn.Linear(1, 1).register_buffer('bias', z(1)) | KeyError     | 'bias' exists
-    nn.ReLU().register_buffer('h', z(1, requires_grad=True)) | ValueError | 'h' ... .detach()
-    type('M', (nn.ReLU,), {'get_extra_state': 0})().state_dict() | NotImplementedError | buffers
-    F.batch_norm(z(2, 3), (x := z(2, 3))[0], x[1], training=True) | RuntimeError | view
     nn.init.xavier_normal_(z(3))                  | ValueError   | [3] ... bias
     F.fold(z(1, 4, 5), 3, 2)                      | ValueError   | channels * 4, 4] ... [1, 4, 5]
     F.pad(z(1, 2, 3), (3, 0), 'reflect')          | ValueError   | [1, 2, 3] ... at most 2
@@ -80,8 +75,6 @@ MISTAKES = """
     F.cross_entropy(z(4, 3), z(4, 1).long())      | ValueError   | [4, 3] ... [4] ... [4, 1]
     F.mse_loss(z(1), z(1), reduction='average')   | ValueError   | 'mean' ... 'average'
     F.binary_cross_entropy(z(4, 1), z(4))         | ValueError   | [4, 1] ... [4] ... squeeze
-    tg.compile(lambda x: x.item())(z(1))          | RuntimeError | line 1 ... read it outside
-    tg.compile(lambda: nn.Linear(1, 1))()         | RuntimeError | before the first call
 """
 
 OUT_OF_RANGE = """
@@ -92,7 +85,6 @@ OUT_OF_RANGE = """
     F.binary_cross_entropy(t([1.5]), z(1))        | 0 to 1 ... with_logits
     z(3)[t([-4])]                                 | size 3 ... -3 to 2
     z(3).gather(0, t([-1]))                       | size 3 ... 0 to 2
-    z(3).__setitem__(t([1, 1]), t([1.0, 2.0]))    | one element twice
 """
 
 

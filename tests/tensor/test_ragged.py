@@ -197,13 +197,12 @@ def test_thousands_of_sequences_find_their_places():
     np.testing.assert_array_equal(y.numpy()[:, 0], lengths * np.arange(4200))
 
 
-def test_new_lengths_reuse_a_few_programs():
-    embed, traces = nn.Embedding(5, 2), []
+def test_new_lengths_reuse_a_few_programs(python_runs):
+    embed = nn.Embedding(5, 2)
     optimizer = optim.SGD(embed.parameters(), lr=0.1)
 
     @tg.compile
-    def step(batch, note=traces.append):
-        note(1)
+    def step(batch):
         optimizer.zero_grad()
         F.mean_over_time(F.dropout(embed(batch), 0.1)).sum().backward()
         optimizer.step()
@@ -212,7 +211,7 @@ def test_new_lengths_reuse_a_few_programs():
         warnings.simplefilter("error")
         for length in range(64, 127):
             step(tg.ragged([[1] * length, [2]]))
-    assert len(traces) == 4
+    assert len(python_runs) == 4
 
 
 def test_a_batch_gives_back_what_it_was_made_of():

@@ -48,26 +48,23 @@ def test_a_plain_tensor_accumulates_in_place(wrap, device):
     assert total.tolist() == [0, 3]
 
 
-def test_a_variable_made_in_a_compiled_function_needs_only_one_trace():
-    traces = []
-
+def test_a_variable_made_in_a_compiled_function_needs_only_one_run(python_runs):
     @tg.compile
     def slope(x):
-        traces.append(None)
         x = x.clone().requires_grad_()
         (x * x).sum().backward()
         return x.grad
 
     assert [slope(tg.tensor([x])).item() for x in (1.0, 2.0, 3.0)] == [2, 4, 6]
-    assert len(traces) == 1
+    assert len(python_runs) == 1
 
 
-def test_augmented_assignment_rebinds_a_value_and_updates_state():
+def test_augmented_assignment_changes_the_tensor_itself():
     value = alias = tg.ones(1)
     value += 1
     state = same = nn.Parameter(tg.ones(1), requires_grad=False)
     state *= 3
-    assert (value.item(), alias.item(), same.item()) == (2, 1, 3)
+    assert (value.item(), alias.item(), same.item()) == (2, 2, 3)
     assert state is same
 
 
@@ -129,8 +126,8 @@ def test_host_data_is_copied_both_ways(device):
     array = np.arange(6.0).reshape(2, 3)[:, ::-1]
     x = tg.tensor(array, device=device)
     array[:] = -1
-    np.asarray(x)[:] = -1
-    assert (x.dtype, x.tolist()) == (tg.float32, [[2, 1, 0], [5, 4, 3]])
+    np.array(x)[:] = -1
+    assert (x.dtype, x.tolist()) == (tg.float64, [[2, 1, 0], [5, 4, 3]])
 
 
 def test_a_list_of_tensors_makes_a_tensor():

@@ -23,11 +23,10 @@ class Trainer:
             nn.Linear(4, 16, bias=False), nn.BatchNorm1d(16), nn.Dropout(dropout), nn.Linear(16, 3)
         ).to(device)
         self.optimizer = optim.SGD(self.model.parameters(), lr=0.1, momentum=0.9)
-        self.device, self._traces = device, []
+        self.device = device
         self.step = wrap(self.step)
 
     def step(self, x, labels):
-        self._traces.append(len(x))
         self.optimizer.zero_grad()
         loss = F.cross_entropy(self.model(x), labels)
         loss.backward()
@@ -46,12 +45,12 @@ class Trainer:
 # Shapes
 
 
-def test_each_shape_gets_a_program_and_all_share_the_parameters():
+def test_each_shape_gets_a_program_and_all_share_the_parameters(python_runs):
     compiled, eager = Trainer("cpu"), Trainer("cpu", lambda step: step)
     for size in 6, 6, 2, 6, 2:
         losses = [each.step(*each.batch(size)).item() for each in (compiled, eager)]
         assert losses[0] == pytest.approx(losses[1], rel=5 * 50 * 2**-24)
-    assert compiled._traces == [6, 2]
+    assert [len(x) for x, _ in python_runs] == [6, 2]
 
 
 def test_programs_share_one_scratch_arena():
@@ -62,21 +61,19 @@ def test_programs_share_one_scratch_arena():
     arenas = dict(scratch.arenas)
     assert np.isfinite(trainer.step(*trainer.batch()).item())
     assert scratch.arenas == arenas
-    assert all(each.scratch is scratch for kept in trainer.step._traces.values() for each in kept)
+    assert trainer.step._scratch is scratch
     other = Trainer("cpu")
     assert other.step(*other.batch()).item() == first
 
 
-@pytest.mark.filterwarnings("ignore:.*has been compiled")
-def test_the_cache_of_programs_is_bounded_and_drops_the_least_recently_used(capsys):
-    measure = tg.compile(lambda x: print(len(x)))
+def test_the_known_signatures_are_bounded_and_the_least_recently_used_goes(python_runs):
+    measure = tg.compile(len, fullgraph=True)
     for size in range(1, MOST_SIGNATURES + 2):
-        measure(np.zeros(0))
-        measure(np.zeros(size))
-    capsys.readouterr()
+        assert (measure(np.zeros(0)), measure(np.zeros(size))) == (0, size)
+    python_runs.clear()
     for size in 0, MOST_SIGNATURES + 1, 1:
         measure(np.zeros(size))
-    assert capsys.readouterr().out == "1\n"
+    assert [len(x) for (x,) in python_runs] == [1]
 
 
 def test_arguments_and_results_may_be_nested_and_arrays_go_to_the_device(device):
@@ -200,32 +197,33 @@ def test_a_bfloat16_step_sees_weights_that_changed_elsewhere(writer, device):
 
 
 @both_ways
-def test_values_are_immutable(wrap):
+def test_an_argument_is_changed_in_place(wrap):
     @wrap
     def change(x):
         y = x
-        y += 1
+        y -= 1
         return x, y, F.relu(x, inplace=True)
 
-    x = tg.tensor([-1.0, 1.0])
-    assert [each.tolist() for each in (*change(x), x)] == [[-1, 1], [0, 2], [0, 1], [-1, 1]]
+    x = tg.tensor([-1.0, 3.0])
+    for left in 2, 1, 0:
+        assert all(each is x for each in change(x))
+        assert x.tolist() == [0, left]
 
 
 @both_ways
-def test_views_are_not_writable(wrap):
+def test_a_write_to_a_view_reaches_its_base(wrap):
     weight = nn.Parameter(tg.ones(2, 2), requires_grad=False)
-    with pytest.raises(RuntimeError, match="view"):
-        wrap(lambda: weight[0].copy_(tg.zeros(2)))()
-    assert weight.tolist() == [[1, 1], [1, 1]]
+    double = wrap(lambda: weight[0].mul_(2))
+    first, _, _ = double(), double(), double()
+    assert (weight.tolist(), first.tolist()) == ([[8, 8], [1, 1]], [8, 8])
 
 
 @pytest.mark.oclgrind
-def test_state_dicts_gradients_and_outputs_survive_later_calls(device):
+def test_gradients_and_outputs_survive_later_calls(device):
     trainer = Trainer(device)
     for _ in range(2):
         loss = trainer.step(*trainer.batch())
-    momentum = trainer.optimizer.state_dict()["state"][0]["momentum_buffer"]
-    kept = [loss, trainer.model[0].weight.grad, momentum, *trainer.model.state_dict().values()]
+    kept = [loss, trainer.model[0].weight.grad, trainer.model[3].weight.grad[0]]
     before, state = [each.tolist() for each in kept], trainer.state()
     for _ in range(2):
         trainer.step(*trainer.batch())

@@ -156,7 +156,7 @@ def test_a_prefix_is_whole_parts_of_a_name():
 )
 def test_torchvisions_state(name, keys, parameters, key, shape):
     model = tg.models.build(name, (3, 224, 224), 1000)
-    state = dict(model._named_state())
+    state = model.state_dict()
     assert (len(state), sum(x.numel() for x in model.parameters())) == (keys, parameters)
     assert state[key].shape == shape
 

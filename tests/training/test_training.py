@@ -7,7 +7,6 @@ import tilegrad as tg
 from tests.data.made_up import colour_images
 from tilegrad import nn
 from tilegrad._errors import InputError
-from tilegrad._trace.compiled import Compiled
 from tilegrad.data._sampler import batch_sizes
 from tilegrad.models._catalogue import CATALOGUE, name_for
 
@@ -70,11 +69,9 @@ def test_a_seed_fixes_the_weights():
     assert weights(1) == weights(1) != weights(2)
 
 
-def test_a_run_traces_once_for_each_batch_size(monkeypatch):
-    sizes, trace = [], Compiled._trace
-    monkeypatch.setattr(Compiled, "_trace", lambda *args: sizes.append(*args[1]) or trace(*args))
+def test_a_run_compiles_and_runs_its_python_once_for_each_batch_size(python_runs, compilations):
     tg.fit(small_model(), TRAIN, VALID, epochs=3, device="cpu")
-    assert sizes == [16, 10, 11]
+    assert (python_runs, len(compilations)) == ([(16,), (10,), (11,)], 3)
 
 
 @pytest.mark.parametrize(

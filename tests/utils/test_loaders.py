@@ -38,7 +38,7 @@ def test_batches_are_pytorchs(options):
 
 def test_numbers_and_arrays_become_tensors():
     (batch,) = DataLoader([(n, n / 2, n > 0, np.full(2, n, np.uint8)) for n in range(2)], 2)
-    assert [x.dtype for x in batch] == [tg.int64, tg.float32, tg.bool, tg.uint8]
+    assert [x.dtype for x in batch] == [tg.int64, tg.float64, tg.bool, tg.uint8]
     assert [x.tolist() for x in batch] == [[0, 1], [0, 0.5], [False, True], [[0, 0], [1, 1]]]
 
 

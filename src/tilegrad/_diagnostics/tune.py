@@ -61,7 +61,7 @@ class _Step:
 
     def request(self) -> FrozenGraph:
         with choosing(self.device.target, self.labels), explaining_failures(self.size):
-            return self.step._specialised(self.arguments, {}, []).executable.request
+            return self.step._jobs(*self.arguments)[-1].program.executable.graph
 
     def seconds(self, repeats: int) -> float:
         with choosing(self.device.target, self.labels):

@@ -89,3 +89,8 @@ def from_numpy(dtype: np.dtype[Any]) -> DType:
     if name in _ITEMSIZE:
         return DType(name)
     raise TypeError(f"a tensor cannot hold {dtype} data; convert it to one of {list(_ITEMSIZE)}")
+
+
+def held_exactly(dtype: np.dtype[Any]) -> DType:
+    """As `from_numpy`, but floats keep their width."""
+    return DType(dtype.name) if dtype.name in _ITEMSIZE else from_numpy(dtype)

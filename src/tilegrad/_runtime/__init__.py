@@ -1,1 +1,1 @@
-"""Values and state on devices, and the running of graphs: at once, or recorded in a trace."""
+"""Records operations on a tape, and runs each tape as a cached program."""

@@ -7,7 +7,7 @@ from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, detach, reshape, widen
 from tilegrad._kernels.machine import round_up
-from tilegrad._runtime.trace import active_trace
+from tilegrad._runtime import effects
 
 OWN_MESSAGE, BUCKET, SPACING = 1 << 14, 16, 16
 """A tensor of OWN_MESSAGE elements is sent from where it is written. Smaller ones go BUCKET to a
@@ -16,8 +16,7 @@ message, each starting at a multiple of SPACING, so that copying them in takes w
 
 def averaged(values: Sequence[Node], weight: Node) -> list[Node]:
     """Messages leave in the order of `values`, each as soon as it is ready, and small ones last."""
-    trace = active_trace.get()
-    sent = trace.messages if trace else []
+    sent = effects.current().messages
 
     def summed(x: Node) -> Node:
         outgoing = Node(

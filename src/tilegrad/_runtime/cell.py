@@ -1,99 +1,190 @@
-"""Cells: the state that programs update in place."""
+"""Cells: the memory that a tensor and its views share."""
 
-import weakref
-from collections.abc import Callable
-from typing import ClassVar
+import sys
+from types import SimpleNamespace
+from typing import Any, Protocol
 
 import numpy as np
 
-from tilegrad._backends.interface import Device
+from tilegrad._backends.interface import Allocation, Device
 from tilegrad._compiler.frozen import state_order
-from tilegrad._graph import dtypes
+from tilegrad._graph import dtypes, ops
 from tilegrad._graph.dtypes import Array, DType
-from tilegrad._graph.node import Node
-from tilegrad._graph.ops import Shape
-from tilegrad._runtime.storage import Storage, leaf
+from tilegrad._graph.node import Shape
+from tilegrad._runtime.operations import TensorType, type_of
+from tilegrad._runtime.storage import Storage, layout_of
+
+UNSHARED = (lambda holder: sys.getrefcount(holder.thing))(SimpleNamespace(thing=object()))
+"""What `sys.getrefcount(a.b)` gives if nothing but `a` refers to `b`."""
 
 
-class Changes:
-    """Counts whatever could make a trace stale. While it stands still, a replay checks nothing."""
-
-    count: ClassVar[int] = 0
-
-    @classmethod
-    def note(cls) -> None:
-        cls.count += 1
+class Pending(Protocol):
+    def flush(self) -> None: ...
 
 
 class Cell:
-    """Values read from a cell never change: if one is still held, the cell writes to a copy.
+    """Its value is in `storage` or, while `tape` is set, still to be computed in `slot` of that.
 
-    A gradient's cell outlives `zero_grad`, which only makes it not `present` and calls `on_clear`.
-    A cell starts as zeros, which take no memory until they are needed. If it `has_dependants`, a
-    program keeps values derived from it, and must hear of changes from elsewhere.
+    A cell that has storage keeps it, and programs update it in place. Those who need the old
+    values hold a snapshot.
     """
 
-    def __init__(self, device: Device, shape: Shape, dtype: DType, *, present: bool = True) -> None:
-        self.device, self.shape, self.dtype, self.present = device, shape, dtype, present
-        self.order = state_order(len(shape))
-        self.has_dependants = False
-        self.on_clear: Callable[[], None] | None = None
-        self._storage: Storage | None = None
-        self._lent: weakref.ref[Node] | None = None
+    __slots__ = ("__weakref__", "device", "exposure", "slot", "storage", "tape", "type")
+
+    def __init__(self, device: Device, type: TensorType, storage: Storage | None) -> None:
+        self.device, self.type, self.storage = device, type, storage
+        self.tape: Pending | None = None
+        self.slot = 0
+        self.exposure: Exposure | None = None
 
     @staticmethod
-    def of(array: Array, device: Device) -> "Cell":
-        cell = Cell(device, array.shape, dtypes.from_numpy(array.dtype))
-        cell.load(array)
-        return cell
+    def holding(storage: Storage) -> "Cell":
+        layout = storage.layout
+        return Cell(layout.device, type_of(layout.shape, layout.dtype), storage)
+
+    @staticmethod
+    def of_state(device: Device, shape: Shape, dtype: DType) -> "Cell":
+        """Zeros, laid out as kernels want weights to be."""
+        order = state_order(len(shape))
+        return Cell.holding(Storage.zeros(device, shape, dtype, order, is_state=True))
 
     @property
-    def storage(self) -> Storage:
-        if self._storage is None:
-            zeros = np.zeros([self.shape[axis] for axis in self.order], dtypes.to_numpy(self.dtype))
-            self._storage = Storage.empty(self.device, self.shape, self.dtype, self.order)
-            self._storage.upload(zeros.transpose(np.argsort(self.order)))
-        return self._storage
+    def is_state(self) -> bool:
+        return self.storage is not None and self.storage.layout.is_state
 
-    def snapshot(self) -> Node:
-        """The present value, for good."""
-        node = self._lent() if self._lent else None
-        if node is None:
-            node = leaf(self.storage)
-            self._lent = weakref.ref(node)
-            Changes.note()
-        return node
-
-    def writable(self) -> Storage:
-        if self._lent and self._lent():
-            self._replace(self.storage.copy())
-        self._lent = None
-        return self.storage
+    def current(self) -> Storage:
+        """Its storage, brought up to date."""
+        if self.tape is not None:
+            self.tape.flush()
+        storage, exposure = self.storage, self.exposure
+        if storage is None:
+            raise RuntimeError("this tensor has no value, since the program to compute it failed")
+        if exposure is not None:
+            if exposure.is_mirror:
+                storage.upload(exposure.array)
+            else:
+                storage.prepare_to_write()
+            if not exposure.is_held():
+                self.exposure = None
+        return storage
 
     def load(self, array: Array) -> None:
-        """Take new values from the host. They are converted to the cell's type."""
-        assert array.shape == self.shape
-        if self._storage is None or (self._lent and self._lent()):
-            self._replace(Storage.empty(self.device, self.shape, self.dtype, self.order))
+        """Take values from the host, without a kernel. They are converted to the cell's type."""
+        shape, dtype = self.type.shape, self.type.dtype
+        assert array.shape == shape
+        self.make_writable()
+        if self.storage is None:
+            self.storage = Storage.zeros(self.device, shape, dtype, tuple(range(len(shape))))
         self.storage.upload(array)
-        if self.has_dependants:
-            Changes.note()
+        self.tape = None
+        self.publish()
 
-    def move(self, device: Device) -> None:
-        if device is not self.device:
-            old, self.device = self._storage, device
-            self._replace(old and Storage.of(old.download(), device, self.order))
+    def make_writable(self) -> None:
+        """Part from another library's memory if that is read-only."""
+        if self.exposure is not None and not self.exposure.array.flags.writeable:
+            self.storage, self.exposure = self.current().copy(), None
 
-    def clear(self) -> None:
-        on_clear, self.on_clear = self.on_clear, None
-        if on_clear:
-            on_clear()
+    def publish(self) -> None:
+        """After a write to the storage, let another library see it."""
+        if self.exposure is not None and self.exposure.is_mirror:
+            assert self.storage is not None
+            self.exposure.array[...] = self.storage.download()
 
-    def set_present(self, present: bool) -> None:
-        if present != self.present:
-            self.present = present
-            Changes.note()
+    def keep_as_state(self) -> None:
+        """Lay the values out as kernels want weights to be."""
+        old = self.current()
+        if not old.layout.is_state:
+            order = state_order(len(old.shape))
+            layout = layout_of(self.device, old.shape, old.dtype, order, True)
+            if order == old.order:
+                old.layout = layout
+            elif self.exposure is None or self.device.name == "cpu":
+                self.storage = Storage(layout)
+                self.storage.upload(old.download())
+                if self.exposure is not None:
+                    self.exposure.is_mirror = True
 
-    def _replace(self, storage: Storage | None) -> None:
-        self._storage, self._lent = storage, None
-        Changes.note()
+    def expose(self, *, row_major: bool) -> Array:
+        """An array in which another library sees this cell's values, and may change them."""
+        storage = self.current()
+        if self.exposure is None:
+            storage.prepare_to_write()
+            is_mirror = row_major and not storage.is_row_major
+            self.exposure = Exposure(storage.download() if is_mirror else _over(storage), is_mirror)
+        return self.exposure.array[...]
+
+
+class Exposure:
+    """Another library's access to a cell, through `array`.
+
+    That lies in the cell's own memory or, if it `is_mirror`, is copied in before each read and out
+    after each write. An array over a GPU's memory only describes it, and is never read.
+    """
+
+    __slots__ = ("array", "is_mirror")
+
+    def __init__(self, array: Array, is_mirror: bool) -> None:
+        self.array, self.is_mirror = array, is_mirror
+
+    def is_held(self) -> bool:
+        """Whether anything but this object can still reach the array's memory."""
+        if sys.getrefcount(self.array) > UNSHARED:
+            return True
+        array = self.array
+        while isinstance(array.base, np.ndarray):
+            if sys.getrefcount(array.base) > UNSHARED:
+                return True
+            array = array.base
+        return not (array.base is None or isinstance(array.base, _Description))
+
+
+class _Description:
+    """Memory as NumPy takes it. It keeps `owner` alive."""
+
+    def __init__(self, interface: dict[str, Any], owner: object) -> None:
+        self.__array_interface__, self.owner = {"version": 3, **interface}, owner
+
+
+def _described(address: int, storage: Storage, owner: object) -> Array:
+    dtype, strides = dtypes.to_numpy(storage.dtype), ops.dense_strides(storage.shape, storage.order)
+    interface = {
+        "data": (address, False),
+        "shape": storage.shape,
+        "strides": tuple(each * dtype.itemsize for each in strides),
+        "typestr": np.dtype(f"u{dtype.itemsize}").str,
+    }
+    return np.asarray(_Description(interface, owner)).view(dtype)
+
+
+def _over(storage: Storage) -> Array:
+    allocation = storage.allocation
+    return _described(storage.device.address(allocation.memory), storage, allocation)
+
+
+class _Borrowed(Allocation):
+    """Another library's memory. It goes back once our kernels are done with it."""
+
+    __slots__ = ("owner",)
+
+    def __init__(self, device: Device, memory: Any, owner: Exposure) -> None:
+        super().__init__(device, memory, owner.array.nbytes)
+        self.owner = owner
+
+    def __del__(self) -> None:
+        self.device.synchronize()
+
+
+def borrowing(array: Array, device: Device) -> Cell | None:
+    """A cell in the array's memory, if that holds one of our types, aligned and without gaps."""
+    dtype, order = dtypes.held_exactly(array.dtype), tuple(range(array.ndim))
+    if not array.flags.c_contiguous:
+        order = tuple(sorted(order, key=lambda axis: -array.strides[axis]))
+    fits = array.dtype == dtypes.to_numpy(dtype) and array.flags.aligned and array.size
+    if not (fits and array.transpose(order).flags.c_contiguous):
+        return None
+    exposure, blank = Exposure(array, False), Storage.zeros(device, array.shape, dtype, order)
+    # The memory is described afresh, so that only the exposure refers to the array.
+    memory = device.over(_described(array.ctypes.data, blank, None).transpose(order))
+    cell = Cell.holding(Storage(blank.layout, _Borrowed(device, memory, exposure)))
+    cell.exposure = exposure
+    return cell

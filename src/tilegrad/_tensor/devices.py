@@ -6,8 +6,8 @@ from typing import Self
 
 from tilegrad._backends import registry
 from tilegrad._backends.interface import Device, DeviceError
+from tilegrad._runtime import tape
 from tilegrad._runtime.context import Context
-from tilegrad._runtime.trace import active_trace, refuse_while_tracing
 
 
 class device(str):
@@ -46,11 +46,11 @@ def cuda_name(device: str | int | None) -> str:
 
 
 def home(device: str | None) -> Device:
-    """Where a new tensor goes. In a trace, one meant for the CPU follows the program."""
-    chosen = named("cpu" if device is None else device)
-    if (trace := active_trace.get()) and chosen.name != "cpu":
-        trace.pin(chosen)
-    return chosen
+    """Where a new tensor goes. In a compiled function, the default is the function's device."""
+    call = tape.thread.call
+    if device is None and call is not None and call.device is not None:
+        return call.device
+    return named("cpu" if device is None else device)
 
 
 def devices() -> list[str]:
@@ -63,15 +63,20 @@ def devices() -> list[str]:
 
 
 def synchronize(device: str | None = None) -> None:
-    """Wait for one device, or all in use, and raise if a label or index was out of range."""
-    refuse_while_tracing("a device is waited for", "Synchronize after the call.")
+    """Run what has been recorded, and wait for one device or all in use.
+
+    It raises if a label or an index of this thread's was out of range.
+    """
+    tape.needs_python("a device is waited for")
+    tape.flush()
     for context in Context.opened() if device is None else [Context.of(named(device))]:
         context.device.synchronize()
-        context.raise_failed_check()
+        tape.thread.tape(context.device).raise_failed_check()
 
 
 def set_num_threads(threads: int, /) -> None:
     """Set how many threads the `cpu` device uses. Results do not depend on it."""
     if operator.index(threads) < 1:
         raise ValueError(f"the number of threads must be at least 1, not {threads}")
+    tape.needs_python("the number of threads is set")
     named("cpu").host_threads = threads

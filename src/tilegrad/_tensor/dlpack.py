@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from tilegrad._backends import registry
-from tilegrad._backends.interface import Allocation, Device
+from tilegrad._backends.interface import Device
 from tilegrad._compiler.frozen import check_size
 from tilegrad._graph import dtypes
 from tilegrad._graph.dtypes import Array, DType
-from tilegrad._graph.ops import dense_strides
+from tilegrad._runtime.cell import Cell, borrowing
 from tilegrad._runtime.storage import Storage
 
 VERSION = 1, 0
@@ -72,44 +72,16 @@ def _device(kind: int, number: int) -> Device:
     return registry.device(f"cuda:{number}" if kind == _KINDS["cuda"] else "cpu")
 
 
-def described(storage: Storage, owner: object, *, writable: bool = False) -> Array:
-    """An array over `storage`, which keeps `owner` alive. bfloat16 appears as its bits."""
-    dtype = (
-        np.dtype(np.uint16) if storage.dtype is DType.bfloat16 else dtypes.to_numpy(storage.dtype)
-    )
-    interface = {
-        "version": 3,
-        "data": (storage.device.address(storage.allocation.memory), not writable),
-        "shape": storage.shape,
-        "strides": tuple(n * dtype.itemsize for n in dense_strides(storage.shape, storage.order)),
-        "typestr": dtype.str,
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
-
-
-def lend(storage: Storage, owner: object, version: tuple[int, int] | None, *, is_copy: bool) -> Any:
-    """A capsule. Only from version 1.0 on can it say that the memory is not to be written."""
-    storage.device.synchronize()
-    writable = is_copy or not version or version < VERSION
-    capsule = described(storage, owner, writable=writable).__dlpack__(max_version=version)
+def lend(array: Array, device: Device, version: tuple[int, int] | None) -> Any:
+    """A capsule for an array over the device's memory."""
+    device.synchronize()
+    is_bfloat = dtypes.held_exactly(array.dtype) is DType.bfloat16
+    capsule = (array.view(np.uint16) if is_bfloat else array).__dlpack__(max_version=version)
     header = _header(capsule)
-    header.kind, header.number = device_code(storage.device)
-    if storage.dtype is DType.bfloat16:
+    header.kind, header.number = device_code(device)
+    if is_bfloat:
         header.code = _BFLOAT
     return capsule
-
-
-class _Borrowed(Allocation):
-    """Another library's memory. It goes back once our kernels are done with it."""
-
-    __slots__ = ("owner",)
-
-    def __init__(self, device: Device, memory: Any, owner: Array) -> None:
-        super().__init__(device, memory, owner.nbytes)
-        self.owner = owner
-
-    def __del__(self) -> None:
-        self.device.synchronize()
 
 
 def _capsule(source: Any) -> object:
@@ -136,30 +108,29 @@ def _as_host_memory(header: _Header) -> Iterator[None]:
         header.kind, header.number, header.code = original
 
 
-def borrow(source: Any, copy: bool | None) -> Storage:
+def borrow(source: Any, copy: bool | None) -> Cell:
     """In the source's memory, if that holds one of our types without gaps."""
     header = _header(capsule := _capsule(source))
     device = _device(header.kind, header.number)
+    says_if_writable = _name_of(capsule) != b"dltensor"
     with _as_host_memory(header):
         array = np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule))
+    if not says_if_writable:  # NumPy then takes it for read-only, and other libraries do not.
+        interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
     if header.code == _BFLOAT:
         array = array.view(dtypes.to_numpy(DType.bfloat16))
     check_size(array.shape, array.size)
-    dtype, order = dtypes.from_numpy(array.dtype), tuple(range(array.ndim))
-    if not array.flags.c_contiguous:
-        order = tuple(sorted(order, key=lambda axis: -array.strides[axis]))
+    dtype = dtypes.held_exactly(array.dtype)
     if not array.size:
-        return Storage.empty(device, array.shape, dtype, order)
-    packed = array.transpose(order)
-    if array.dtype == dtypes.to_numpy(dtype) and packed.flags.c_contiguous and array.flags.aligned:
-        allocation = _Borrowed(device, device.over(packed), array)
-        storage = Storage(allocation, array.shape, dtype, order)
+        return Cell.holding(Storage.zeros(device, array.shape, dtype, tuple(range(array.ndim))))
+    if (cell := borrowing(array, device)) is not None:
         if not copy and array.ctypes.data % device.ALIGNMENT == 0:
-            return storage
+            return cell
         if copy is not False:
-            return storage.copy()
+            return Cell.holding(cell.current().copy())
     elif copy is not False and device.name == "cpu":
-        return Storage.of(array, device)
+        return Cell.holding(Storage.of(array, device))
     raise BufferError(
         f"on {device.name}, an array of {array.dtype} with strides {array.strides} cannot be "
         f"shared; make a contiguous copy of it, of type {dtype.value}"

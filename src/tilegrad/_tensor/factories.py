@@ -2,23 +2,24 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
 from tilegrad._graph import dtypes
 from tilegrad._graph.dtypes import Array, DType
-from tilegrad._graph.node import Node, cast, constant, number
-from tilegrad._graph.ops import Shape, apply
+from tilegrad._graph.node import Node, Shape, cast, constant, number
+from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
-from tilegrad._runtime.storage import Storage, leaf
-from tilegrad._runtime.trace import active_trace, refuse_while_tracing
-from tilegrad._tensor import dlpack
-from tilegrad._tensor.core import Sizes, checked_dtype, integers
-from tilegrad._tensor.devices import home
+from tilegrad._runtime.operations import INTEGER, Number
+from tilegrad._runtime.tape import needs_python
+from tilegrad._tensor import dlpack, host
+from tilegrad._tensor.arguments import Sizes, checked_dtype, checked_shape, integers
+from tilegrad._tensor.devices import home, named
+from tilegrad._tensor.recording import record_on
 from tilegrad._tensor.seeds import Generator, HostRandom
-from tilegrad._tensor.tensor import Tensor
+from tilegrad._tensor.tensor import Tensor, from_host
 
 RANDOM_BITS = 24
 """A uniform draw is a whole number of so many bits, scaled to below one."""
@@ -37,16 +38,12 @@ def _dtype(options: Options, default: DType) -> DType:
     return default if dtype is None else checked_dtype(dtype)
 
 
-def _made(node: Node, options: Options) -> Tensor:
-    made = Tensor._result(node, home(options.get("device")))
-    return made.requires_grad_(options.get("requires_grad", False))
+def _made(made: Tensor, options: Options) -> Tensor:
+    return made.requires_grad_() if options.get("requires_grad") else made
 
 
-def _shape(size: Sequence[Sizes]) -> Shape:
-    shape = integers(size)
-    if min(shape, default=0) < 0:
-        raise ValueError(f"a tensor's sizes cannot be negative: {list(shape)}")
-    return shape
+def _recorded(options: Options, function: Callable[..., Node], *arguments: Any) -> Tensor:
+    return _made(record_on(Tensor, home(options.get("device")), function, arguments), options)
 
 
 def _number(value: Any) -> Any:
@@ -56,10 +53,17 @@ def _number(value: Any) -> Any:
 def _unwrapped(data: Any) -> Any:
     """In a list, tensors of one element count as numbers, whatever their shape."""
     if isinstance(data, Tensor) and data.numel() == 1:
-        return data.numpy().reshape(())
+        return data._values().reshape(())
     if isinstance(data, list | tuple) and data and isinstance(data[0], list | tuple | Tensor):
         return [_unwrapped(each) for each in data]
     return data
+
+
+def _has_own_type(data: Any) -> bool:
+    """Whether it is NumPy's data, or lists of that, and not Python's numbers."""
+    while isinstance(data, list | tuple) and data:
+        data = data[0]
+    return hasattr(data, "dtype")
 
 
 def _like(other: Tensor, options: Options) -> Options:
@@ -68,37 +72,42 @@ def _like(other: Tensor, options: Options) -> Options:
 
 
 def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
-    """A copy of numbers, nested lists, an array or a tensor. float64 data becomes float32."""
+    """A copy of numbers, nested lists, an array or a tensor. Python's floats become float32."""
     if isinstance(data, Tensor):
         options = _like(data, options)
         copied = data.detach().to(options["device"], options["dtype"], copy=True)
         return copied.requires_grad_(options.get("requires_grad", False))
     array = np.asarray(data := _unwrapped(data))
-    dtype = _dtype(options, dtypes.from_numpy(array.dtype))
+    dtype = _dtype(
+        options, (dtypes.held_exactly if _has_own_type(data) else dtypes.from_numpy)(array.dtype)
+    )
     if array.dtype != dtypes.to_numpy(dtype):
         array = np.asarray(data, dtypes.to_numpy(dtype))  # Python integers that overflow raise.
-    return _made(leaf(Storage.of(array, home(options.get("device")))), options)
+    return _made(from_host(array, home(options.get("device"))), options)
 
 
 def as_tensor(data: Any, dtype: DType | None = None, device: str | None = None) -> Tensor:
-    """Like `tensor`, but a tensor is kept, with its history."""
+    """Like `tensor`, but a tensor is kept with its history, and an array may be shared."""
+    if isinstance(data, np.ndarray) and dtype in (None, dtypes.held_exactly(data.dtype)):
+        data = from_numpy(data)
     if isinstance(data, Tensor):
         return data.to(device=device, dtype=dtype)
     return tensor(data, dtype=dtype, device=device)
 
 
 def from_numpy(array: Array, /) -> Tensor:
-    """A copy: unlike in PyTorch, later changes to `array` do not show."""
-    return tensor(array)
+    """A tensor on the CPU that shares the array's memory, unless its type has to be converted."""
+    if isinstance(array, Tensor):  # A compiled function's array has become a tensor already.
+        return array
+    if not isinstance(array, np.ndarray):
+        return tensor(array)
+    return host.sharing(Tensor, array, named("cpu"))
 
 
 def from_dlpack(ext_tensor: Any, *, device: str | None = None, copy: bool | None = None) -> Tensor:
-    """Another library's array, in its own memory where that is possible.
-
-    tilegrad never writes to that memory, but sees what its owner writes there.
-    """
-    refuse_while_tracing("an array is imported", "Pass the tensor as an argument.")
-    shared = Tensor._holding(leaf(dlpack.borrow(ext_tensor, copy)))
+    """Another library's array, in its own memory where that is possible."""
+    needs_python("an array is imported")
+    shared = Tensor._over(dlpack.borrow(ext_tensor, copy))
     if (moved := shared.to(device)) is not shared and copy is False:
         raise BufferError(f"the array is on {shared.device}, and only a copy can be on {device}")
     return moved
@@ -106,11 +115,8 @@ def from_dlpack(ext_tensor: Any, *, device: str | None = None, copy: bool | None
 
 def full(size: Sequence[int], fill_value: float, **options: Unpack[Options]) -> Tensor:
     fill_value = _number(fill_value)
-    dtype, shape = _dtype(options, dtypes.of_scalar(fill_value)), _shape([size])
-    if active_trace.get():
-        return _made(constant(fill_value, shape, dtype), options)
-    value = np.array(number(fill_value, dtype).value).astype(dtypes.to_numpy(dtype))
-    return tensor(np.broadcast_to(value, shape), **options)
+    dtype, device = _dtype(options, dtypes.of_scalar(fill_value)), home(options.get("device"))
+    return _made(host.full(Tensor, size, fill_value, dtype, device), options)
 
 
 def zeros(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]) -> Tensor:
@@ -130,6 +136,11 @@ def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     return tensor(np.eye(n, m, dtype=np.float32), **options)
 
 
+def _computed(array: Array, options: Options) -> Tensor:
+    options["dtype"] = _dtype(options, dtypes.from_numpy(array.dtype))
+    return tensor(array, **options)
+
+
 def arange(
     start: float, end: float | None = None, step: float = 1, **options: Unpack[Options]
 ) -> Tensor:
@@ -137,21 +148,32 @@ def arange(
     if step == 0 or (end - start) * step < 0:
         raise ValueError(f"steps of {step} do not lead from {start} to {end}")
     counts = np.arange(math.ceil((end - start) / step), dtype=np.result_type(start, end, step))
-    return tensor(start + counts * step, **options)
+    return _computed(start + counts * step, options)
 
 
 def linspace(start: float, end: float, steps: int, **options: Unpack[Options]) -> Tensor:
-    return tensor(np.linspace(_number(start), _number(end), steps), **options)
+    return _computed(np.linspace(_number(start), _number(end), steps), options)
+
+
+def _floats(shape: Shape, dtype: DType, normal: bool) -> Node:
+    if not dtype.is_floating_point:
+        raise TypeError(f"rand and randn give floats, not {dtype}; use randint")
+    values = effects.draw(shape, normal=normal)
+    if dtype.itemsize == 2 and not normal:
+        steps = 256 if dtype is DType.bfloat16 else 2048
+        values = apply("floor", values * steps) / steps  # Rounding to nearest could give 1.
+    return cast(values, dtype)
 
 
 def _drawn(size: Sequence[Sizes], options: Options, *, normal: bool) -> Tensor:
-    dtype = _dtype(options, DType.float32)
-    if not dtype.is_floating_point:
-        raise TypeError(f"rand and randn give floats, not {dtype}; use randint")
-    values = effects.draw(_shape(size), home(options.get("device")), normal=normal)
-    if dtype is DType.bfloat16 and not normal:
-        values = apply("floor", values * 256) / 256  # Rounding to nearest could give 1.
-    return _made(cast(values, dtype), options)
+    return _recorded(options, _floats, checked_shape(size), _dtype(options, DType.float32), normal)
+
+
+def _integers(shape: Shape, dtype: DType, low: Any, count: Any) -> Node:
+    bits = constant(0, (), DType.int64)
+    for _ in range(2):
+        bits = bits * 2**RANDOM_BITS + cast(effects.draw(shape) * 2**RANDOM_BITS, DType.int64)
+    return cast(bits - apply("floordiv", bits, count) * count + low, dtype)
 
 
 def rand(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]) -> Tensor:
@@ -180,12 +202,8 @@ def randint(
     dtype = _dtype(options, DType.int64)
     for bound in low, high - 1:
         number(bound, dtype)  # Raises if it does not fit.
-    device, bits = home(options.get("device")), constant(0, (), DType.int64)
-    for _ in range(2):
-        part = effects.draw(_shape([size]), device) * 2**RANDOM_BITS
-        bits = bits * 2**RANDOM_BITS + cast(part, DType.int64)
-    values = bits - apply("floordiv", bits, int(high - low)) * int(high - low) + int(low)
-    return _made(cast(values, dtype), options)
+    bounds = (Number(n, INTEGER) if abs(n) < 2**31 else n for n in map(int, (low, high - low)))
+    return _recorded(options, _integers, checked_shape([size]), dtype, *bounds)
 
 
 def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:

@@ -16,6 +16,7 @@ import numpy as np
 
 from tilegrad._graph import dtypes
 from tilegrad._graph.dtypes import Array, DType
+from tilegrad._runtime.tape import needs_python
 from tilegrad._tensor.factories import tensor
 from tilegrad._tensor.tensor import Tensor
 
@@ -36,7 +37,8 @@ def _packed(thing: Any, path: tuple[str, ...], arrays: dict[str, Array]) -> Any:
         name = ".".join(path) or "tensor"
         while name in arrays or name == "__metadata__":
             name += "'"
-        arrays[name] = np.asarray(thing, order="C")
+        array = thing._values() if isinstance(thing, Tensor) else thing
+        arrays[name] = np.asarray(array, order="C")
         return {"tensor" if isinstance(thing, Tensor) else "array": name}
     if isinstance(thing, Mapping):
         return {
@@ -83,6 +85,7 @@ def save(obj: Any, f: str | os.PathLike[str]) -> None:
     """
     import safetensors.numpy
 
+    needs_python("a file is written")
     arrays: dict[str, Array] = {}
     structure = json.dumps(_packed(obj, (), arrays))
     contents = safetensors.numpy.save(arrays, {_KEY: f"{VERSION} {structure}"})
@@ -123,6 +126,7 @@ def load(
     """
     import safetensors
 
+    needs_python("a file is read")
     dtypes.to_numpy(DType.bfloat16)  # Teaches NumPy the type's name.
     if not Path(f).is_file():
         raise FileNotFoundError(f"there is no file {f}; give the path of a safetensors file")

@@ -4,12 +4,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
-from tilegrad._graph import dtypes, ops
-from tilegrad._graph import node as graph
-from tilegrad._tensor.core import Other, axis_of, checked_tensor, read, result
+import numpy as np
+
+from tilegrad._graph import dtypes
+from tilegrad._tensor import host
 from tilegrad._tensor.devices import named
+from tilegrad._tensor.operations import arithmetic, rearranging
+from tilegrad._tensor.operations import einsum as summation
 from tilegrad._tensor.ragged import Ragged
-from tilegrad._tensor.tensor import Tensor
+from tilegrad._tensor.tensor import Other, Tensor, checked_tensor, record
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
@@ -23,7 +26,7 @@ def as_function(
     @functools.wraps(method)
     def function(input: Any, *args: P.args, **kwargs: P.kwargs) -> Any:
         if numbers and isinstance(input, int | float):
-            input = Tensor._result(graph.constant(input, (), dtypes.of_scalar(input)), named("cpu"))
+            input = host.full(Tensor, (), input, dtypes.of_scalar(input), named("cpu"))
         if isinstance(input, Ragged) and hasattr(input, method.__name__):
             return getattr(input, method.__name__)(*args, **kwargs)
         return method(checked_tensor(input), *args, **kwargs)
@@ -31,28 +34,25 @@ def as_function(
     return function  # type: ignore[return-value]
 
 
-def _parts(tensors: Sequence[Tensor]) -> list[graph.Node]:
+def _parts(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     if isinstance(tensors, Tensor) or not tensors:
         raise ValueError("joining takes a list of at least one tensor, as in tg.cat([a, b])")
-    return [read(each) for each in tensors]
+    return [checked_tensor(each) for each in tensors]
 
 
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    parts = _parts(tensors)
-    dtype = dtypes.promote(*(part.dtype for part in parts))
-    parts = [part for part in parts if part.shape != (0,)] or parts  # It joins any shape.
-    parts = [graph.cast(part, dtype) for part in parts]
-    return result(ops.concat(parts, axis_of(dim, parts[0].shape, scalar=False)), *tensors)
+    return record(rearranging.joined, dim, *_parts(tensors))
 
 
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    parts = _parts(tensors)
-    shape = parts[0].shape
-    if other := next((part for part in parts if part.shape != shape), None):
-        raise ValueError(f"stack needs equal shapes, not {list(shape)} and {list(other.shape)}")
-    axis = axis_of(dim, (*shape, 1))
-    parts = [graph.reshape(part, (*shape[:axis], 1, *shape[axis:])) for part in parts]
-    return result(ops.concat(parts, axis), *tensors)
+    return record(rearranging.stacked, dim, *_parts(tensors))
+
+
+def einsum(equation: str, *operands: Tensor) -> Tensor:
+    """Operands are multiplied from left to right."""
+    if len(operands) == 1 and isinstance(operands[0], Sequence):
+        operands = tuple(operands[0])
+    return record(summation.einsum, equation, *map(checked_tensor, operands))
 
 
 @overload
@@ -63,8 +63,12 @@ def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
     """`input` where `condition` holds, and `other` elsewhere. Without them, the places."""
     if input is None and other is None:
         return condition.nonzero(as_tuple=True)
-    chosen = graph.where(read(condition), condition._operand(input), condition._operand(other))
-    return result(chosen, condition, input, other)
+    sides = [
+        checked_tensor(condition)._operand(x) if isinstance(x, np.ndarray) else x
+        for x in (input, other)
+    ]
+    beside = next((x for x in sides if isinstance(x, Tensor)), condition)
+    return record(arithmetic.chosen, condition, *map(beside._operand, sides))
 
 
 def equal(input: Tensor, other: Tensor) -> bool:

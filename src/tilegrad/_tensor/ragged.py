@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -10,12 +10,17 @@ from tilegrad._graph import ops
 from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node
 from tilegrad._graph.ops import Segments
-from tilegrad._runtime.trace import active_trace
-from tilegrad._tensor.core import read, result
+from tilegrad._runtime.tape import thread
 from tilegrad._tensor.factories import as_tensor, tensor
-from tilegrad._tensor.tensor import Tensor
+from tilegrad._tensor.recording import narrowed
+from tilegrad._tensor.tensor import Tensor, record, record_many
 
 LEAST_ROWS = 32
+
+
+def _described(count: int, values: Tensor | Node) -> str:
+    shape = ", ".join(["length", *map(str, values.shape[1:])])
+    return f"{count} of [{shape}], dtype={values.dtype}"
 
 
 class Ragged:
@@ -28,7 +33,7 @@ class Ragged:
 
     @property
     def lengths(self) -> Array:
-        return self._lengths.numpy().astype(np.int64)
+        return self._lengths._values().astype(np.int64)
 
     @property
     def dtype(self) -> DType:
@@ -42,16 +47,15 @@ class Ragged:
         return len(self._lengths)
 
     def __repr__(self) -> str:
-        shape = ", ".join(["length", *map(str, self._values.shape[1:])])
-        return f"ragged({len(self)} of [{shape}], dtype={self.dtype}, device='{self.device}')"
+        return f"ragged({_described(len(self), self._values)}, device='{self.device}')"
 
     def tolist(self) -> list[Array]:
         """The sequences, as NumPy arrays."""
-        values, runs = self._values.numpy(), zip(self._starts.tolist(), self.lengths, strict=True)
+        values, runs = self._values._values(), zip(self._starts.tolist(), self.lengths, strict=True)
         return [values[start : start + length] for start, length in runs]
 
     def to(self, device: str) -> "Ragged":
-        return self._mapped(lambda part: part.to(device=device))
+        return self._of(*(part.to(device=device) for part in self._parts))
 
     def cpu(self) -> "Ragged":
         return self.to("cpu")
@@ -81,19 +85,14 @@ class Ragged:
         return dim - (dim > 0)
 
     @property
-    def _runs(self) -> Segments:
-        return Segments(read(self._starts), read(self._lengths), self._steps)
+    def _parts(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self._values, self._starts, self._lengths
+
+    def _of(self, values: Tensor, starts: Tensor, lengths: Tensor) -> "Ragged":
+        return Ragged(values, starts, lengths, self._steps)
 
     def _with(self, values: Tensor) -> "Ragged":
-        return Ragged(values, self._starts, self._lengths, self._steps)
-
-    def _regrouped(self, values: Node, runs: Segments, *others: object) -> "Ragged":
-        parts = (result(x, self._values, *others) for x in (values, runs.starts, runs.lengths))
-        return Ragged(next(parts), next(parts), next(parts), runs.steps)
-
-    def _mapped(self, change: Callable[[Any], Any]) -> "Ragged":
-        values, starts, lengths = map(change, (self._values, self._starts, self._lengths))
-        return Ragged(values, starts, lengths, self._steps)
+        return self._of(values, self._starts, self._lengths)
 
     def _ending_in(self, features: tuple[int, ...], what: str) -> Tensor:
         """The rows, for an operation over their last `features`."""
@@ -101,12 +100,44 @@ class Ragged:
             raise ValueError(f"this {what} layer takes {list(features)} features, unlike {self}")
         return self._values
 
-    def _items(self, what: str, *features: str) -> Node:
+
+class RaggedNodes(NamedTuple):
+    """A ragged batch inside an operation."""
+
+    values: Node
+    segments: Segments
+
+    def __repr__(self) -> str:
+        return f"ragged({_described(self.segments.count, self.values)})"
+
+    def items(self, what: str, *features: str) -> Node:
         """The rows, for an operation that takes items of shape [length, *features]."""
-        if self._values.ndim != 1 + len(features):
+        if self.values.rank != 1 + len(features):
             wanted = ", ".join(["length", *features])
             raise ValueError(f"{what} takes ragged items of shape [{wanted}], not {self}")
-        return read(self._values)
+        return self.values
+
+
+def _on_ragged(
+    function: Callable[..., Any],
+    steps: int,
+    values: Node,
+    starts: Node,
+    lengths: Node,
+    *others: Any,
+) -> Any:
+    result = function(RaggedNodes(values, Segments(starts, lengths, steps)), *others)
+    if not isinstance(result, RaggedNodes):
+        return result
+    return [result.values, result.segments.starts, result.segments.lengths, result.segments.steps]
+
+
+def record_on_batch(function: Callable[..., Any], input: Tensor | Ragged, *others: Any) -> Any:
+    """As `record`, for a function whose first argument may be RaggedNodes, and then its result."""
+    if not isinstance(input, Ragged):
+        return record_many(function, input, *others)
+    result: Any = record_many(_on_ragged, function, input._steps, *input._parts, *others)
+    return Ragged(*result) if isinstance(result, list) and isinstance(result[-1], int) else result
 
 
 Batch = TypeVar("Batch", Tensor, Ragged)
@@ -146,6 +177,11 @@ def _common_features(items: list[Any]) -> tuple[int, ...]:
     return common
 
 
+def _packed(rows: int, *parts: Node) -> Node:
+    joined = ops.concat(parts, 0)
+    return ops.pad(joined, [0] * joined.rank, (rows, *joined.shape[1:]))
+
+
 def ragged(
     sequences: Iterable[Any], device: str | None = None, *, dtype: DType | None = None
 ) -> Ragged:
@@ -162,15 +198,15 @@ def ragged(
     tensors = [item for item in items if isinstance(item, Tensor)]
     device = device or (tensors[0].device if tensors else None)
     filled = [item for item in items if len(item)]
-    if filled and tensors and (active_trace.get() or any(x.requires_grad for x in tensors)):
-        parts = [as_tensor(item, dtype, device) for item in filled]
-        joined = ops.concat([read(part) for part in parts], 0)
-        values = result(ops.pad(joined, [0] * joined.rank, (rows, *features)), *parts)
+    if filled and tensors and (thread.call or any(x.requires_grad for x in tensors)):
+        values = record(_packed, rows, *(as_tensor(item, dtype, device) for item in filled))
     else:
-        arrays = [x.numpy() if isinstance(x, Tensor) else x for x in filled or items]
+        arrays = [x._values() if isinstance(x, Tensor) else x for x in filled or items]
         blank = arrays[0].dtype if filled or features or tensors else np.int64
         filler = np.zeros((rows - lengths.sum(), *features), blank)
         packed = np.concatenate([*arrays[: len(filled)], filler])
-        values = tensor(packed, dtype=dtype, device=device)
+        values = tensor(
+            packed if dtype or tensors else narrowed(packed), dtype=dtype, device=device
+        )
     starts = np.cumsum(lengths, dtype=np.int32) - lengths
     return Ragged(values, tensor(starts, device=device), tensor(lengths, device=device), rows)

@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from tilegrad._runtime.context import Context
-from tilegrad._runtime.trace import refuse_while_tracing
+from tilegrad._runtime.tape import flush, lock, needs_python
 
 
 class Generator:
@@ -16,6 +16,7 @@ class Generator:
         self.manual_seed(0)
 
     def manual_seed(self, seed: int) -> Self:
+        needs_python("the seed is set")
         self._stream = np.random.default_rng(operator.index(seed) % 2**64)
         return self
 
@@ -27,7 +28,7 @@ class HostRandom:
 
     @classmethod
     def generator(cls, own: Generator | None = None) -> "np.random.Generator":
-        refuse_while_tracing("random numbers are drawn on the host", "Use tg.rand or tg.randn.")
+        needs_python("random numbers are drawn on the host")
         if own is not None:
             return own._stream
         if cls._generator is None:
@@ -37,7 +38,9 @@ class HostRandom:
 
 def manual_seed(seed: int) -> None:
     """Seed initial weights, dropout and every other random draw, on all devices."""
-    refuse_while_tracing("the seed is set", "Set it before the call.")
+    needs_python("the seed is set")
     seed = operator.index(seed) % 2**64
     HostRandom._generator = np.random.default_rng(seed)
-    Context.seed(seed)
+    with lock:
+        flush(every_thread=True)  # What has been recorded draws from the old seed.
+        Context.seed(seed)

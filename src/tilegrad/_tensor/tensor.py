@@ -1,66 +1,108 @@
-"""Tensor: all families of methods together, and the conversions between types and devices."""
+"""Tensor. Its methods are thin: each records one of the `operations`, or makes a view."""
 
 import builtins
 import copy
-from collections.abc import Sequence
-from typing import Any, Self
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Self, TypeAlias, overload
 
 import numpy as np
 
 from tilegrad._backends.interface import Device
-from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, cast, constant, custom_vjp, detach, expand
-from tilegrad._runtime import effects
+from tilegrad._graph import dtypes, ops
+from tilegrad._graph.dtypes import Array, DType
 from tilegrad._runtime.cell import Cell
-from tilegrad._runtime.context import Context
-from tilegrad._runtime.storage import Storage, leaf
-from tilegrad._runtime.trace import active_trace
-from tilegrad._tensor import handles
-from tilegrad._tensor.arithmetic import Arithmetic
-from tilegrad._tensor.core import Sizes, checked_dtype, integers, result
-from tilegrad._tensor.devices import cuda_name, named
-from tilegrad._tensor.elementary import Elementary
-from tilegrad._tensor.grad_mode import no_grad
-from tilegrad._tensor.indexing import Indexing
-from tilegrad._tensor.logic import Logic
-from tilegrad._tensor.ordering import Ordering
-from tilegrad._tensor.reading import Reading
-from tilegrad._tensor.rearranging import Rearranging
-from tilegrad._tensor.reshaping import Reshaping
-from tilegrad._tensor.sharing import Sharing
+from tilegrad._runtime.operations import Size, literal
+from tilegrad._tensor import autograd, devices, dlpack, host, recording, subscripts, views
+from tilegrad._tensor.arguments import (
+    Dims,
+    Sizes,
+    axes_of,
+    axis_of,
+    checked_dtype,
+    integers,
+    not_a_tensor,
+)
+from tilegrad._tensor.base import LEAF, TensorBase
+from tilegrad._tensor.operations import (
+    arithmetic,
+    indexing,
+    ordering,
+    rearranging,
+    reductions,
+)
+from tilegrad._tensor.operations.arithmetic import binary, unary
+from tilegrad._tensor.recording import number
+
+Other: TypeAlias = "Tensor | Array | builtins.float"
+Bool: TypeAlias = builtins.bool
+Int: TypeAlias = builtins.int
+Float: TypeAlias = builtins.float
+"""Inside the class, `bool`, `int` and `float` name methods."""
 
 
-def destination(
-    targets: tuple[object, ...], device: Any, dtype: Any
-) -> tuple[Device | None, DType | None]:
-    """What the arguments of `to` ask for: a device, a type, or both of another tensor."""
-    for target in targets:
-        if isinstance(target, Tensor):
-            device, dtype = target.device, target.dtype
-        elif isinstance(target, str):
-            device = target
-        elif target is not None:
-            dtype = target
-    return None if device is None else named(device), dtype and checked_dtype(dtype)
+class Extremes(NamedTuple):
+    values: "Tensor"
+    indices: "Tensor"
 
 
-def _carried(x: Node, source: Device, target: Device) -> Node:
-    """`x` on another device, outside a trace. Its gradient is carried back."""
-    effects.compute([x], source)
-    there = leaf(Storage.of(x.data.download(), target))
-    if not x.tracked:
-        return there
-    return custom_vjp(there, [x], lambda g, *_: [_carried(detach(g), target, source)])
+def _unary(name: str) -> Callable[["Tensor"], "Tensor"]:
+    def method(self: "Tensor") -> "Tensor":
+        return record(unary, name, self)
+
+    method.__name__ = method.__qualname__ = name
+    return method
+
+
+def _computed(
+    name: str, function: Callable[..., Any], *settings: Any
+) -> Callable[["Tensor"], "Tensor"]:
+    def method(self: "Tensor") -> "Tensor":
+        return record(function, self, *settings)
+
+    method.__name__ = method.__qualname__ = name
+    return method
+
+
+def _binary(name: str, *, reflected: bool = False) -> Callable[["Tensor", Other], "Tensor"]:
+    def method(self: "Tensor", other: Other) -> "Tensor":
+        given = other if isinstance(other, Tensor) else self._operand(other)
+        return record(binary, name, given, self) if reflected else record(binary, name, self, given)
+
+    method.__name__ = method.__qualname__ = name
+    return method
+
+
+def _in_place(method: Callable[..., "Tensor"]) -> Callable[..., "Tensor"]:
+    def update(self: "Tensor", *args: Any, **kwargs: Any) -> "Tensor":
+        return self._take(method(self, *args, **kwargs))
+
+    update.__name__ = update.__qualname__ = f"{method.__name__}_"
+    return update
 
 
 def _are_sizes(things: tuple[Any, ...]) -> bool:
     return all(isinstance(each, int | np.integer) for each in things)
 
 
-class Tensor(
-    Arithmetic, Elementary, Logic, Reshaping, Rearranging, Indexing, Ordering, Reading, Sharing
-):
+def _correction(dim: Dims, unbiased: bool | None, correction: float | None) -> tuple[Dims, float]:
+    """The dimensions and the correction that the arguments of `var` ask for."""
+    dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
+    if correction is None:
+        return dim, 1 if unbiased is None or unbiased else 0
+    if unbiased is not None:
+        raise TypeError("give either unbiased or correction, not both")
+    return dim, correction
+
+
+class Tensor(TensorBase):
     """An array on a device. Make one with `tg.tensor` or a factory such as `tg.zeros`."""
+
+    __slots__ = ()
+    __array_priority__ = 1000  # NumPy's operators then leave `array * tensor` to ours.
 
     def __init__(self, *data: Any) -> None:
         """Float32 zeros of the sizes given, or a float32 copy of data."""
@@ -69,39 +111,198 @@ class Tensor(
                 f"{data[0]} could be a shape or values; use tg.zeros(shape) or tg.tensor(values)"
             )
         array = np.zeros(integers(data) or 0) if _are_sizes(data) else np.asarray(*data)
-        self._value = leaf(Storage.of(array.astype(np.float32), named("cpu")))
-        self._trace = active_trace.get()
+        self._base = self._origin = self._grad = None
+        self._become(from_host(array.astype(np.float32), devices.home(None)))
+
+    # What the other methods share
+
+    @property
+    def _device(self) -> Device:
+        return self._cell.device
+
+    def _operand(self, other: object) -> Any:
+        """The other side of an operator. NumPy data goes to this tensor's device."""
+        if isinstance(other, np.generic):
+            other = other.item()
+        if isinstance(other, builtins.int | builtins.float):
+            return number(other, self._type.dtype)
+        if isinstance(other, np.ndarray):
+            array = other if self.dtype is DType.float64 else recording.narrowed(other)
+            return from_host(array, self._cell.device)
+        return checked_tensor(other)
+
+    def _view(self, step: views.Step) -> "Tensor":
+        return recording.view(Tensor, self, step)
+
+    def _take(self, result: "Tensor") -> Self:
+        """Make the result of an operation this tensor's value."""
+        own, given = self._type.dtype, result._type.dtype
+        if given is not own and dtypes.category(given) > dtypes.category(own):
+            raise TypeError(
+                f"a {given} result cannot be stored in a {own} tensor; "
+                "assign it instead (x = x / y), or convert with .float() first"
+            )
+        recording.assign(Tensor, (self, result))
+        return self
+
+    def _load(self, array: Array) -> None:
+        """Take values from the host, without running a kernel."""
+        host.load(Tensor, self, array)
+
+    def _values(self) -> Array:
+        """A copy on the host."""
+        return host.copy_of(Tensor, self)
+
+    # Description
+
+    @property
+    def shape(self) -> Size:
+        return self._type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._type.dtype
+
+    @property
+    def device(self) -> devices.device:
+        return devices.device(self._cell.device.name)
+
+    @property
+    def is_cuda(self) -> Bool:
+        return self.device.type == "cuda"
+
+    @property
+    def ndim(self) -> Int:
+        return len(self._type.shape)
+
+    def dim(self) -> Int:
+        return len(self._type.shape)
+
+    def numel(self) -> Int:
+        return math.prod(self._type.shape)
+
+    nelement = numel
+
+    def element_size(self) -> Int:
+        return self.dtype.itemsize
+
+    def is_floating_point(self) -> Bool:
+        return bool(self.dtype.is_floating_point)
+
+    def is_contiguous(self) -> Bool:
+        """Whether it would be in PyTorch. Here the compiler chooses the order in memory."""
+        return views.is_contiguous(tuple([step.view for step in self._views]))
+
+    @overload
+    def size(self, dim: None = None) -> Size: ...
+    @overload
+    def size(self, dim: Int) -> Int: ...
+    def size(self, dim: Int | None = None) -> Size | Int:
+        return self.shape if dim is None else self.shape[axis_of(dim, self.shape, scalar=False)]
+
+    def __len__(self) -> Int:
+        if not self.shape:
+            raise TypeError("a scalar tensor has no length; read its value with .item()")
+        return self.shape[0]
+
+    def __hash__(self) -> Int:
+        return id(self)
+
+    # Gradients
+
+    @property
+    def requires_grad(self) -> Bool:
+        return self._root._origin is not None
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: Bool) -> None:
+        if not self.is_leaf:
+            if not wanted:
+                raise RuntimeError("only a leaf can stop requiring grad; use .detach()")
+        elif wanted and not self.dtype.is_floating_point:
+            raise TypeError(f"only floats can require grad, and this is {self.dtype}")
+        elif wanted:
+            self._base, self._origin = None, LEAF
+        else:
+            self._origin = None
+
+    def requires_grad_(self, requires_grad: Bool = True) -> Self:
+        self.requires_grad = requires_grad
+        return self
+
+    @property
+    def is_leaf(self) -> Bool:
+        return self._origin is LEAF or self._root._origin is None
+
+    @property
+    def grad(self) -> Any:
+        """The sum of the gradients of all backward passes since it was last None."""
+        return autograd.gradient_of(self)
+
+    @grad.setter
+    def grad(self, gradient: "Tensor | None") -> None:
+        if gradient is not None:
+            if checked_tensor(gradient).shape != self.shape:
+                raise ValueError(
+                    f"a gradient of shape {list(gradient.shape)} does not fit {list(self.shape)}"
+                )
+            gradient = gradient.to(self)
+        autograd.set_gradient(self, gradient)
+
+    def backward(self, gradient: "Tensor | None" = None, retain_graph: Bool | None = None) -> None:
+        """Add this tensor's gradient to the `grad` of every leaf that it comes from."""
+        seed = None if gradient is None else checked_tensor(gradient)
+        autograd.backward(Tensor, self, seed, bool(retain_graph))
+
+    def detach(self) -> "Tensor":
+        """The same memory, without a gradient."""
+        return Tensor._over(self._cell, self._views)
+
+    def detach_(self) -> Self:
+        self._base = self._origin = None
+        return self
+
+    @property
+    def data(self) -> "Tensor":
+        """The same memory, without a gradient. Assigning to it gives this tensor other memory."""
+        return Tensor._over(self._cell, self._views)
+
+    @data.setter
+    def data(self, other: "Tensor") -> None:
+        if self.requires_grad and not checked_tensor(other).is_floating_point():
+            raise TypeError(f"a tensor that requires grad cannot take data of {other.dtype}")
+        if self._base is not None:
+            self._base, self._origin = None, self.clone()._origin
+        self._become(checked_tensor(other))
+
+    # Types and devices
 
     def to(
         self,
         *targets: "str | DType | Tensor | None",
         device: str | None = None,
         dtype: DType | None = None,
-        non_blocking: builtins.bool = False,
-        copy: builtins.bool = False,
+        non_blocking: Bool = False,
+        copy: Bool = False,
     ) -> "Tensor":
         """Copies keep their order on a device, so `non_blocking` makes no difference."""
         target, dtype = destination(targets, device, dtype)
-        source = self._device
-        if target in (None, source) and dtype in (None, self.dtype) and not copy:
-            return self
-        trace = active_trace.get()
-        # Until a trace has a device, its arguments claim to be on the CPU, which decides nothing.
-        if trace and target and (trace.pinned or target.name != "cpu"):
-            trace.pin(target)
-        node = cast(self._read(), dtype or self.dtype)
-        if trace or target is None or target is source:
-            return result(node, self)
-        Context.of(source).raise_failed_check()
-        return Tensor._result(_carried(node, source, target), target)
+        there, place = self, target or self._cell.device
+        is_narrowed = self._type.dtype is DType.float64 and dtype not in (None, DType.float64)
+        if is_narrowed and not place.target.machine.has_float64:  # Only the host can convert it.
+            there = record(arithmetic.converted, self.cpu(), dtype)
+            return recording.moved(Tensor, there, place)
+        if target is not None and target is not self._cell.device:
+            there = recording.moved(Tensor, self, target)
+        if dtype is not None and dtype is not self._type.dtype:
+            return record(arithmetic.converted, there, dtype)
+        return self.clone() if copy and there is self else there
 
     def cpu(self) -> "Tensor":
         return self.to("cpu")
 
-    def cuda(
-        self, device: str | builtins.int | None = None, non_blocking: builtins.bool = False
-    ) -> "Tensor":
-        return self.to(cuda_name(device), non_blocking=non_blocking)
+    def cuda(self, device: str | Int | None = None, non_blocking: Bool = False) -> "Tensor":
+        return self.to(devices.cuda_name(device))
 
     def float(self) -> "Tensor":
         return self.to(DType.float32)
@@ -110,7 +311,10 @@ class Tensor(
         return self.to(DType.bfloat16)
 
     def double(self) -> "Tensor":
-        raise TypeError("tensors cannot hold float64; use .float()")
+        return self.to(DType.float64)
+
+    def half(self) -> "Tensor":
+        return self.to(DType.float16)
 
     def long(self) -> "Tensor":
         return self.to(DType.int64)
@@ -132,15 +336,15 @@ class Tensor(
 
     def new_full(
         self,
-        size: Sequence[builtins.int],
-        fill_value: builtins.float,
+        size: Sequence[Int],
+        fill_value: Float,
         *,
         dtype: DType | None = None,
         device: str | None = None,
     ) -> "Tensor":
         """Of this tensor's type and on its device, unless told otherwise."""
-        scalar = constant(fill_value, (), checked_dtype(dtype or self.dtype))
-        return result(expand(scalar, integers([size])), self).to(device)
+        place = self._cell.device if device is None else devices.named(device)
+        return host.full(Tensor, size, fill_value, checked_dtype(dtype or self.dtype), place)
 
     def new_zeros(self, *size: Sizes, **options: Any) -> "Tensor":
         return self.new_full(integers(size), 0, **options)
@@ -148,58 +352,660 @@ class Tensor(
     def new_ones(self, *size: Sizes, **options: Any) -> "Tensor":
         return self.new_full(integers(size), 1, **options)
 
-    def contiguous(self) -> Self:
-        """The compiler chooses every tensor's memory order, so there is nothing to do."""
-        return self
+    def contiguous(self) -> "Tensor":
+        """Itself or a copy, as in PyTorch. The copy costs nothing unless it is kept."""
+        return self if self.is_contiguous() else self.clone()
 
-    def clone(self) -> "Tensor":
-        return result(self._read(), self)
+    clone = _computed("clone", recording.cloned)
 
-    def detach(self) -> "Tensor":
-        with no_grad():
-            return self._view(self._read())
-
-    def requires_grad_(self, requires_grad: builtins.bool = True) -> Self:
-        self.requires_grad = requires_grad
-        return self
-
-    @property
-    def is_leaf(self) -> builtins.bool:
-        return self._is_variable or not self.requires_grad
-
-    @property
-    def data(self) -> "Tensor":
-        """The same values without a gradient. Through it, state can be changed in place."""
-        if isinstance(self._value, Cell) or (self._is_variable and self._trace is None):
-            handle: Tensor = handles.lend(Tensor, self._cell(), "data")
-            return handle
-        return self.detach()
-
-    @data.setter
-    def data(self, values: "Tensor") -> None:
-        if values.shape != self.shape or values.dtype is not self.dtype:
-            raise ValueError(
-                f"data of {list(self.shape)} {self.dtype} cannot become {list(values.shape)} "
-                f"{values.dtype}; make a new tensor or Parameter"
-            )
-        if values._value is not self._value:
-            if isinstance(self._value, Cell):
-                handles.recall(self._value, "data")
-            self._bases = ()
-            with no_grad():
-                self._move(values._device)
-                self.copy_(values)
-
-    def __deepcopy__(self, memo: dict[builtins.int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[Int, Any]) -> Self:
+        """Tensors that alias each other do so in the copy too."""
         if not self.is_leaf:
             raise RuntimeError("only a leaf can be deep-copied; use .detach().clone()")
-        array, device = self._download(), self._device
-        state = isinstance(self._value, Cell)
-        twin = self._holding(Cell.of(array, device) if state else leaf(Storage.of(array, device)))
-        twin._is_variable = self._is_variable
-        if self._gradient is not None and builtins.type(self) is Tensor:
-            twin.grad = copy.deepcopy(self.grad, memo)
+        if id(self._cell) not in memo:
+            memo[id(self._cell)] = self._cell, host.duplicate(self._cell)
+        twin = self._over(memo[id(self._cell)][1], self._views)
+        twin._origin = self._origin
+        if self._grad is not None and builtins.type(self) is Tensor:
+            twin._grad = copy.deepcopy(self._grad, memo)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
     def __reduce__(self) -> Any:
         raise TypeError("tensors are not pickled; write them with tg.save, or use .numpy()")
+
+    # Reading values
+
+    def numpy(self) -> Array:
+        """On the CPU, an array in this tensor's memory. From any other device, a copy."""
+        if self._cell.device.name != "cpu":
+            return self._values()
+        return host.exposed(self, row_major=True)
+
+    def __array__(self, dtype: Any = None, copy: Bool | None = None) -> Array:
+        if copy is False and self._cell.device.name != "cpu":
+            raise ValueError(f"NumPy can only copy from {self.device}; leave out copy=False")
+        return (
+            np.asarray(self._values(), dtype)
+            if copy
+            else np.asarray(self.numpy(), dtype, copy=copy)
+        )
+
+    def __dlpack_device__(self) -> tuple[Int, Int]:
+        return dlpack.device_code(self._cell.device)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: tuple[Int, Int] | None = None,
+        dl_device: tuple[Int, Int] | None = None,
+        copy: Bool | None = None,
+    ) -> Any:
+        """The device finishes its work first, so any `stream` may read."""
+        source = self.detach()
+        if dl_device in (None, self.__dlpack_device__()):
+            source = source.clone() if copy else source
+        elif dl_device == dlpack.HOST and copy is not False:
+            source = source.cpu()
+        else:
+            raise BufferError(f"the tensor is on {self.device}; move it with .to() first")
+        if source._views and (source.is_cuda or not source.numpy().flags.writeable):
+            if copy is False:
+                raise BufferError("this view cannot be shared; leave out copy=False")
+            source = source.clone()
+        return dlpack.lend(host.exposed(source, row_major=False), source._cell.device, max_version)
+
+    def tolist(self) -> Any:
+        array = recording.on_host(Tensor, self)
+        return (array.astype(np.float32) if self.dtype is DType.bfloat16 else array).tolist()
+
+    def item(self) -> Any:
+        if self.numel() != 1:
+            raise ValueError(
+                f"a tensor of shape {list(self.shape)} is not one value; "
+                "reduce it first (.sum(), .any(), .all()), or use .tolist()"
+            )
+        value = recording.on_host(Tensor, self).item()
+        return builtins.float(value) if self._type.dtype.is_floating_point else value
+
+    def __bool__(self) -> Bool:
+        return bool(self.item())
+
+    def __float__(self) -> Float:
+        return float(self.item())
+
+    def __int__(self) -> Int:
+        return int(self.item())
+
+    def __index__(self) -> Int:
+        if self.is_floating_point() or self.numel() != 1:
+            raise TypeError(f"an index is one integer, not {list(self.shape)} {self.dtype}")
+        return int(self.item())
+
+    def __format__(self, specification: str) -> str:
+        return format(repr(self) if self.shape else self.item(), specification)
+
+    def __repr__(self) -> str:
+        array = recording.on_host(Tensor, self)
+        array = array.astype(np.float32) if self.dtype is DType.bfloat16 else array
+        parts = [np.array2string(array, precision=4, separator=", ", prefix="tensor(")]
+        if self.device != "cpu":
+            parts.append(f"device={self.device!r}")
+        if self.dtype not in (DType.float32, DType.int64, DType.bool):
+            parts.append(f"dtype={self.dtype}")
+        if self.requires_grad:
+            parts.append("requires_grad=True")
+        return f"tensor({', '.join(parts)})"
+
+    # Views
+
+    def view(self, *shape: Sizes) -> "Tensor":
+        return self._view(views.reshaping(self._type, integers(shape)))
+
+    def reshape(self, *shape: Sizes) -> "Tensor":
+        """A view where PyTorch gives one, and otherwise a copy."""
+        step = views.reshaping(self._type, integers(shape))
+        if self._views and views.strides_of((*[x.view for x in self._views], step.view)) is None:
+            return self.clone()._view(step)
+        return self._view(step)
+
+    def view_as(self, other: "Tensor") -> "Tensor":
+        return self.view(other.shape)
+
+    def reshape_as(self, other: "Tensor") -> "Tensor":
+        return self.reshape(other.shape)
+
+    def flatten(self, start_dim: Int = 0, end_dim: Int = -1) -> "Tensor":
+        shape = tuple(self.shape)
+        start, end = axis_of(start_dim, shape), axis_of(end_dim, shape) + 1
+        if start >= end:
+            raise ValueError(f"in shape {list(shape)}, dimension {start_dim} is after {end_dim}")
+        return self.reshape(*shape[:start], math.prod(shape[start:end]), *shape[end:])
+
+    def unflatten(self, dim: Int, sizes: Sequence[Int]) -> "Tensor":
+        shape, axis = tuple(self.shape), axis_of(dim, self.shape, scalar=False)
+        return self.view(*shape[:axis], *views.completed(sizes, [shape[axis]]), *shape[axis + 1 :])
+
+    def squeeze(self, dim: Dims = None) -> "Tensor":
+        axes = [] if dim in ((), []) else axes_of(dim, self.shape)
+        return self.view([n for axis, n in enumerate(self.shape) if n != 1 or axis not in axes])
+
+    def unsqueeze(self, dim: Int) -> "Tensor":
+        shape = tuple(self.shape)
+        axis = axis_of(dim, (*shape, 1))
+        return self.view(*shape[:axis], 1, *shape[axis:])
+
+    def permute(self, *given: Sizes, dims: Sizes | None = None) -> "Tensor":
+        return self._view(views.permuting(self._type, integers(given, dims)))
+
+    def transpose(self, dim0: Int, dim1: Int) -> "Tensor":
+        return self._view(views.transposing(self._type, operator.index(dim0), operator.index(dim1)))
+
+    def t(self) -> "Tensor":
+        if self.ndim > 2:
+            raise ValueError(f"t() takes a matrix, not shape {list(self.shape)}; use transpose")
+        return self.T
+
+    @property
+    def T(self) -> "Tensor":
+        return self.permute(range(self.ndim)[::-1])
+
+    @property
+    def mT(self) -> "Tensor":
+        return self.transpose(-2, -1)
+
+    def expand(self, *sizes: Sizes) -> "Tensor":
+        return self._view(views.expanding(self._type, integers(sizes)))
+
+    def expand_as(self, other: "Tensor") -> "Tensor":
+        return self.expand(other.shape)
+
+    def narrow(self, dim: Int, start: Int, length: Int) -> "Tensor":
+        axis, (start, length) = axis_of(dim, self.shape, scalar=False), integers([start, length])
+        first = start + self.shape[axis] if start < 0 else start
+        if not 0 <= first <= first + length <= self.shape[axis]:
+            raise IndexError(
+                f"{length} elements from {start} do not fit dimension {dim} of {list(self.shape)}"
+            )
+        ranges = list(map(range, self.shape))
+        ranges[axis] = range(first, first + length)
+        return self._view(views.slicing(self._type, ranges, list(map(len, ranges))))
+
+    def split(self, split_size: Sizes, dim: Int = 0) -> tuple["Tensor", ...]:
+        size = self.size(dim)
+        if isinstance(split_size, Sequence):
+            lengths = list(split_size)
+        else:
+            starts = range(0, size, max(split_size, 1))
+            lengths = [builtins.min(split_size, size - start) for start in starts] or [0]
+        if builtins.sum(lengths) != size:
+            raise ValueError(
+                f"parts of {split_size} do not add up to dimension {dim} of {list(self.shape)}"
+            )
+        parts = zip(itertools.accumulate(lengths, initial=0), lengths, strict=False)
+        return tuple(self.narrow(dim, start, length) for start, length in parts)
+
+    def chunk(self, chunks: Int, dim: Int = 0) -> tuple["Tensor", ...]:
+        if chunks < 1:
+            raise ValueError(f"chunks must be at least 1, not {chunks}")
+        return self.split(-(-self.size(dim) // chunks) or [0] * chunks, dim)
+
+    def unbind(self, dim: Int = 0) -> tuple["Tensor", ...]:
+        before = (slice(None),) * axis_of(dim, self.shape, scalar=False)
+        return tuple(self[*before, index] for index in range(self.shape[len(before)]))
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return (self[index] for index in range(len(self)))
+
+    def __pos__(self) -> Self:
+        return self
+
+    # Indexing
+
+    def _subscripted(self, key: object) -> tuple["Tensor", tuple[Int, ...], list["Tensor"]]:
+        """The view that a subscript makes, the axes of it that it indexes, and the indices."""
+        step, indices = subscripts.parsed(key, self._type)
+        tensors = [
+            each.to(self._cell.device.name) if each.device == "cpu" else each
+            for each in (x if isinstance(x, Tensor) else self._operand(x) for x in indices.values())
+        ]
+        return self._view(step), tuple(indices), tensors
+
+    def __getitem__(self, key: object) -> "Tensor":
+        part, axes, indices = self._subscripted(_with_integers(key))
+        return record(indexing.picked, part, axes, *indices) if axes else part
+
+    def __setitem__(self, key: object, value: Other) -> None:
+        mask = subscripts.mask_shape(key) if isinstance(key, Tensor) else None
+        if mask is not None and mask == self.shape[: len(mask)] and math.prod(np.shape(value)) == 1:
+            self._take(record(indexing.filled_where, self, key, self._operand(value)))
+            return
+        part, axes, indices = self._subscripted(key)
+        if axes:
+            part._take(record(indexing.assigned, part, self._stored(value), axes, *indices))
+        elif not (isinstance(value, Tensor) and host.are_one(part, value)):  # As after `x[i] += 1`.
+            part._overwrite(indexing.filled, value)
+
+    def _stored(self, values: object) -> Any:
+        """Values that are to be stored in this tensor."""
+        if isinstance(values, Tensor) and values._cell.device is not self._cell.device:
+            return recording.moved(Tensor, values, self._cell.device)
+        return self._operand(values)
+
+    def _overwrite(self, function: Callable[..., Any], values: object) -> Self:
+        recording.check_writable(self)
+        if not host.overwrote(Tensor, self, values):
+            self._take(record(function, self, self._stored(values)))
+        return self
+
+    def index_select(self, dim: Int, index: "Tensor") -> "Tensor":
+        return record(indexing.index_select, self, dim, index)
+
+    def gather(self, dim: Int, index: "Tensor") -> "Tensor":
+        return record(indexing.gather, self, dim, index)
+
+    def scatter(self, dim: Int, index: "Tensor", src: Other) -> "Tensor":
+        """The inverse of `gather`. `src` is a tensor or one number."""
+        return record(indexing.scatter, self, dim, index, self._operand(src))
+
+    def masked_fill(self, mask: "Tensor", value: Other) -> "Tensor":
+        return record(arithmetic.masked, self, mask, self._operand(value))
+
+    def nonzero(self, *, as_tuple: Bool = False) -> Any:
+        """The result's shape depends on the values, so they are read on the host."""
+        found = np.argwhere(recording.on_host(Tensor, self))
+        if as_tuple:
+            return tuple(from_host(each, self._cell.device) for each in found.T)
+        return from_host(found, self._cell.device)
+
+    # Arithmetic
+
+    def add(self, other: Other, *, alpha: Float = 1) -> "Tensor":
+        if alpha == 1:
+            return record(binary, "add", self, self._operand(other))
+        return self._scaled_sum("add", other, alpha)
+
+    def sub(self, other: Other, *, alpha: Float = 1) -> "Tensor":
+        if alpha == 1:
+            return record(binary, "sub", self, self._operand(other))
+        return self._scaled_sum("sub", other, alpha)
+
+    def _scaled_sum(self, name: str, other: Other, alpha: Float) -> "Tensor":
+        if not isinstance(other, Tensor | np.ndarray):
+            return record(binary, name, self, self._operand(other * alpha))
+        given = self._operand(other)
+        return record(arithmetic.scaled_sum, name, self, given, given._operand(alpha))
+
+    mul = _binary("mul")
+
+    def div(self, other: Other, *, rounding_mode: str | None = None) -> "Tensor":
+        if rounding_mode not in (None, "floor"):
+            raise ValueError(f"rounding_mode must be None or 'floor', not {rounding_mode!r}")
+        return record(binary, "floordiv" if rounding_mode else "div", self, self._operand(other))
+
+    def pow(self, exponent: Other) -> "Tensor":
+        exponent = exponent.item() if isinstance(exponent, np.generic) else exponent
+        if isinstance(exponent, builtins.int | builtins.float) and (
+            arithmetic.has_own_formula(exponent) or not self.is_floating_point()
+        ):
+            return record(arithmetic.power, self, literal(exponent))
+        return record(arithmetic.power, self, self._operand(exponent))
+
+    def __rpow__(self, base: Other) -> "Tensor":
+        return record(arithmetic.power, self._operand(base), self)
+
+    def __mod__(self, other: Other) -> "Tensor":
+        return record(arithmetic.remainder, self, self._operand(other))
+
+    def __rmod__(self, other: Other) -> "Tensor":
+        return record(arithmetic.remainder, self._operand(other), self)
+
+    def matmul(self, other: "Tensor") -> "Tensor":
+        return record(arithmetic.matmul, self, other)
+
+    def mm(self, mat2: "Tensor") -> "Tensor":
+        return record(arithmetic.matmul, self, mat2, 2)
+
+    def bmm(self, mat2: "Tensor") -> "Tensor":
+        return record(arithmetic.matmul, self, mat2, 3)
+
+    def outer(self, vec2: "Tensor") -> "Tensor":
+        return record(arithmetic.outer, self, vec2)
+
+    def lerp(self, end: "Tensor", weight: Other) -> "Tensor":
+        return record(arithmetic.between, self, end, self._operand(weight))
+
+    def addcmul(self, tensor1: "Tensor", tensor2: "Tensor", *, value: Float = 1) -> "Tensor":
+        return self.add(tensor1 * tensor2, alpha=value)
+
+    def addcdiv(self, tensor1: "Tensor", tensor2: "Tensor", *, value: Float = 1) -> "Tensor":
+        return self.add(tensor1 / tensor2, alpha=value)
+
+    def clamp(self, min: "Other | None" = None, max: "Other | None" = None) -> "Tensor":
+        low, high = (None if each is None else self._operand(each) for each in (min, max))
+        return record(ops.clamped, self, low, high)
+
+    clip = clamp
+
+    def clamp_min(self, min: Other) -> "Tensor":
+        return self.clamp(min=min)
+
+    def clamp_max(self, max: Other) -> "Tensor":
+        return self.clamp(max=max)
+
+    maximum = _binary("maximum")
+    minimum = _binary("minimum")
+    __add__ = __radd__ = _binary("add")
+    __sub__ = _binary("sub")
+    __rsub__ = _binary("sub", reflected=True)
+    __mul__ = __rmul__ = mul
+    __truediv__ = _binary("div")
+    __rtruediv__ = _binary("div", reflected=True)
+    __floordiv__ = _binary("floordiv")
+    __rfloordiv__ = _binary("floordiv", reflected=True)
+    __pow__ = pow
+    __matmul__ = matmul
+
+    # Elementwise functions
+
+    __neg__ = neg = _unary("neg")
+    __abs__ = abs = _unary("abs")
+    exp = _unary("exp")
+    expm1 = _unary("expm1")
+    log = _unary("log")
+    log1p = _unary("log1p")
+    sqrt = _unary("sqrt")
+    sin = _unary("sin")
+    cos = _unary("cos")
+    erf = _unary("erf")
+    tanh = _unary("tanh")
+    sigmoid = _unary("sigmoid")
+    relu = _unary("relu")
+    rsqrt = _computed("rsqrt", arithmetic.reciprocal_root)
+    square = _computed("square", arithmetic.power, 2)
+    floor = _computed("floor", arithmetic.floor)
+    ceil = _computed("ceil", arithmetic.ceiling)
+    round = _computed("round", arithmetic.rounded)
+    sign = _computed("sign", arithmetic.signs)
+    reciprocal = _computed("reciprocal", arithmetic.reciprocal)
+    log2 = _computed("log2", arithmetic.logarithm, 2)
+    log10 = _computed("log10", arithmetic.logarithm, 10)
+
+    # Comparisons and logic
+
+    isnan = _computed("isnan", arithmetic.is_nan)
+    isinf = _computed("isinf", arithmetic.is_infinite)
+    isfinite = _computed("isfinite", arithmetic.is_finite)
+    eq = _binary("eq")
+    ne = _binary("ne")
+    __lt__ = lt = _binary("lt")
+    __le__ = le = _binary("le")
+    __gt__ = gt = _binary("lt", reflected=True)
+    __ge__ = ge = _binary("le", reflected=True)
+    __and__ = __rand__ = _binary("and")
+    __or__ = __ror__ = _binary("or")
+    __xor__ = __rxor__ = _binary("xor")
+    __invert__ = _computed("__invert__", arithmetic.inverted)
+
+    def __eq__(self, other: Any) -> Any:
+        return NotImplemented if other is None or isinstance(other, str) else self.eq(other)
+
+    def __ne__(self, other: Any) -> Any:
+        return NotImplemented if other is None or isinstance(other, str) else self.ne(other)
+
+    def __contains__(self, element: Other) -> Bool:
+        return bool(self.eq(element).any())
+
+    def logical_not(self) -> "Tensor":
+        return self.eq(0)
+
+    def logical_and(self, other: "Tensor") -> "Tensor":
+        return self.ne(0) & other.ne(0)
+
+    def logical_or(self, other: "Tensor") -> "Tensor":
+        return self.ne(0) | other.ne(0)
+
+    # Changes in place
+
+    def copy_(self, src: "Tensor | Array", non_blocking: Bool = False) -> Self:
+        """Copies keep their order on a device, so `non_blocking` makes no difference."""
+        return self._overwrite(arithmetic.overwritten, src)
+
+    def fill_(self, value: Other) -> Self:
+        return self._overwrite(arithmetic.overwritten, value)
+
+    def zero_(self) -> Self:
+        return self.fill_(0)
+
+    def uniform_(self, low: Float = 0, high: Float = 1, /) -> Self:
+        bounds = (number(builtins.float(each), DType.float32) for each in (low, high - low))
+        return self._take(record(arithmetic.uniform, self._as_floats("uniform_"), *bounds))
+
+    def normal_(self, mean: Float = 0, std: Float = 1) -> Self:
+        moments = (number(builtins.float(each), DType.float32) for each in (mean, std))
+        return self._take(record(arithmetic.normal, self._as_floats("normal_"), *moments))
+
+    def _as_floats(self, what: str) -> Self:
+        if not self.is_floating_point():
+            raise TypeError(f"{what} needs floats, not {self.dtype}; convert with .float()")
+        return self
+
+    __iadd__ = add_ = _in_place(add)
+    __isub__ = sub_ = _in_place(sub)
+    __imul__ = mul_ = _in_place(mul)
+    __itruediv__ = div_ = _in_place(div)
+    __ipow__ = pow_ = _in_place(pow)
+    __ifloordiv__ = _in_place(__floordiv__)
+    __imod__ = _in_place(__mod__)
+    __iand__ = _in_place(__and__)
+    __ior__ = _in_place(__or__)
+    __ixor__ = _in_place(__xor__)
+    abs_ = _in_place(abs)
+    addcdiv_ = _in_place(addcdiv)
+    addcmul_ = _in_place(addcmul)
+    clamp_ = clip_ = _in_place(clamp)
+    clamp_max_ = _in_place(clamp_max)
+    clamp_min_ = _in_place(clamp_min)
+    exp_ = _in_place(exp)
+    lerp_ = _in_place(lerp)
+    log_ = _in_place(log)
+    masked_fill_ = _in_place(masked_fill)
+    neg_ = _in_place(neg)
+    relu_ = _in_place(relu)
+    scatter_ = _in_place(scatter)
+    sigmoid_ = _in_place(sigmoid)
+    sqrt_ = _in_place(sqrt)
+    tanh_ = _in_place(tanh)
+
+    # Rearranging
+
+    def repeat(self, *repeats: Sizes) -> "Tensor":
+        return record(rearranging.repeated, self, integers(repeats))
+
+    def repeat_interleave(self, repeats: Int, dim: Int | None = None) -> "Tensor":
+        """Every element is repeated equally often."""
+        return record(rearranging.interleaved, self, dim, *integers([repeats]))
+
+    def flip(self, *given: Sizes, dims: Sizes | None = None) -> "Tensor":
+        return record(rearranging.flipped, self, integers(given, dims))
+
+    def roll(self, shifts: Sizes, dims: Sizes | None = None) -> "Tensor":
+        axes = () if dims is None else integers([dims])
+        return record(rearranging.rolled, self, integers([shifts]), axes)
+
+    def tril(self, diagonal: Int = 0) -> "Tensor":
+        return record(rearranging.triangle, self, operator.index(diagonal), True)
+
+    def triu(self, diagonal: Int = 0) -> "Tensor":
+        return record(rearranging.triangle, self, operator.index(diagonal), False)
+
+    # Reductions
+
+    def sum(
+        self, dim: Dims = None, keepdim: Bool = False, *, dtype: DType | None = None
+    ) -> "Tensor":
+        return record(reductions.total, self, dim, keepdim, dtype)
+
+    def prod(
+        self, dim: Int | None = None, keepdim: Bool = False, *, dtype: DType | None = None
+    ) -> "Tensor":
+        return record(reductions.prod, self, dim, keepdim, dtype)
+
+    def mean(
+        self, dim: Dims = None, keepdim: Bool = False, *, dtype: DType | None = None
+    ) -> "Tensor":
+        return record(reductions.mean, self, dim, keepdim, dtype)
+
+    def var(
+        self,
+        dim: Dims = None,
+        unbiased: Bool | None = None,
+        keepdim: Bool = False,
+        *,
+        correction: Float | None = None,
+    ) -> "Tensor":
+        return record(
+            reductions.spread, self, *_correction(dim, unbiased, correction), keepdim, False
+        )
+
+    def std(
+        self,
+        dim: Dims = None,
+        unbiased: Bool | None = None,
+        keepdim: Bool = False,
+        *,
+        correction: Float | None = None,
+    ) -> "Tensor":
+        return record(
+            reductions.spread, self, *_correction(dim, unbiased, correction), keepdim, True
+        )
+
+    def norm(
+        self, p: Float | str | None = "fro", dim: Dims = None, keepdim: Bool = False
+    ) -> "Tensor":
+        return record(reductions.norm, self, p, dim, keepdim)
+
+    def logsumexp(self, dim: Dims, keepdim: Bool = False) -> "Tensor":
+        return record(reductions.logsumexp, self, dim, keepdim)
+
+    def amax(self, dim: Dims = (), keepdim: Bool = False) -> "Tensor":
+        """Equal elements share the gradient."""
+        return record(reductions.extreme, self, dim, keepdim, False)
+
+    def amin(self, dim: Dims = (), keepdim: Bool = False) -> "Tensor":
+        return record(reductions.extreme, self, dim, keepdim, True)
+
+    def argmax(self, dim: Int | None = None, keepdim: Bool = False) -> "Tensor":
+        return record(reductions.place_of_largest, self, dim, keepdim, False)
+
+    def argmin(self, dim: Int | None = None, keepdim: Bool = False) -> "Tensor":
+        return record(reductions.place_of_largest, self, dim, keepdim, True)
+
+    def max(self, dim: "Int | Tensor | None" = None, keepdim: Bool = False) -> Any:
+        """The largest element; with `dim`, (values, indices); with a tensor, `maximum`."""
+        if dim is None or isinstance(dim, Tensor):
+            return self.amax((), keepdim) if dim is None else self.maximum(dim)
+        return Extremes(*record_many(reductions.extreme_with_place, self, dim, keepdim, False))
+
+    def min(self, dim: "Int | Tensor | None" = None, keepdim: Bool = False) -> Any:
+        if dim is None or isinstance(dim, Tensor):
+            return self.amin((), keepdim) if dim is None else self.minimum(dim)
+        return Extremes(*record_many(reductions.extreme_with_place, self, dim, keepdim, True))
+
+    def any(self, dim: Dims = None, keepdim: Bool = False) -> "Tensor":
+        return record(reductions.counted, self, "ne", dim, keepdim)
+
+    def all(self, dim: Dims = None, keepdim: Bool = False) -> "Tensor":
+        return record(reductions.counted, self, "eq", dim, keepdim)
+
+    def softmax(self, dim: Int, dtype: DType | None = None) -> "Tensor":
+        return record(reductions.softmax, self, dim, dtype, False)
+
+    def log_softmax(self, dim: Int, dtype: DType | None = None) -> "Tensor":
+        return record(reductions.softmax, self, dim, dtype, True)
+
+    # Ordering
+
+    def sort(self, dim: Int = -1, descending: Bool = False, *, stable: Bool = False) -> Extremes:
+        """It is always stable."""
+        return Extremes(*record_many(ordering.first_in_order, self, None, dim, descending))
+
+    def argsort(self, dim: Int = -1, descending: Bool = False, *, stable: Bool = False) -> "Tensor":
+        return self.sort(dim, descending).indices
+
+    def topk(self, k: Int, dim: Int = -1, largest: Bool = True, sorted: Bool = True) -> Extremes:
+        """They are always sorted."""
+        count = operator.index(k)
+        return Extremes(*record_many(ordering.first_in_order, self, count, dim, largest))
+
+    def cumsum(self, dim: Int, *, dtype: DType | None = None) -> "Tensor":
+        return record(ordering.running_sums, self, dim, dtype)
+
+    def multinomial(self, num_samples: Int, replacement: Bool = False) -> "Tensor":
+        return record(ordering.multinomial, self, operator.index(num_samples), replacement)
+
+
+record: Callable[..., Tensor] = functools.partial(recording.record, Tensor)
+"""`record(function, *arguments)`: the result of a pure function on nodes, given tensors."""
+record_many: Callable[..., list[Tensor]] = functools.partial(recording.record, Tensor)
+"""The same, for a function that returns several nodes."""
+
+
+def _with_keywords(function: Callable[..., Any], names: tuple[str, ...], *arguments: Any) -> Any:
+    count = len(arguments) - len(names)
+    return function(*arguments[:count], **dict(zip(names, arguments[count:], strict=True)))
+
+
+def recorded(function: Callable[..., Any]) -> Callable[..., Tensor]:
+    """Turn a pure function on nodes into the same function on tensors."""
+
+    @functools.wraps(function)
+    def on_tensors(*args: Any, **kwargs: Any) -> Tensor:
+        if kwargs:
+            return record(_with_keywords, function, tuple(kwargs), *args, *kwargs.values())
+        return record(function, *args)
+
+    return on_tensors
+
+
+def assign(*pairs: tuple[Tensor, Tensor]) -> None:
+    """Make each new result, the second of a pair, the value of the first."""
+    recording.assign(Tensor, *pairs)
+
+
+def from_host(array: Array, device: Device) -> Tensor:
+    return recording.from_host(Tensor, array, device)
+
+
+def new_state(device: Device, shape: tuple[int, ...], dtype: DType) -> Tensor:
+    """Zeros that programs will treat as a weight."""
+    return Tensor._over(Cell.of_state(device, shape, dtype))
+
+
+def checked_tensor(tensor: object) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise not_a_tensor(tensor)
+    return tensor
+
+
+def _with_integers(key: object) -> object:
+    """The subscript with its integer scalars read, since in PyTorch they too select a view."""
+    if isinstance(key, tuple):
+        return tuple(map(_with_integers, key)) if any(isinstance(x, Tensor) for x in key) else key
+    is_integer = isinstance(key, Tensor) and key.dtype in (DType.int64, DType.int32)
+    return key.item() if isinstance(key, Tensor) and is_integer and not key.shape else key
+
+
+def destination(
+    targets: tuple[object, ...], device: Any, dtype: Any
+) -> tuple[Device | None, DType | None]:
+    """What the arguments of `to` ask for: a device, a type, or both of another tensor."""
+    for target in targets:
+        if isinstance(target, Tensor):
+            device, dtype = target._cell.device.name, target.dtype
+        elif isinstance(target, str):
+            device = target
+        elif target is not None:
+            dtype = target
+    return None if device is None else devices.named(device), dtype and checked_dtype(dtype)

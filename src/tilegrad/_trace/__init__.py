@@ -1,1 +1,1 @@
-"""tg.compile: trace a function once, then replay it as one program."""
+"""tg.compile: watch a function run, and skip its Python from then on if that is safe."""

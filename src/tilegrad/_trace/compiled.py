@@ -1,272 +1,375 @@
-"""The function that tg.compile returns: it keeps a bounded cache of traces, and picks one."""
+"""The function that tg.compile returns. It replays a call where that is known to be safe, and
+otherwise runs the Python, whose operations go through the same cached programs.
+"""
 
+import copy
 import functools
 import types
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, overload
 
-import numpy as np
-
-from tilegrad._graph import dtypes
-from tilegrad._graph.dtypes import Array, DType
-from tilegrad._graph.node import Node
-from tilegrad._graph.precision import BFLOAT16, FLOAT32, PRECISIONS, Precision
-from tilegrad._runtime.storage import Storage, leaf
-from tilegrad._runtime.trace import Argument, Trace, active_trace
-from tilegrad._tensor.base import grad_enabled
-from tilegrad._tensor.ragged import Ragged
+from tilegrad._backends import registry
+from tilegrad._backends.interface import Device
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.precision import Precision
+from tilegrad._runtime import entries
+from tilegrad._runtime.calls import Call, Observations, Options
+from tilegrad._runtime.history import History
+from tilegrad._runtime.tape import ONE_AT_A_TIME, Job, Tape, flush, lock, thread
+from tilegrad._tensor.modes import precision_named
 from tilegrad._tensor.tensor import Tensor
-from tilegrad._trace.specialised import Specialised
-from tilegrad._trace.surroundings import Identity, Opaque, Surroundings, fingerprint
+from tilegrad._trace.arguments import Arguments, StandIns, can_copy_rows
+from tilegrad._trace.guards import Wrapper
+from tilegrad._trace.plans import Plan, plan_of
+from tilegrad._trace.replay import MISS, Replay, Unrepeatable, needs_gradients
+from tilegrad._trace.watching import Watcher
 
-MOST_SIGNATURES, MOST_VARIANTS, RETRACES_BEFORE_WARNING = 32, 8, 12
+MOST_SIGNATURES, MOST_VARIANTS = 32, 4
+FREE_WATCHES, REPLAYS_FOR_A_WATCH = 8, 8
+"""Watching is slow. Beyond so many watches that replays have not paid for, the waits double."""
 
-
-@dataclass(frozen=True)
-class Launch:
-    """`operations` counts a matrix product's arithmetic, and `bytes` the buffers it touches."""
-
-    name: str
-    source: str
-    operations: int
-    bytes: int
-    seconds: float | None = None
-
-    def __repr__(self) -> str:
-        time = "" if self.seconds is None else f", {self.seconds * 1e6:.1f} us"
-        return f"Launch({self.name}{time})"
+MODES = "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"
+_NEEDS_GRADIENTS = "gradients flow through it, so it is recorded to join their backward pass"
 
 
 @dataclass(frozen=True)
-class Plan:
-    """`peak_bytes` is all the device memory of a step: state, arguments, results and scratch."""
+class Settings:
+    """`device` is where the function runs, if its caller knows."""
 
-    peak_bytes: int
-    launches: tuple[Launch, ...]
-
-
-def _passed_by_value(thing: object) -> bool:
-    """Arrays and plain tensors differ from call to call. State is part of the program."""
-    if isinstance(thing, Tensor):
-        return isinstance(thing._value, Node) and not (thing._is_variable or thing._value.tracked)
-    return isinstance(thing, np.ndarray)
+    precision: Precision | None = None
+    options: Options = field(default_factory=Options)
+    fullgraph: bool = False
+    device: Device | None = None
 
 
-def signature_of(thing: Any, values: list[Storage | Array]) -> Hashable:
-    """What a trace depends on in an argument. Its tensors' data is appended to `values`."""
-    if _passed_by_value(thing):
-        if isinstance(thing, np.ndarray):
-            values.append(thing)
-            return thing.shape, thing.dtype
-        values.append(data := thing._value.data or thing._read().data)
-        return data.shape, data.dtype, data.order, data.device
-    if isinstance(thing, Ragged):
-        parts = thing._values, thing._starts, thing._lengths
-        return Ragged, thing._steps, signature_of(parts, values)
-    if isinstance(thing, list | tuple):
-        return type(thing), *[signature_of(each, values) for each in thing]
-    if isinstance(thing, dict):
-        return dict, *[(name, signature_of(each, values)) for name, each in thing.items()]
-    signature: Hashable = fingerprint(thing)
-    return signature
+@dataclass
+class _Known:
+    """What has been learned about one signature. `device` holds until a model is moved."""
+
+    device: Device | None = None
+    moves: int = 0
+    replays: list[Replay] = field(default_factory=list)
 
 
-def _mapped(thing: Any, change: Callable[[Any], Any]) -> Any:
-    """Nested lists, tuples, dicts and ragged batches, with `change` applied to all they hold."""
-    if isinstance(thing, Ragged):
-        return thing._mapped(change)
-    if isinstance(thing, list | tuple):
-        items = [_mapped(each, change) for each in thing]
-        return getattr(type(thing), "_make", type(thing))(items)
-    if isinstance(thing, dict):
-        return {name: _mapped(each, change) for name, each in thing.items()}
-    return change(thing)
-
-
-class Compiled(Opaque):
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        precision: Precision | None,
-        winograd: bool,
-        limit: int | None,
-    ) -> None:
+class Compiled(Wrapper):
+    def __init__(self, function: Callable[..., Any], settings: Settings) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._precision, self._winograd = function, precision, winograd
-        self._memory_limit = limit
-        self._traces: OrderedDict[Hashable, list[Specialised]] = OrderedDict()
-        self._count = 0
+        self._wrapped, self._settings = function, settings
+        self._known: OrderedDict[Hashable, _Known] = OrderedDict()
+        self._debt, self._unwatched = 0.0, 0
+        self._gave_tracked = self._has_warned = False
+        self._scratch: object = None
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else _Bound(self, instance)
 
     def __getattr__(self, name: str) -> Any:
-        """A compiled module still has its methods."""
-        return getattr(self.__dict__.get("_function"), name)
+        """A compiled object still has its methods."""
+        return getattr(self.__dict__.get("_wrapped"), name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Compiled":
+        return Compiled(copy.deepcopy(self._wrapped, memo), self._settings)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if trace := active_trace.get():
-            trace.limit_memory(self._memory_limit)
-            outer, trace.precision = trace.precision, self._precision or trace.precision
-            result = self._function(*args, **kwargs)
-            trace.precision = outer
-            return result
-        values: list[Storage | Array] = []
-        return self._specialised(args, kwargs, values).run(values)
+        if thread.call is not None:
+            return self._nested(thread.call, args, kwargs)
+        if not self._gave_tracked:
+            arguments = Arguments(args, kwargs)
+            known = self._known.get(key := _key(arguments))
+            if known is not None and not arguments.is_tracked:
+                with lock:
+                    for tape in thread.tapes.values():
+                        if tape.entries:
+                            tape.flush()
+                    for replay in known.replays:
+                        if (result := replay.run(arguments.values)) is not MISS:
+                            self._known.move_to_end(key)
+                            if replay is not known.replays[0]:
+                                known.replays.remove(replay)
+                                known.replays.insert(0, replay)
+                            if self._debt > 0:
+                                self._debt -= 1 / REPLAYS_FOR_A_WATCH
+                            return result
+        return _Run(self, args, kwargs, planning=False).result
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
-        """The launches and memory of a call with these arguments. Nothing runs."""
-        return _plan(self._specialised(args, kwargs, []), None)
+        """The launches and memory of a call with these arguments, and whether it skips its Python.
+
+        That Python runs once, but no tensor changes.
+        """
+        run = self._rehearsal(args, kwargs)
+        return plan_of(run.jobs, run.call.obstacle, timed=False)
 
     def profile(self, *args: Any, **kwargs: Any) -> Plan:
-        """The plan, with each launch's median time. No weight or other state changes."""
-        values: list[Storage | Array] = []
-        specialised = self._specialised(args, kwargs, values)
-        return _plan(specialised, specialised.profile(values, repeats=5))
+        """The plan, with each launch's median time."""
+        run = self._rehearsal(args, kwargs)
+        return plan_of(run.jobs, run.call.obstacle, timed=True)
 
-    def _specialised(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], values: list[Storage | Array]
-    ) -> Specialised:
-        key = (
-            signature_of(args, values),
-            (kwargs and signature_of(kwargs, values)) or (),
-            grad_enabled.get(),
-        )
-        variants = self._traces.get(key)
-        if variants:
-            self._traces.move_to_end(key)
-            for variant in variants:
-                if variant.is_current():
-                    return variant
-        if variants or not any(isinstance(x, Ragged) for x in (*args, *kwargs.values())):
-            self._count_trace()  # A ragged batch's sizes are few, and are meant to vary.
-        variant = self._trace(args, kwargs)
-        self._traces[key] = [variant, *(variants or ())][:MOST_VARIANTS]
-        if len(self._traces) > MOST_SIGNATURES:
-            self._traces.popitem(last=False)
-        return variant
+    def _jobs(self, *args: Any, **kwargs: Any) -> list[Job]:
+        """The programs that a call with these arguments would run."""
+        return self._rehearsal(args, kwargs).jobs
 
-    def _count_trace(self) -> None:
-        self._count += 1
-        if self._count == RETRACES_BEFORE_WARNING:
-            warnings.warn(
-                f"{getattr(self, '__name__', 'a function')} has been compiled {self._count} times: "
-                "shapes, or Python numbers that it uses, keep changing. "
-                "Pass such numbers as tensors",
-                stacklevel=4,
-            )
+    def _rehearsal(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "_Run":
+        run = _Run(self, args, kwargs, planning=True)
+        return _Run(self, args, kwargs, planning=True) if run.has_found_device else run
 
-    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Specialised:
-        trace = Trace(self._precision or FLOAT32, winograd=self._winograd)
-        trace.limit_memory(self._memory_limit)
-        arguments: list[Argument] = []
-        others: list[object] = [self._function]
+    def _nested(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Inside another compiled function it is part of that, which takes on its options."""
+        call.options &= self._settings.options
+        stand_ins = StandIns(call.device or registry.device("cpu"), Arguments(args, kwargs).values)
+        result = self._python(*stand_ins.replaced((args, kwargs)))
+        stand_ins.write_back()
+        return result
 
-        def stand_in(thing: Any) -> Any:
-            if not _passed_by_value(thing):
-                others.append(thing)
-                return thing
-            if isinstance(thing, np.ndarray):
-                dtype, order = dtypes.from_numpy(thing.dtype), tuple(range(thing.ndim))
-            else:
-                dtype, order = thing.dtype, thing._value.data.order
-                if thing._device.name != "cpu":
-                    trace.pin(thing._device)
-            arguments.append(Argument(tuple(thing.shape), dtype, order))
-            return Tensor._holding(leaf(arguments[-1]), trace)
-
-        outputs: list[Node] = []
-
-        def collect(thing: Any) -> Any:
-            if isinstance(thing, Tensor):
-                outputs.append(thing._read())
-                return _RESULT
-            return thing
-
-        args, kwargs = _mapped((args, kwargs), stand_in)
-        token = active_trace.set(trace)
+    def _python(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._settings.precision is None:
+            return self._wrapped(*args, **kwargs)
+        outer, thread.precision = thread.precision, self._settings.precision
         try:
-            template = _mapped(self._function(*args, **kwargs), collect)
+            return self._wrapped(*args, **kwargs)
         finally:
-            active_trace.reset(token)
-        target = trace.device.target
+            thread.precision = outer
+
+    def _may_watch(self) -> bool:
+        self._unwatched += 1
+        excess = self._debt - FREE_WATCHES
+        if excess > 0 and self._unwatched < 2**excess and not self._settings.fullgraph:
+            return False
+        self._debt, self._unwatched = min(self._debt + 1, FREE_WATCHES + 30), 0
+        return not ONE_AT_A_TIME
+
+    def _remember(self, key: Hashable) -> _Known:
+        known = self._known.setdefault(key, _Known())
+        self._known.move_to_end(key)
+        if len(self._known) > MOST_SIGNATURES:
+            self._known.popitem(last=False)
+        return known
+
+    def _warn_of_precision(self, device: Device) -> None:
+        target, precision = device.target, self._settings.precision
         helps = target.tensor_cores or target.machine.pair_speedup > 1
-        if trace.precision is BFLOAT16 and not helps:
+        if precision and precision.operands is DType.bfloat16 and not (helps or self._has_warned):
+            self._has_warned = True
             warnings.warn(
-                f"{trace.device.name} has no bfloat16 matrix instructions that tilegrad uses: the "
+                f"{device.name} has no bfloat16 matrix instructions that tilegrad uses: the "
                 "results are those of mixed precision, but float32 will be as fast or faster",
-                stacklevel=4,
+                stacklevel=5,
             )
-        surroundings = Surroundings([*others, *trace.watched.values()])
-        return Specialised(
-            trace, arguments, outputs, surroundings, functools.partial(_fill, template)
+
+
+def _key(arguments: Arguments) -> Hashable:
+    return arguments.signature, thread.grad_enabled, thread.precision.name
+
+
+class _Run:
+    """One call whose Python runs. If it is watched and meets no obstacle, it leaves a replay.
+
+    When `planning`, it is always watched, and all that it does to tensors is undone.
+    """
+
+    def __init__(
+        self, function: Compiled, args: tuple[Any, ...], kwargs: dict[str, Any], *, planning: bool
+    ) -> None:
+        self._function, self._planning = function, planning
+        self.jobs: list[Job] = []
+        self.has_found_device = False
+        arguments = Arguments(args, kwargs)
+        joins_gradients = arguments.is_tracked or (function._gave_tracked and thread.grad_enabled)
+        if planning or not joins_gradients:
+            flush()
+            arguments = Arguments(args, kwargs)  # Now that they are stored, rows can be copied out.
+        self._arguments, self._key = arguments, _key(arguments)
+        self.call = call = self._new_call()
+        is_watched = planning or function._settings.fullgraph or not joins_gradients
+        is_watched = planning or (is_watched and function._may_watch())
+        self._stand_ins = StandIns(call.device or registry.device("cpu"), arguments.values)
+        self._given = self._stand_ins.replaced((args, kwargs))
+        self._flushes = _flushes()
+        thread.call = call
+        try:
+            self._run(is_watched)
+        finally:
+            thread.call = None
+            if planning:
+                self._undo()
+        if function._settings.fullgraph and not planning and self._blames_python():
+            raise RuntimeError(
+                f"{call.obstacle}, so this function's Python cannot be skipped. Move that out of "
+                "the function, or leave out fullgraph=True"
+            )
+
+    def _new_call(self) -> Call:
+        settings, values = self._function._settings, self._arguments.values
+        tensors = [each for each in values if isinstance(each, Tensor)]
+        devices = [x._cell.device for x in tensors if x._cell.device.name != "cpu"]
+        known = self._function._known.get(self._key)
+        learned = known.device if known is not None and known.moves == Call.moves else None
+        return Call(
+            options=settings.options,
+            device=settings.device or next(iter(devices), learned),
+            batch=next((each.shape[0] for each in values if each.shape), 0),
+            slices={id(x._views[0]): x for x in tensors if x._views and can_copy_rows(x)},
+            undo=[] if self._planning else None,
         )
 
-
-_RESULT = Identity(None)
-
-
-def _fill(template: Any, outputs: list[Storage]) -> Any:
-    if template is _RESULT:
-        return Tensor._holding(leaf(outputs[0]))
-    tensors: Iterator[Tensor] = (Tensor._holding(leaf(each)) for each in outputs)
-    return _mapped(template, lambda thing: next(tensors) if thing is _RESULT else thing)
-
-
-def _plan(specialised: Specialised, seconds: list[float] | None) -> Plan:
-    program = specialised.executable.program
-    launches = tuple(
-        Launch(
-            step.kernel.name,
-            step.source,
-            step.kernel.operations,
-            sum(each.nbytes for each in step.kernel.buffers),
-            (seconds and seconds[number]) or None,
+    def _blames_python(self) -> bool:
+        obstacle = self.call.obstacle
+        return (
+            bool(obstacle) and _NEEDS_GRADIENTS not in str(obstacle) and not self.has_found_device
         )
-        for number, step in enumerate(program.steps)
-    )
-    return Plan(program.peak_bytes, launches)
+
+    def _run(self, is_watched: bool) -> None:
+        function, call, watcher = self._function, self.call, None
+        if is_watched:
+            call.watched = Observations()
+            watcher, before = Watcher(call, function._wrapped), Arguments(*self._given)
+            for each in self._arguments.objects:
+                watcher.guards.reach(each, "an argument")
+            start = watcher.guards.line
+            with watcher.watching():
+                self.result = function._python(*self._given)
+            self._look_back(watcher, before, start)
+        else:
+            self.result = function._python(*self._given)
+        if not self._planning:
+            self._stand_ins.write_back()
+        with lock:
+            tapes = [tape for tape in thread.tapes.values() if tape.entries]
+            self._note_devices(tapes, is_watched)
+            function._gave_tracked = any(map(_is_differentiable, needs_gradients(self.result)))
+            if function._gave_tracked or self._arguments.is_tracked:
+                call.needs_python(_NEEDS_GRADIENTS, start if watcher else None)
+            if function._gave_tracked and not self._planning:
+                for tape in tapes:
+                    tape.options &= call.options
+                return
+            if watcher is not None:
+                self._leave_replay(watcher, tapes, start)
+            self._finish(tapes)
+
+    def _look_back(self, watcher: Watcher, before: Arguments, start: str) -> None:
+        """Whether the function has changed any Python state."""
+        call, after = self.call, Arguments(*self._given)
+        if call.watched is not None:
+            watcher.refuse_changes()
+        pairs = zip(before.values, after.values, strict=False)
+        if before.signature != after.signature or any(a is not b or vars(b) for a, b in pairs):
+            call.needs_python("it changes the contents of an argument", start)
+        if _key(self._arguments) != self._key:
+            call.needs_python("it changes the gradient mode or the precision", start)
+        for each in call.watched.used if call.watched else ():
+            watcher.guards.reach(each, "an optimizer's state")
+
+    def _note_devices(self, tapes: list[Tape], is_watched: bool) -> None:
+        function, devices = self._function, [tape.device for tape in tapes]
+        devices += [job.program.device for job in self.call.ran]
+        device = next((each for each in devices if each.name != "cpu"), None)
+        if is_watched and device is not None and self.call.device is None:
+            known = function._remember(self._key)
+            known.device, known.moves = device, Call.moves
+            self.has_found_device = _flushes() != self._flushes or len(tapes) > 1
+        if devices:
+            function._warn_of_precision(device or devices[0])
+
+    def _leave_replay(self, watcher: Watcher, tapes: list[Tape], start: str) -> None:
+        call = self.call
+        if len(tapes) > 1 or _flushes() != self._flushes:
+            call.needs_python("its work does not fit in one program on one device", start)
+        if any(isinstance(x, History) for tape in tapes for x in tape.sources.values()):
+            call.needs_python("it uses a tensor whose gradient flows to an earlier call", start)
+        if call.watched is None:
+            return
+        job = tapes[0].checked_job() if tapes else None
+        parts = call.watched, watcher.guards, self._arguments.values, self._stand_ins, self.result
+        try:
+            replay = Replay(job, *parts)
+        except Unrepeatable as reason:
+            call.needs_python(str(reason), start)
+            return
+        if not self._planning:
+            known = self._function._remember(self._key)
+            known.replays = [replay, *known.replays][:MOST_VARIANTS]
+
+    def _finish(self, tapes: list[Tape]) -> None:
+        """A plan runs nothing, unless the function may have kept one of its results somewhere."""
+        call = self.call
+        for tape in tapes:
+            if self._planning and (call.obstacle is None or _NEEDS_GRADIENTS in call.obstacle):
+                call.ran += filter(None, [tape.checked_job()])
+            else:
+                self._function._scratch = tape.context.scratch()
+                tape.finish()
+        self.jobs = call.ran
+
+    def _undo(self) -> None:
+        with lock:
+            for tape in thread.tapes.values():
+                tape.discard()
+            for step in reversed(self.call.undo or ()):
+                step()
 
 
-class _Bound(Opaque):
+def _flushes() -> int:
+    return sum(tape.flushes for tape in thread.tapes.values())
+
+
+def _is_differentiable(tensor: Any) -> bool:
+    origin = tensor._root._origin
+    if not isinstance(origin, History) or not isinstance(origin.tape, Tape):
+        return not (isinstance(origin, History) and origin.is_freed)
+    return bool(entries.differentiable(origin.tape.entries, [origin.slot], origin.tape.freed))
+
+
+class _Bound(Wrapper):
     """A compiled method of one object."""
 
     def __init__(self, compiled: Compiled, instance: object) -> None:
-        self._call = types.MethodType(compiled, instance)
+        self._wrapped = types.MethodType(compiled, instance)
         self.plan = functools.partial(compiled.plan, instance)
         self.profile = functools.partial(compiled.profile, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
+        return self._wrapped(*args, **kwargs)
 
 
-@overload
-def compile(
-    function: Callable[..., Any],
+def settings_for(
     *,
     precision: str | DType | None = None,
     winograd: bool = True,
     memory_limit: float | None = None,
-) -> Compiled: ...
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    mode: str | None = None,
+) -> Settings:
+    if mode is not None and mode not in MODES:
+        raise ValueError(f"mode must be one of {MODES}, not {mode!r}")
+    if memory_limit is not None and not (
+        isinstance(memory_limit, Real) and 1 <= memory_limit < 2**63
+    ):
+        raise ValueError(f"memory_limit is a positive number of bytes, not {memory_limit!r}")
+    options = Options(bool(winograd), None if memory_limit is None else int(memory_limit))
+    chosen = None if precision is None else precision_named(precision, ("float32", "bfloat16"))
+    return Settings(chosen, options, fullgraph)
+
+
+@overload
+def compile(model: Callable[..., Any], *, disable: bool = False, **options: Any) -> Compiled: ...
 @overload
 def compile(
-    *,
-    precision: str | DType | None = None,
-    winograd: bool = True,
-    memory_limit: float | None = None,
+    *, disable: bool = False, **options: Any
 ) -> Callable[[Callable[..., Any]], Compiled]: ...
 def compile(
-    function: Callable[..., Any] | None = None,
-    *,
-    precision: str | DType | None = None,
-    winograd: bool = True,
-    memory_limit: float | None = None,
+    model: Callable[..., Any] | None = None, *, disable: bool = False, **options: Any
 ) -> Any:
-    """Make a function, such as a whole training step, run as one planned program.
+    """Make a function, such as a whole training step, run as one program, and skip its Python
+    wherever that cannot change a result. A module stays a module, and shares all its state.
+
+    With `fullgraph=True`, it is an error if the Python cannot be skipped. PyTorch's `mode` and
+    `dynamic` are accepted, and change nothing.
 
     With `precision="bfloat16"`, matrix products and convolutions take and give bfloat16, while
     weights, sums, statistics and losses stay float32. Large convolutions with 3 to 5 taps may use
@@ -274,17 +377,15 @@ def compile(
     To stay within `memory_limit` bytes, or within the device's memory, a step computes some
     activations twice instead of keeping them. That changes no result.
     """
-    chosen = getattr(precision, "value", precision)
-    if chosen not in (None, "float32", "bfloat16"):
-        raise ValueError(f"precision must be 'float32' or 'bfloat16', not {precision!r}")
-    if memory_limit is not None and not (
-        isinstance(memory_limit, Real) and 1 <= memory_limit < 2**63
-    ):
-        raise ValueError(f"memory_limit is a positive number of bytes, not {memory_limit!r}")
-    wrap = functools.partial(
-        Compiled,
-        precision=PRECISIONS[chosen] if chosen else None,
-        winograd=winograd,
-        limit=memory_limit and int(memory_limit),
-    )
-    return wrap if function is None else wrap(function)
+    settings = settings_for(**options)
+
+    def wrap(function: Any) -> Any:
+        if not callable(function):
+            raise TypeError(f"compile takes a function or a module, not {type(function).__name__}")
+        if disable:
+            return function
+        if hasattr(type(function), "_compiled_twin"):
+            return function._compiled_twin(settings)
+        return Compiled(function, settings)
+
+    return wrap if model is None else wrap(model)

@@ -9,9 +9,8 @@ import numpy as np
 
 from tilegrad._backends.interface import Device
 from tilegrad._graph.dtypes import Array, DType
-from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.ranks import world
-from tilegrad._tensor.tensor import Tensor
+from tilegrad._tensor.tensor import Tensor, new_state
 from tilegrad.distributed import get_rank, get_world_size
 
 LEAST_SHARE = 2
@@ -29,7 +28,7 @@ class Sharding:
 
     def __init__(self, device: Device) -> None:
         self.rank, self.size = get_rank(), get_world_size()
-        self._counts, self._counting = Cell(device, (), DType.int32), False
+        self._counts, self._counting = new_state(device, (), DType.int32), False
 
     def _active_ranks(self, batch: Array) -> int:
         return min(self.size, max(len(batch) // LEAST_SHARE, 1))
@@ -43,11 +42,11 @@ class Sharding:
         """Tell the device whether this rank idles for the batch."""
         if (counting := self.rank < self._active_ranks(batch)) != self._counting:
             self._counting = counting
-            self._counts.load(np.array(counting))
+            self._counts._load(np.array(counting))
 
     def counted(self, amount: Tensor) -> Tensor:
         """In a step: `amount`, or zero while this rank idles."""
-        return amount if self.size == 1 else amount * Tensor._holding(self._counts)
+        return amount if self.size == 1 else amount * self._counts
 
     def weighted(self, mean_loss: Tensor, samples: int, full: int) -> Tensor:
         """The loss whose gradient, averaged over the ranks, counts each sample 1 / `full` times."""

@@ -2,14 +2,15 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tilegrad._backends import registry
 from tilegrad._backends.interface import Device, OutOfMemory
 from tilegrad._errors import InputError
 from tilegrad._graph.dtypes import Array
-from tilegrad._trace.compiled import Compiled, compile, signature_of
+from tilegrad._trace.arguments import Arguments
+from tilegrad._trace.compiled import Compiled, settings_for
 from tilegrad.data._feed import Feed, feed_for
 from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._samples import Samples
@@ -36,12 +37,13 @@ class Placement:
         return feed_for(samples, how, self.device, **options, memory_limit=self.memory_limit)
 
     def compile(self, function: Callable[..., Any]) -> Compiled:
-        return compile(function, precision=self.precision, memory_limit=self.memory_limit)
+        settings = settings_for(precision=self.precision, memory_limit=self.memory_limit)
+        return Compiled(function, replace(settings, device=self.device))
 
 
 @contextlib.contextmanager
 def explaining_failures(batch_size: int) -> Iterator[None]:
-    """Report a ValueError from tracing a step as a model that does not suit its batches."""
+    """Report a ValueError from recording a step as a model that does not suit its batches."""
     try:
         yield
     except InputError:
@@ -55,13 +57,15 @@ def compile_ahead(step: Compiled, feed: Feed, batches: Sequence[Array]) -> None:
 
     If some do not fit in memory, the error is that of the largest, whose advice suits them all.
     """
-    refusals: dict[Hashable, OutOfMemory] = {}
+    seen: set[Hashable] = set()
+    refusals: list[OutOfMemory] = []
     for size, arguments in feed.examples(batches):
-        if (signature := signature_of(arguments, [])) not in refusals:
+        if (signature := Arguments(arguments, {}).signature) not in seen:
+            seen.add(signature)
             try:
                 with explaining_failures(size):
-                    _ = step._specialised(arguments, {}, []).executable.replay
+                    _ = [job.program.executable.replay for job in step._jobs(*arguments)]
             except OutOfMemory as refusal:
-                refusals[signature] = refusal
+                refusals.append(refusal)
     if refusals:
-        raise max(refusals.values(), key=lambda each: each.least)
+        raise max(refusals, key=lambda each: each.least)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from tilegrad._graph import ops
-from tilegrad._tensor.core import read, result
+from tilegrad._graph.node import Node
 from tilegrad._tensor.functions import cat
-from tilegrad._tensor.tensor import Tensor
+from tilegrad._tensor.tensor import Tensor, recorded
 from tilegrad.darknet._activations import ACTIVATIONS
 from tilegrad.darknet._cfg import Section
 from tilegrad.darknet._layer import Layer
@@ -46,12 +46,13 @@ def _steps(source: Sequence[int], target: Sequence[int]) -> list[int]:
     return [max(1, larger // smaller) for larger, smaller in zip(source, target, strict=True)]
 
 
-def _fitted(source: Tensor, shape: Sequence[int]) -> Tensor:
+@recorded
+def _fitted(source: Node, shape: Sequence[int]) -> Node:
     """`source` in `shape`: its leading channels, subsampled if larger and dilated if smaller."""
     sides = source.shape[2:], shape[2:]
     shared = [min(pair) for pair in zip(source.shape, shape, strict=True)]
-    taken = ops.strided(read(source), [0] * 4, [1, 1, *_steps(*sides)], shared)
-    return result(ops.pad(taken, [0] * 4, shape, steps=[1, 1, *_steps(*sides[::-1])]), source)
+    taken = ops.strided(source, [0] * 4, [1, 1, *_steps(*sides)], shared)
+    return ops.pad(taken, [0] * 4, shape, steps=[1, 1, *_steps(*sides[::-1])])
 
 
 class Shortcut(Layer):

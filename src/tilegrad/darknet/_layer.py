@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from tilegrad import nn
-from tilegrad._graph.dtypes import Array
+from tilegrad._graph.dtypes import Array, DType
 from tilegrad._tensor.factories import full, tensor
 from tilegrad.darknet._activations import ACTIVATIONS
 from tilegrad.darknet._cfg import Section
@@ -76,7 +76,9 @@ class Layer(nn.Module):
         """Make the layer's parameters from `arrays`. Any that it lacks get their initial values."""
         for name, shape in self.stored:
             start = 1.0 if name in ("scale", "running_var") else 0.0
-            value = tensor(arrays[name]) if name in arrays else full(shape, start)
+            value = (
+                tensor(arrays[name], dtype=DType.float32) if name in arrays else full(shape, start)
+            )
             if name in _STATISTICS:
                 self.register_buffer(name, value)
             else:

@@ -6,12 +6,15 @@ from typing import ClassVar
 
 import tilegrad.nn.functional as F
 from tilegrad._graph import ops
-from tilegrad._tensor.core import read, result
-from tilegrad._tensor.tensor import Tensor
+from tilegrad._tensor.tensor import Tensor, record
 from tilegrad.darknet._cfg import LARGEST, Section
 from tilegrad.darknet._layer import Layer
 from tilegrad.darknet._windows import LARGEST_WINDOW, positions, strides
 from tilegrad.data._images.images import spelled
+
+
+def _max_pool(x: ops.Node, *window: ops.Pair) -> ops.Node:
+    return ops.max_pool(x, ops.slide(x.shape[2:], *window))
 
 
 class MaxPool(Layer):
@@ -29,8 +32,7 @@ class MaxPool(Layer):
     def forward(self, x: Tensor) -> Tensor:
         size, before, after = self.size, self.padding // 2, self.padding - self.padding // 2
         margins = (before, before), (after, after)
-        window = ops.slide(x.shape[2:], (size, size), self.stride, *margins, (1, 1))
-        return result(ops.max_pool(read(x), window), x)
+        return record(_max_pool, x, (size, size), self.stride, *margins, (1, 1))
 
 
 class AveragePool(Layer):

@@ -4,6 +4,7 @@ import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,10 @@ from tilegrad._backends.interface import Device
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node, cast, reshape
-from tilegrad._runtime import effects
-from tilegrad._runtime.cell import Cell
-from tilegrad._runtime.storage import Storage, leaf
 from tilegrad._tensor.ragged import ragged
-from tilegrad._tensor.tensor import Tensor
+from tilegrad._tensor.recording import narrowed
+from tilegrad._tensor.tensor import Tensor, assign, from_host, record_many
+from tilegrad._trace.purity import Constant
 from tilegrad.data._images.augmentation import moved
 from tilegrad.data._images.images import Images
 from tilegrad.data._images.preprocessing import Preprocessing
@@ -39,8 +39,7 @@ class Feed(ABC):
     def __init__(
         self, preprocessing: Preprocessing | Encoding, device: Device, augment: bool, flip: bool
     ) -> None:
-        self._preprocessing, self._device, self._augment = preprocessing, device, augment
-        self._flip = flip
+        self._device, self._preparation = device, _Preparation(preprocessing, augment, flip)
 
     @abstractmethod
     def serve(self, batches: Sequence[Array]) -> Generator[Arguments, None, None]:
@@ -54,16 +53,34 @@ class Feed(ABC):
     def unpack(self, *arguments: Any) -> tuple[Arguments, Tensor]:
         """The model's inputs, and the labels."""
 
-    def _tensors(
-        self, values: Node, rows: Node, picks: Node, labels: Node
-    ) -> tuple[Arguments, Tensor]:
-        if self._augment or self._flip:
-            chosen = moved(values, rows, picks, shift=self._augment, flip=self._flip)
+
+@dataclass(frozen=True, eq=False)
+class _Preparation(Constant):
+    """What is done to a batch's samples on the device."""
+
+    preprocessing: Preprocessing | Encoding
+    augment: bool
+    flip: bool
+
+    def _batch(self, values: Node, rows: Node, picks: Node, labels: Node) -> list[Node]:
+        if self.augment or self.flip:
+            chosen = moved(values, rows, picks, shift=self.augment, flip=self.flip)
         else:
             chosen = ops.take(values, rows)
-        inputs = self._preprocessing.apply(chosen)
         labels = labels if labels.dtype.is_floating_point else cast(labels, DType.int64)
-        return (Tensor._result(inputs, self._device),), Tensor._result(labels, self._device)
+        return [self.preprocessing.apply(chosen), labels]
+
+    def of_all(self, values: Node, picks: Node, labels: Node) -> list[Node]:
+        """The inputs and the labels."""
+        return self._batch(values, ops.iota(labels.shape, 0), picks, labels)
+
+    def of_next(
+        self, size: int, values: Node, picks: Node, labels: Node, cursor: Node
+    ) -> list[Node]:
+        """The inputs and labels of the `size` picks from `cursor` on, and the next cursor."""
+        picks = ops.take(picks, cursor + ops.iota((size,), 0))
+        rows = reshape(ops.narrow(picks, 1, 0, 1), (size,))
+        return [*self._batch(values, rows, picks, ops.take(labels, rows)), cursor + size]
 
 
 class ResidentFeed(Feed):
@@ -73,14 +90,16 @@ class ResidentFeed(Feed):
 
     def __init__(self, values: Array, labels: Array, length: int, *settings: Any) -> None:
         super().__init__(*settings)
-        self._values, self._labels = (Storage.of(x, self._device) for x in (values, labels))
-        self._picks = Cell(self._device, (length, 1 + DICE), DType.int32)
-        self._cursor = Cell(self._device, (), DType.int32)
+        self._values, self._labels = (
+            from_host(narrowed(x), self._device) for x in (values, labels)
+        )
+        self._picks = from_host(np.zeros((length, 1 + DICE), np.int32), self._device)
+        self._cursor = from_host(np.zeros((), np.int32), self._device)
 
     def serve(self, batches: Sequence[Array]) -> Generator[Arguments, None, None]:
         unused = np.zeros((self._picks.shape[0] - sum(map(len, batches)), 1 + DICE), np.int32)
-        self._picks.load(np.concatenate([*batches, unused]))
-        self._cursor.load(np.zeros((), np.int32))
+        self._picks._load(np.concatenate([*batches, unused]))
+        self._cursor._load(np.zeros((), np.int32))
         for batch in batches:
             yield (len(batch),)
 
@@ -88,11 +107,10 @@ class ResidentFeed(Feed):
         return {len(batch): (len(batch),) for batch in batches}.items()
 
     def unpack(self, *arguments: Any) -> tuple[Arguments, Tensor]:
-        (size,), cursor = arguments, effects.read(self._cursor)
-        picks = ops.take(effects.read(self._picks), cursor + ops.iota((size,), 0))
-        effects.write({self._cursor: cursor + size})
-        rows = reshape(ops.narrow(picks, 1, 0, 1), (size,))
-        return self._tensors(leaf(self._values), rows, picks, ops.take(leaf(self._labels), rows))
+        held = self._values, self._picks, self._labels, self._cursor
+        inputs, labels, cursor = record_many(self._preparation.of_next, *arguments, *held)
+        assign((self._cursor, cursor))
+        return (inputs,), labels
 
 
 class StreamedFeed(Feed):
@@ -115,8 +133,8 @@ class StreamedFeed(Feed):
             yield size, (blank, picks, self._labels[picks[:, 0]])
 
     def unpack(self, *arguments: Any) -> tuple[Arguments, Tensor]:
-        values, picks, labels = (each._read() for each in arguments)
-        return self._tensors(values, ops.iota(labels.shape, 0), picks, labels)
+        inputs, labels = record_many(self._preparation.of_all, *arguments)
+        return (inputs,), labels
 
 
 class TextFeed(Feed):

@@ -1,7 +1,8 @@
 """Layers, losses and the Module that holds them, with PyTorch's names."""
 
 from tilegrad.nn import functional, init, utils
-from tilegrad.nn._activations import (
+from tilegrad.nn._containers import ModuleDict, ModuleList, Sequential
+from tilegrad.nn._layers.activations import (
     ELU,
     GELU,
     Hardsigmoid,
@@ -17,20 +18,16 @@ from tilegrad.nn._activations import (
     Softplus,
     Tanh,
 )
-from tilegrad.nn._adaptive_pooling import (
-    AdaptiveAvgPool1d,
-    AdaptiveAvgPool2d,
-    AdaptiveMaxPool1d,
-    AdaptiveMaxPool2d,
-)
-from tilegrad.nn._batch_norm import BatchNorm1d, BatchNorm2d
-from tilegrad.nn._class_losses import CrossEntropyLoss, NLLLoss
-from tilegrad.nn._containers import ModuleDict, ModuleList, Sequential
-from tilegrad.nn._convolution import Conv1d, Conv2d
-from tilegrad.nn._dropout import Dropout, Dropout2d
-from tilegrad.nn._embedding import Embedding
-from tilegrad.nn._linear import Linear
-from tilegrad.nn._losses import (
+from tilegrad.nn._layers.batch_norm import BatchNorm1d, BatchNorm2d
+from tilegrad.nn._layers.dropout import Dropout, Dropout2d
+from tilegrad.nn._layers.embedding import Embedding
+from tilegrad.nn._layers.linear import Linear
+from tilegrad.nn._layers.normalisation import GroupNorm, InstanceNorm2d, LayerNorm
+from tilegrad.nn._layers.prelu import PReLU
+from tilegrad.nn._layers.recurrent import GRU, LSTM, RNN
+from tilegrad.nn._layers.shaping import Flatten, Identity, PixelShuffle, Unflatten
+from tilegrad.nn._losses.classes import CrossEntropyLoss, NLLLoss
+from tilegrad.nn._losses.elementwise import (
     BCELoss,
     BCEWithLogitsLoss,
     HuberLoss,
@@ -40,19 +37,22 @@ from tilegrad.nn._losses import (
     SmoothL1Loss,
 )
 from tilegrad.nn._module import Module
-from tilegrad.nn._normalisation import GroupNorm, InstanceNorm2d, LayerNorm
-from tilegrad.nn._padding import ReflectionPad2d, ZeroPad2d
 from tilegrad.nn._parameter import Parameter
-from tilegrad.nn._pooling import AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
-from tilegrad.nn._prelu import PReLU
-from tilegrad.nn._recurrent import GRU, LSTM, RNN
-from tilegrad.nn._resizing import Upsample
-from tilegrad.nn._shaping import Flatten, Identity, PixelShuffle, Unflatten
 from tilegrad.nn._transformers.blocks import TransformerDecoderLayer, TransformerEncoderLayer
 from tilegrad.nn._transformers.multihead import MultiheadAttention
 from tilegrad.nn._transformers.rms_norm import RMSNorm
 from tilegrad.nn._transformers.stacks import Transformer, TransformerDecoder, TransformerEncoder
-from tilegrad.nn._transposed import ConvTranspose1d, ConvTranspose2d
+from tilegrad.nn._windows.adaptive_pooling import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveMaxPool1d,
+    AdaptiveMaxPool2d,
+)
+from tilegrad.nn._windows.convolution import Conv1d, Conv2d
+from tilegrad.nn._windows.padding import ReflectionPad2d, ZeroPad2d
+from tilegrad.nn._windows.pooling import AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
+from tilegrad.nn._windows.resizing import Upsample
+from tilegrad.nn._windows.transposed import ConvTranspose1d, ConvTranspose2d
 
 __all__ = [
     "ELU",

@@ -4,7 +4,6 @@ import operator
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self
 
-from tilegrad._runtime.cell import Changes
 from tilegrad.nn._module import Module
 
 
@@ -18,15 +17,12 @@ class _Ordered(Module):
 
     def _renumber(self, modules: list[Module]) -> None:
         self._modules.clear()
-        Changes.note()
         self.extend(modules)
 
     def __len__(self) -> int:
-        self._join_trace()
         return len(self._modules)
 
     def __iter__(self) -> Iterator[Any]:
-        self._join_trace()
         return iter(self._modules.values())
 
     def __setitem__(self, index: int, module: Module) -> None:
@@ -72,7 +68,6 @@ class Sequential(_Ordered):
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            self._join_trace()
             return Sequential(dict(list(self._modules.items())[index]))
         return self._modules[self._name_at(index)]
 
@@ -100,34 +95,29 @@ class ModuleDict(Module):
         super().__init__()
         self.update(modules or {})
 
-    def _traced_modules(self) -> dict[str, Any]:
-        self._join_trace()
-        return self._modules
-
     def __getitem__(self, key: str) -> Any:
-        return self._traced_modules()[key]
+        return self._modules[key]
 
     def __setitem__(self, key: str, module: Module) -> None:
         self.add_module(key, module)
 
     def __delitem__(self, key: str) -> None:
         del self._modules[key]
-        Changes.note()
 
     def __len__(self) -> int:
-        return len(self._traced_modules())
+        return len(self._modules)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._traced_modules())
+        return iter(self._modules)
 
     def keys(self) -> KeysView[str]:
-        return self._traced_modules().keys()
+        return self._modules.keys()
 
     def values(self) -> ValuesView[Any]:
-        return self._traced_modules().values()
+        return self._modules.values()
 
     def items(self) -> ItemsView[str, Any]:
-        return self._traced_modules().items()
+        return self._modules.items()
 
     def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
         for key, module in dict(modules).items():

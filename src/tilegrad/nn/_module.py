@@ -1,5 +1,7 @@
 """Module: a tree of layers, with their parameters and buffers."""
 
+import copy
+import functools
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
@@ -7,11 +9,16 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from tilegrad._graph.dtypes import Array, DType
-from tilegrad._runtime.trace import refuse_while_tracing
+from tilegrad._runtime.tape import before_a_model, thread
+from tilegrad._tensor import host
 from tilegrad._tensor.devices import cuda_name
 from tilegrad._tensor.tensor import Tensor, destination
-from tilegrad.nn._members import Members
-from tilegrad.nn._parameter import Parameter, check_state_dtype
+from tilegrad._trace.compiled import Compiled, Settings, settings_for
+from tilegrad.nn._hooks import Hooks, RemovableHandle
+from tilegrad.nn._parameter import Parameter, state_dtype
+
+_REGISTRIES = "_parameters", "_buffers", "_modules"
+_EXTRA = "_extra_state"
 
 
 class IncompatibleKeys(NamedTuple):
@@ -23,14 +30,25 @@ def _joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
-class Module(Members):
+class Module:
     """Subclass it, assign parameters and modules as attributes, and define `forward`."""
 
     training: bool
+    _parameters: dict[str, Parameter | None]
+    _buffers: dict[str, Tensor | None]
+    _modules: dict[str, "Module | None"]
+    _non_persistent_buffers_set: set[str]
+    _forward_pre_hooks: Hooks
+    _forward_hooks: Hooks
+    _compiled_call: Compiled | None = None
 
     def __init__(self) -> None:
-        super().__init__()
-        vars(self)["training"] = True
+        empty: dict[str, Any] = {
+            x: {} for x in (*_REGISTRIES, "_forward_pre_hooks", "_forward_hooks")
+        }
+        vars(self).update(empty, _non_persistent_buffers_set=set(), training=True)
+
+    # Calling
 
     def _undefined_forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} cannot be called: define its forward()")
@@ -38,11 +56,114 @@ class Module(Members):
     forward: Callable[..., Any] = _undefined_forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._join_trace()
-        return self._forward_between_hooks(args, kwargs)
+        if self._compiled_call is not None:
+            return self._compiled_call(*args, **kwargs)
+        return self._call_impl(*args, **kwargs)
+
+    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+        if not thread.in_model:
+            before_a_model()
+            thread.in_model = True
+            try:
+                return Module._call_impl(self, *args, **kwargs)
+            finally:
+                thread.in_model = False
+        if not (self._forward_pre_hooks or self._forward_hooks):
+            return self.forward(*args, **kwargs)
+        for hook in list(self._forward_pre_hooks.values()):
+            if (changed := hook(self, args)) is not None:
+                args = changed if isinstance(changed, tuple) else (changed,)
+        output = self.forward(*args, **kwargs)
+        for hook in list(self._forward_hooks.values()):
+            output = output if (changed := hook(self, args, output)) is None else changed
+        return output
+
+    def register_forward_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """`hook(module, inputs)` may return other inputs."""
+        return RemovableHandle(self._forward_pre_hooks, hook)
+
+    def register_forward_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """`hook(module, inputs, output)` may return another output."""
+        return RemovableHandle(self._forward_hooks, hook)
+
+    def compile(self, *, disable: bool = False, **options: Any) -> None:
+        """Compile this module's calls from now on. It takes the options of `tg.compile`."""
+        settings = settings_for(**options)
+        self._compiled_call = None if disable else Compiled(self._call_impl, settings)
+
+    def _compiled_twin(self, settings: Settings) -> Self:
+        """For `tg.compile`: a module with these very attributes, whose calls are compiled."""
+        kind: Any = type(self)
+        twin: Self = object.__new__(_compiled_class(kind))
+        object.__setattr__(twin, "__dict__", vars(self))
+        object.__setattr__(twin, "_compiled", Compiled(self, settings))
+        return twin
+
+    # Attributes
+
+    def __getattr__(self, name: str) -> Any:
+        own = self.__dict__
+        for registry in _REGISTRIES:
+            if name in own.get(registry, ()):
+                return own[registry][name]
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = vars(self)
+        if isinstance(value, Parameter) or name in own.get("_parameters", ()):
+            self._register("_parameters", name, value, Parameter)
+        elif isinstance(value, Module) or name in own.get("_modules", ()):
+            self._register("_modules", name, value, Module)
+        elif name in own.get("_buffers", ()):
+            self._register("_buffers", name, value, Tensor)
+        else:
+            object.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if not hasattr(self, name):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        for names in vars(self), self._parameters, self._buffers, self._modules:
+            names.pop(name, None)
+        self._non_persistent_buffers_set.discard(name)
+
+    def _register(self, registry: str, name: str, value: object, kind: type) -> None:
+        own = vars(self)
+        if registry not in own:
+            raise AttributeError(f"call super().__init__() before assigning {name!r}")
+        if not (value is None or isinstance(value, kind)):
+            raise TypeError(f"{name!r} must be a {kind.__name__} or None, not {type(value)}")
+        if not name or "." in name or hasattr(type(self), name):
+            raise KeyError(f"{name!r} is empty, has a dot or names a method; choose another name")
+        for names in own, *(own[other] for other in _REGISTRIES if other != registry):
+            names.pop(name, None)
+        own[registry][name] = value
+
+    def _refuse_taken(self, name: str, registry: str) -> None:
+        if name not in vars(self).get(registry, ()) and hasattr(self, name):
+            raise KeyError(f"the attribute {name!r} exists already; choose another name")
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        self._refuse_taken(name, "_parameters")
+        self._register("_parameters", name, param, Parameter)
+
+    def add_module(self, name: str, module: "Module | None") -> None:
+        self._refuse_taken(name, "_modules")
+        self._register("_modules", name, module, Module)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """State that is not learned. It moves with the module and, if `persistent`, is saved."""
+        self._refuse_taken(name, "_buffers")
+        self._register("_buffers", name, tensor, Tensor)
+        if tensor is not None and not thread.in_model:
+            host.keep_as_state(tensor)
+        if persistent:
+            self._non_persistent_buffers_set.discard(name)
+        else:
+            self._non_persistent_buffers_set.add(name)
+
+    # The tree
 
     def named_children(self) -> Iterator[tuple[str, "Module"]]:
-        self._join_trace()
         seen = set()
         for name, child in self._modules.items():
             if child is not None and id(child) not in seen:
@@ -60,7 +181,6 @@ class Module(Members):
             path, module = waiting.pop()
             if not (remove_duplicate and id(module) in seen):
                 seen.add(id(module))
-                module._join_trace()
                 yield path, module
                 children = reversed(module._modules.items())
                 waiting += [(_joined(path, name), m) for name, m in children if m is not None]
@@ -110,11 +230,12 @@ class Module(Members):
         fn(self)
         return self
 
+    # Modes and devices
+
     def train(self, mode: bool = True) -> Self:
         if not isinstance(mode, bool):
             raise TypeError(f"train() takes True or False, not {mode!r}")
-        if self.training != mode:
-            self.training = mode
+        self.training = mode
         for child in self.children():
             child.train(mode)
         return self
@@ -141,12 +262,12 @@ class Module(Members):
         dtype: DType | None = None,
         non_blocking: bool = False,
     ) -> Self:
-        """Move all state in place, so that an optimizer made earlier stays valid."""
+        """Move all state, and convert its floats, in place, so that an optimizer stays valid."""
         target, dtype = destination(targets, device, dtype)
-        check_state_dtype(dtype)
-        if target is not None:
-            for state in *self.parameters(), *self.buffers():
-                state._move(target)
+        dtype = dtype and state_dtype(dtype)
+        for state in *self.parameters(), *self.buffers():
+            wanted = dtype if dtype and state.is_floating_point() else state.dtype
+            host.move_in_place(Tensor, state, target or state._device, wanted)
         return self
 
     def cpu(self) -> Self:
@@ -156,49 +277,118 @@ class Module(Members):
         return self.to(cuda_name(device))
 
     def float(self) -> Self:
-        """Weights are float32 already."""
-        return self
+        return self.to(DType.float32)
 
-    def _named_state(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-        for path, module in self.named_modules(remove_duplicate=False):
-            if hasattr(module, "get_extra_state") or (
-                module is not self and type(module).state_dict is not Module.state_dict
-            ):
-                raise NotImplementedError(
-                    f"{type(module).__name__}'s own state_dict or get_extra_state would not be "
-                    "called; keep its state in buffers"
+    def double(self) -> Self:
+        return self.to(DType.float64)
+
+    def half(self) -> Self:
+        return self.to(DType.float16)
+
+    def bfloat16(self) -> Self:
+        return self.to(DType.bfloat16)
+
+    # Saving and loading
+
+    def _own_state(self) -> dict[str, Tensor]:
+        members = *self._parameters.items(), *self._buffers.items()
+        unsaved = self._non_persistent_buffers_set
+        return {name: x for name, x in members if x is not None and name not in unsaved}
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        for name, state in self._own_state().items():
+            destination[prefix + name] = state if keep_vars else state.detach()
+        if hasattr(type(self), "get_extra_state"):
+            destination[prefix + _EXTRA] = self.get_extra_state()
+
+    def state_dict(
+        self, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Any]:
+        """Parameters and persistent buffers, in their own memory: they follow later training."""
+        destination = {} if destination is None else destination
+        self._save_to_state_dict(destination, prefix, keep_vars)
+        for name, child in self._modules.items():
+            if child is not None:
+                child.state_dict(
+                    destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars
                 )
-            for name, state in *module._parameters.items(), *module._buffers.items():
-                if state is not None and name not in module._unsaved_buffers:
-                    yield prefix + _joined(path, name), state
+        return destination
 
-    def state_dict(self, *, prefix: str = "") -> dict[str, Tensor]:
-        """A snapshot of parameters and persistent buffers: later training does not change it."""
-        return {name: state.detach() for name, state in self._named_state(prefix)}
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Load this module's own state, or add that to the metadata's list of `deferred` loads."""
+        own: dict[str, Any] = self._own_state()
+        loads: list[Callable[[], object]] = []
+        for name, state in own.items():
+            if (key := prefix + name) not in state_dict:
+                # Files from before batch norm counted its batches lack that key.
+                missing_keys += [] if name == "num_batches_tracked" else [key]
+                continue
+            given = state_dict[key]
+            array = given._values() if isinstance(given, Tensor) else np.asarray(given)
+            loads.append(functools.partial(state._load, array))
+            if array.shape != state.shape:
+                error_msgs.append(
+                    f"{key} has shape {list(array.shape)}, and the model needs {list(state.shape)}"
+                )
+                loads.pop()
+        if hasattr(type(self), "set_extra_state"):
+            own[_EXTRA] = None
+            if prefix + _EXTRA in state_dict:
+                loads.append(functools.partial(self.set_extra_state, state_dict[prefix + _EXTRA]))
+            else:
+                missing_keys.append(prefix + _EXTRA)
+        for key in (key for key in state_dict if key.startswith(prefix)):
+            name, dot, _ = key.removeprefix(prefix).partition(".")
+            if (self._modules.get(name) is None) if dot else (name not in own):
+                unexpected_keys.append(key)
+        if "deferred" in local_metadata:
+            local_metadata["deferred"] += loads
+        else:
+            for load in loads:
+                load()
+
+    def _load_tree(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        self._load_from_state_dict(state, prefix, *arguments)
+        for name, child in self._modules.items():
+            if child is not None:
+                start = f"{prefix}{name}."
+                own = {key: value for key, value in state.items() if key.startswith(start)}
+                child._load_tree(own, start, *arguments)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Tensor | Array], strict: bool = True
     ) -> IncompatibleKeys:
-        """Copy tensors or NumPy arrays into the module. After an error, nothing has changed."""
-        refuse_while_tracing("weights are loaded", "Load them before the call.")
-        own = dict(self._named_state())
-        arrays = {name: np.asarray(state_dict[name]) for name in own if name in state_dict}
-        # Files from before batch norm counted its batches lack that key, and PyTorch allows it.
-        missing = [n for n in own if n not in arrays and not n.endswith("num_batches_tracked")]
-        unexpected = [name for name in state_dict if name not in own]
-        problems = [
-            f"{name} has shape {list(array.shape)}, and the model needs {list(own[name].shape)}"
-            for name, array in arrays.items()
-            if array.shape != own[name].shape
-        ]
-        for kind, names in ("missing", missing), ("unexpected", unexpected):
+        """Copy tensors or NumPy arrays into the module.
+
+        After an error nothing has changed, unless a module overrides `_load_from_state_dict`.
+        """
+        usual = Module._load_from_state_dict
+        is_usual = all(type(each)._load_from_state_dict is usual for each in self.modules())
+        metadata: dict[str, Any] = {"deferred": []} if is_usual else {}
+        keys, problems = IncompatibleKeys([], []), list[str]()
+        state = {str(key): value for key, value in state_dict.items()}
+        self._load_tree(state, "", metadata, True, *keys, problems)
+        for kind, names in zip(("missing", "unexpected"), keys, strict=True):
             if strict and names:
                 problems.append(f"{kind} keys (strict=False skips them): {names}")
         if problems:
             raise RuntimeError(f"cannot load into {type(self).__name__}: {'; '.join(problems)}")
-        for name, array in arrays.items():
-            own[name]._load(array)
-        return IncompatibleKeys(missing, unexpected)
+        for load in metadata.get("deferred", ()):
+            load()
+        return keys
+
+    # Description
 
     def extra_repr(self) -> str:
         """The settings that `repr` shows between the brackets."""
@@ -211,6 +401,34 @@ class Module(Members):
             return f"{type(self).__name__}({settings})"
         body = textwrap.indent("\n".join([*settings.splitlines(), *lines]), "  ")
         return f"{type(self).__name__}(\n{body}\n)"
+
+
+@functools.lru_cache(maxsize=128)
+def _compiled_class(kind: Any) -> Any:
+    """The class of a compiled module. It keeps the name, for code that goes by it."""
+
+    class Twin(kind):  # type: ignore[misc]
+        __slots__ = ("_compiled",)
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            return self._compiled(*args, **kwargs)
+
+        def __getattr__(self, name: str) -> Any:
+            try:
+                return super().__getattr__(name)
+            except AttributeError:
+                if name not in ("_orig_mod", "plan", "profile"):
+                    raise
+            return getattr(self._compiled, "_wrapped" if name == "_orig_mod" else name)
+
+        def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+            return copy.deepcopy(self._orig_mod, memo)._compiled_twin(self._compiled._settings)
+
+        def _compiled_twin(self, settings: Settings) -> Any:
+            return self._orig_mod._compiled_twin(settings)
+
+    Twin.__name__, Twin.__qualname__ = kind.__name__, kind.__qualname__
+    return Twin
 
 
 class Layer(Module):

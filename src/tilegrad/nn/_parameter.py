@@ -1,25 +1,27 @@
 """Parameters: the tensors that a module learns."""
 
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from tilegrad._graph import dtypes
 from tilegrad._graph.dtypes import DType
 from tilegrad._runtime.cell import Cell
-from tilegrad._runtime.trace import refuse_while_tracing
-from tilegrad._tensor.core import checked_tensor
+from tilegrad._runtime.tape import needs_python
+from tilegrad._tensor import factories, host
+from tilegrad._tensor.arguments import checked_dtype
 from tilegrad._tensor.devices import home
-from tilegrad._tensor.tensor import Tensor
+from tilegrad._tensor.tensor import Tensor, checked_tensor
 
 
 class Parameter(Tensor):
-    """A copy of `data` that takes in-place updates, and that a Module registers when given it."""
+    """A tensor in the memory of `data`, which a Module registers when it is given it."""
 
-    def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
-        refuse_while_tracing("a Parameter is made", "Build the model before the first call.")
-        checked_tensor(data)
-        self._value = Cell.of(data._download(), data._device)
+    __slots__ = ()
+
+    def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
+        self._base = self._origin = self._grad = None
+        self._become(factories.zeros(0) if data is None else checked_tensor(data))
+        host.keep_as_state(self)
         self.requires_grad = requires_grad
 
     @classmethod
@@ -27,22 +29,30 @@ class Parameter(Tensor):
         cls, value: float, shape: tuple[int, ...], device: str | None, dtype: DType | None
     ) -> Self:
         """A new layer's parameter."""
-        refuse_while_tracing("a layer is made", "Build the model before the first call.")
-        check_state_dtype(dtype)
+        needs_python("a layer is made")
         if min(shape, default=0) < 0:
             raise ValueError(f"a layer's sizes cannot be negative: {list(shape)}")
-        cell = Cell(home(device), shape, DType.float32)
+        cell = Cell.of_state(home(device), shape, state_dtype(dtype))
         if value:
-            cell.load(np.full(shape, value, dtypes.to_numpy(DType.float32)))
-        return cls._holding(cell).requires_grad_()
+            cell.load(np.broadcast_to(value, shape))
+        return cls._over(cell).requires_grad_()
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"
 
 
-def check_state_dtype(dtype: object) -> None:
-    if dtype not in (None, DType.float32):
-        raise TypeError(
-            f"a model's weights stay float32 and cannot be {dtype}; for mixed precision, "
-            "use tg.compile(precision='bfloat16')"
-        )
+def state_dtype(dtype: object) -> DType:
+    if not (dtype := checked_dtype(dtype or DType.float32)).is_floating_point:
+        raise TypeError(f"a model's weights are floats, and cannot be {dtype}")
+    return dtype
+
+
+def for_weight(input: Any, weight: Any) -> Any:
+    """A layer takes float64 input, such as NumPy's default, in the type of its weight."""
+    if (
+        isinstance(input, Tensor)
+        and input._type.dtype is DType.float64
+        and isinstance(weight, Tensor)
+    ):
+        return input.to(weight.dtype)
+    return input

@@ -1,6 +1,6 @@
 """The layers and losses as functions, by custom imported as F."""
 
-from tilegrad.nn._activations import (
+from tilegrad.nn._layers.activations import (
     elu,
     gelu,
     hardsigmoid,
@@ -17,20 +17,17 @@ from tilegrad.nn._activations import (
     softplus,
     tanh,
 )
-from tilegrad.nn._adaptive_pooling import (
-    adaptive_avg_pool1d,
-    adaptive_avg_pool2d,
-    adaptive_max_pool1d,
-    adaptive_max_pool2d,
-)
-from tilegrad.nn._attention import scaled_dot_product_attention
-from tilegrad.nn._batch_norm import batch_norm
-from tilegrad.nn._class_losses import cross_entropy, nll_loss
-from tilegrad.nn._convolution import conv1d, conv2d
-from tilegrad.nn._dropout import dropout, dropout2d
-from tilegrad.nn._embedding import embedding, one_hot
-from tilegrad.nn._linear import linear
-from tilegrad.nn._losses import (
+from tilegrad.nn._layers.attention import scaled_dot_product_attention
+from tilegrad.nn._layers.batch_norm import batch_norm
+from tilegrad.nn._layers.dropout import dropout, dropout2d
+from tilegrad.nn._layers.embedding import embedding, one_hot
+from tilegrad.nn._layers.linear import linear
+from tilegrad.nn._layers.normalisation import cosine_similarity, group_norm, layer_norm, normalize
+from tilegrad.nn._layers.over_time import max_over_time, mean_over_time
+from tilegrad.nn._layers.prelu import prelu
+from tilegrad.nn._layers.shaping import pixel_shuffle
+from tilegrad.nn._losses.classes import cross_entropy, nll_loss
+from tilegrad.nn._losses.elementwise import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
     huber_loss,
@@ -39,17 +36,20 @@ from tilegrad.nn._losses import (
     mse_loss,
     smooth_l1_loss,
 )
-from tilegrad.nn._normalisation import cosine_similarity, group_norm, layer_norm, normalize
-from tilegrad.nn._over_time import max_over_time, mean_over_time
-from tilegrad.nn._padding import pad
-from tilegrad.nn._pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
-from tilegrad.nn._prelu import prelu
-from tilegrad.nn._resizing import interpolate
-from tilegrad.nn._shaping import pixel_shuffle
 from tilegrad.nn._transformers.multihead import multi_head_attention_forward
 from tilegrad.nn._transformers.rms_norm import rms_norm
-from tilegrad.nn._transposed import conv_transpose1d, conv_transpose2d
-from tilegrad.nn._unfolding import fold, unfold
+from tilegrad.nn._windows.adaptive_pooling import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+)
+from tilegrad.nn._windows.convolution import conv1d, conv2d
+from tilegrad.nn._windows.padding import pad
+from tilegrad.nn._windows.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
+from tilegrad.nn._windows.resizing import interpolate
+from tilegrad.nn._windows.transposed import conv_transpose1d, conv_transpose2d
+from tilegrad.nn._windows.unfolding import fold, unfold
 
 __all__ = [
     "adaptive_avg_pool1d",

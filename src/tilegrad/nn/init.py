@@ -8,7 +8,6 @@ import math
 import numpy as np
 
 from tilegrad._graph.dtypes import Array
-from tilegrad._runtime.trace import refuse_while_tracing
 from tilegrad._tensor.seeds import HostRandom
 from tilegrad._tensor.tensor import Tensor
 
@@ -32,7 +31,6 @@ _GAINS = {**dict.fromkeys(_LINEAR, 1.0), "tanh": 5 / 3, "relu": math.sqrt(2), "s
 
 
 def _set(tensor: Tensor, values: Array) -> Tensor:
-    refuse_while_tracing("a weight is initialised", "Initialise it before the call.")
     tensor._load(values)
     return tensor
 

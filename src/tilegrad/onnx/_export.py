@@ -11,14 +11,14 @@ from onnx import helper
 
 from tilegrad import nn
 from tilegrad._graph import dtypes
-from tilegrad._graph.dtypes import Array
+from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node
-from tilegrad._graph.precision import FLOAT32
-from tilegrad._runtime.storage import leaf
-from tilegrad._runtime.trace import Argument, Trace, active_trace, refuse_while_tracing
+from tilegrad._tensor.devices import named
+from tilegrad._tensor.factories import zeros
 from tilegrad._tensor.files import write_whole
-from tilegrad._tensor.grad_mode import no_grad
+from tilegrad._tensor.modes import no_grad
 from tilegrad._tensor.tensor import Tensor
+from tilegrad._trace.capturing import captured
 from tilegrad.onnx._file import MOST_WEIGHTS
 from tilegrad.onnx._types import code_of
 from tilegrad.onnx._writing import batches
@@ -40,22 +40,16 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def _traced(forward: Callable[..., Any], inputs: Sequence[Node]) -> list[Node]:
-    trace = Trace(FLOAT32, winograd=False)
-    token = active_trace.set(trace)
+def _traced(
+    forward: Callable[..., Any], examples: Sequence[Example], batch: int, device: str
+) -> tuple[list[Node], list[Node]]:
+    """The nodes of the inputs and the outputs, at one batch size."""
+    inputs = [_stand_in(each, batch, device) for each in examples]
     try:
-        given = forward(*(Tensor._holding(each, trace) for each in inputs))
-        outputs = given if isinstance(given, list | tuple) else [given]
-        if not outputs or not all(isinstance(each, Tensor) for each in outputs):
-            raise TypeError("to be exported, a model must return a tensor, or a list of tensors")
-        if trace.values:
-            raise ValueError("the model changes its state in eval mode, which cannot be exported")
-        return [each._read() for each in outputs]
+        return captured(forward, inputs, named(device))
     except (ValueError, IndexError) as error:
         error.add_note(f"To leave the batch size free, export tries batches of {batches.SIZES}.")
         raise
-    finally:
-        active_trace.reset(token)
 
 
 def _declared(name: str, nodes: Sequence[Node], axis: str) -> onnx.ValueInfoProto:
@@ -70,11 +64,16 @@ def _numbered(name: str, nodes: Sequence[Node], taken: set[str]) -> dict[str, No
     return {x + "_" * (x in taken): node for x, node in zip(names, nodes, strict=True)}
 
 
-def _stand_in(example: Example, batch: int) -> Node:
+def _stand_in(example: Example, batch: int, device: str) -> Tensor:
     if not isinstance(example, Tensor | np.ndarray) or not example.shape:
         raise TypeError("an example is a tensor or array with the batch first, or a tuple of them")
     dtype = example.dtype if isinstance(example, Tensor) else dtypes.from_numpy(example.dtype)
-    return leaf(Argument((batch, *example.shape[1:]), dtype, tuple(range(example.ndim))))
+    return zeros(
+        batch,
+        *example.shape[1:],
+        dtype=DType.float32 if dtype is DType.float64 else dtype,
+        device=device,
+    )
 
 
 def model_of(
@@ -85,17 +84,18 @@ def model_of(
     axis: str = "batch",
 ) -> onnx.ModelProto:
     """`forward` uses `model`, whose weights keep their names. `axis` names the free size."""
-    refuse_while_tracing("a model is exported", "Export it outside.")
-    state = {x._cell(): (name, False) for name, x in model.named_buffers()}
-    state |= {x._cell(): (name, True) for name, x in model.named_parameters()}
-    if (count := sum(leaf(cell).size for cell in state)) > MOST_WEIGHTS:
+    members = [(name, x, False) for name, x in model.named_buffers()]
+    members += [(name, x, True) for name, x in model.named_parameters()]
+    state = {x._cell: (name, is_learned) for name, x, is_learned in members if not x._views}
+    device = members[-1][1].device if members else "cpu"
+    if (count := sum(x.numel() for _, x, _ in members)) > MOST_WEIGHTS:
         raise ValueError(f"the model has {count:,} weights, and a file holds {MOST_WEIGHTS:,}")
     taken = {name for name, _ in state.values()}
     translations, ends = [], []
     for size in batches.SIZES:
-        inputs = _numbered(names[0], [_stand_in(each, size) for each in examples], taken)
         with _evaluating(model):
-            outputs = _numbered(names[1], _traced(forward, list(inputs.values())), taken)
+            given, results = _traced(forward, examples, size, device)
+        inputs, outputs = _numbered(names[0], given, taken), _numbered(names[1], results, taken)
         translations.append(translation := Translation(state, inputs))
         for name, output in outputs.items():
             translation.add(output, name)

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import os
 from collections import Counter
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +11,11 @@ import numpy as np
 import onnx
 
 from tilegrad import nn
-from tilegrad._tensor.core import device_of, read
-from tilegrad._tensor.devices import named
 from tilegrad._tensor.factories import tensor
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.onnx import _file
 from tilegrad.onnx._program import Program
-from tilegrad.onnx._scope import Scope
+from tilegrad.onnx._scope import Statistic
 
 
 def _untie_statistics(program: Program) -> None:
@@ -31,7 +28,7 @@ def _untie_statistics(program: Program) -> None:
             continue
         inputs = list(step.inputs)
         for place, (name, kind) in enumerate(zip(step.inputs, step.kinds, strict=True)):
-            if kind is Tensor and name in arrays and uses[name] > 1:
+            if kind is Statistic and name in arrays and uses[name] > 1:
                 uses[name] -= 1
                 inputs[place] = f"{name}:{uses[name]}"
                 arrays[inputs[place]] = arrays[name]
@@ -48,7 +45,7 @@ class Network(nn.Module):
         self._program = program
         self._places: dict[str, str] = {}
         settings = program.settings()
-        statistics = {name for step in program.steps for name in step.taken_as(Tensor)}
+        statistics = {name for step in program.steps for name in step.taken_as(Statistic)}
         used = {name for step in program.steps for name in step.inputs}
         for name, array in list(program.arrays.items()):
             if array.dtype != np.float32 or not array.ndim or name in settings or name not in used:
@@ -78,12 +75,10 @@ class Network(nn.Module):
         return owner, key
 
     def _run(self, inputs: tuple[Tensor, ...], wanted: list[str]) -> Any:
-        program, nodes = self._program, [read(each) for each in inputs]
-        state = {name: attrgetter(path)(self) for name, path in self._places.items()}
-        tensors = [*state.values(), *inputs]
-        device = device_of(*tensors) if tensors else named("cpu")
-        scope = Scope(device, program.opset, self.training)
-        outputs = tuple(map(scope.tensor, program.run(scope, nodes, state, wanted)))
+        members = dict(self.named_parameters(remove_duplicate=False))
+        members.update(self.named_buffers(remove_duplicate=False))  # type: ignore[arg-type]
+        state = {name: members[path] for name, path in self._places.items()}
+        outputs = tuple(self._program.run(inputs, state, wanted, training=self.training))
         return outputs[0] if len(outputs) == 1 else outputs
 
     def forward(self, *inputs: Tensor) -> Any:

@@ -2,17 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
 from onnx import checker, inliner
 
 from tilegrad._errors import InputError
+from tilegrad._graph import dtypes
 from tilegrad._graph.dtypes import Array
-from tilegrad._graph.node import Node, cast
-from tilegrad._tensor.tensor import Tensor
-from tilegrad._trace.surroundings import Opaque
+from tilegrad._graph.node import Node, cast, detach
+from tilegrad._runtime import effects
+from tilegrad._tensor.devices import home
+from tilegrad._tensor.recording import record_on
+from tilegrad._tensor.tensor import Tensor, assign, checked_tensor, record_many
+from tilegrad._trace.purity import Constant
 from tilegrad.onnx import _file
-from tilegrad.onnx._scope import Scope
+from tilegrad.onnx._scope import Scope, Unknown
 from tilegrad.onnx._step import STANDARD_DOMAINS, Step, unsupported
 from tilegrad.onnx._types import array_of, type_of
 
@@ -46,7 +52,20 @@ def _checked_opset(model: onnx.ModelProto) -> int:
     return opset
 
 
-class Program(Opaque):
+class _Pass(NamedTuple):
+    """One run through the steps. `read` are values that shapes depend on, by name.
+
+    A pass that `probes` only finds such a value, and stops there.
+    """
+
+    training: bool | None
+    state: tuple[str, ...]
+    wanted: tuple[str, ...]
+    read: tuple[tuple[str, bytes], ...] = ()
+    probes: bool = False
+
+
+class Program(Constant):
     """`types` and `shapes` are the inputs', with None for a free size.
 
     `arrays` are the initializers, and `varying` names all that follows from the inputs' values.
@@ -115,21 +134,54 @@ class Program(Opaque):
 
     def run(
         self,
-        scope: Scope,
-        inputs: Sequence[Node],
+        inputs: Sequence[Tensor],
         state: Mapping[str, Tensor],
         wanted: Sequence[str],
-    ) -> list[Node]:
-        given = self._named(inputs)
+        *,
+        training: bool | None,
+    ) -> list[Tensor]:
+        """The values `wanted`, as one recorded operation. In training, statistics are updated."""
+        tensors = [*state.values(), *map(checked_tensor, inputs)]
+        whole = current = _Pass(training, tuple(state), tuple(wanted))
+        while True:
+            try:
+                if tensors:
+                    results: list[Any] = record_many(Program._nodes, self, current, *tensors)
+                else:
+                    results = record_on(Tensor, home(None), Program._nodes, [self, current])
+            except Unknown as unknown:
+                current = whole._replace(wanted=(unknown.name,), probes=True)
+                continue
+            if not current.probes:
+                break
+            value = current.wanted[0], results[0]._values().tobytes()
+            whole = current = whole._replace(read=(*whole.read, value))
+        *updates, names = results[len(wanted) :]
+        assign(*zip(map(state.__getitem__, names), updates, strict=True))
+        return results[: len(wanted)]
+
+    def _nodes(self, how: _Pass, *operands: Node) -> list[Any]:
+        """The values wanted, the statistics' next values, and those statistics' names."""
+        scope, read = Scope(self.opset, how.training), dict(how.read)
+        state = dict(zip(how.state, operands, strict=False))
+        given = self._named(operands[len(state) :])
         nodes = {name: scope.constant(array) for name, array in self.arrays.items()}
-        nodes |= {**given, **{name: tensor._read() for name, tensor in state.items()}}
+        nodes |= {**given, **state}
         batches = ((*self.shapes[name][:1], *x.shape[:1]) for name, x in given.items())
         rebatching = next(batches, None)
         last_use = {name: step for step in self.steps for name in step.inputs}
         for step in self.steps:
+            if how.probes and how.wanted[0] in nodes:
+                break
+            for name in read.keys() & step.inputs:
+                array = np.frombuffer(read[name], dtypes.to_numpy(nodes[name].dtype))
+                scope.known[nodes[name]] = array.reshape(nodes[name].shape)
             scope.rebatching = rebatching if self.varying.intersection(step.inputs[:1]) else None
             try:
-                nodes.update(zip(step.outputs, step.run(scope, nodes, state), strict=True))
+                nodes.update(zip(step.outputs, step.run(scope, nodes), strict=True))
+            except Unknown as unknown:
+                unknown.name = next(x for x in step.inputs if nodes.get(x) is unknown.node)
+                raise
             except _FAULTS as error:
                 shapes = " and ".join(str(list(x.shape)) for x in given.values())
                 raise InputError(
@@ -137,6 +189,10 @@ class Program(Opaque):
                     f"at the {step.operator} that gives {step.outputs[0]!r}, {error}"
                 ) from error
             for name in step.inputs:
-                if last_use[name] is step and name not in wanted:
+                if last_use[name] is step and name not in how.wanted:
                     nodes.pop(name, None)
-        return [nodes[name] for name in wanted]
+        effects.current().weight = len(self.steps)
+        updates = {
+            name: detach(scope.updates[x]) for name, x in state.items() if x in scope.updates
+        }
+        return [*(nodes[name] for name in how.wanted), *updates.values(), tuple(updates)]

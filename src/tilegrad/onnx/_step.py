@@ -11,9 +11,8 @@ import onnx
 from onnx import helper
 
 from tilegrad._graph.node import Node
-from tilegrad._tensor.tensor import Tensor
 from tilegrad.onnx._operators import OPERATORS
-from tilegrad.onnx._scope import Scope
+from tilegrad.onnx._scope import Scope, Statistic
 from tilegrad.onnx._types import array_of
 
 STANDARD_DOMAINS = ("", "ai.onnx")
@@ -32,11 +31,11 @@ def _inputs(operator: str) -> Iterator[inspect.Parameter]:
             yield each
 
 
-def _kind(parameter: inspect.Parameter) -> type:
+def _kind(parameter: inspect.Parameter) -> object:
     """An input without a type is a Node."""
     hint = parameter.annotation
-    if hint is Tensor:
-        return Tensor
+    if hint is Statistic:
+        return Statistic
     return Node if hint is parameter.empty or "Node" in str((hint, *get_args(hint))) else list
 
 
@@ -62,11 +61,11 @@ def unsupported(node: onnx.NodeProto) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Step:
-    """`kinds` says how the operator takes each input: as a Node, a Tensor or a list of numbers."""
+    """`kinds` says how the operator takes each input: as a Node, a Statistic or a list."""
 
     operator: str
     inputs: tuple[str, ...]
-    kinds: tuple[type, ...]
+    kinds: tuple[object, ...]
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any]
 
@@ -81,13 +80,11 @@ class Step:
         """The inputs whose values matter, and not only their shapes."""
         return () if self.operator in ("Shape", "Size") else tuple(filter(None, self.inputs))
 
-    def taken_as(self, kind: type) -> set[str]:
+    def taken_as(self, kind: object) -> set[str]:
         pairs = zip(self.inputs, self.kinds, strict=True)
         return {name for name, own in pairs if name and own is kind}
 
-    def run(
-        self, scope: Scope, nodes: Mapping[str, Node], state: Mapping[str, Tensor]
-    ) -> list[Node]:
+    def run(self, scope: Scope, nodes: Mapping[str, Node]) -> list[Node]:
         arguments: list[Any] = [scope] if "scope" in _parameters(self.operator) else []
         parameters = _inputs(self.operator)
         for name, kind, parameter in zip(self.inputs, self.kinds, parameters, strict=False):
@@ -95,10 +92,8 @@ class Step:
                 if parameter.default is parameter.empty:
                     raise ValueError("one of its inputs has no name; export the model again")
                 arguments.append(parameter.default)
-            elif kind is Tensor:
-                arguments.append(state[name] if name in state else scope.tensor(nodes[name]))
             else:
-                arguments.append(nodes[name] if kind is Node else scope.value(nodes[name]))
+                arguments.append(scope.value(nodes[name]) if kind is list else nodes[name])
         scope.output_count = count = len(self.outputs)
         results = OPERATORS[self.operator](*arguments, **self.attributes)
         results = [results] if isinstance(results, Node) else results

@@ -1,7 +1,7 @@
 """ONNX's backend interface, through which its own tests run on tilegrad.
 
 A device is ONNX's `CPU` or `CUDA[:N]`, or any of tilegrad's own. Models run as their files say,
-training mode included, one operator at a time.
+training mode included.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,11 +15,11 @@ from onnx.backend.base import BackendRep, namedtupledict
 from tilegrad._backends.interface import Device, DeviceError
 from tilegrad._errors import InputError
 from tilegrad._graph.dtypes import Array
-from tilegrad._runtime.storage import Storage, leaf
 from tilegrad._tensor.devices import named
+from tilegrad._tensor.recording import narrowed
+from tilegrad._tensor.tensor import from_host
 from tilegrad.onnx._network import program_of
 from tilegrad.onnx._program import Program
-from tilegrad.onnx._scope import Scope
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -37,12 +37,9 @@ class _Prepared(BackendRep):
                 raise TypeError(f"the model takes {list(program.types)}, not {list(inputs)}")
             inputs = [inputs[name] for name in program.types]
         arrays = [inputs] if isinstance(inputs, np.ndarray) else map(np.asarray, inputs)
-        nodes = [leaf(Storage.of(each, self._device)) for each in arrays]
-        scope = Scope(self._device, program.opset, training=None)
-        outputs = program.run(scope, nodes, {}, program.outputs)
-        return namedtupledict("Outputs", program.outputs)(
-            *(scope.tensor(x).numpy() for x in outputs)
-        )
+        tensors = [from_host(narrowed(each), self._device) for each in arrays]
+        outputs = program.run(tensors, {}, program.outputs, training=None)
+        return namedtupledict("Outputs", program.outputs)(*map(np.array, outputs))
 
 
 def supports_device(device: str) -> bool:

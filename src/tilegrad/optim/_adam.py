@@ -1,16 +1,15 @@
 """Adam (Kingma and Ba, 2015), and AdamW (Loshchilov and Hutter, 2019)."""
 
 import math
-from typing import final
 
 from tilegrad._graph.node import Node
 from tilegrad._graph.ops import apply
+from tilegrad.optim._fused import FusedOptimizer, Numbers, State, unless_zero
 from tilegrad.optim._groups import require_range
-from tilegrad.optim._optimizer import Numbers, Optimizer, Parameters, Settings, unless_zero
-from tilegrad.optim._state import Update
+from tilegrad.optim._optimizer import Parameters, Settings
 
 
-class Adam(Optimizer):
+class Adam(FusedOptimizer):
     """Steps by the gradient's running mean over the root of its running mean square."""
 
     _switches = ("maximize", "amsgrad", "decoupled_weight_decay")
@@ -54,14 +53,18 @@ class Adam(Optimizer):
             return numbers | {"shrink": 1 - lr * decay}
         return numbers | unless_zero(weight_decay=decay)
 
+    def _state_names(self, group: Settings) -> tuple[str, ...]:
+        return "step", "exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])
+
+    @staticmethod
     def _updated(
-        self, value: Node, gradient: Node, state: Update, numbers: Numbers, group: Settings
+        value: Node, gradient: Node, state: State, numbers: Numbers, switches: Settings
     ) -> Node:
         step = state.count_step()
         mean = state.average("exp_avg", gradient, numbers["share1"])
         square = state.square_average("exp_avg_sq", gradient, numbers["beta2"], numbers["share2"])
-        if group["amsgrad"]:
-            square = apply("maximum", state.read("max_exp_avg_sq"), square)
+        if switches["amsgrad"]:
+            square = apply("maximum", state["max_exp_avg_sq"], square)
             state.store("max_exp_avg_sq", square)
         # 1 - beta ** step, which float32 would lose to cancellation if it were written so.
         correction1 = -apply("expm1", step * numbers["log_beta1"])
@@ -72,7 +75,6 @@ class Adam(Optimizer):
         return value - mean / spread * (numbers["lr"] / correction1)
 
 
-@final
 class AdamW(Adam):
     """Adam whose weight decay shrinks the parameters directly, and stays out of the averages."""
 

@@ -1,16 +1,13 @@
 """Optimizers that scale each element's step by its past squared gradients."""
 
-from typing import final
-
 from tilegrad._graph.node import Node
 from tilegrad._graph.ops import apply
+from tilegrad.optim._fused import FusedOptimizer, Numbers, State, unless_zero
 from tilegrad.optim._groups import require_range
-from tilegrad.optim._optimizer import Numbers, Optimizer, Parameters, Settings, unless_zero
-from tilegrad.optim._state import Update
+from tilegrad.optim._optimizer import Parameters, Settings
 
 
-@final
-class Adagrad(Optimizer):
+class Adagrad(FusedOptimizer):
     """Divides the gradient by the root of the sum of all its squares so far."""
 
     _hints = ("foreach", "differentiable", "fused")
@@ -36,19 +33,25 @@ class Adagrad(Optimizer):
         terms = unless_zero(lr_decay=group["lr_decay"], weight_decay=group["weight_decay"])
         return {"lr": group["lr"], "eps": group["eps"], **terms}
 
+    def _state_names(self, group: Settings) -> tuple[str, ...]:
+        return "step", "sum"
+
+    def _initial(self, name: str) -> float:
+        return float(self.defaults["initial_accumulator_value"])
+
+    @staticmethod
     def _updated(
-        self, value: Node, gradient: Node, state: Update, numbers: Numbers, group: Settings
+        value: Node, gradient: Node, state: State, numbers: Numbers, switches: Settings
     ) -> Node:
         step, lr = state.count_step(), numbers["lr"]
         if "lr_decay" in numbers:
             lr = lr / (1 + (step - 1) * numbers["lr_decay"])
-        before = state.read("sum", self.defaults["initial_accumulator_value"])
+        before = state["sum"]
         total = state.store("sum", before + gradient * gradient)
         return value - gradient / (apply("sqrt", total) + numbers["eps"]) * lr
 
 
-@final
-class Adadelta(Optimizer):
+class Adadelta(FusedOptimizer):
     """Scales the gradient by the root mean square of past steps over that of past gradients."""
 
     _hints = ("foreach", "differentiable", "capturable")
@@ -75,20 +78,23 @@ class Adadelta(Optimizer):
         decay = unless_zero(weight_decay=group["weight_decay"])
         return {**numbers, "share": 1 - group["rho"], **decay}
 
+    def _state_names(self, group: Settings) -> tuple[str, ...]:
+        return "step", "square_avg", "acc_delta"
+
+    @staticmethod
     def _updated(
-        self, value: Node, gradient: Node, state: Update, numbers: Numbers, group: Settings
+        value: Node, gradient: Node, state: State, numbers: Numbers, switches: Settings
     ) -> Node:
         state.count_step()
         rho, share, eps = numbers["rho"], numbers["share"], numbers["eps"]
         square = state.square_average("square_avg", gradient, rho, share)
-        ratio = apply("sqrt", state.read("acc_delta") + eps) / apply("sqrt", square + eps)
+        ratio = apply("sqrt", state["acc_delta"] + eps) / apply("sqrt", square + eps)
         delta = ratio * gradient
         state.square_average("acc_delta", delta, rho, share)
         return value - delta * numbers["lr"]
 
 
-@final
-class RMSprop(Optimizer):
+class RMSprop(FusedOptimizer):
     """Divides the gradient by its running root mean square or, if `centered`, its deviation."""
 
     _switches = ("maximize", "centered")
@@ -117,16 +123,21 @@ class RMSprop(Optimizer):
         terms = unless_zero(momentum=group["momentum"], weight_decay=group["weight_decay"])
         return {**numbers, "share": 1 - group["alpha"], **terms}
 
+    def _state_names(self, group: Settings) -> tuple[str, ...]:
+        optional = {"momentum_buffer": group["momentum"], "grad_avg": group["centered"]}
+        return "step", "square_avg", *(name for name, is_used in optional.items() if is_used)
+
+    @staticmethod
     def _updated(
-        self, value: Node, gradient: Node, state: Update, numbers: Numbers, group: Settings
+        value: Node, gradient: Node, state: State, numbers: Numbers, switches: Settings
     ) -> Node:
         state.count_step()
         square = state.square_average("square_avg", gradient, numbers["alpha"], numbers["share"])
-        if group["centered"]:
+        if switches["centered"]:
             mean = state.average("grad_avg", gradient, numbers["share"])
             square = square - mean * mean
         direction = gradient / (apply("sqrt", square) + numbers["eps"])
         if "momentum" in numbers:
-            direction = state.read("momentum_buffer") * numbers["momentum"] + direction
+            direction = state["momentum_buffer"] * numbers["momentum"] + direction
             state.store("momentum_buffer", direction)
         return value - direction * numbers["lr"]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, SupportsFloat, final
 
 from tilegrad.optim._optimizer import Optimizer
-from tilegrad.optim._scheduler import LRScheduler, per_group, refuse_step_while_tracing
+from tilegrad.optim._scheduler import LRScheduler, per_group
 
 
 @final
@@ -52,7 +52,6 @@ class ReduceLROnPlateau(LRScheduler):
         return [new if old - new > self.eps else old for old, new in pairs]
 
     def step(self, metrics: SupportsFloat) -> None:  # type: ignore[override]
-        refuse_step_while_tracing()
         self.last_epoch += 1
         self.num_bad_epochs += 1
         if self._improves(value := float(metrics)):

@@ -6,8 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from tilegrad._runtime.trace import refuse_while_tracing
-from tilegrad._trace.surroundings import Opaque
 from tilegrad.optim._optimizer import Optimizer
 
 _T = TypeVar("_T")
@@ -22,8 +20,11 @@ def per_group(name: str, value: _T | Sequence[_T], optimizer: Optimizer) -> list
     return list(value)
 
 
-class LRScheduler(Opaque, ABC):
+class LRScheduler(ABC):
     """The base of all schedules. A subclass gives each group's rate at `last_epoch`."""
+
+    _loaded: Sequence[Mapping[str, Any]] = ()
+    """The optimizer's groups, if they had just been loaded when the schedule was made."""
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         if not isinstance(optimizer, Optimizer):
@@ -33,7 +34,7 @@ class LRScheduler(Opaque, ABC):
                 group.setdefault("initial_lr", group["lr"])
             elif "initial_lr" not in group:
                 raise KeyError("to resume at last_epoch, load the optimizer's state_dict first")
-        self.optimizer = optimizer
+        self.optimizer, self._loaded = optimizer, optimizer._loaded
         self.base_lrs: list[float] = [group["initial_lr"] for group in optimizer.param_groups]
         self.last_epoch, self._step_count = last_epoch, 0
         self.step()
@@ -42,7 +43,6 @@ class LRScheduler(Opaque, ABC):
     def get_lr(self) -> list[float]: ...
 
     def step(self) -> None:
-        refuse_step_while_tracing()
         self._step_count += 1
         self.last_epoch += 1
         self._last_lr = list(self.get_lr())
@@ -50,23 +50,22 @@ class LRScheduler(Opaque, ABC):
             group["lr"] = lr
 
     def get_last_lr(self) -> list[float]:
-        refuse_while_tracing("a scheduler's rate is read", "Read it outside.")
         return list(self._last_lr)
 
     def state_dict(self) -> dict[str, Any]:
-        return copy.deepcopy({name: x for name, x in vars(self).items() if name != "optimizer"})
+        own = {name: x for name, x in vars(self).items() if name not in ("optimizer", "_loaded")}
+        return copy.deepcopy(own)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """The rates in use are the optimizer's: load its state too."""
+        """The rates in use are the optimizer's: load its state too, at any time before this."""
         vars(self).update(copy.deepcopy(dict(state_dict)))
+        if self._loaded is self.optimizer._loaded:  # Making the schedule has overwritten them.
+            for group, loaded in zip(self.optimizer.param_groups, self._loaded, strict=False):
+                group.update(loaded)
 
     def _scaled(self, factor: float) -> list[float]:
         """Scaling the present rates lets schedules be chained."""
         return [group["lr"] * factor for group in self.optimizer.param_groups]
-
-
-def refuse_step_while_tracing() -> None:
-    refuse_while_tracing("a scheduler steps", "Call its step() after the function returns.")
 
 
 def cosine(progress: float) -> float:

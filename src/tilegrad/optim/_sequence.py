@@ -7,7 +7,7 @@ from typing import Any, final
 
 from tilegrad.optim._optimizer import Optimizer
 from tilegrad.optim._plateau import ReduceLROnPlateau
-from tilegrad.optim._scheduler import LRScheduler, refuse_step_while_tracing
+from tilegrad.optim._scheduler import LRScheduler
 
 
 @final
@@ -37,7 +37,6 @@ class SequentialLR(LRScheduler):
         return self._scaled(1)
 
     def step(self) -> None:
-        refuse_step_while_tracing()
         self.last_epoch += 1
         current = self._schedulers[bisect.bisect(self._milestones, self.last_epoch)]
         if self.last_epoch in (0, *self._milestones):

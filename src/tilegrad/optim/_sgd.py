@@ -1,15 +1,12 @@
 """Stochastic gradient descent."""
 
-from typing import final
-
 from tilegrad._graph.node import Node
+from tilegrad.optim._fused import FusedOptimizer, Numbers, Rule, State, unless_zero
 from tilegrad.optim._groups import require_range
-from tilegrad.optim._optimizer import Numbers, Optimizer, Parameters, Settings, unless_zero
-from tilegrad.optim._state import Update
+from tilegrad.optim._optimizer import Parameters, Settings
 
 
-@final
-class SGD(Optimizer):
+class SGD(FusedOptimizer):
     """velocity = momentum * velocity + (1 - dampening) * gradient; parameter -= lr * velocity"""
 
     _switches = ("maximize", "nesterov")
@@ -40,13 +37,25 @@ class SGD(Optimizer):
             terms["undamped"] = 1 - group["dampening"]
         return {"lr": group["lr"], **terms}
 
+    def _state_names(self, group: Settings) -> tuple[str, ...]:
+        return ("momentum_buffer",) if group["momentum"] else ()
+
+    def _first_rule(self, rule: Rule) -> Rule:
+        """The first step is not damped."""
+        if "undamped" not in rule.numbers:
+            return rule
+        return rule._replace(switches=(*rule.switches, ("first", True)))
+
+    @staticmethod
     def _updated(
-        self, value: Node, gradient: Node, state: Update, numbers: Numbers, group: Settings
+        value: Node, gradient: Node, state: State, numbers: Numbers, switches: Settings
     ) -> Node:
         if "momentum" in numbers:
-            damped = "undamped" in numbers and state.has("momentum_buffer")  # Not the first step.
+            damped = "undamped" in numbers and "first" not in switches
             push = gradient * numbers["undamped"] if damped else gradient
-            velocity = state.read("momentum_buffer") * numbers["momentum"] + push
+            velocity = state["momentum_buffer"] * numbers["momentum"] + push
             state.store("momentum_buffer", velocity)
-            gradient = gradient + velocity * numbers["momentum"] if group["nesterov"] else velocity
+            gradient = (
+                gradient + velocity * numbers["momentum"] if switches["nesterov"] else velocity
+            )
         return value - gradient * numbers["lr"]

@@ -9,8 +9,9 @@ import numpy as np
 import tilegrad as tg
 import tilegrad.nn.functional as F
 from tilegrad._errors import InputError, extra
+from tilegrad._graph.node import Node
 from tilegrad._graph.ops import iota
-from tilegrad._tensor.tensor import Tensor
+from tilegrad._tensor.tensor import Tensor, record
 from tilegrad._training.storage.saved_run import Run
 from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._tables.encoding import Encoding
@@ -70,6 +71,10 @@ class _Rows:
         return logits_of(model, tg.cat(parts, 1))
 
 
+def _positions(tokens: Node) -> Node:
+    return iota(tokens.shape, 0)
+
+
 class _Text:
     """ONNX has no ragged batches, so this takes one text, of any length."""
 
@@ -86,7 +91,7 @@ class _Text:
         if not isinstance(model, TextCNN) or model.columns is not None:
             raise ValueError("of the models for text, only a textcnn without other columns can be")
         x, parts = model.embed(tokens).T[None], []
-        places = Tensor._result(iota(tokens.shape, 0), tokens._device)
+        places = record(_positions, tokens)
         for conv in model.convs:
             (width,) = conv.kernel_size
             counts = (places + width <= len(tokens)) | (places == 0)  # A short text has one window.

@@ -94,7 +94,7 @@ def fetch(source: str) -> Pretrained:
 
 def load(model: nn.Module, weights: Pretrained, classes: Sequence[str], *, partial: bool) -> str:
     """Load the weights, except a head that was for other classes. Returns a line for the user."""
-    own, given, head = dict(model._named_state()), dict(weights.state), head_of(model)
+    own, given, head = model.state_dict(), dict(weights.state), head_of(model)
     if isinstance(model, MobileNetV2):
         given = {key_from_timm(key): x for key, x in given.items()}
     fitting = {key: x for key, x in given.items() if key in own and x.shape == own[key].shape}

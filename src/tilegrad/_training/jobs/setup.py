@@ -120,7 +120,7 @@ def _reading(job: Job, design: Design | None, weights: Pretrained | None) -> Rea
 def _seed_embedding(model: nn.Module, train: Samples, vectors: Path) -> str:
     if not (isinstance(model, TextCNN) and isinstance(train, Rows)):
         raise InputError("--vectors are for textcnn; give that as the model, or leave them out")
-    words, matrix = train._encoding.vocabulary, model.embed.weight.numpy()
+    words, matrix = train._encoding.vocabulary, model.embed.weight._values()
     found = word_vectors.read(vectors, words)
     matrix[[1 + place for place in found]] = list(found.values())
     model.embed.load_state_dict({"weight": matrix})

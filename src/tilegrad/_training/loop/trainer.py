@@ -113,7 +113,7 @@ class Trainer(ABC):
 
     def weights(self) -> dict[str, Array]:
         """A copy of the model's state on the host. Raises if a trained weight is not finite."""
-        weights = {name: x.numpy().copy() for name, x in self._model.state_dict().items()}
+        weights = {name: np.array(x) for name, x in self._model.state_dict().items()}
         for name, parameter in self._model.named_parameters():
             if parameter.requires_grad and not np.isfinite(weights[name]).all():
                 raise self.diverged(f"{name} is not finite", self.steps)
@@ -130,10 +130,10 @@ class Trainer(ABC):
         return {
             "weights": self.weights(),
             "optimizer": {
-                number: {name: x.numpy() for name, x in held.items()}
+                number: {name: np.array(x) for name, x in held.items()}
                 for number, held in self._optimizer.state_dict()["state"].items()
             },
-            "random": self._random.storage.download(),
+            "random": self._random.download(),
             "totals": self._meter.totals(),
         }
 
@@ -145,6 +145,6 @@ class Trainer(ABC):
             self._optimizer.load_state_dict({**own, "state": state["optimizer"]})
         except (RuntimeError, ValueError) as error:
             raise InputError(f"the model has changed since the checkpoint: {error}") from error
-        self._random.load(state["random"])
+        self._random.upload(state["random"])
         self._totals, self.steps, self.position = state["totals"], steps, position
         self._seek(steps)

@@ -10,9 +10,8 @@ import tilegrad.nn.functional as F
 from tilegrad._backends.interface import Device
 from tilegrad._errors import InputError
 from tilegrad._graph.dtypes import DType
-from tilegrad._runtime import effects
-from tilegrad._runtime.cell import Cell
-from tilegrad._tensor.tensor import Tensor
+from tilegrad._tensor.modes import no_grad
+from tilegrad._tensor.tensor import Tensor, new_state
 from tilegrad._training.data_parallel import Sharding, all_gather
 from tilegrad._training.metrics.scores import Score
 from tilegrad.data._samples import Samples
@@ -38,8 +37,8 @@ class Meter:
     """With `sharding`, it adds up over all ranks, which must then read it together."""
 
     def __init__(self, device: Device, samples: Samples, sharding: Sharding | None = None) -> None:
-        self._sharding, self._loss = sharding, Cell(device, (), DType.float32)
-        self._correct, self._finite = (Cell(device, (), DType.int32) for _ in range(2))
+        self._sharding, self._loss = sharding, new_state(device, (), DType.float32)
+        self._correct, self._finite = (new_state(device, (), DType.int32) for _ in range(2))
         self._classified, self._unit = bool(samples.classes), samples._label_unit
         self._began = 0.0
 
@@ -47,33 +46,33 @@ class Meter:
         """Set the sums to zero, or to what `totals` returned."""
         if self._sharding and self._sharding.rank:
             loss = correct = 0
-        for cell, value in (self._loss, loss), (self._correct, correct), (self._finite, 0):
-            cell.load(np.array(value))
+        for total, value in (self._loss, loss), (self._correct, correct), (self._finite, 0):
+            total._load(np.array(value))
         self._began = time.perf_counter() - seconds
 
     def totals(self) -> dict[str, Any]:
-        loss, correct = (Tensor._holding(x).item() for x in (self._loss, self._correct))
+        loss, correct = (x.item() for x in (self._loss, self._correct))
         if self._sharding:
             loss, correct = self._sharding.total(loss, correct)
         return {"loss": loss, "correct": int(correct), "seconds": time.perf_counter() - self._began}
 
     def finite_passes(self) -> int:
         """The number of passes since the restart for which the summed loss was still finite."""
-        own = Tensor._holding(self._finite).item()
+        own = self._finite.item()
         return int(min(all_gather(own)) if self._sharding else own)
 
     def add(self, mean_loss: Tensor, logits: Tensor, labels: Tensor) -> None:
-        parts = {self._loss: mean_loss * labels.shape[0]}
-        if self._classified:
-            parts[self._correct] = (logits.argmax(1) == labels).sum()
-        if self._sharding:
-            parts = {cell: self._sharding.counted(part) for cell, part in parts.items()}
-        parts[self._finite] = (Tensor._holding(self._loss) + parts[self._loss]).abs() < math.inf
-        effects.write({cell: effects.read(cell) + part._read() for cell, part in parts.items()})
+        with no_grad():
+            parts = [(self._loss, mean_loss * labels.shape[0])]
+            if self._classified:
+                parts.append((self._correct, (logits.argmax(1) == labels).sum()))
+            for total, part in parts:
+                total.add_(self._sharding.counted(part) if self._sharding else part)
+            self._finite.add_(self._loss.abs() < math.inf)
 
     def read(self, samples: int) -> Score:
         """The means over `samples` samples. This waits for the device."""
-        loss, accuracy = (Tensor._holding(x).item() / samples for x in (self._loss, self._correct))
+        loss, accuracy = (x.item() / samples for x in (self._loss, self._correct))
         seconds = time.perf_counter() - self._began
         if sharding := self._sharding:
             loss, accuracy, seconds = sharding.total(loss, accuracy, seconds / sharding.size)

@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 from tilegrad._graph.dtypes import DType
 from tilegrad._tensor.tensor import Tensor
-from tilegrad.nn._activations import gelu, relu
-from tilegrad.nn._dropout import Dropout
-from tilegrad.nn._linear import Linear
+from tilegrad.nn._layers.activations import gelu, relu
+from tilegrad.nn._layers.dropout import Dropout
+from tilegrad.nn._layers.linear import Linear
+from tilegrad.nn._layers.normalisation import LayerNorm
 from tilegrad.nn._module import Module
-from tilegrad.nn._normalisation import LayerNorm
 from tilegrad.nn._transformers.masks import additive
 from tilegrad.nn._transformers.multihead import MultiheadAttention
 

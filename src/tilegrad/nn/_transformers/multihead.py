@@ -7,13 +7,13 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._tensor.functions import cat
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn import init
-from tilegrad.nn._attention import scaled_dot_product_attention
-from tilegrad.nn._dropout import check_probability, dropout
-from tilegrad.nn._linear import Linear, linear
+from tilegrad.nn._layers.attention import scaled_dot_product_attention
+from tilegrad.nn._layers.dropout import check_probability, dropout
+from tilegrad.nn._layers.linear import Linear, linear
 from tilegrad.nn._module import Layer
-from tilegrad.nn._padding import pad
 from tilegrad.nn._parameter import Parameter
 from tilegrad.nn._transformers import masks
+from tilegrad.nn._windows.padding import pad
 
 
 def _check_heads(embed_dim: int, num_heads: int) -> None:

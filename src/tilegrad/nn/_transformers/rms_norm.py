@@ -7,7 +7,7 @@ from tilegrad._tensor.ragged import Batch, Ragged
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn import init
 from tilegrad.nn._module import Layer
-from tilegrad.nn._parameter import Parameter
+from tilegrad.nn._parameter import Parameter, for_weight
 
 _MACHINE_EPSILON = {4: 2.0**-23, 8: 2.0**-52}
 """By the bytes in a float."""
@@ -63,10 +63,11 @@ class RMSNorm(Layer):
         self.register_parameter("weight", None)
         if elementwise_affine:
             self.weight = Parameter._filled(1, self.normalized_shape, device, dtype)
+        self.reset_parameters()
 
     def reset_parameters(self) -> None:
         if self.elementwise_affine:
             init.ones_(self.weight)
 
     def forward(self, x: Batch) -> Batch:
-        return rms_norm(x, self.normalized_shape, self.weight, self.eps)
+        return rms_norm(for_weight(x, self.weight), self.normalized_shape, self.weight, self.eps)

@@ -12,10 +12,10 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._tensor.factories import full
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn import init
-from tilegrad.nn._activations import relu
 from tilegrad.nn._containers import ModuleList
+from tilegrad.nn._layers.activations import relu
+from tilegrad.nn._layers.normalisation import LayerNorm
 from tilegrad.nn._module import Module
-from tilegrad.nn._normalisation import LayerNorm
 from tilegrad.nn._transformers.blocks import (
     Activation,
     TransformerDecoderLayer,

@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal
 
-import tilegrad.nn.functional as F
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, Operand, cast, where, widen
 from tilegrad._graph.ops import apply, clamped, smooth_relu
-from tilegrad._tensor.arithmetic import inverted, power, rounded, signs
-from tilegrad._tensor.core import read
+from tilegrad._tensor.arguments import floats
+from tilegrad._tensor.operations.arithmetic import inverted, power, rounded, signs
 from tilegrad.onnx._scope import Scope
 from tilegrad.onnx._types import type_of
 
@@ -68,7 +68,7 @@ def is_inf(x: Node, *, detect_negative: int = 1, detect_positive: int = 1) -> No
 
 
 def elu(scope: Scope, x: Node, *, alpha: float = 1) -> Node:
-    return read(F.elu(scope.tensor(x), alpha))
+    return ops.activation("elu", floats(x, "Elu"), alpha)
 
 
 def celu(x: Node, *, alpha: float = 1) -> Node:
@@ -82,7 +82,7 @@ def selu(
 
 
 def gelu(scope: Scope, x: Node, *, approximate: Literal["none", "tanh"] = "none") -> Node:
-    return read(F.gelu(scope.tensor(x), approximate))
+    return ops.activation("gelu" if approximate == "none" else "gelu_tanh", floats(x, "Gelu"))
 
 
 def hard_sigmoid(x: Node, *, alpha: float = 0.2, beta: float = 0.5) -> Node:
@@ -115,7 +115,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Greater": lambda a, b: a > b,
     "GreaterOrEqual": lambda a, b: a >= b,
     "HardSigmoid": hard_sigmoid,
-    "HardSwish": lambda scope, x: read(F.hardswish(scope.tensor(x))),
+    "HardSwish": lambda x: ops.activation("hardswish", floats(x, "HardSwish")),
     "Identity": lambda x: x,
     "IsInf": is_inf,
     "IsNaN": lambda x: apply("ne", x, x),
@@ -125,7 +125,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Max": _variadic("maximum"),
     "Mean": lambda *parts: _variadic("add")(*parts) / len(parts),
     "Min": _variadic("minimum"),
-    "Mish": lambda scope, x: read(F.mish(scope.tensor(x))),
+    "Mish": lambda x: ops.activation("mish", floats(x, "Mish")),
     "Mod": mod,
     "Not": inverted,
     "PRelu": lambda x, slope: where(x > 0, x, x * slope),

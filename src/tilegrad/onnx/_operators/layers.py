@@ -18,12 +18,10 @@ from tilegrad._graph.node import (
 )
 from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
-from tilegrad._runtime.cell import Cell
-from tilegrad._tensor.core import axis_of
-from tilegrad._tensor.reductions import vector_norm
-from tilegrad._tensor.tensor import Tensor
-from tilegrad.nn._normalisation import channel_values
-from tilegrad.onnx._scope import Scope
+from tilegrad._tensor.arguments import axis_of
+from tilegrad._tensor.operations.reductions import vector_norm
+from tilegrad.nn._layers.normalisation import channel_values
+from tilegrad.onnx._scope import Scope, Statistic
 
 
 def gemm(
@@ -46,8 +44,8 @@ def batch_normalization(
     x: Node,
     scale: Node,
     bias: Node,
-    running_mean: Tensor,
-    running_variance: Tensor,
+    running_mean: Statistic,
+    running_variance: Statistic,
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
@@ -63,8 +61,8 @@ def batch_normalization(
         raise ValueError("spatial=0 is not supported; export with a newer opset")
     training_mode = training_mode or scope.output_count > 3
     running = running_mean, running_variance
-    statistics = [each._read() for each in running]
-    vectors = scope.tensor(scale), scope.tensor(bias), *running
+    statistics = list[Node](running)
+    vectors = scale, bias, *running
     scale, bias, mean, variance = (channel_values(each, 0, x) for each in vectors)
     if not (training_mode if scope.training is None else scope.training):
         y = ops.batch_norm_inference(x, scale, bias, mean, variance, epsilon)
@@ -77,10 +75,8 @@ def batch_normalization(
     y, *latest = ops.norm(x, [0, *range(2, x.rank)], scale, bias, epsilon)
     pairs = zip(statistics, latest, strict=True)
     statistics = [old * momentum + reshape(new, old.shape) * (1 - momentum) for old, new in pairs]
-    y = scope.tensor(y)._read()
     if scope.training:
-        held = zip((each._value for each in running), statistics, strict=True)
-        effects.write({cell: new for cell, new in held if isinstance(cell, Cell)})
+        scope.updates.update(zip(running, statistics, strict=True))
     return [y, *statistics, *(reshape(each, [each.size]) for each in latest)]
 
 
@@ -111,7 +107,7 @@ def group_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Node:
-    scale, bias = (channel_values(scope.tensor(each), 0, x) for each in (scale, bias))
+    scale, bias = (channel_values(each, 0, x) for each in (scale, bias))
     if num_groups < 1 or x.shape[1] % num_groups:
         raise ValueError(f"num_groups={num_groups} must divide the {x.shape[1]} channels")
     return ops.norm(x, range(2, x.rank), scale, bias, epsilon, group=x.shape[1] // num_groups)[0]
@@ -145,7 +141,7 @@ def dropout(
     """Masks come from `tg.manual_seed`: ONNX leaves open what its `seed` would draw."""
     if not (training_mode if scope.training is None else scope.training) or ratio == 0:
         return [x, constant(True, x.shape, DType.bool)]
-    kept = effects.draw(x.shape, scope.device) >= ratio
+    kept = effects.draw(x.shape) >= ratio
     return [cast(where(kept, widen(x) * (1 / (1 - ratio)), 0), x.dtype), kept]
 
 

@@ -8,9 +8,9 @@ from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, cast, constant, custom_vjp, detach, reshape, where, widen
 from tilegrad._graph.ops import apply
-from tilegrad._tensor.core import axes_of, axis_of
-from tilegrad._tensor.rearranging import flipped
-from tilegrad._tensor.reductions import log_sum_exp, product, reversed_order, vector_norm
+from tilegrad._tensor.arguments import axes_of, axis_of
+from tilegrad._tensor.operations.rearranging import flipped
+from tilegrad._tensor.operations.reductions import log_sum_exp, product, reversed_order, vector_norm
 from tilegrad.onnx._operators.shaping import flatten
 from tilegrad.onnx._scope import Scope
 

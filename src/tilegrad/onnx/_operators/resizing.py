@@ -10,9 +10,9 @@ from tilegrad._graph import ops
 from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node, cast, expand, reshape, where
 from tilegrad._graph.ops import clamped
-from tilegrad._tensor.arithmetic import rounded
-from tilegrad._tensor.core import axis_of
-from tilegrad._tensor.indexing import selected
+from tilegrad._tensor.arguments import axis_of
+from tilegrad._tensor.operations.arithmetic import rounded
+from tilegrad._tensor.operations.indexing import selected
 from tilegrad.onnx._scope import Scope
 
 LONGEST = 2**20

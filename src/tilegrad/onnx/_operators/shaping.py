@@ -10,12 +10,11 @@ import numpy as np
 from tilegrad._graph import dtypes, ops
 from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node, broadcast_shapes, constant, expand, reshape, where
-from tilegrad._tensor.core import axes_of, axis_of
-from tilegrad._tensor.indexing import gathered, selected
-from tilegrad._tensor.rearranging import repeated
-from tilegrad._tensor.reshaping import completed
-from tilegrad._tensor.subscripts import checked_indices
-from tilegrad.nn._padding import padded
+from tilegrad._tensor.arguments import axes_of, axis_of
+from tilegrad._tensor.operations.indexing import checked_indices, gathered, selected
+from tilegrad._tensor.operations.rearranging import repeated
+from tilegrad._tensor.views import completed
+from tilegrad.nn._windows.padding import padded
 from tilegrad.onnx._scope import Scope
 
 Ints = Sequence[int]
@@ -113,7 +112,7 @@ def slice_of(x: Node, starts: Ints, ends: Ints, axes: Ints = (), steps: Ints = (
 
 def _checked(scope: Scope, indices: Node, size: int) -> Node:
     if indices not in scope.known:
-        return checked_indices(indices, size, scope.device, negative=True)
+        return checked_indices(indices, size, negative=True)
     places = scope.known[indices]
     if ((places < -size) | (places >= size)).any():
         raise IndexError(f"an index is out of range for an axis of size {size}")

@@ -9,7 +9,7 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, cast, constant, detach, reshape
 from tilegrad._graph.ops import Pair, apply
 from tilegrad._runtime import effects
-from tilegrad.nn._convolution import biased
+from tilegrad.nn._windows.convolution import biased
 from tilegrad.onnx._scope import Scope
 
 Ints = Sequence[int]
@@ -92,7 +92,7 @@ def conv(
     _check_filters(x, w, group, kernel_shape, w.shape[1] * group)
     window, _ = _slide(x.shape[2:], w.shape[2:], strides, pads, dilations, auto_pad)
     y = ops.conv(_images(x), _images(w), window, group, effects.precision())
-    return _restored(biased(y, scope.tensor(bias) if bias else None), x)
+    return _restored(biased(y, bias), x)
 
 
 def conv_transpose(
@@ -125,7 +125,7 @@ def conv_transpose(
         raise ValueError(f"its strides, dilations and output {list(image)} must be positive")
     window = ops.Window(size, stride, before, dilation, places)
     y = ops.conv_transpose(_images(x), _images(w), window, image, group, effects.precision())
-    return _restored(biased(y, scope.tensor(bias) if bias else None), x)
+    return _restored(biased(y, bias), x)
 
 
 def _winners(x: Node, window: ops.Window, storage_order: int) -> Node:

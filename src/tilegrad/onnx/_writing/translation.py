@@ -35,7 +35,7 @@ class Translation:
         if isinstance(cell := node.data, Cell):
             name, learned = self._state.get(cell, ("", False))
             if not (name and (learned or node in self._statistics)):
-                return _on_host(cell.storage)
+                return _on_host(cell.current())
             self._weights[name] = cell
             return name
         if isinstance(node.data, Storage):
@@ -73,4 +73,4 @@ class Translation:
     def initializers(self) -> list[onnx.TensorProto]:
         """Parameters and running statistics. Other buffers have become constants."""
         weights = self._weights.items()
-        return [numpy_helper.from_array(_on_host(cell.storage), name) for name, cell in weights]
+        return [numpy_helper.from_array(_on_host(cell.current()), name) for name, cell in weights]

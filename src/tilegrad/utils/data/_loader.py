@@ -9,6 +9,7 @@ from typing import Any, Generic
 
 import numpy as np
 
+from tilegrad._runtime import tape
 from tilegrad._tensor.factories import tensor
 from tilegrad._tensor.functions import stack
 from tilegrad._tensor.seeds import Generator, HostRandom
@@ -22,7 +23,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
     if isinstance(first, Tensor) and (first.device != "cpu" or first.requires_grad):
         return stack(batch)
     if isinstance(first, Tensor | np.ndarray | np.number | np.bool_ | int | float):
-        arrays = [np.asarray(each) for each in batch]
+        arrays = [x._values() if isinstance(x, Tensor) else np.asarray(x) for x in batch]
         if other := [each.shape for each in arrays if each.shape != arrays[0].shape]:
             raise ValueError(
                 f"samples of shapes {list(arrays[0].shape)} and {list(other[0])} cannot share a "
@@ -104,14 +105,22 @@ class DataLoader(Generic[Sample]):
             return list(dataset[np.array(numbers)])  # One kernel for each tensor.
         return self.collate_fn([dataset[each] for each in numbers])
 
+    def _finished_batch(self, numbers: list[int]) -> Any:
+        """For a worker, which runs what it has recorded and reports its own bad indices."""
+        batch = self._batch(numbers)
+        tape.flush()
+        tape.raise_failed_checks()
+        return batch
+
     def __iter__(self) -> Iterator[Any]:
+        tape.needs_python("a loader is read")
         if not self.num_workers:
             yield from map(self._batch, self._numbers())
             return
         with ThreadPoolExecutor(self.num_workers) as workers:
             ahead: deque[Future[Any]] = deque()
             for numbers in self._numbers():
-                ahead.append(workers.submit(self._batch, numbers))
+                ahead.append(workers.submit(self._finished_batch, numbers))
                 if len(ahead) > self.num_workers * self.prefetch_factor:
                     yield ahead.popleft().result()
             while ahead:

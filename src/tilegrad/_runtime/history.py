@@ -1,0 +1,119 @@
+"""Where tracked values came from, once their tape has run.
+
+A flush keeps no activations. What is still to be differentiated becomes a segment: the tape's
+entries, with snapshots of the inputs that they need. Its backward pass computes them again.
+"""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tilegrad._backends.interface import Device
+from tilegrad._graph import gradients, ops
+from tilegrad._graph.node import Node, Operand, constant, detach
+from tilegrad._runtime import effects, entries
+from tilegrad._runtime.calls import DEFAULTS
+from tilegrad._runtime.cell import Pending
+from tilegrad._runtime.entries import Entry
+from tilegrad._runtime.operations import Number
+from tilegrad._runtime.storage import Snapshot
+
+_serials = itertools.count()
+
+
+class History:
+    """A tracked value's `slot` of `tape`, and later of `segment`. With neither, it is freed."""
+
+    __slots__ = ("__weakref__", "segment", "slot", "tape")
+
+    def __init__(self, tape: Pending | None, slot: int) -> None:
+        self.tape, self.slot = tape, slot
+        self.segment: Segment | Transfer | None = None
+
+    @property
+    def is_freed(self) -> bool:
+        return self.tape is None and self.segment is None
+
+
+class Transfer:
+    """A move from `device`, where the gradient goes back to `source`, a history or a leaf."""
+
+    def __init__(self, device: Device, source: Any) -> None:
+        self.device, self.source, self.serial = device, source, next(_serials)
+
+
+class Structure:
+    """A tape's entries, as a setting that is quick to hash."""
+
+    def __init__(self, entries: tuple[Entry, ...]) -> None:
+        self.entries = entries
+
+
+structure_of = functools.lru_cache(maxsize=512)(Structure)
+
+
+class Segment:
+    """`given` holds the inputs and numbers by slot, and `sources` the histories and leaves.
+
+    A gradient only flows to segments with lower serials.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        structure: Structure,
+        given: Mapping[int, Snapshot | Number],
+        sources: Mapping[int, Any],
+        random: Snapshot | None,
+        histories: Collection[History],
+    ) -> None:
+        self.device, self.structure, self.serial = device, structure, next(_serials)
+        self.given, self.sources, self.random = given, sources, random
+        self.options = DEFAULTS
+        self._histories = list(map(weakref.ref, histories))
+        self._keep_for(histories)
+
+    def _keep_for(self, histories: Collection[History]) -> None:
+        needed = entries.ancestors(self.structure.entries, (each.slot for each in histories))
+        self.given = {slot: x for slot, x in self.given.items() if slot in needed}
+        self.sources = {slot: x for slot, x in self.sources.items() if slot in needed}
+
+    def free(self, path: Collection[int]) -> None:
+        """After a backward pass along `path`, let go of all that no other pass can use."""
+        own = self.structure.entries
+        alive = [x for each in self._histories if (x := each()) and x.segment is self]
+        usable = entries.differentiable(own, (x.slot for x in alive), entries.saving(own, path))
+        for history in alive:
+            if history.slot not in usable:
+                history.segment = None
+        self._keep_for([each for each in alive if each.slot in usable])
+
+
+class Pass(NamedTuple):
+    """A backward pass through a segment, from the slots `outputs` to the slots `sources`."""
+
+    structure: Structure
+    given: tuple[int, ...]
+    outputs: tuple[int, ...]
+    sources: tuple[int, ...]
+
+
+def gradients_of(seeds: Sequence[tuple[Node, Node]], sources: Sequence[Node]) -> list[Node]:
+    """From pairs of an output and its gradient, the gradient of each source."""
+    found = gradients.vjp(seeds, lambda node: isinstance(node.op, ops.RequiresGrad))
+    return [detach(found[x]) if x in found else constant(0, x.shape, x.dtype) for x in sources]
+
+
+def through_segment(backward: Pass, random: Node | None, *operands: Any) -> list[Node]:
+    """The operands are the values that are `given`, followed by the outputs' gradients."""
+    own, count = backward.structure.entries, len(backward.given)
+    given: dict[int, Operand] = dict(zip(backward.given, operands, strict=False))
+    wanted = entries.ancestors(own, backward.outputs)
+    with effects.collecting(effects.Effects(messages=effects.current().messages)) as again:
+        again.random = random or again.random
+        values = entries.evaluate(own, given, wanted)
+    effects.current().weight = len(wanted)
+    seeds = [(values[slot], g) for slot, g in zip(backward.outputs, operands[count:], strict=True)]
+    return gradients_of(seeds, [values[slot] for slot in backward.sources])

@@ -1,0 +1,289 @@
+"""A tape as a program, and the cache that finds it again by the tape's structure."""
+
+import array
+import weakref
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilegrad._backends.interface import Allocation, Device, OutOfMemory
+from tilegrad._compiler.frozen import Write, freeze
+from tilegrad._compiler.passes.low_precision_weights import with_low_precision_weights
+from tilegrad._graph import dtypes, ops
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import Node, Operand, cast, constant, detach, reshape
+from tilegrad._runtime import effects
+from tilegrad._runtime.calls import Options
+from tilegrad._runtime.context import Context, Scratch
+from tilegrad._runtime.entries import Entry, evaluate
+from tilegrad._runtime.executable import compute, shared_executable
+from tilegrad._runtime.operations import NumberType
+from tilegrad._runtime.storage import Layout, Storage, leaf, stamps
+
+MOST_PROGRAMS = 512
+MOST_REVISIONS = 3
+"""After so many changes in which of its numbers vary, a program takes them all as inputs."""
+LARGEST_UNSTEADY = 16
+"""Tiny state, such as an optimizer's settings, changes often and costs nothing to read."""
+
+
+class Key(NamedTuple):
+    """`outputs` are slots. `writes` are pairs of an input's slot and that of its new value."""
+
+    device: Device
+    entries: tuple[Entry, ...]
+    outputs: tuple[int, ...]
+    writes: tuple[tuple[int, int], ...]
+    options: Options
+
+
+def _bits(numbers: Sequence[float]) -> bytes:
+    """Unlike the numbers themselves, these tell 0.0 from -0.0, and find NaN equal to NaN."""
+    return array.array("d", numbers).tobytes()
+
+
+def _conditions(device: Device) -> tuple[Any, ...]:
+    """All of a device that a compiled program depends on."""
+    return device.target.tuned, device.target.machine, device.capacity
+
+
+class _Vector:
+    """The varying numbers of one type, as an input."""
+
+    def __init__(self, device: Device, dtype: DType, positions: list[int]) -> None:
+        self.positions, self._dtype = positions, dtypes.to_numpy(dtype)
+        self.storage = Storage.zeros(device, (len(positions),), dtype, (0,))
+        self._held = b""
+
+    def load(self, numbers: Sequence[float]) -> None:
+        own = [numbers[position] for position in self.positions]
+        if (bits := _bits(own)) != self._held:
+            with np.errstate(over="ignore"):
+                self.storage.upload(np.array(own, self._dtype))
+            self._held = bits
+
+
+class _Workspace:
+    """What a program keeps for one model, and the `stamps` of the weights that it was made from."""
+
+    def __init__(self, scratch: Scratch, kept: list[Allocation]) -> None:
+        self.scratch, self.kept, self.serial = scratch, kept, next(stamps)
+        self.rounded: list[Storage] = []
+        self.stamps: list[int] | None = None
+
+
+class Program:
+    """The numbers at the positions `varying` are inputs, and the others are constants."""
+
+    def __init__(
+        self, key: Key, numbers: Sequence[float], varying: frozenset[int], revision: int
+    ) -> None:
+        self.device, self.context = key.device, Context.of(key.device)
+        self.varying, self.revision, self._numbers = varying, revision, tuple(numbers)
+        self._fixed = [n for n in range(len(numbers)) if n not in varying]
+        self._fixed_bits = _bits([numbers[n] for n in self._fixed])
+        self._workspaces: weakref.WeakKeyDictionary[Storage, _Workspace]
+        self._workspaces = weakref.WeakKeyDictionary()
+
+        layouts = {n: x[0] for n, x in enumerate(key.entries) if isinstance(x[0], Layout)}
+        inputs = {
+            n: leaf(effects.Placeholder(x.shape, x.dtype, x.order)) for n, x in layouts.items()
+        }
+        flag = leaf(effects.Placeholder((), DType.int32, ()))
+        with effects.collecting(effects.Effects()) as seen:
+            values = evaluate(key.entries, {**inputs, **self._number_operands(key, numbers)})
+        self.checks, self._draws = bool(seen.checks), seen.draws
+        writes = _writes([(inputs[n], detach(values[slot])) for n, slot in key.writes], flag, seen)
+        outputs = [detach(values[slot]) for slot in key.outputs]
+        graph, used = freeze(outputs, writes, lambda data: data.order)
+
+        # An input is found by its position among the tape's inputs, the error flag and our own.
+        positions = {node.data: n for n, node in enumerate([*inputs.values(), flag])}
+        own = {x: self._own_storage(x) for x in used if x not in positions}
+        positions |= {data: n for n, data in enumerate(own, len(positions))}
+        self._own, self._positions = list(own.values()), [positions[data] for data in used]
+        self.written = [positions[inputs[slot].data] for slot, _ in key.writes]
+        listed = list(layouts.values())
+        given = {slot: n for slot, n in enumerate(self._positions) if n < len(listed)}
+        self._foreign = [slot for slot, n in given.items() if listed[n].device is not self.device]
+        state = {slot: n for slot, n in given.items() if listed[n].is_state}
+        written = set(self.written)
+        unwritten = [slot for slot, n in state.items() if n not in written]
+        steady = {slot for slot in unwritten if leaf(used[slot]).size > LARGEST_UNSTEADY}
+        graph, originals = with_low_precision_weights(
+            graph._replace(winograd=key.options.winograd, frozen_weights=frozenset(steady))
+        )
+        self._rounded = [self._positions[slot] for slot in originals]
+        self._anchor = next(iter(state.values()), None)
+        self.state_bytes = sum(leaf(used[slot]).nbytes for slot in state)
+        self.limit = (key.options & Options(memory_limit=self.device.capacity)).memory_limit
+        self.conditions = tuned, *others = _conditions(self.device)
+        graph = graph._replace(memory_limit=self.limit)
+        self.executable = shared_executable(graph, self.device, (*tuned.items(), *others))
+        prepares = bool(self.executable.program.constant_folding)
+        self._watched = self._rounded + [state[slot] for slot in steady if prepares]
+
+    def _number_operands(self, key: Key, numbers: Sequence[float]) -> dict[int, Operand]:
+        types = {n: x[0] for n, x in enumerate(key.entries) if isinstance(x[0], NumberType)}
+        slots = list(types)
+        operands: dict[int, Operand] = dict(zip(slots, numbers, strict=True))
+        self._vectors = []
+        for dtype in dict.fromkeys(each.dtype for each in types.values()):
+            if positions := [n for n in sorted(self.varying) if types[slots[n]].dtype is dtype]:
+                self._vectors.append(vector := _Vector(self.device, dtype, positions))
+                node = leaf(vector.storage)
+                for index, n in enumerate(positions):
+                    operands[slots[n]] = reshape(ops.narrow(node, 0, index, 1), ())
+        return operands
+
+    def _own_storage(self, data: Any) -> Storage:
+        if isinstance(data, Storage):
+            return data
+        if isinstance(data, effects.Table):
+            return Storage.of(data.array, self.device)
+        return self.context.random
+
+    def takes(self, numbers: Sequence[float]) -> bool:
+        fixed = [numbers[n] for n in self._fixed] if self.varying else numbers
+        return _bits(fixed) == self._fixed_bits
+
+    def changed(self, numbers: Sequence[float]) -> frozenset[int]:
+        """The positions that must vary for a program to take these numbers and its own."""
+        if self.revision >= MOST_REVISIONS:
+            return frozenset(range(len(numbers)))
+        own = self._numbers
+        return self.varying | {n for n in self._fixed if _bits([numbers[n]]) != _bits([own[n]])}
+
+    def check_memory(self, batch: int) -> None:
+        """Raise if it cannot keep to its limit. `batch` is the size to give advice about, or 0."""
+        least, limit, state = self.executable.program.peak_bytes, self.limit, self.state_bytes
+        if limit is None or least <= limit:
+            return
+        fitting = int(0.9 * batch * (limit - state) / (least - state)) if least > state else 0
+        advice = f"a batch of about {fitting}" if fitting > 0 else "a smaller model"
+        if not batch and state < limit:
+            advice = "a smaller batch"
+        if limit == self.device.capacity:
+            cause, advice = f"{self.device.name} has", f"use {advice}"
+        else:
+            cause, advice = "its memory limit is", f"raise the limit to {least}, or use {advice}"
+        refusal = OutOfMemory(
+            f"this step needs {_size(least)} even if it recomputes all that it can, "
+            f"and {cause} {_size(limit)}; {advice}"
+        )
+        refusal.least = least
+        raise refusal
+
+    def _workspace(self, inputs: Sequence[Storage]) -> _Workspace:
+        """It goes when the model does, though the program stays in the cache."""
+        anchor = None if self._anchor is None else inputs[self._anchor]
+        workspace = None if anchor is None else self._workspaces.get(anchor)
+        if workspace is None:
+            kept = [self.device.allocate(size) for size in self.executable.program.kept]
+            workspace = _Workspace(self.context.scratch(), kept)
+            if anchor is not None:
+                self._workspaces[anchor] = workspace
+        return workspace
+
+    def _bind(self, inputs: Sequence[Storage], numbers: Sequence[float], flag: Storage) -> Any:
+        """Returns the workspace, and what else must be held until the launches have been made."""
+        executable, workspace = self.executable, self._workspace(inputs)
+        for vector in self._vectors:
+            vector.load(numbers)
+        available = [*inputs, flag, *self._own]
+        bound = [available[position] for position in self._positions]
+        for slot in self._foreign:
+            if bound[slot].device is not self.device:
+                bound[slot] = bound[slot].moved(self.device)
+        stale = self._watched and workspace.stamps != [inputs[n].stamp for n in self._watched]
+        if stale and self._rounded:
+            workspace.rounded = []
+            nodes = [cast(leaf(inputs[n]), DType.bfloat16) for n in self._rounded]
+            workspace.rounded = compute(nodes, self.device)
+        executable.bind_inputs(bound + workspace.rounded)
+        scratch = workspace.scratch
+        if executable.workspace != (workspace.serial, scratch.serial):
+            allocations = workspace.kept + scratch.fit(executable.program.arenas)
+            executable.bind_workspace(allocations, (workspace.serial, scratch.serial))
+        if stale:
+            executable.prepare()
+        return workspace, bound
+
+    def run(
+        self, inputs: Sequence[Storage], numbers: Sequence[float], flag: Storage
+    ) -> list[Storage]:
+        """Update the `written` inputs in place, unless `flag` is set, and return the outputs."""
+        executable = self.executable
+        with self.device.lock:
+            replay = executable.replay
+            workspace, _held = self._bind(inputs, numbers, flag)
+            results = executable.new_results()
+            stamp = next(stamps)
+            for position in self.written:
+                storage = inputs[position]
+                if storage.shared_with is not None and storage.shared_with() is not None:
+                    storage.prepare_to_write()
+                storage.stamp = stamp
+            if self._draws:
+                self.context.random.prepare_to_write()
+            replay.run()
+            if self._watched:
+                workspace.stamps = [inputs[n].stamp for n in self._watched]
+            outputs = executable.program.outputs
+            if len(outputs) == len(results):
+                return results
+            return _each_its_own(results, outputs)
+
+    def profile(self, inputs: Sequence[Storage], numbers: Sequence[float]) -> list[float]:
+        """Each launch's median seconds. It runs on copies, so that no state changes."""
+        written, random = set(self.written), self.context.random.download()
+        copies = [x.copy() if n in written else x for n, x in enumerate(inputs)]
+        with self.device.lock:
+            replay, flag = self.executable.replay, Storage.zeros(self.device, (), DType.int32, ())
+            held = self._bind(copies, numbers, flag), self.executable.new_results()
+            runs = [replay.profile() for _ in range(6)]
+            held[0][0].stamps = None
+        self.context.random.upload(random)
+        return [float(each) for each in np.median(runs[1:], axis=0)]
+
+
+def _writes(pairs: Sequence[tuple[Node, Node]], flag: Node, seen: effects.Effects) -> list[Write]:
+    error = flag
+    for code in seen.checks:
+        error = ops.apply("maximum", error, code)
+    writes = [Write(target, value, error) for target, value in pairs]
+    if seen.checks:
+        writes.append(Write(flag, error, None))
+    if seen.draws:
+        advance = ops.iota((2,), 0) * constant(seen.draws, (), DType.int32)
+        writes.append(Write(seen.random, seen.random + advance, None))
+    return writes
+
+
+def _each_its_own(results: Sequence[Storage], outputs: Sequence[int]) -> list[Storage]:
+    """Equal outputs share a result, but their tensors may be changed separately."""
+    first = {number: position for position, number in reversed(list(enumerate(outputs)))}
+    return [results[x] if first[x] == n else results[x].copy() for n, x in enumerate(outputs)]
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes:,} bytes" if nbytes < 2**20 else f"{nbytes / 2**20:,.1f} MiB"
+
+
+_programs: OrderedDict[Key, Program] = OrderedDict()
+
+
+def program_for(key: Key, numbers: Sequence[float]) -> Program:
+    """Numbers begin as constants. Those that are seen to change become inputs."""
+    program = _programs.get(key)
+    if program is None or program.conditions != _conditions(key.device):
+        program = _programs[key] = Program(key, numbers, frozenset(), 0)
+        if len(_programs) > MOST_PROGRAMS:
+            _programs.popitem(last=False)
+    elif numbers and not program.takes(numbers):
+        varying, revision = program.changed(numbers), program.revision + 1
+        program = _programs[key] = Program(key, numbers, varying, revision)
+    _programs.move_to_end(key)
+    return program

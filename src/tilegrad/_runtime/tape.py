@@ -1,0 +1,300 @@
+"""The tape on which a thread records operations for a device, until a value is needed."""
+
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from tilegrad._backends.interface import Device
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.precision import FLOAT32, Precision
+from tilegrad._runtime import effects, entries
+from tilegrad._runtime.calls import DEFAULTS, Call, Options
+from tilegrad._runtime.cell import Cell
+from tilegrad._runtime.context import Context
+from tilegrad._runtime.entries import FURTHER, Entry
+from tilegrad._runtime.history import History, Segment, structure_of
+from tilegrad._runtime.operations import Number, NumberType, Operation
+from tilegrad._runtime.programs import Key, Program, program_for
+from tilegrad._runtime.storage import Snapshot, Storage
+
+ONE_AT_A_TIME = os.environ.get("TILEGRAD_EAGER", "0") != "0"
+"""For debugging: every operation runs by itself, and no compiled function skips its Python."""
+
+MOST_OPERATIONS, MOST_IN_A_CALL = 2048, 32768
+MOST_REPEATS, MOST_TRACKED_REPEATS = 32, 128
+"""A loop is cut where one operation has come so often, so that its pieces share a program."""
+MOST_MODEL_CALLS, MOST_TRACKED = 8, 512
+"""Forward passes that await a backward pass are cut between models, once they exceed both."""
+MOST_INPUT_BYTES = 1 << 29
+"""A tape holds on to its inputs, which may be all that is left of many batches."""
+
+lock = threading.RLock()
+"""Held while anything is recorded or run, since one thread may need what another recorded."""
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
+
+
+class Job(NamedTuple):
+    """A program with its arguments. `slots` are those of the inputs on the tape."""
+
+    program: Program
+    inputs: list[Storage]
+    slots: list[int]
+    numbers: list[float]
+    written: list[Cell]
+    outputs: list[Cell]
+
+
+class Tape:
+    """`sources` are the leaves and earlier histories that gradients flow to, by slot.
+
+    It is `tracking` while there is a forward pass on it that awaits its backward pass, and
+    `differentiated` once there is such a backward pass. It is `due` if enough has piled up.
+    `error` is zero, or the code of a check that failed, and then stops all writes.
+    """
+
+    _all: ClassVar[weakref.WeakSet["Tape"]] = weakref.WeakSet()
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.context = device, Context.of(device)
+        self.error, self.unchecked = Storage.zeros(device, (), DType.int32, ()), False
+        self.flushes = 0
+        self.clear()
+        Tape._all.add(self)
+
+    def clear(self) -> None:
+        self.entries: list[Entry] = []
+        self.inputs: dict[Snapshot, int] = {}
+        self.numbers: list[float] = []
+        self.cells: list[weakref.ref[Cell]] = []
+        self.histories: list[weakref.ref[History]] = []
+        self.sources: dict[int, Any] = {}
+        self.freed: set[int] = set()
+        self.shared: dict[Hashable, int] = {}
+        self._counts: dict[Operation, int] = {}
+        self._weight = self._input_bytes = self.model_calls = 0
+        self.tracking = self.differentiated = self.due = self._has_effects = False
+        self.options = DEFAULTS
+
+    def input(self, storage: Storage) -> int:
+        """The slot for the storage's present values."""
+        snapshot = storage.snapshot()
+        slot = self.inputs.get(snapshot)
+        if slot is None:
+            slot = self.inputs[snapshot] = len(self.entries)
+            self.entries.append((storage.layout,))
+            if not storage.layout.is_state:
+                self._input_bytes += storage.nbytes
+        return slot
+
+    def number(self, value: float, type: NumberType) -> int:
+        self.numbers.append(value)
+        self.entries.append((type,))
+        return len(self.entries) - 1
+
+    def add(self, operation: Operation, operands: Sequence[int]) -> int:
+        """Returns the slot of the first result."""
+        slot = len(self.entries)
+        self.entries.append((operation, *operands))
+        if not operation.is_single:
+            self.entries += [(FURTHER, slot)] * (len(operation.results) - 1)
+        if operation.checks or operation.draws:
+            self._has_effects = True
+        return slot
+
+    def count(self, operation: Operation, *, in_call: bool) -> None:
+        """Note one of the user's operations, and whether enough has now piled up."""
+        self._weight += operation.weight
+        if in_call:
+            self.due = self._weight >= MOST_IN_A_CALL or ONE_AT_A_TIME
+            return
+        repeats = self._counts[operation] = self._counts.get(operation, 0) + 1
+        if repeats >= MOST_REPEATS and not self.differentiated:
+            too_much = self._input_bytes > MOST_INPUT_BYTES
+            self.due = repeats >= MOST_TRACKED_REPEATS or too_much or not self.tracking
+        if self._weight >= MOST_OPERATIONS or ONE_AT_A_TIME:
+            self.due = True
+
+    def write(self, cell: Cell, slot: int) -> None:
+        """Make `slot` the cell's value."""
+        if cell.tape is not self:
+            if cell.tape is not None:
+                cell.tape.flush()
+            cell.tape = self
+            self.cells.append(weakref.ref(cell))
+        cell.slot = slot
+
+    def pending_cells(self) -> list[Cell]:
+        """Those that are still referred to."""
+        cells = [cell for each in self.cells if (cell := each()) and cell.tape is self]
+        return list(dict.fromkeys(cells))
+
+    def _options(self) -> Options:
+        return self.options if thread.call is None else self.options & thread.call.options
+
+    def _job(self) -> Job | None:
+        """The program for what has been recorded, or None if none of that is needed any more."""
+        cells = self.pending_cells()
+        if not (cells or self._has_effects):
+            return None
+        written = [cell for cell in cells if cell.storage is not None]
+        outputs = [cell for cell in cells if cell.storage is None]
+        writes = tuple([(self.input(x.storage), x.slot) for x in written])  # type: ignore[arg-type]
+        slots = tuple([cell.slot for cell in outputs])
+        key = Key(self.device, tuple(self.entries), slots, writes, self._options())
+        program = program_for(key, self.numbers)
+        program.check_memory(thread.call.batch if thread.call else 0)
+        inputs = [snapshot.storage for snapshot in self.inputs]
+        return Job(program, inputs, list(self.inputs.values()), self.numbers, written, outputs)
+
+    def flush(self) -> None:
+        """Run what has been recorded."""
+        with lock:
+            if self.entries:
+                if thread.call is not None:
+                    thread.call.needs_python("a value is needed before the function returns")
+                self.finish()
+
+    def checked_job(self, *, loaded: bool = False) -> Job | None:
+        """The job, with its kernels `loaded` if asked. An interrupt meanwhile loses nothing.
+
+        After an error, tensors that had a value keep it, and the others have none.
+        """
+        try:
+            job = self._job()
+            if loaded and job is not None:
+                _ = job.program.executable.replay
+        except Exception:
+            self.discard()
+            raise
+        return job
+
+    def finish(self) -> None:
+        """Run what has been recorded."""
+        job = self.checked_job(loaded=True)
+        self._keep_histories()
+        self.discard()
+        if job is not None:
+            if thread.call is not None and thread.call.undo is not None:
+                self._rehearse(job, thread.call)
+            results = self.run(job.program, job.inputs, job.numbers)
+            for cell, storage in zip(job.outputs, results, strict=True):
+                cell.storage = storage
+            for cell in job.written:
+                if cell.exposure is not None:
+                    cell.publish()
+
+    def run(
+        self, program: Program, inputs: Sequence[Storage], numbers: Sequence[float]
+    ) -> list[Storage]:
+        if program.checks:
+            self.unchecked = True
+        return program.run(inputs, numbers, self.error)
+
+    def discard(self) -> None:
+        """Forget what has been recorded."""
+        for each in self.cells:
+            if (cell := each()) is not None and cell.tape is self:
+                cell.tape = None
+        for other in self.histories:
+            if history := other():
+                history.tape = None
+        self.flushes += 1
+        self.clear()
+
+    def _keep_histories(self) -> None:
+        alive = [history for each in self.histories if (history := each())]
+        usable = entries.differentiable(self.entries, (x.slot for x in alive), self.freed)
+        if not usable:
+            return
+        given: dict[int, Snapshot | Number] = {slot: x for x, slot in self.inputs.items()}
+        typed = ((n, x[0]) for n, x in enumerate(self.entries) if isinstance(x[0], NumberType))
+        given |= {n: Number(x, type) for (n, type), x in zip(typed, self.numbers, strict=True)}
+        draws = any(isinstance(x[0], Operation) and x[0].draws for x in self.entries)
+        random = self.context.random.snapshot() if draws else None
+        alive = [each for each in alive if each.slot in usable]
+        structure = structure_of(tuple(self.entries))
+        segment = Segment(self.device, structure, given, self.sources, random, alive)
+        segment.options = self._options()
+        for history in alive:
+            history.segment = segment
+
+    def _rehearse(self, job: Job, call: Call) -> None:
+        call.ran.append(job)
+        for cell in job.written:
+            undo_later(cell.storage, cell)
+        undo_later(self.context.random)
+
+    def raise_failed_check(self) -> None:
+        if self.unchecked:
+            self.unchecked = False
+            if code := int(self.error.download()):
+                self.error.upload(np.zeros((), np.int32))
+                raise IndexError(f"{effects.MESSAGES[code]}. No state has been updated since.")
+
+
+def undo_later(storage: Storage | None, cell: Cell | None = None) -> None:
+    """If the present call is only being planned, its end brings these values back."""
+    if thread.call is not None and thread.call.undo is not None and storage is not None:
+        array = storage.download()
+        thread.call.undo.append(lambda: cell.load(array) if cell else storage.upload(array))
+
+
+class _Thread(threading.local):
+    """What each thread has to itself. It is `in_model` while a module's `forward` runs."""
+
+    def __init__(self) -> None:
+        self.grad_enabled = True
+        self.precision: Precision = FLOAT32
+        self.tapes: dict[Device, Tape] = {}
+        self.call: Call | None = None
+        self.in_model = False
+
+    def tape(self, device: Device) -> Tape:
+        if device not in self.tapes:
+            with lock:
+                self.tapes[device] = Tape(device)
+        return self.tapes[device]
+
+
+thread = _Thread()
+
+
+def needs_python(reason: str) -> None:
+    """Tell the compiled function that is running, if any, that its Python cannot be skipped."""
+    if thread.call is not None:
+        thread.call.needs_python(reason)
+
+
+def flush(*, every_thread: bool = False) -> None:
+    """Run all that this thread, or any, has recorded."""
+    with lock:
+        for tape in list(Tape._all if every_thread else thread.tapes.values()):
+            tape.flush()
+
+
+def before_a_model() -> None:
+    """Run what has piled up, unless it awaits a backward pass and is not much.
+
+    Then a model's program is the same whatever came before, and a loop that reads no values, such
+    as one that adds up a score, does not grow into one huge program.
+    """
+    if thread.call is None:
+        for tape in list(thread.tapes.values()):
+            is_much = tape.model_calls >= MOST_MODEL_CALLS and len(tape.entries) > MOST_TRACKED
+            if is_much or not tape.tracking:
+                tape.flush()
+            tape.model_calls += 1
+
+
+def raise_failed_checks() -> None:
+    """Raise if an index or a label in what this thread has run was out of range."""
+    for tape in list(thread.tapes.values()):
+        tape.raise_failed_check()

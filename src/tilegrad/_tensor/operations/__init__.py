@@ -1,0 +1,1 @@
+"""The operations behind tensors' methods, as pure functions on nodes."""

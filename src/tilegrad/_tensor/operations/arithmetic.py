@@ -1,0 +1,192 @@
+"""Elementwise arithmetic and logic, and products of matrices."""
+
+import math
+
+from tilegrad._graph import ops
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import (
+    Node,
+    Operand,
+    cast,
+    constant,
+    detach,
+    expand,
+    reshape,
+    result_type,
+    where,
+    widen,
+)
+from tilegrad._graph.ops import apply
+from tilegrad._runtime import effects
+from tilegrad._tensor.arguments import operand
+
+MOST_FACTORS = 8
+"""Whole powers up to this one are products, which are faster and more exact than `pow`."""
+
+
+def unary(name: str, x: Node) -> Node:
+    if name == "neg":
+        effects.saves_nothing()
+    return apply(name, x)
+
+
+def binary(name: str, a: Operand, b: Operand) -> Node:
+    if name in ("add", "sub"):
+        effects.saves_nothing()
+    return apply(name, a, b)
+
+
+def scaled_sum(name: str, a: Node, b: Operand, alpha: Operand) -> Node:
+    return binary(name, a, b * alpha)
+
+
+def converted(x: Node, dtype: DType) -> Node:
+    effects.saves_nothing()
+    return cast(x, dtype)
+
+
+def as_type_of(x: Node, values: Operand) -> Node:
+    """Values that are to be stored in `x`."""
+    return cast(values, x.dtype) if isinstance(values, Node) else constant(values, (), x.dtype)
+
+
+def overwritten(x: Node, values: Operand) -> Node:
+    """`values` in the shape and type of `x`, whose gradient is then zero and not missing."""
+    effects.saves_nothing()
+    values = expand(as_type_of(x, values), x.shape)
+    return where(constant(True, (), DType.bool), values, x) if x.tracked else values
+
+
+def masked(x: Node, mask: Node, values: Operand) -> Node:
+    return where(operand(mask), as_type_of(x, values), x)
+
+
+def chosen(condition: Node, a: Operand, b: Operand) -> Node:
+    return where(operand(condition), a, b)
+
+
+def inverted(x: Node) -> Node:
+    """Every bit flipped."""
+    return apply("xor", x, {DType.bool: True, DType.uint8: 255}.get(x.dtype, -1))
+
+
+def has_own_formula(exponent: float) -> bool:
+    """Whether `power` does better than `pow` for a float base and this exponent."""
+    return exponent == 0.5 or (abs(exponent) <= MOST_FACTORS and exponent % 1 == 0)
+
+
+def power(base: Operand, exponent: Operand) -> Node:
+    dtype = result_type(base, exponent)
+    if isinstance(base, Node) and not isinstance(exponent, Node):
+        if exponent == 0.5:
+            return apply("sqrt", base)
+        if not dtype.is_floating_point and exponent >= 0:
+            return _product(cast(base, dtype), int(exponent))
+        if dtype.is_floating_point and has_own_formula(exponent):
+            product = _product(widen(base), int(abs(exponent)))
+            return cast(1 / product if exponent < 0 else product, dtype)
+    if not dtype.is_floating_point:
+        raise TypeError("an integer's exponent must be a number from 0 up; convert with .float()")
+    return apply("pow", base, exponent)
+
+
+def rounded(x: Node) -> Node:
+    """Halves go to the even neighbour."""
+    if not x.dtype.is_floating_point:
+        return x
+    below = apply("floor", widen(x))
+    rest, odd = widen(x) - below, apply("ne", apply("floor", below * 0.5) * 2, below)
+    return cast(where((rest > 0.5) | (apply("eq", rest, 0.5) & odd), below + 1, below), x.dtype)
+
+
+def floor(x: Node) -> Node:
+    return apply("floor", x) if x.dtype.is_floating_point else x
+
+
+def ceiling(x: Node) -> Node:
+    return -apply("floor", -x) if x.dtype.is_floating_point else x
+
+
+def signs(x: Node) -> Node:
+    return cast(where(x > 0, 1, where(x < 0, -1, _flat(0, widen(x)))), x.dtype)
+
+
+def _flat(value: int, x: Node) -> Node:
+    """A constant that still depends on `x`, whose gradient is then zero and not missing."""
+    return where(constant(True, (), DType.bool), value, x)
+
+
+def _product(x: Node, factors: int) -> Node:
+    if factors == 0:
+        return _flat(1, x)
+    if factors == 1:
+        return x
+    half = _product(x, factors // 2)
+    return half * half * x if factors % 2 else half * half
+
+
+def reciprocal(x: Node) -> Node:
+    return 1 / x
+
+
+def reciprocal_root(x: Node) -> Node:
+    return 1 / apply("sqrt", x)
+
+
+def logarithm(x: Node, base: int) -> Node:
+    """A result within rounding of a whole number becomes it, so that powers of `base` are exact."""
+    y = apply("log", widen(x)) / math.log(base)
+    gap = detach(rounded(y) - y)
+    rounding = 2.0 ** (-51 if y.dtype.itemsize == 8 else -23)
+    y = where(apply("abs", gap) <= apply("abs", y) * rounding, y + gap, y)
+    return cast(y, x.dtype) if x.dtype.is_floating_point else y
+
+
+def remainder(a: Operand, b: Operand) -> Node:
+    return a - apply("floordiv", a, b) * b
+
+
+def between(start: Node, end: Node, weight: Operand) -> Node:
+    """Measured from the nearer end, so that the weights 0 and 1 give the ends exactly."""
+    gap = operand(end) - start
+    near, far = start + gap * weight, end - gap * (1 - weight)
+    if isinstance(weight, Node):
+        return where(weight < 0.5, near, far)
+    return near if weight < 0.5 else far
+
+
+def is_nan(x: Node) -> Node:
+    return apply("ne", x, x)
+
+
+def is_infinite(x: Node) -> Node:
+    return apply("eq", apply("abs", widen(x)), math.inf)
+
+
+def is_finite(x: Node) -> Node:
+    return apply("abs", widen(x)) < math.inf
+
+
+def matmul(a: Node, b: Node, rank: int | None = None) -> Node:
+    """With `rank`, both must have so many dimensions, and neither is broadcast."""
+    b = operand(b)
+    if rank and (a.rank != rank or b.rank != rank or a.shape[:-2] != b.shape[:-2]):
+        raise ValueError(
+            f"this product takes two tensors of {rank} dimensions and does not broadcast "
+            f"{list(a.shape)} and {list(b.shape)}; use matmul"
+        )
+    return ops.matmul(a, b, effects.precision())
+
+
+def outer(a: Node, b: Node) -> Node:
+    if a.rank != 1 or operand(b).rank != 1:
+        raise ValueError(f"outer takes two vectors, not {list(a.shape)} and {list(b.shape)}")
+    return reshape(a, (a.size, 1)) * b
+
+
+def uniform(x: Node, low: Operand, width: Operand) -> Node:
+    return overwritten(x, effects.draw(x.shape) * width + low)
+
+
+def normal(x: Node, mean: Operand, deviation: Operand) -> Node:
+    return overwritten(x, effects.draw(x.shape, normal=True) * deviation + mean)

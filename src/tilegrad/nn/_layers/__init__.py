@@ -1,0 +1,1 @@
+"""Layers that do not slide a window: dense, recurrent, normalising and elementwise ones."""

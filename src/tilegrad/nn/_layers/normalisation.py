@@ -1,0 +1,201 @@
+"""Normalisations of each sample by itself."""
+
+from collections.abc import Sequence
+
+from tilegrad._graph import ops
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import Node, broadcast_shapes, cast, constant, widen
+from tilegrad._graph.ops import clamped
+from tilegrad._tensor.arguments import Dims, axes_of, floats, integers, operand
+from tilegrad._tensor.operations.reductions import vector_norm
+from tilegrad._tensor.ragged import Batch, Ragged
+from tilegrad._tensor.tensor import Tensor, record, recorded
+from tilegrad.nn import init
+from tilegrad.nn._module import Layer
+from tilegrad.nn._parameter import Parameter, for_weight
+from tilegrad.nn._windows.images import Images
+
+
+def with_channels(input: Node, what: str) -> Node:
+    x = floats(input, what)
+    if x.rank < 2:
+        raise ValueError(f"{what} takes [batch, channels, ...], not shape {list(x.shape)}")
+    return x
+
+
+def channel_values(values: Node | None, default: float, x: Node) -> Node:
+    if values is not None and operand(values).shape != x.shape[1:2]:
+        raise ValueError(
+            f"a normalisation of {values.size} channels cannot take shape {list(x.shape)}, "
+            f"which has {x.shape[1]}; give it the previous layer's number of outputs"
+        )
+    vector = constant(default, x.shape[1:2]) if values is None else widen(operand(values))
+    return ops.per_channel(vector, x.rank)
+
+
+def layer_norm(
+    input: Batch,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Batch:
+    """Normalise over the trailing dimensions, which must be `normalized_shape`."""
+    if isinstance(input, Ragged):
+        steps = input._ending_in(integers([normalized_shape]), "layer norm")
+        return input._with(layer_norm(steps, normalized_shape, weight, bias, eps))
+    return record(
+        _layer_norm, for_weight(input, weight), integers([normalized_shape]), weight, bias, eps
+    )
+
+
+def _layer_norm(
+    input: Node, shape: ops.Shape, weight: Node | None, bias: Node | None, eps: float
+) -> Node:
+    x = floats(input, "layer norm")
+    given = [x.shape[-len(shape) :], *(each.shape for each in (weight, bias) if each is not None)]
+    if any(each != shape for each in given):
+        raise ValueError(
+            f"layer norm over {list(shape)} needs a weight and bias of that shape, and an input "
+            f"that ends in it, unlike {list(x.shape)}; change normalized_shape"
+        )
+    scale, shift = (None if each is None else operand(each) for each in (weight, bias))
+    y, _, _ = ops.norm(x, range(x.rank - len(shape), x.rank), scale, shift, eps)
+    return y
+
+
+def _check_groups(groups: int, channels: int) -> None:
+    if groups < 1 or channels % groups:
+        raise ValueError(f"num_groups={groups} must divide the {channels} channels")
+
+
+@recorded
+def group_norm(
+    input: Node,
+    num_groups: int,
+    weight: Node | None = None,
+    bias: Node | None = None,
+    eps: float = 1e-5,
+) -> Node:
+    """Normalise each sample's groups of channels."""
+    x = with_channels(input, "group norm")
+    scale, shift = channel_values(weight, 1, x), channel_values(bias, 0, x)
+    _check_groups(num_groups, x.shape[1])
+    y, _, _ = ops.norm(x, range(2, x.rank), scale, shift, eps, group=x.shape[1] // num_groups)
+    return y
+
+
+def _instance_norm(
+    input: Node, what: str, weight: Node | None, bias: Node | None, eps: float
+) -> Node:
+    x = floats(Images(input, 2, what).node, what)
+    scale, shift = channel_values(weight, 1, x), channel_values(bias, 0, x)
+    return ops.reshape(ops.norm(x, [2, 3], scale, shift, eps, group=1)[0], input.shape)
+
+
+@recorded
+def normalize(input: Node, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> Node:
+    """Scale to a p-norm of one along `dim`."""
+    x = floats(input, "normalize")
+    length = clamped(vector_norm(x, p, axes_of(dim, x.shape)), eps, None)
+    return cast(widen(x) / length, x.dtype)
+
+
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    shape = broadcast_shapes(x1.shape, x2.shape)
+    a, b = (normalize(x.expand(shape), 2, dim, eps) for x in (x1, x2))
+    return (a * b).sum(dim)
+
+
+class Affine(Layer):
+    """A normalisation's optional scale and shift."""
+
+    def _add_affine(
+        self,
+        shape: tuple[int, ...],
+        wanted: tuple[bool, bool],
+        device: str | None,
+        dtype: DType | None,
+    ) -> None:
+        for name, value, present in zip(("weight", "bias"), (1, 0), wanted, strict=True):
+            parameter = Parameter._filled(value, shape, device, dtype) if present else None
+            self.register_parameter(name, parameter)
+
+    def reset_parameters(self) -> None:
+        for parameter, value in (self.weight, 1), (self.bias, 0):
+            if parameter is not None:
+                init.constant_(parameter, value)
+
+
+class LayerNorm(Affine):
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: str | None = None,
+        dtype: DType | None = None,
+    ) -> None:
+        super().__init__()
+        self.normalized_shape, self.eps = integers([normalized_shape]), eps
+        self.elementwise_affine = affine = elementwise_affine
+        self._add_affine(self.normalized_shape, (affine, affine and bias), device, dtype)
+        self.reset_parameters()
+
+    def forward(self, input: Batch) -> Batch:
+        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class GroupNorm(Affine):
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: str | None = None,
+        dtype: DType | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__()
+        _check_groups(num_groups, num_channels)
+        self.num_groups, self.num_channels = num_groups, num_channels
+        self.eps, self.affine = eps, affine
+        self._add_affine((num_channels,), (affine, affine and bias), device, dtype)
+        self.reset_parameters()
+
+    def forward(self, input: Tensor) -> Tensor:
+        return group_norm(
+            for_weight(input, self.weight), self.num_groups, self.weight, self.bias, self.eps
+        )
+
+
+class InstanceNorm2d(Affine):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        *,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: str | None = None,
+        dtype: DType | None = None,
+    ) -> None:
+        super().__init__()
+        if track_running_stats:
+            raise NotImplementedError("instance norm keeps no running statistics; use BatchNorm2d")
+        self.num_features, self.eps, self.affine = num_features, eps, affine
+        self._add_affine((num_features,), (affine, affine), device, dtype)
+        self.reset_parameters()
+
+    def forward(self, input: Tensor) -> Tensor:
+        return record(
+            _instance_norm,
+            for_weight(input, self.weight),
+            type(self).__name__,
+            self.weight,
+            self.bias,
+            self.eps,
+        )

@@ -1,0 +1,188 @@
+"""Recurrent layers, over padded tensors and ragged batches."""
+
+import math
+from typing import Any, ClassVar
+
+from tilegrad._graph import ops
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import Node, cast, constant, reshape, widen
+from tilegrad._graph.ops import Segments
+from tilegrad._tensor.functions import cat, stack
+from tilegrad._tensor.ragged import Batch, Ragged, RaggedNodes, record_on_batch
+from tilegrad._tensor.tensor import Tensor, checked_tensor
+from tilegrad.nn import init
+from tilegrad.nn._layers.dropout import check_probability, dropout
+from tilegrad.nn._layers.linear import linear
+from tilegrad.nn._module import Layer
+from tilegrad.nn._parameter import Parameter
+
+
+def _direction(
+    shares: Node | RaggedNodes,
+    cell: ops.RecurrentCell,
+    count: int,
+    number: int,
+    reverse: bool,
+    weight: Node,
+    bias: Node | None,
+    *initial: Node,
+) -> list[Node]:
+    """One layer's outputs and last states, in one direction, for `count` sequences.
+
+    `shares` are the inputs' shares of the gates. Row `number` of each `initial` is its own.
+    """
+    if isinstance(shares, RaggedNodes):
+        shares, segments = shares
+    else:
+        segments = Segments.equal(count, shares.shape[0] // count)
+    hidden, wide = weight.shape[1], widen(weight).dtype
+    parts = [reshape(ops.narrow(cast(x, wide), 0, number, 1), (count, 1, hidden)) for x in initial]
+    first = ops.concat(parts, 1) if parts else constant(0, (count, cell.states, hidden), wide)
+    bias = constant(0, weight.shape[:1], wide) if bias is None else bias
+    return list(ops.recur(cell, widen(shares), weight, bias, first, segments, reverse=reverse))
+
+
+class _Recurrent(Layer):
+    """Takes [length, batch, features], or with `batch_first` [batch, length, features]; one
+    sequence [length, features]; or a ragged batch of such. Gives (outputs, last states).
+    """
+
+    _cell: ops.RecurrentCell
+    _states: ClassVar[str] = "a tensor"
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        device: str | None = None,
+        dtype: DType | None = None,
+    ) -> None:
+        super().__init__()
+        check_probability(dropout)
+        if min(input_size, hidden_size, num_layers) < 1:
+            raise ValueError(
+                f"input_size={input_size}, hidden_size={hidden_size} and "
+                f"num_layers={num_layers} must all be positive"
+            )
+        self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
+        self.bias, self.batch_first = bias, batch_first
+        self.dropout, self.bidirectional = dropout, bidirectional
+        shares = self._cell.gates * hidden_size
+        for layer in range(num_layers):
+            inputs = hidden_size * (1 + bidirectional) if layer else input_size
+            sizes = {"weight_ih": (shares, inputs), "weight_hh": (shares, hidden_size)}
+            biases = {"bias_ih": (shares,), "bias_hh": (shares,)} if bias else {}
+            for suffix in self._suffixes(layer):
+                for name, shape in [*sizes.items(), *biases.items()]:
+                    setattr(self, name + suffix, Parameter._filled(0, shape, device, dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.hidden_size)
+        for parameter in self.parameters():
+            init.uniform_(parameter, -bound, bound)
+
+    def flatten_parameters(self) -> None:
+        """Nothing to do: a program packs the weights as its kernels need them."""
+
+    def _suffixes(self, layer: int) -> list[str]:
+        return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
+
+    def forward(self, input: Batch, hx: Any = None) -> tuple[Batch, Any]:
+        if isinstance(input, Ragged):
+            if input._values.ndim != 2:
+                raise ValueError(
+                    f"{type(self).__name__} takes ragged items of shape [length, features], "
+                    f"not {input}"
+                )
+            steps = input._ending_in((self.input_size,), type(self).__name__)
+            outputs, last = self._layers(steps, len(input), self._initial(hx, len(input)), input)
+            return input._with(outputs), self._returned(last)
+        shape = checked_tensor(input).shape
+        if len(shape) not in (2, 3) or shape[-1] != self.input_size or 0 in shape:
+            axes = "batch, length" if self.batch_first else "length, batch"
+            raise ValueError(
+                f"this {type(self).__name__} takes [{axes}, {self.input_size}] or "
+                f"[length, {self.input_size}], not empty; the input is {list(shape)}"
+            )
+        if len(shape) == 2:
+            first = self._initial(hx)
+            outputs, last = self._layers(input, 1, first)
+            return outputs, self._returned(last.squeeze(1))
+        x = input if self.batch_first else input.transpose(0, 1)
+        count, length, _ = x.shape
+        first = self._initial(hx, count)
+        outputs, last = self._layers(x.flatten(0, 1), count, first)
+        outputs = outputs.reshape(count, length, -1)
+        return outputs if self.batch_first else outputs.transpose(0, 1), self._returned(last)
+
+    def _initial(self, hx: Any, *batch: int) -> list[Tensor]:
+        """The given states, if any, once they are known to fit."""
+        if hx is None:
+            return []
+        shape = self.num_layers * (2 if self.bidirectional else 1), *batch, self.hidden_size
+        parts = [checked_tensor(part) for part in (hx if isinstance(hx, tuple | list) else [hx])]
+        if [part.shape for part in parts] != [shape] * self._cell.states:
+            raise ValueError(
+                f"the initial state of this {type(self).__name__} is {self._states} of shape "
+                f"{list(shape)}, not {' and '.join(str(list(part.shape)) for part in parts)}"
+            )
+        return parts
+
+    def _returned(self, last: Tensor) -> Any:
+        states = tuple(last[..., number, :] for number in range(self._cell.states))
+        return states if len(states) > 1 else states[0]
+
+    def _layers(
+        self, x: Tensor, count: int, initial: list[Tensor], ragged: Ragged | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """`x` holds the steps of `count` sequences, which are equally long unless `ragged`."""
+        finals: list[Tensor] = []
+        for layer in range(self.num_layers):
+            x = dropout(x, self.dropout, self.training) if layer else x
+            outputs = []
+            for suffix in self._suffixes(layer):
+                w_ih, w_hh = (
+                    getattr(self, f"weight_ih{suffix}"),
+                    getattr(self, f"weight_hh{suffix}"),
+                )
+                b_ih, b_hh = (getattr(self, name + suffix, None) for name in ("bias_ih", "bias_hh"))
+                shares = linear(x, w_ih, b_ih)
+                place = self._cell, count, len(finals), suffix.endswith("reverse")
+                batch = shares if ragged is None else ragged._with(shares)
+                output, final = record_on_batch(_direction, batch, *place, w_hh, b_hh, *initial)
+                outputs.append(output)
+                finals.append(final)
+            x = cat(outputs, 1)
+        return x, stack(finals)
+
+
+class RNN(_Recurrent):
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        if nonlinearity not in ("tanh", "relu"):
+            raise ValueError(f"nonlinearity must be 'tanh' or 'relu', not {nonlinearity!r}")
+        vars(self)["_cell"] = ops.TANH_CELL if nonlinearity == "tanh" else ops.RELU_CELL
+        super().__init__(input_size, hidden_size, num_layers, *args, **kwargs)
+        self.nonlinearity = nonlinearity
+
+
+class GRU(_Recurrent):
+    _cell = ops.GRU_CELL
+
+
+class LSTM(_Recurrent):
+    _cell, _states = ops.LSTM_CELL, "a pair (h, c), each"

@@ -1,0 +1,1 @@
+"""Layers over images and sequences: convolution, pooling, padding and resizing."""

@@ -1,0 +1,88 @@
+"""Padding and cropping."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from tilegrad._graph import ops
+from tilegrad._graph.node import Node, expand
+from tilegrad._tensor.arguments import Sizes, operand
+from tilegrad._tensor.tensor import Tensor, recorded
+from tilegrad.nn._module import Layer
+from tilegrad.nn._windows.images import per_axis
+
+BORDER_MODES = ("reflect", "replicate", "circular")
+
+
+def _bordered(x: Node, axis: int, before: int, after: int, mode: str) -> Node:
+    size = x.shape[axis]
+    most = {"reflect": size - 1, "circular": size}.get(mode, max(before, after) if size else 0)
+    if max(before, after) > most:
+        raise ValueError(
+            f"{mode} padding of dimension {axis} of {list(x.shape)} can be at most {most}, "
+            f"not {max(before, after)}"
+        )
+
+    def border(width: int, *, first: bool) -> Node:
+        shape = [width if each == axis else n for each, n in enumerate(x.shape)]
+        if mode == "replicate":
+            return expand(ops.narrow(x, axis, 0 if first else size - 1, 1), shape)
+        if mode == "circular":
+            return ops.narrow(x, axis, size - width if first else 0, width)
+        starts = [(width if first else size - 2) * (each == axis) for each in range(x.rank)]
+        return ops.strided(x, starts, [-1 if a == axis else 1 for a in range(x.rank)], shape)
+
+    return ops.concat([border(before, first=True), x, border(after, first=False)], axis)
+
+
+def padded(x: Node, widths: Sequence[int], mode: str, value: float = 0) -> Node:
+    """`widths` are pairs of (before, after), from the last axis back. Negative ones crop."""
+    for pair in range(len(widths) // 2):
+        axis, (before, after) = x.rank - 1 - pair, widths[2 * pair : 2 * pair + 2]
+        length = x.shape[axis] + before + after
+        if length < 0:
+            raise ValueError(f"padding {list(widths)} crops more than shape {list(x.shape)} has")
+        grow = max(before, 0), max(after, 0)
+        if mode == "constant":
+            shape = [n + sum(grow) * (each == axis) for each, n in enumerate(x.shape)]
+            x = ops.pad(x, [grow[0] * (a == axis) for a in range(x.rank)], shape, fill=value)
+        elif mode == "circular":  # It wraps around what is left after cropping.
+            kept = ops.narrow(x, axis, grow[0] - before, length - sum(grow))
+            x, before = _bordered(kept, axis, *grow, mode), grow[0]
+        else:
+            x = _bordered(x, axis, *grow, mode)
+        x = ops.narrow(x, axis, grow[0] - before, length)
+    return x
+
+
+@recorded
+def pad(
+    input: Node, pad: Sequence[int], mode: str = "constant", value: float | None = None
+) -> Node:
+    """`pad` is (left, right, top, bottom, ...): pairs for the last dimension first."""
+    x = operand(input)
+    if len(pad) % 2 or len(pad) > 2 * x.rank:
+        raise ValueError(
+            f"padding for shape {list(x.shape)} is up to {x.rank} pairs of widths, not {list(pad)}"
+        )
+    if mode != "constant" and (mode not in BORDER_MODES or value):
+        raise ValueError(f"mode is 'constant' or, without a value, in {BORDER_MODES}; not {mode!r}")
+    return padded(x, pad, mode, value or 0)
+
+
+class _Pad2d(Layer):
+    _mode: ClassVar[str]
+
+    def __init__(self, padding: Sizes) -> None:
+        super().__init__()
+        self.padding = per_axis(padding, 4, "padding")
+
+    def forward(self, input: Tensor) -> Tensor:
+        return pad(input, self.padding, self._mode)
+
+
+class ZeroPad2d(_Pad2d):
+    _mode = "constant"
+
+
+class ReflectionPad2d(_Pad2d):
+    _mode = "reflect"

@@ -1,0 +1,228 @@
+"""The built-in optimizers' step: one recorded operation for each parameter.
+
+Their settings are inputs of the program, so changing a learning rate compiles nothing.
+"""
+
+import operator
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from tilegrad._graph import ops
+from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import Node, cast, reshape, widen
+from tilegrad._runtime.tape import flush, lock, thread
+from tilegrad._tensor import host
+from tilegrad._tensor.autograd import gradient_of
+from tilegrad._tensor.modes import enable_grad, no_grad
+from tilegrad._tensor.recording import update
+from tilegrad._tensor.tensor import Tensor, assign, new_state, record_many
+from tilegrad.optim._groups import Coefficients, Group
+from tilegrad.optim._optimizer import Optimizer, Parameters, Settings, state_like
+
+Numbers = Mapping[str, Node]
+_HINTS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
+
+
+class State(dict[str, Node]):
+    """One parameter's state, widened. What is put into it is the state after the step."""
+
+    def count_step(self) -> Node:
+        """This step's number, from one."""
+        return self.store("step", self["step"] + 1)
+
+    def store(self, name: str, value: Node) -> Node:
+        self[name] = value
+        return value
+
+    def average(self, name: str, value: Node, share: Node) -> Node:
+        """Move a running average by `share` of its way to `value`."""
+        return self.store(name, self[name] + (value - self[name]) * share)
+
+    def square_average(self, name: str, value: Node, keep: Node, share: Node) -> Node:
+        """`keep` and `share` add up to one. Unlike `average`, an overflow leaves no NaN."""
+        return self.store(name, self[name] * keep + value * share * value)
+
+
+class Rule(NamedTuple):
+    """All that shapes the graph of a group's updates."""
+
+    updated: Callable[[Node, Node, State, Numbers, Settings], Node]
+    numbers: tuple[str, ...]
+    switches: tuple[tuple[str, bool], ...]
+    state: tuple[str, ...]
+
+
+def _step(rule: Rule, value: Node, *operands: Node) -> list[Node]:
+    """From a parameter, its state, its gradient and the numbers, to the next of the first two."""
+    *held, gradient, vector = operands
+    numbers = {
+        name: reshape(ops.narrow(vector, 0, n, 1), ()) for n, name in enumerate(rule.numbers)
+    }
+    switches, wide = dict(rule.switches), widen(value)
+    gradient = -widen(gradient) if switches["maximize"] else widen(gradient)
+    if "weight_decay" in numbers:
+        gradient = gradient + wide * numbers["weight_decay"]
+    state = State((name, cast(x, wide.dtype)) for name, x in zip(rule.state, held, strict=True))
+    results = rule.updated(wide, gradient, state, numbers, switches), *state.values()
+    return [cast(new, old.dtype) for new, old in zip(results, (value, *held), strict=True)]
+
+
+class FusedOptimizer(Optimizer):
+    """PyTorch's `foreach`, `fused` and `capturable` are accepted: every step is all three."""
+
+    _switches: ClassVar[tuple[str, ...]] = ("maximize",)
+    _hints: ClassVar[tuple[str, ...]] = tuple(_HINTS)
+
+    def __init__(self, params: Parameters, defaults: Settings, hints: Settings) -> None:
+        if unknown := hints.keys() - self._hints:
+            raise TypeError(f"{type(self).__name__} has no argument {min(unknown)!r}")
+        self._coefficients: dict[Hashable, Coefficients] = {}
+        self._current: list[tuple[Rule, Coefficients]] = []
+        self._seen: list[object] = []
+        self._structure: Hashable = None
+        super().__init__(params, {**defaults, **{x: _HINTS[x] for x in self._hints}, **hints})
+
+    def _numbers(self, group: Settings) -> dict[str, float]:
+        """What `_updated` computes with. A term that is switched off has no entry."""
+        raise NotImplementedError
+
+    def _state_names(self, group: Settings) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    def _initial(self, name: str) -> float:
+        return 0
+
+    def _first_rule(self, rule: Rule) -> Rule:
+        """The rule for a parameter that has no state yet."""
+        return rule
+
+    @staticmethod
+    def _updated(
+        value: Node, gradient: Node, state: State, numbers: Numbers, switches: Settings
+    ) -> Node:
+        """A parameter's next value."""
+        raise NotImplementedError
+
+    def _checked(self, group: dict[str, Any]) -> dict[str, Any]:
+        if group["differentiable"]:
+            raise NotImplementedError("an optimizer's step has no gradient: drop differentiable")
+        checked = Group()
+        checked.update(group)
+        return checked
+
+    def _check_saved(self, saved: list[dict[str, Any]], state: Mapping[int, Settings]) -> None:
+        needed = self.defaults.keys() - {*self._hints, *self._switches}
+        if missing := {name for group in saved for name in needed - group.keys()}:
+            raise ValueError(
+                f"the saved groups lack {sorted(missing)}: they are not {type(self).__name__}'s"
+            )
+        parameters = self._parameters()
+        for number, held in state.items():
+            for name, value in held.items():
+                wanted = () if name == "step" else parameters[number].shape
+                if value is not None and (shape := tuple(np.shape(value))) != wanted:
+                    raise ValueError(
+                        f"the saved {name!r} of parameter {number} has shape {list(shape)}, "
+                        f"not {list(wanted)}; build the optimizer for the model that was saved"
+                    )
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient. Returns what `closure` does."""
+        loss = None
+        if closure is not None:
+            with enable_grad():
+                loss = closure()
+        self._watch()
+        self._loaded.clear()
+        with lock, no_grad():
+            self._record_updates()
+        if thread.call is None:
+            flush()
+        elif (watched := thread.call.watched) is not None:
+            watched.used += (
+                self.state,
+                *(x for _, each in self._current for x in each.tensors.values()),
+            )
+        return loss
+
+    def _record_updates(self) -> None:
+        rest: list[tuple[Tensor, Tensor]] = []
+        for group, (rule, coefficients) in zip(self.param_groups, self._current, strict=True):
+            for parameter in group["params"]:
+                if (gradient := gradient_of(parameter)) is None:
+                    continue
+                own, state = self._ready_state(parameter, rule)
+                targets, others = [parameter, *state], (gradient, coefficients.beside(parameter))
+                if not update(_step, own, targets, others):
+                    rest += zip(targets, record_many(_step, own, *targets, *others), strict=True)
+        assign(*rest)  # Together, since a write that NumPy can see runs at once.
+
+    def _ready_state(self, parameter: Tensor, rule: Rule) -> tuple[Rule, list[Tensor]]:
+        """The parameter's own rule, and its state, which may be new or have been edited."""
+        if not rule.state:
+            return rule, []
+        held, device, call = self.state[parameter], parameter._cell.device, thread.call
+        state = [held.get(name) for name in rule.state]
+        for each in state:
+            if not isinstance(each, Tensor) or each._cell.device is not device:
+                break
+        else:
+            return rule, state  # type: ignore[return-value]
+        if call is not None and call.undo is not None:
+            before = dict(held)
+            call.undo.append(lambda: self._restore(parameter, before))
+        own = self._first_rule(rule) if any(each is None for each in state) else rule
+        if own != rule and call is not None and call.watched is not None:
+            call.watched.hooks[id(parameter)] = lambda: False  # The next step is another program.
+        for name, value in zip(rule.state, state, strict=True):
+            if isinstance(value, Tensor):
+                host.move_in_place(Tensor, value, device, value.dtype)
+            elif value is not None:
+                held[name] = state_like(name, parameter, value)
+            elif name == "step":
+                held[name] = new_state(device, (), DType.float32)
+            else:
+                held[name] = new_state(device, parameter.shape, parameter.dtype)
+                if initial := self._initial(name):
+                    held[name]._cell.load(np.full(parameter.shape, initial))
+        return own, [held[name] for name in rule.state]
+
+    def _restore(self, parameter: Tensor, held: dict[str, Any]) -> None:
+        del self.state[parameter]
+        if held:
+            self.state[parameter] = held
+
+    def _watch(self) -> None:
+        """Bring the devices' numbers up to date: now, and before each replay of this call."""
+        structure, call = self._refresh(), thread.call
+        if call is None or call.watched is None or id(self) in call.watched.hooks:
+            return
+        state = self.state
+        call.watched.used.append(tuple(self._parameters()))
+        call.watched.hooks[id(self)] = lambda: self.state is state and self._refresh() == structure
+
+    def _refresh(self) -> Hashable:
+        """Upload the numbers that changed, and return all else that shapes a step's graph."""
+        now: list[Any] = []
+        for group in self.param_groups:
+            now += group.values()
+            now += group.get("params", ())
+        if len(now) == len(self._seen) and all(map(operator.is_, now, self._seen)):
+            return self._structure
+        structure, self._current = [], []
+        for position, group in enumerate(self.param_groups):
+            numbers = self._numbers(group)
+            switches = tuple((name, bool(group[name])) for name in self._switches)
+            rule = Rule(self._updated, tuple(numbers), switches, self._state_names(group))
+            coefficients = self._coefficients.setdefault((position, *numbers), Coefficients())
+            coefficients.set(numbers)
+            self._current.append((rule, coefficients))
+            structure.append((rule, *map(id, group["params"])))
+        self._seen, self._structure = now, tuple(structure)
+        return self._structure
+
+
+def unless_zero(**numbers: float) -> dict[str, float]:
+    return {name: value for name, value in numbers.items() if value}

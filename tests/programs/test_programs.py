@@ -1,0 +1,63 @@
+"""Small programs with state and aliasing give PyTorch's results, with or without tg.compile.
+
+A program starts at a line `## name`, and leaves its result in `r`. It may use `torch`, `nn`, `F`,
+`np` and `compiled`, which is `tg.compile` on tilegrad and does nothing on PyTorch.
+"""
+
+import copy
+import math
+import random
+import sys
+import time
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tilegrad as tg
+from tests.beside_pytorch import torch
+
+SLOW = "long_loop", "compiled_causal_convolution"
+
+
+def programs():
+    for path in sorted(Path(__file__).parent.glob("*.txt")):
+        for block in path.read_text().split("## ")[1:]:
+            name, source = block.split("\n", 1)
+            is_slow = name in SLOW or path.stem == "training"
+            yield pytest.param(source, id=name, marks=[pytest.mark.slow] if is_slow else [])
+
+
+def plain(value):
+    if isinstance(value, list | tuple):
+        return [plain(each) for each in value]
+    return plain(value.tolist()) if hasattr(value, "tolist") else value
+
+
+def same(ours, theirs):
+    if isinstance(ours, list) and isinstance(theirs, list):
+        return len(ours) == len(theirs) and all(map(same, ours, theirs))
+    if isinstance(ours, float) and isinstance(theirs, float):
+        return math.isclose(ours, theirs, rel_tol=1e-4, abs_tol=1e-5)
+    return ours == theirs
+
+
+def result(library, source):
+    module = sys.modules["program"] = types.ModuleType("program")
+    names = vars(module)
+    names.update(torch=library, nn=library.nn, F=library.nn.functional)
+    names.update(np=np, copy=copy, math=math, random=random, time=time)
+    names["compiled"] = tg.compile if library is tg else lambda function, **_: function
+    try:
+        exec(compile(source, "program.py", "exec"), names)
+    finally:
+        del sys.modules["program"]
+    return plain(names["r"])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("source", list(programs()))
+def test_a_program_gives_pytorchs_result(source):
+    ours, theirs = result(tg, source), result(torch, source)
+    assert same(ours, theirs), f"{ours}, and PyTorch {theirs}"
