@@ -10,7 +10,7 @@ import pytest
 from tilegrad._backends import registry
 from tilegrad._backends.interface import DeviceError
 from tilegrad._compiler import program_cache
-from tilegrad._runtime import executable, programs
+from tilegrad._runtime import cuts, executable, programs
 from tilegrad._runtime.tape import thread
 from tilegrad._trace import compiled
 
@@ -127,6 +127,7 @@ def _keep_programs_apart(request):
     yield
     if patches:
         forget_programs()
+    cuts.forget()
     for tape in thread.tapes.values():
         tape.discard()
 

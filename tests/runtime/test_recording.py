@@ -14,7 +14,7 @@ import tilegrad.nn.functional as F
 from tests.backends.test_process import run
 from tests.beside_pytorch import eagerly
 from tilegrad import nn, optim
-from tilegrad._runtime import tape
+from tilegrad._runtime import cuts, tape
 from tilegrad._runtime.programs import Program
 
 both_ways = pytest.mark.parametrize("wrap", [eagerly, tg.compile], ids=["plain", "compiled"])
@@ -246,3 +246,23 @@ print(round(w.grad[0].item()), len(programs._programs), file=sys.stderr)
 """
     gradient, count = map(int, run(script, TILEGRAD_EAGER="1").split())
     assert gradient == 60 and count >= 6
+
+
+@both_ways
+@pytest.mark.parametrize("source", ["labels", "scores"])
+def test_a_loss_of_changing_size_does_not_compile_the_network_again(wrap, source, compilations):
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4)))
+    optimizer, x = optim.SGD(model.parameters(), 0), tg.randn(20, 4)
+
+    @wrap
+    def step(mask):
+        scores = model(x)
+        optimizer.zero_grad()
+        scores[mask if source == "labels" else mask & scores[:, 0].isfinite()].sum().backward()
+        optimizer.step()
+
+    for count in range(1, 21):
+        step(tg.tensor(np.arange(20) < count))
+        assert model[3].bias.grad.tolist() == [count] * 4
+    products = [any(step.kernel.operations for step in each.steps) for each in compilations]
+    assert sum(products) <= cuts.VARIANTS + 2

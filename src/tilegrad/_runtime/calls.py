@@ -47,7 +47,8 @@ class Observations:
 
     `inputs` says where each of the tape's inputs came from: a cell, or the first view of an
     argument. `made` are the cells that were filled from the host. `used` are objects that must
-    stay as the call left them, and `hooks` must return true before each replay.
+    stay as the call left them, and `hooks` must return true before each replay. If one of the
+    `conditions` is false when the call ends, its text says why the Python is needed.
     """
 
     inputs: dict[int, Any] = field(default_factory=dict)
@@ -55,6 +56,7 @@ class Observations:
     gradients: dict[int, GradientUse] = field(default_factory=dict)
     used: list[object] = field(default_factory=list)
     hooks: dict[int, Callable[[], bool]] = field(default_factory=dict)
+    conditions: list[tuple[str, Callable[[], bool]]] = field(default_factory=list)
 
 
 @dataclass

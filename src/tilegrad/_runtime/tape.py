@@ -12,7 +12,7 @@ import numpy as np
 from tilegrad._backends.interface import Device
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.precision import FLOAT32, Precision
-from tilegrad._runtime import effects, entries
+from tilegrad._runtime import cuts, effects, entries
 from tilegrad._runtime.calls import DEFAULTS, Call, Options
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.context import Context
@@ -109,11 +109,15 @@ class Tape:
             self._has_effects = True
         return slot
 
-    def count(self, operation: Operation, *, in_call: bool) -> None:
+    def count(self, operation: Operation, call: Call | None) -> None:
         """Note one of the user's operations, and whether enough has now piled up."""
         self._weight += operation.weight
-        if in_call:
+        is_watched = call is not None and call.watched is not None
+        if len(self.entries) in cuts.places and not is_watched and cuts.is_here(self.entries):
+            self.due = True
+        elif call is not None:
             self.due = self._weight >= MOST_IN_A_CALL or ONE_AT_A_TIME
+        if self.due or call is not None:
             return
         repeats = self._counts[operation] = self._counts.get(operation, 0) + 1
         if repeats >= MOST_REPEATS and not self.differentiated:

@@ -132,7 +132,11 @@ def _within_tape(output: Node, seed: Node | None, *sources: Node) -> list[Node]:
 def _first_pass(
     kind: type[TensorBase], output: TensorBase, seed: TensorBase | None, retain: bool
 ) -> list[tuple[Any, TensorBase]]:
-    """Pairs of a leaf or an earlier history, and its gradient."""
+    """Pairs of a leaf or an earlier history, and its gradient.
+
+    If it has work of its own, that runs apart from the segments behind it. Their programs then
+    stay the same where this one changes, as a loss over the elements of a mask does.
+    """
     tape = recording.tape_for(output._cell.device)
     slot = recording.slot_of(output, tape, tracked=True)
     path = entries.gradient_path(tape.entries, [slot])
@@ -149,6 +153,7 @@ def _first_pass(
     sources = [tape.sources[each] for each in slots]
     if any(type(each) is History and each.segment is None for each in sources):
         raise RuntimeError(_FREED)
+    tape.due |= len(path) > len(slots) and any(type(each) is History for each in sources)
     parts = []
     for place, (source, result) in enumerate(zip(sources, operation.results, strict=True), first):
         if not _took_first_gradient(kind, source, tape, place, result):

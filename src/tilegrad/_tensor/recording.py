@@ -276,7 +276,7 @@ def record_on(
                 return record_on(kind, device, function, plain)
             operation = operation_for(key)
         tensors = _results(kind, tape, operation, operands)
-        tape.count(operation, in_call=call is not None)
+        tape.count(operation, call)
         if shared:
             _read_now(tape, shared, operation)
         return tensors

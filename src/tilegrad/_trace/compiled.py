@@ -4,6 +4,7 @@ otherwise runs the Python, whose operations go through the same cached programs.
 
 import copy
 import functools
+import operator
 import types
 import warnings
 from collections import OrderedDict
@@ -34,6 +35,7 @@ FREE_WATCHES, REPLAYS_FOR_A_WATCH = 8, 8
 
 MODES = "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"
 _NEEDS_GRADIENTS = "gradients flow through it, so it is recorded to join their backward pass"
+_entries = operator.attrgetter("entries")
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Compiled(Wrapper):
         functools.update_wrapper(self, function, updated=())
         self._wrapped, self._settings = function, settings
         self._known: OrderedDict[Hashable, _Known] = OrderedDict()
+        self._latest: _Known | None = None
         self._debt, self._unwatched = 0.0, 0
         self._gave_tracked = self._has_warned = False
         self._scratch: object = None
@@ -77,24 +80,28 @@ class Compiled(Wrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if thread.call is not None:
             return self._nested(thread.call, args, kwargs)
-        if not self._gave_tracked:
-            arguments = Arguments(args, kwargs)
-            known = self._known.get(key := _key(arguments))
-            if known is not None and not arguments.is_tracked:
-                with lock:
-                    for tape in thread.tapes.values():
-                        if tape.entries:
-                            tape.flush()
+        joins_gradients = self._gave_tracked and thread.grad_enabled
+        if not joins_gradients and not (arguments := Arguments(args, kwargs)).is_tracked:
+            with lock:
+                if any(map(_entries, thread.tapes.values())):
+                    flush()
+                    arguments = Arguments(args, kwargs)  # Slices of stored tensors count as rows.
+                if (known := self._known.get(key := _key(arguments))) is not None:
                     for replay in known.replays:
                         if (result := replay.run(arguments.values)) is not MISS:
-                            self._known.move_to_end(key)
-                            if replay is not known.replays[0]:
-                                known.replays.remove(replay)
-                                known.replays.insert(0, replay)
-                            if self._debt > 0:
-                                self._debt -= 1 / REPLAYS_FOR_A_WATCH
+                            self._note_hit(key, known, replay)
                             return result
         return _Run(self, args, kwargs, planning=False).result
+
+    def _note_hit(self, key: Hashable, known: _Known, replay: Replay) -> None:
+        if known is not self._latest:
+            self._known.move_to_end(key)
+            self._latest = known
+        if replay is not known.replays[0]:
+            known.replays.remove(replay)
+            known.replays.insert(0, replay)
+        if self._debt > 0:
+            self._debt -= 1 / REPLAYS_FOR_A_WATCH
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """The launches and memory of a call with these arguments, and whether it skips its Python.
@@ -143,7 +150,7 @@ class Compiled(Wrapper):
         return not ONE_AT_A_TIME
 
     def _remember(self, key: Hashable) -> _Known:
-        known = self._known.setdefault(key, _Known())
+        known = self._latest = self._known.setdefault(key, _Known())
         self._known.move_to_end(key)
         if len(self._known) > MOST_SIGNATURES:
             self._known.popitem(last=False)
@@ -193,7 +200,7 @@ class _Run:
         try:
             self._run(is_watched)
         finally:
-            thread.call = None
+            thread.call = call.watched = None
             if planning:
                 self._undo()
         if function._settings.fullgraph and not planning and self._blames_python():
@@ -261,6 +268,9 @@ class _Run:
             call.needs_python("it changes the contents of an argument", start)
         if _key(self._arguments) != self._key:
             call.needs_python("it changes the gradient mode or the precision", start)
+        for reason, holds in call.watched.conditions if call.watched else ():
+            if not holds():
+                call.needs_python(reason, start)
         for each in call.watched.used if call.watched else ():
             watcher.guards.reach(each, "an optimizer's state")
 

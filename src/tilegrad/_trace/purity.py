@@ -95,7 +95,7 @@ def is_pure_class(kind: type) -> bool:
         np.dtype,
         types.GenericAlias,
     )
-    is_listed = kind in others or issubclass(kind, np.generic)
+    is_listed = kind in others or issubclass(kind, np.number)
     return is_listed or kind.__module__ in ("builtins", "itertools")
 
 

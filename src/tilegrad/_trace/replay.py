@@ -89,6 +89,8 @@ class Replay:
         ends = [x._cell for x in _tensors_in([result, [x._grad for x in assigned]])]
         is_kept = {*written.values(), *ends}.__contains__
         fresh = [x for x in observed.made if is_kept(x) and x not in self._reached]
+        if any(cell.exposure for cell in fresh):
+            raise Unrepeatable("it returns a tensor that shares an array's memory")
         self._fresh = [x.storage.copy() for x in fresh if x.storage is not None]
         cells += fresh
         homes = set(written.values()) - set(cells)

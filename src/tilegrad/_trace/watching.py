@@ -27,8 +27,15 @@ _GLOBALS = (
 _VARIABLES = "LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_DEREF", "LOAD_GLOBAL"
 _MEMBERS = "_parameters", "_buffers", "_modules"
 """A module finds its members in these, without a line that names them."""
+_WRITERS = "tofile", "dump"
+_UNFOLLOWED = "it looks up an attribute of an object that cannot be followed"
 _BY_NAME = "getattr", "hasattr", "setattr", "delattr"
 _INSIDES = "__dict__", "__globals__", "__closure__", "__builtins__", "__subclasses__", "f_globals"
+
+
+def _is_callee(load: dis.Instruction) -> bool:
+    """The lowest bit of LOAD_GLOBAL's argument says that a call follows."""
+    return bool((load.arg or 0) & 1)
 
 
 @dataclass
@@ -45,15 +52,18 @@ class _Line:
 
     def add(self, instructions: Sequence[dis.Instruction], position: int) -> None:
         kind, name = instructions[position].opname, instructions[position].argval
-        if kind.startswith(("STORE_", "DELETE_")) and isinstance(name, str):
-            self.stores.append(name)
+        if kind.startswith(("STORE_", "DELETE_")):
+            names = name if isinstance(name, tuple) else [name]
+            self.stores += [each for each in names if isinstance(each, str)]
         if kind in _ATTRIBUTES or kind == "IMPORT_FROM":
             self.attributes.append(name)
             if name in _INSIDES:
                 self.obstacle = f"it reads {name}, through which anything can be reached"
+            elif name in _WRITERS:
+                self.obstacle = f"it calls {name}, which writes a file"
         elif kind.endswith("DEREF"):
             self.cells.append(f"cell:{name}")
-        elif kind == "LOAD_GLOBAL" and name in _BY_NAME:
+        elif kind == "LOAD_GLOBAL" and name in _BY_NAME and _is_callee(instructions[position]):
             self._add_lookup(instructions[position + 1 : position + 16])
         elif kind in _GLOBALS:
             self.globals.append(name)
@@ -66,18 +76,25 @@ class _Line:
     def _add_lookup(self, following: Sequence[dis.Instruction]) -> None:
         """After `getattr`: a dotted name, and then an attribute's name that may be a literal."""
         first, *rest = [each for each in following if each.opname != "PUSH_NULL"]
+        if first.opname.count("LOAD_FAST") == 2:  # From Python 3.13 on, two loads may be one.
+            self.looked_into.append([first.argval[0]])
+            if not (
+                rest[0].opname == "CALL" or rest[0].opname.startswith(("LOAD_CONST", "LOAD_FAST"))
+            ):
+                self.obstacle = _UNFOLLOWED
+            return
         path = [first.argval]
         while rest and rest[0].opname == "LOAD_ATTR":
             path.append(rest.pop(0).argval)
         kinds = [each.opname for each in rest[:3]] + [""] * 3
         if first.opname not in _VARIABLES or not kinds[0].startswith("LOAD_"):
-            self.obstacle = "it looks up an attribute of an object that cannot be followed"
+            self.obstacle = _UNFOLLOWED
             return
         is_last = "CALL" in kinds[1] or (kinds[1].startswith("LOAD_") and "CALL" in kinds[2])
         if kinds[0] == "LOAD_CONST" and isinstance(rest[0].argval, str) and is_last:
             self.attributes.append(rest[0].argval)
         elif "SUBSCR" in kinds[1]:
-            self.obstacle = "it looks up an attribute of an object that cannot be followed"
+            self.obstacle = _UNFOLLOWED
         else:
             self.looked_into.append(path)
 
@@ -188,6 +205,8 @@ class Watcher:
             for name in line.globals:  # One code object may run with several sets of globals.
                 guards.load_global(frame, name)
             for path in line.looked_into:
+                if path[0] in line.stores:  # It may be another object by the time of the look-up.
+                    self._refuse(_UNFOLLOWED)
                 self._looked_into(frame, path)
         return self._users_line
 
@@ -206,6 +225,6 @@ class Watcher:
             own = getattr(thing, "__dict__", {})
             thing = own.get(name, own.get("_modules", {}).get(name, missing))
         if thing is missing:
-            self._refuse("it looks up an attribute of an object that cannot be followed")
+            self._refuse(_UNFOLLOWED)
         else:
             self.guards.mention_all(thing)

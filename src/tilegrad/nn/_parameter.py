@@ -1,6 +1,6 @@
 """Parameters: the tensors that a module learns."""
 
-from typing import Any, Self
+from typing import Self, TypeVar, cast
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from tilegrad._tensor import factories, host
 from tilegrad._tensor.arguments import checked_dtype
 from tilegrad._tensor.devices import home
 from tilegrad._tensor.tensor import Tensor, checked_tensor
+
+Input = TypeVar("Input")
 
 
 class Parameter(Tensor):
@@ -47,12 +49,12 @@ def state_dtype(dtype: object) -> DType:
     return dtype
 
 
-def for_weight(input: Any, weight: Any) -> Any:
+def for_weight(input: Input, weight: object) -> Input:
     """A layer takes float64 input, such as NumPy's default, in the type of its weight."""
     if (
         isinstance(input, Tensor)
         and input._type.dtype is DType.float64
         and isinstance(weight, Tensor)
     ):
-        return input.to(weight.dtype)
+        return cast(Input, input.to(weight.dtype))
     return input

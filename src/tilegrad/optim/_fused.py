@@ -197,11 +197,20 @@ class FusedOptimizer(Optimizer):
     def _watch(self) -> None:
         """Bring the devices' numbers up to date: now, and before each replay of this call."""
         structure, call = self._refresh(), thread.call
-        if call is None or call.watched is None or id(self) in call.watched.hooks:
+        if call is None or call.watched is None:
+            return
+        settings = self._settings()
+        unchanged = "it changes an optimizer's settings", lambda: self._settings() == settings
+        call.watched.conditions.append(unchanged)
+        if id(self) in call.watched.hooks:
             return
         state = self.state
         call.watched.used.append(tuple(self._parameters()))
         call.watched.hooks[id(self)] = lambda: self.state is state and self._refresh() == structure
+
+    def _settings(self) -> Hashable:
+        """A replay takes these as they are when it starts."""
+        return self._refresh(), *(tuple(self._numbers(x).values()) for x in self.param_groups)
 
     def _refresh(self) -> Hashable:
         """Upload the numbers that changed, and return all else that shapes a step's graph."""
