@@ -63,6 +63,7 @@ class Observations:
 class Call:
     """`device` is where new tensors go, once it is known. `slices` are the arguments' first views.
 
+    It `may_be_cut` into several programs where tapes keep differing.
     While it is `watched`, its Python may yet be skipped. Otherwise `obstacle` may say why not.
     A call that is only planned has the jobs that it `ran`, and steps that `undo` its writes.
     `restored` are the ids of the tensors whose gradients those steps put back.
@@ -74,6 +75,7 @@ class Call:
     options: Options = DEFAULTS
     device: Device | None = None
     batch: int = 0
+    may_be_cut: bool = False
     slices: dict[int, object] = field(default_factory=dict)
     watched: Observations | None = None
     obstacle: str | None = None

@@ -12,7 +12,7 @@ from tilegrad._graph import dtypes, ops
 from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Shape
 from tilegrad._runtime.operations import TensorType, type_of
-from tilegrad._runtime.storage import Storage, layout_of
+from tilegrad._runtime.storage import Storage, layout_of, undisturbed
 
 UNSHARED = (lambda holder: sys.getrefcount(holder.thing))(SimpleNamespace(thing=object()))
 """What `sys.getrefcount(a.b)` gives if nothing but `a` refers to `b`."""
@@ -92,7 +92,7 @@ class Cell:
 
     def keep_as_state(self) -> None:
         """Lay the values out as kernels want weights to be."""
-        old = self.current()
+        old, undisturbed.replay = self.current(), None
         if not old.layout.is_state:
             order = state_order(len(old.shape))
             layout = layout_of(self.device, old.shape, old.dtype, order, True)
@@ -106,7 +106,7 @@ class Cell:
 
     def expose(self, *, row_major: bool) -> Array:
         """An array in which another library sees this cell's values, and may change them."""
-        storage = self.current()
+        storage, undisturbed.replay = self.current(), None
         if self.exposure is None:
             storage.prepare_to_write()
             is_mirror = row_major and not storage.is_row_major

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tilegrad._backends.interface import Allocation, Device, Replay, Target, TooLarge
 from tilegrad._compiler.frozen import FrozenGraph, freeze
 from tilegrad._graph.node import Node
-from tilegrad._runtime.storage import Layout, Storage, layout_of
+from tilegrad._runtime.storage import Layout, Storage, layout_of, undisturbed
 
 
 class Executable:
@@ -60,11 +60,17 @@ class Executable:
         steps.bind(slot, allocation.memory)
 
     def bind_inputs(self, inputs: Sequence[Storage]) -> None:
-        serials = self._serials
+        serials, undisturbed.replay = self._serials, None
         for slot, storage in enumerate(inputs):
             if serials[slot] != storage.serial:
                 self._bind(slot, storage.allocation)
                 serials[slot] = storage.serial
+
+    def rebind(self, slot: int, storage: Storage) -> None:
+        """Bind one input that the constant folding does not read."""
+        if self._serials[slot] != storage.serial:
+            self._serials[slot] = storage.serial
+            self.replay.bind(slot, storage.allocation.memory)
 
     def bind_workspace(self, allocations: Sequence[Allocation], name: Hashable = None) -> None:
         """The kept buffers, followed by the arenas."""

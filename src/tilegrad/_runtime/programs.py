@@ -3,7 +3,7 @@
 import array
 import weakref
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,6 +86,7 @@ class Program:
         self._fixed_bits = _bits([numbers[n] for n in self._fixed])
         self._workspaces: weakref.WeakKeyDictionary[Storage, _Workspace]
         self._workspaces = weakref.WeakKeyDictionary()
+        self._stateless: Callable[[], _Workspace | None] = lambda: None
 
         layouts = {n: x[0] for n, x in enumerate(key.entries) if isinstance(x[0], Layout)}
         inputs = {
@@ -179,11 +180,13 @@ class Program:
     def _workspace(self, inputs: Sequence[Storage]) -> _Workspace:
         """It goes when the model does, though the program stays in the cache."""
         anchor = None if self._anchor is None else inputs[self._anchor]
-        workspace = None if anchor is None else self._workspaces.get(anchor)
+        workspace = self._stateless() if anchor is None else self._workspaces.get(anchor)
         if workspace is None:
             kept = [self.device.allocate(size) for size in self.executable.program.kept]
             workspace = _Workspace(self.context.scratch(), kept)
-            if anchor is not None:
+            if anchor is None:
+                self._stateless = weakref.ref(workspace)
+            else:
                 self._workspaces[anchor] = workspace
         return workspace
 
@@ -247,6 +250,47 @@ class Program:
             held[0][0].stamps = None
         self.context.random.upload(random)
         return [float(each) for each in np.median(runs[1:], axis=0)]
+
+
+class Rerun:
+    """A program that is run again with other storage at the `changing` positions.
+
+    It is only for use after a full run, while nothing else has read its inputs or bound its
+    executable.
+    """
+
+    def __init__(
+        self, program: Program, inputs: Sequence[Storage], changing: Sequence[int]
+    ) -> None:
+        self._executable, self._workspace = program.executable, program._workspace(inputs)
+        self._written = [inputs[n] for n in program.written]
+        self._watched = [inputs[n] for n in program._watched]
+        slots = {position: slot for slot, position in enumerate(program._positions)}
+        self._slots = [slots.get(position) for position in changing]
+        others = {program._positions[slot] for slot in program._foreign} - set(changing)
+        is_own = set(changing).isdisjoint([*program.written, *program._watched, program._anchor])
+        self.is_possible = is_own and not others
+
+    def run(self, changing: Sequence[Storage]) -> list[Storage] | None:
+        """The outputs, or None if weights or scratch memory have changed after all."""
+        executable, workspace, watched = self._executable, self._workspace, self._watched
+        if executable.workspace != (workspace.serial, workspace.scratch.serial):
+            return None
+        if watched and workspace.stamps != [each.stamp for each in watched]:
+            return None
+        with executable.device.lock:
+            for slot, storage in zip(self._slots, changing, strict=False):
+                if slot is not None:
+                    executable.rebind(slot, storage)
+            results = executable.new_results()
+            executable.replay.run()
+        stamp = next(stamps)
+        for storage in self._written:
+            storage.stamp = stamp
+        if watched:
+            workspace.stamps = [each.stamp for each in watched]
+        outputs = executable.program.outputs
+        return results if len(outputs) == len(results) else _each_its_own(results, outputs)
 
 
 def _writes(pairs: Sequence[tuple[Node, Node]], flag: Node, seen: effects.Effects) -> list[Write]:

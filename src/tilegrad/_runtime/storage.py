@@ -18,6 +18,20 @@ from tilegrad._graph.node import Node, Shape
 stamps = itertools.count()
 
 
+class Undisturbed:
+    """`replay` is the last that ran, for as long as nothing has happened that it would have to
+    check for: a read by an operation, another program, or a change in what tensors are made of.
+    """
+
+    __slots__ = ("replay",)
+
+    def __init__(self) -> None:
+        self.replay: int | None = None
+
+
+undisturbed = Undisturbed()
+
+
 @dataclass(frozen=True, eq=False)
 class Layout:
     """All that a program needs to know of an input. It compares by identity, for speed.
@@ -107,6 +121,7 @@ class Storage:
 
     def snapshot(self) -> "Snapshot":
         """The present values, for as long as the snapshot is held."""
+        undisturbed.replay = None
         snapshot = None if self.shared_with is None else self.shared_with()
         if snapshot is None:
             snapshot = Snapshot(self)

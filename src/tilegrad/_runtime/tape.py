@@ -112,8 +112,8 @@ class Tape:
     def count(self, operation: Operation, call: Call | None) -> None:
         """Note one of the user's operations, and whether enough has now piled up."""
         self._weight += operation.weight
-        is_watched = call is not None and call.watched is not None
-        if len(self.entries) in cuts.places and not is_watched and cuts.is_here(self.entries):
+        may_cut = len(self.entries) in cuts.places and (call is None or call.may_be_cut)
+        if may_cut and cuts.is_here(self.entries):
             self.due = True
         elif call is not None:
             self.due = self._weight >= MOST_IN_A_CALL or ONE_AT_A_TIME

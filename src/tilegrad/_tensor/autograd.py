@@ -28,6 +28,7 @@ from tilegrad._runtime.operations import (
     TensorType,
     operation_for,
 )
+from tilegrad._runtime.storage import undisturbed
 from tilegrad._runtime.tape import Tape, lock, thread
 from tilegrad._tensor import recording
 from tilegrad._tensor.base import LEAF, TensorBase
@@ -56,6 +57,7 @@ def _note(tensor: TensorBase, *, setting: bool) -> None:
 
 
 def gradient_of(tensor: TensorBase) -> Any:
+    undisturbed.replay = None
     if thread.call is not None:
         _note(tensor, setting=False)
     return tensor._grad
@@ -73,6 +75,7 @@ def _is_reusable(tensor: TensorBase) -> bool:
 
 
 def set_gradient(tensor: TensorBase, gradient: TensorBase | None) -> None:
+    undisturbed.replay = None
     if thread.call is not None:
         _note(tensor, setting=True)
     if gradient is None and tensor._grad is not None and _is_reusable(tensor):

@@ -4,6 +4,7 @@ from typing import Any, Final, Self
 
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.operations import TensorType
+from tilegrad._runtime.storage import undisturbed
 from tilegrad._tensor.views import Step
 
 LEAF: Final = "leaf"
@@ -55,4 +56,8 @@ class TensorBase:
     def _become(self, other: "TensorBase") -> None:
         """Show the other tensor's memory from now on, and keep the origin."""
         self._cell, self._views, self._type = other._cell, other._views, other._type
-        self._spare = None
+        self._spare = undisturbed.replay = None
+
+    def _set_origin(self, origin: Any) -> None:
+        """Its gradient goes there from now on, and no longer to a base."""
+        self._base, self._origin, undisturbed.replay = None, origin, None

@@ -222,9 +222,9 @@ class Tensor(TensorBase):
         elif wanted and not self.dtype.is_floating_point:
             raise TypeError(f"only floats can require grad, and this is {self.dtype}")
         elif wanted:
-            self._base, self._origin = None, LEAF
-        else:
-            self._origin = None
+            self._set_origin(LEAF)
+        elif self._origin is LEAF:
+            self._set_origin(None)
 
     def requires_grad_(self, requires_grad: Bool = True) -> Self:
         self.requires_grad = requires_grad
@@ -259,7 +259,7 @@ class Tensor(TensorBase):
         return Tensor._over(self._cell, self._views)
 
     def detach_(self) -> Self:
-        self._base = self._origin = None
+        self._set_origin(None)
         return self
 
     @property
@@ -272,7 +272,7 @@ class Tensor(TensorBase):
         if self.requires_grad and not checked_tensor(other).is_floating_point():
             raise TypeError(f"a tensor that requires grad cannot take data of {other.dtype}")
         if self._base is not None:
-            self._base, self._origin = None, self.clone()._origin
+            self._set_origin(self.clone()._origin)
         self._become(checked_tensor(other))
 
     # Types and devices

@@ -8,6 +8,7 @@ import numpy as np
 
 from tilegrad._backends.interface import Device
 from tilegrad._graph.dtypes import Array
+from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.storage import Storage
 from tilegrad._tensor.base import LEAF
 from tilegrad._tensor.ragged import Ragged
@@ -49,22 +50,21 @@ class Arguments:
     It `is_tracked` if a gradient can flow back through one of the values.
     """
 
-    __slots__ = ("is_tracked", "objects", "signature", "values")
+    __slots__ = ("_cells", "_shares_cells", "is_tracked", "objects", "signature", "values")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.values: list[Value] = []
         self.objects: list[object] = []
-        self.is_tracked = False
+        self._cells: set[Cell] = set()
+        self.is_tracked = self._shares_cells = False
         parts = list(map(self._describe, args))
         if kwargs:
             parts.append(self._describe(kwargs))
-        self.signature = (*parts, len(args), self._aliasing())
+        self.signature = (*parts, len(args), self._aliasing() if self._shares_cells else None)
 
     def _aliasing(self) -> Hashable:
         """Which tensors are the same, or share a cell or their first view."""
         tensors = [each for each in self.values if isinstance(each, Tensor)]
-        if len({each._cell for each in tensors}) == len(tensors):
-            return None
         first: dict[int, int] = {}
         parts = [part for x in tensors for part in (x, x._cell, *x._views[:1])]
         return tuple(first.setdefault(id(part), len(first)) for part in parts)
@@ -76,6 +76,9 @@ class Arguments:
             if thing._origin is not None or thing._base is not None:
                 self.is_tracked |= thing._root._origin is not None
             cell, views = thing._cell, thing._views
+            if cell in self._cells:
+                self._shares_cells = True
+            self._cells.add(cell)
             if not views:
                 return thing._type, cell.device
             first = views[0].view if can_copy_rows(thing) else views[0]

@@ -17,7 +17,7 @@ from tilegrad._backends import registry
 from tilegrad._backends.interface import Device
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.precision import Precision
-from tilegrad._runtime import entries
+from tilegrad._runtime import cuts, entries
 from tilegrad._runtime.calls import Call, Observations, Options
 from tilegrad._runtime.history import History
 from tilegrad._runtime.tape import ONE_AT_A_TIME, Job, Tape, flush, lock, thread
@@ -89,7 +89,9 @@ class Compiled(Wrapper):
                 if (known := self._known.get(key := _key(arguments))) is not None:
                     for replay in known.replays:
                         if (result := replay.run(arguments.values)) is not MISS:
-                            self._note_hit(key, known, replay)
+                            is_usual = known is self._latest and replay is known.replays[0]
+                            if not is_usual or self._debt > 0:
+                                self._note_hit(key, known, replay)
                             return result
         return _Run(self, args, kwargs, planning=False).result
 
@@ -215,11 +217,13 @@ class _Run:
         devices = [x._cell.device for x in tensors if x._cell.device.name != "cpu"]
         known = self._function._known.get(self._key)
         learned = known.device if known is not None and known.moves == Call.moves else None
+        keeps_changing = self._function._debt >= cuts.VARIANTS or self._function._gave_tracked
         return Call(
             options=settings.options,
             device=settings.device or next(iter(devices), learned),
             batch=next((each.shape[0] for each in values if each.shape), 0),
             slices={id(x._views[0]): x for x in tensors if x._views and can_copy_rows(x)},
+            may_be_cut=keeps_changing and not (settings.fullgraph or self._planning),
             undo=[] if self._planning else None,
         )
 

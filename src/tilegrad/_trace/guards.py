@@ -85,9 +85,9 @@ class Guards:
         self._unnamed = collections.defaultdict(list)
         self._waiting: list[tuple[object, str]] = []
         self._noted: set[tuple[int, str]] = set()
-        self._entries, self._attributes, self._optional = _Places(), _Places(), _Places()
+        self._entries, self._classes, self._optional = _Places(), _Places(), _Places()
         self._items, self._keys, self._sizes = _Places(), _Places(), _Places()
-        self._arrays = _Places()
+        self._arrays, self._insides = _Places(), _Places()
 
     # Growing
 
@@ -151,7 +151,7 @@ class Guards:
             self._unnamed[name].append(functools.partial(follow, *arguments))
 
     def _namespace(self, owner: object, namespace: Mapping[str, Any], prefix: str = "") -> None:
-        for name in list(namespace):
+        for name in [each for each in namespace if each != "__dict__"]:
             self._when_named(f"{prefix}{name}", self._entry, owner, namespace, name)
 
     def _explore(self) -> None:
@@ -208,7 +208,7 @@ class Guards:
     def follow_tensor(self, tensor: TensorBase, name: str) -> None:
         """Its values are inputs of the program, and may change."""
         for attribute in "_cell", "_views", "_origin":
-            self._attributes.add(tensor, attribute, getattr(tensor, attribute), (self.line, name))
+            self._insides.add(tensor, attribute, getattr(tensor, attribute), (self.line, name))
         self._instance_dict(tensor, name)
         self._follow(name, type(tensor))
         if tensor._base is not None:
@@ -262,7 +262,7 @@ class Guards:
         if isinstance(thing, purity.CONTAINERS):
             self._container(thing, name)
         if kind not in purity.CONTAINERS:
-            self._attributes.add(thing, "__class__", thing.__class__, (self.line, name))
+            self._classes.add(thing, name, kind, (self.line, name))
             self._follow(name, kind)
             self._instance_dict(thing, name)
             for base in kind.__mro__:
@@ -284,7 +284,8 @@ class Guards:
             self._refuse(f"it uses {name!r}, which has too many items to check at each call")
             return
         if not isinstance(thing, tuple | frozenset):
-            self._sizes.add(parts[0], name, len(parts[0]), (self.line, name))
+            sized = thing if type(thing) in purity.CONTAINERS else parts[0]
+            self._sizes.add(sized, name, len(parts[0]), (self.line, name))
             for part in parts if len(parts[0]) else ():
                 self._items.add(part, name, list(part), (self.line, name))
         self._follow(name, *itertools.chain(*parts))
@@ -295,7 +296,8 @@ class Guards:
         """The line that first touched something that has changed since, and its name."""
         readers: list[tuple[_Places, Callable[[Any, str, Any], bool]]] = [
             (self._entries, lambda owner, name, held: _same(owner.get(name, _MISSING), held)),
-            (self._attributes, lambda owner, name, held: getattr(owner, name) is held),
+            (self._classes, lambda owner, _, held: type(owner) is held),
+            (self._insides, lambda owner, name, held: getattr(owner, name) is held),
             (self._optional, lambda owner, name, held: _same(_attribute(owner, name), held)),
             (self._sizes, lambda owner, _, held: len(owner) == held),
             (self._items, lambda owner, _, held: all(map(_same, owner, held))),
@@ -308,8 +310,13 @@ class Guards:
                     return note
         return None
 
+    def tensors_check(self) -> Callable[[], bool]:
+        """A function that says whether the tensors have the same memory, views and origins."""
+        owners, names, held = self._insides.owners, self._insides.names, self._insides.held
+        return lambda: all(map(operator.is_, map(getattr, owners, names), held))
+
     def check(self) -> Callable[[], bool]:
-        """A function that says whether all is as it was.
+        """A function that says whether all else is as it was.
 
         It runs before every replay, so it is generated: one short test for each place.
         """
@@ -325,14 +332,15 @@ class Guards:
                 return f"{place} is {named(held)}"
             return f"({place} is {(name := named(held))} or same({place}, {name}))"
 
-        tests = [f"len({named(x)}) == {n}" if n else f"not {named(x)}" for x, _, n in self._sizes]
+        tests = [f"not any({named([owner for owner, _, size in self._sizes if not size])})"]
+        tests += [f"len({named(owner)}) == {size}" for owner, _, size in self._sizes if size]
         tests += [f"[*{named(owner)}] == {named(keys)}" for owner, _, keys in self._keys]
         for owner, key, held in self._entries:
             if held is _MISSING:
                 tests.append(f"{named(key)} not in {named(owner)}")
             else:
                 tests.append(holds(f"{named(owner)}[{named(key)}]", held))
-        tests += [holds(f"{named(owner)}.{name}", held) for owner, name, held in self._attributes]
+        tests += [holds(f"type({named(owner)})", held) for owner, _, held in self._classes]
         for owner, name, held in self._optional:
             is_cell = type(owner) is types.CellType and held is not _MISSING
             slot = f"attribute({named(owner)}, {named(name)})"

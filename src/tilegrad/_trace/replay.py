@@ -13,14 +13,15 @@ collects that program's cells in a list, in this order:
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilegrad._backends.interface import Device
 from tilegrad._runtime.calls import Observations
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.history import History
-from tilegrad._runtime.storage import Storage
-from tilegrad._runtime.tape import Job, thread
+from tilegrad._runtime.programs import Program, Rerun
+from tilegrad._runtime.storage import Storage, stamps, undisturbed
+from tilegrad._runtime.tape import Job, Tape, thread
 from tilegrad._tensor import autograd
 from tilegrad._tensor.base import TensorBase
 from tilegrad._tensor.recording import copied_out
@@ -29,7 +30,8 @@ from tilegrad._trace import purity
 from tilegrad._trace.arguments import StandIns, Value, can_copy_rows, items_of, rebuilt, uploaded
 from tilegrad._trace.guards import Guards
 
-Maker = Callable[[Sequence[Cell], Sequence[Value]], Any]
+Cells = Sequence[Cell] | dict[int, Cell]
+Maker = Callable[[Cells, Sequence[Value]], Any]
 """Makes a result again, from a replay's cells and its arguments' values."""
 
 MISS = object()
@@ -52,6 +54,7 @@ class Replay:
     ) -> None:
         """`job` has not run yet."""
         self._checks = [guards.check(), *observed.hooks.values()]
+        self._tensors_check, self._serial = guards.tensors_check(), next(stamps)
         self._program = job and job.program
         self._numbers = job.numbers if job else []
         self._reached = {tensor._cell for tensor in guards.tensors.values()}
@@ -111,6 +114,14 @@ class Replay:
         self._assigned = [(x, makers.of(x._grad)) for x in others.values()]
         self._result = makers.of(result)
 
+        # Whether a call leaves all as the next must find it, and shows no state to its caller.
+        is_simple = not (self._found or self._fresh or self._assigned or self._pinned or self._rows)
+        is_closed = {*map(id, self._absent)}.isdisjoint(map(id, self._renewed))
+        are_new = all(n >= len(cells) for n in makers.used)
+        self._repeats = is_simple and is_closed and are_new
+        self._cell_count = len(cells)
+        self._rerun: _Again | None = None
+
     def _locate(
         self,
         job: Job | None,
@@ -147,6 +158,11 @@ class Replay:
         for check in self._checks:
             if not check():
                 return MISS
+        is_undisturbed = undisturbed.replay == self._serial
+        if is_undisturbed and self._rerun and (result := self._run_again(values)) is not MISS:
+            return result
+        if not self._tensors_check():
+            return MISS
         if self._absent and any(x._grad is not None for x in self._absent):
             return MISS
         cells = [values[n]._cell for n in self._given]
@@ -180,7 +196,10 @@ class Replay:
             for n in self._rows:
                 storages.append(copied_out(values[n]._cell, values[n]._views[0]))
             inputs = [storages[n] for n in self._inputs]
-            outputs = thread.tape(program.device).run(program, inputs, self._numbers)
+            tape, self._rerun = thread.tape(program.device), None
+            if is_undisturbed and not any(cell.exposure for cell in self._fixed):
+                self._rerun = self._again(program, tape, inputs)
+            outputs = tape.run(program, inputs, self._numbers)
             cells += map(Cell.holding, outputs)
         result = self._result(cells, values)
         for tensor, make in self._assigned:
@@ -189,7 +208,51 @@ class Replay:
         for tensor in self._cleared:
             if tensor._grad is not None:
                 autograd.set_gradient(tensor, None)
+        if self._repeats:
+            undisturbed.replay = self._serial
         return result
+
+    def _again(self, program: Program, tape: Tape, inputs: Sequence[Storage]) -> "_Again | None":
+        first, places = len(self._fixed), {n: position for position, n in enumerate(self._inputs)}
+        given = [(n, first + k) for k, n in enumerate(self._given) if first + k in places]
+        first += len(self._given)
+        copied = [(n, first + k) for k, (n, _) in enumerate(self._copied) if first + k in places]
+        rerun = Rerun(program, inputs, [places[cell] for _, cell in (*given, *copied)])
+        layouts = [(n, self._layouts[cell]) for n, cell in given]
+        return _Again(rerun, tape, layouts, [n for n, _ in copied]) if rerun.is_possible else None
+
+    def _run_again(self, values: Sequence[Any]) -> Any:
+        """The short way, when only the arguments can have changed since the last run."""
+        assert self._rerun is not None and self._program is not None
+        rerun, tape, given, copied = self._rerun
+        device = tape.device
+        if thread.tapes.get(device) is not tape:
+            return MISS
+        storages = []
+        for n, layout in given:
+            cell = values[n]._cell
+            if cell.tape is not None or cell in self._reached:
+                return MISS
+            storage = cell.storage if cell.exposure is None else cell.current()
+            if storage is None or storage.layout is not layout:
+                return MISS
+            storages.append(storage if layout.device is device else storage.moved(device))
+        for n in copied:
+            storages.append(uploaded(values[n], device))
+        if (outputs := rerun.run(storages)) is None:
+            return MISS
+        if self._program.checks:
+            tape.unchecked = True
+        return self._result(dict(enumerate(map(Cell.holding, outputs), self._cell_count)), values)
+
+
+class _Again(NamedTuple):
+    """`given` are the arguments that are inputs, with their layouts, and `copied` are uploaded."""
+
+    rerun: Rerun
+    tape: Tape
+    given: list[tuple[int, Any]]
+    copied: list[int]
 
 
 def _on(device: Device, storage: Storage) -> Storage:
@@ -223,6 +286,7 @@ def needs_gradients(result: Any) -> list[TensorBase]:
 class _Makers:
     def __init__(self, guards: Guards, index: dict[Cell, int], given: dict[int, Tensor]) -> None:
         self._guards, self._index = guards, index
+        self.used: set[int] = set()
         self._arguments = {id(x): n for n, x in given.items()}
         self._slices = {id(x._views[0]) for x in given.values() if x._views}
         self._cells = {x._cell for x in guards.tensors.values()}
@@ -252,9 +316,11 @@ class _Makers:
         )
         if not (is_known and is_plain) or (tensor.requires_grad and tensor.is_leaf):
             raise Unrepeatable("it returns a tensor that a replay cannot make")
+        if number is not None:
+            self.used.add(number)
         origin, fixed = _FREED if tensor.requires_grad else None, cell if number is None else None
 
-        def make(cells: Sequence[Cell], _: object) -> Tensor:
+        def make(cells: Cells, _: object) -> Tensor:
             made = Tensor._over(fixed or cells[number], views)  # type: ignore[index]
             made._origin = origin
             return made
