@@ -149,7 +149,7 @@ def test_the_command_keeps_to_a_limit_or_names_the_least(tmp_path, capsys):
             main([str(x) for x in ("train", "lenet", *fixed, "--out", tmp_path / "run", *options)])
         return end.value.code, *capsys.readouterr()
 
-    assert "like 512MB" in train("--memory-limit", "a lot")[2]
+    assert "like 512MiB" in train("--memory-limit", "a lot")[2]
     status, _, message = train("--memory-limit", "1.5 MiB")
     assert status == 2 and "limit is 1.5 MiB" in message
     least = int(re.search(r"limit to (\d+)", message)[1])
