@@ -11,7 +11,7 @@ import pytest
 from tests.data.made_up import TABLES
 from tilegrad import data
 from tilegrad._errors import InputError
-from tilegrad.data._sources import load_held_out
+from tilegrad.data._sources import Reading, load_held_out, read
 from tilegrad.data._tables import matrix, table_files
 from tilegrad.data._tables.encoding import Encoding
 
@@ -82,6 +82,11 @@ def test_times_give_the_hour_and_a_missing_date_sets_only_its_own_input(load):
     assert rows.features[24, :26].tolist() == [0, 1] + [0] * 24
 
 
+def test_monthly_dates_have_no_weekday(load):
+    months = [f"{2020 + n // 12}-{n % 12 + 1:02}" for n in range(20)]
+    assert load("period", months)._column_uses["period"] == "dates, as days, month"
+
+
 def test_dates_that_cannot_be_read(load):
     with pytest.raises(InputError, match=r"row 2, column 'when'.* '01/02/2024' is the day"):
         load("when", [f"01/{month:02}/2024" for month in range(2, 12)])
@@ -108,7 +113,8 @@ def test_an_identifier_with_a_few_repeats_is_left_out(load, name):
 
 def test_other_columns_that_look_like_identifiers(load):
     assert load("store_id", [7, 8, 9] * 9)._column_uses["store_id"] == "categories, 3 that recur"
-    assert load("paid", range(0, 90, 3))._column_uses["paid"] == "numbers"
+    for name in "paid", "Reynolds number":
+        assert load(name, range(0, 90, 3))._column_uses[name] == "numbers"
     with pytest.warns(UserWarning, match="'week' goes up by one.* --ignore"):
         assert load("week", range(30))._column_uses["week"] == "numbers"
     train, _ = data.load(TABLES / "id_repeated.csv", label="sick")
@@ -122,6 +128,15 @@ def test_postcodes_and_other_codes_are_categories(load, write):
     rows = load("area", ["02130", "94040"] * 5)
     new = load_held_out(write(area=[2130], x=[0], y=[0]), rows._encoding, rows.classes)
     assert new.features[0, :2].tolist() == [1, 0]
+
+
+def test_numbers_with_one_unit(load, write):
+    rows = load("speed", [f"{n},5 km/h" for n in range(20)])
+    assert rows._column_uses["speed"] == "numbers in km/h"
+    np.testing.assert_allclose(rows.features[:, 0], (np.arange(20) - 9.5) / 33.25**0.5, atol=1e-6)
+    with pytest.raises(InputError, match="row 3, column 'speed': '9 mph' is not a number"):
+        load_held_out(write(speed=[3, "9 mph"], x=[0, 0], y=[0, 0]), rows._encoding, rows.classes)
+    assert "categories" in load("term", ["36 months", "60 months"] * 9)._column_uses["term"]
 
 
 def test_ignore_and_categorical(load):
@@ -166,6 +181,16 @@ def test_na_among_codes_differs_from_an_empty_cell(load):
     rows = load("region", ["NA", "EU", "AS", "", "N/A"] * 2)
     assert rows._encoding.features[0].values == ("", "as", "eu", "na")
     assert rows.features[:5, :4].argmax(1).tolist() == [3, 2, 1, 0, 0]
+
+
+def test_a_checkpoint_of_format_1_gets_the_columns_that_it_began_with():
+    def train(name, label):
+        return read(TABLES / name, None, Reading(label=label, format_1_tables=True))[0]
+
+    assert train("dates.csv", "sales").shape == (259,)
+    assert train("id_repeated.csv", "sick")._column_uses["id"] == "numbers"
+    with pytest.warns(UserWarning, match="20 of 60 rows"):
+        assert train("na_category.csv", "region").classes == ("AS", "EU")
 
 
 def test_unseen_categories_are_named(load, write):

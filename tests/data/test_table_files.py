@@ -60,6 +60,11 @@ def test_a_column_by_its_number(content, name):
     np.testing.assert_allclose(rows.features[:, 0] * 1.25**0.5 + 3, [1.5, 2.5, 3.5, 4.5])
 
 
+def test_a_first_column_that_counts_the_rows_is_left_out():
+    content = "".join(f"{n + 1},{n % 7 / 2},{n // 15}\n" for n in range(30))
+    assert load(content, "3")._encoding.names == ["2"]
+
+
 def test_a_header_of_numbers_or_over_words_is_still_a_header():
     with pytest.warns(UserWarning, match="numbers in row 1 for the columns' names"):
         assert load("0,1,2\n" + BARE.replace("a", "7").replace("b", "9"), "2").classes == ("7", "9")

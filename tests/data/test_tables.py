@@ -48,6 +48,7 @@ def load(tmp_path):
         pytest.param(CLEAN.replace("\n", ",,\n").replace(",", " , "), id="padding"),
         pytest.param("Survey of 2024, by kind\n\n" + EUROPEAN, id="title"),
         pytest.param("Sorted by,kind,,\n# Exported: today,,,\n" + CLEAN, id="title in cells"),
+        pytest.param("\n" * 200 + CLEAN, id="many empty lines"),
         pytest.param("sep=;\n" + EUROPEAN, id="Excel's hint"),
         pytest.param(CLEAN.replace("3400\n", f"3400\n{HEADER}\n", 1), id="header again"),
         pytest.param(CLEAN.replace("kind", "Kind").replace("Zürich", "ZÜRICH", 1), id="case"),
@@ -110,7 +111,7 @@ def test_limits_and_a_missing_extra(load, monkeypatch):
     with pytest.raises(InputError, match="pip install duckdb"):
         load(CLEAN)
     with pytest.raises(InputError, match="4,096 columns"):
-        load("kind" + ",x" * 4096)
+        load("A title\nkind" + ",x" * 4096)
     monkeypatch.setattr(table_files, "MOST_BYTES", len(CLEAN) - 1)
     with pytest.raises(InputError, match="is larger than"):
         load(CLEAN)

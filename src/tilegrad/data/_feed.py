@@ -21,7 +21,7 @@ from tilegrad.data._images.augmentation import moved
 from tilegrad.data._images.images import Images
 from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._images.stream import Stream
-from tilegrad.data._sampler import DICE
+from tilegrad.data._sampler import DRAWS
 from tilegrad.data._samples import Samples
 from tilegrad.data._tables.encoding import Encoding
 from tilegrad.data._tables.matrix import LazyMatrix
@@ -93,11 +93,11 @@ class ResidentFeed(Feed):
         self._values, self._labels = (
             from_host(narrowed(x), self._device) for x in (values, labels)
         )
-        self._picks = from_host(np.zeros((length, 1 + DICE), np.int32), self._device)
+        self._picks = from_host(np.zeros((length, 1 + DRAWS), np.int32), self._device)
         self._cursor = from_host(np.zeros((), np.int32), self._device)
 
     def serve(self, batches: Sequence[Array]) -> Generator[Arguments, None, None]:
-        unused = np.zeros((self._picks.shape[0] - sum(map(len, batches)), 1 + DICE), np.int32)
+        unused = np.zeros((self._picks.shape[0] - sum(map(len, batches)), 1 + DRAWS), np.int32)
         self._picks._load(np.concatenate([*batches, unused]))
         self._cursor._load(np.zeros((), np.int32))
         for batch in batches:

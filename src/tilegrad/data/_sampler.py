@@ -1,8 +1,8 @@
 """Which samples make up each batch, and how each is augmented.
 
-A batch is an array of picks, one to a row: the number of a sample, and three dice that decide how
-it is shifted and flipped. Picks depend on the seed, the epoch and their position alone. So an epoch
-can be taken up at any batch, and any part of a batch can be learned from elsewhere.
+A batch is an array of picks, one to a row: the index of a sample, and three random numbers that
+decide how it is shifted and flipped. Picks depend only on the seed, the epoch and their position.
+So an epoch can resume at any batch, and each rank can take its own part of a batch.
 """
 
 from collections.abc import Sequence
@@ -11,11 +11,11 @@ import numpy as np
 
 from tilegrad._graph.dtypes import Array
 
-DICE, FACES = 3, 1 << 16
+DRAWS, DRAW_RANGE = 3, 1 << 16
 
 
 def batch_sizes(samples: int, size: int) -> list[int]:
-    """A last sample joins the batch before it, since batch norm cannot train on one alone."""
+    """An epoch's batch sizes. A lone last sample joins the batch before it, for batch norm."""
     whole, rest = divmod(samples, size)
     if whole and rest == 1:
         return [size] * (whole - 1) + [size + 1]
@@ -25,13 +25,13 @@ def batch_sizes(samples: int, size: int) -> list[int]:
 def shuffled(samples: int, sizes: Sequence[int], seed: int, epoch: int) -> list[Array]:
     """An epoch's batches. If they need more samples than there are, the first ones come again."""
     random, length = np.random.default_rng([seed, epoch]), sum(sizes)
-    picks = np.empty((length, 1 + DICE), np.int32)
+    picks = np.empty((length, 1 + DRAWS), np.int32)
     picks[:, 0] = np.resize(random.permutation(samples), length)
-    picks[:, 1:] = random.integers(FACES, size=(length, DICE), dtype=np.uint16)
+    picks[:, 1:] = random.integers(DRAW_RANGE, size=(length, DRAWS), dtype=np.uint16)
     return np.split(picks, np.cumsum(sizes[:-1], dtype=int))
 
 
 def in_order(sizes: Sequence[int]) -> list[Array]:
-    picks = np.zeros((sum(sizes), 1 + DICE), np.int32)
+    picks = np.zeros((sum(sizes), 1 + DRAWS), np.int32)
     picks[:, 0] = np.arange(len(picks))
     return np.split(picks, np.cumsum(sizes[:-1], dtype=int))

@@ -92,7 +92,7 @@ def is_cfg(name: str | None) -> TypeGuard[str]:
 
 
 def logits_of(model: nn.Module, *inputs: Any) -> Tensor:
-    """Darknet's classifiers end in a softmax, and others before it."""
+    """The model's outputs before any softmax, which a Darknet classifier ends in."""
     logits: Tensor = model.logits(*inputs) if isinstance(model, Network) else model(*inputs)
     return logits
 

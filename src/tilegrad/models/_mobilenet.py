@@ -16,7 +16,7 @@ def _unit(inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1
 
 
 class InvertedResidual(nn.Module):
-    """Widens the channels, filters each alone, and narrows them again."""
+    """An inverted residual block: 1x1 expansion, depthwise convolution, 1x1 projection."""
 
     def __init__(self, inputs: int, outputs: int, stride: int, expansion: int) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class InvertedResidual(nn.Module):
 
 
 class MobileNetV2(nn.Module):
-    """With torchvision's state keys and initialisation."""
+    """MobileNetV2 with torchvision's state keys and initialisation."""
 
     def __init__(self, shape: ImageShape, classes: int) -> None:
         super().__init__()
@@ -64,7 +64,7 @@ _LATER |= {"conv_pwl": "2", "bn3": "3"}
 
 
 def key_from_timm(key: str) -> str:
-    """timm has the same tensors under other names."""
+    """Translates timm's state keys, which name the same tensors, to torchvision's."""
     layer, _, tensor = key.rpartition(".")
     if found := re.fullmatch(r"blocks\.(\d)\.(\d)\.(\w+)", layer):
         block = 1 + sum(blocks for _, blocks, _ in _STAGES[: int(found[1])]) + int(found[2])

@@ -109,7 +109,7 @@ class OnnxFile:
 
     @property
     def preprocessing(self) -> Preprocessing | None:
-        """Our exports normalise for themselves, and 1,000 classes are taken for ImageNet's."""
+        """None unless it is known: plain for our exports, and ImageNet's for 1,000 classes."""
         if self.images and {"input", "classes"} <= self._metadata:
             return Preprocessing.plain(self.images)
         if self._outputs == 1000 and len(self._shape) == self._shape[0] == 3:
@@ -118,12 +118,12 @@ class OnnxFile:
 
     @property
     def usual(self) -> tuple[Shape, int]:
-        """Its own shape and number of outputs, and ImageNet's sizes for those left open."""
+        """The file's input shape and number of outputs, with ImageNet's for any open size."""
         sizes = zip(self._shape, IMAGENET.shape, strict=False)
         return tuple(own or other for own, other in sizes), self._outputs or 1000
 
     def build(self, shape: Shape, outputs: int) -> nn.Module:
-        """With a new head, if the file's has another number of outputs."""
+        """The model to train. It gets a new head if the file's has another number of outputs."""
         given = (math.prod(shape),) if len(self._shape) == 1 else shape
         fits = len(given) == len(self._shape) and not isinstance(shape, TextShape)
         if not fits or any(x not in (None, y) for x, y in zip(self._shape, given, strict=True)):

@@ -40,7 +40,7 @@ class Recipe:
         return self.batch_size
 
     def for_fine_tuning(self) -> "Recipe":
-        """Small steps, which keep what trained weights know, and larger ones for the head."""
+        """The recipe for pretrained weights: a low rate, and a higher one for the head."""
         return Recipe(epochs=4, batch_size=64, lr=3e-4, head_lr=1e-2, augment=self.augment)
 
     def adapted(
@@ -52,7 +52,9 @@ class Recipe:
         lr: float | None = None,
         augment: bool | None = None,
     ) -> "Recipe":
-        """With the user's choices. Few samples get smaller batches, and SGD's rate follows suit."""
+        """The recipe with the user's choices. Small data gets smaller batches, and SGD's rate
+        shrinks with the batch.
+        """
         if batch_size is None:
             batch_size = max(_LEAST_BATCH, samples // _LEAST_STEPS_TO_AN_EPOCH)
             batch_size = min(batch_size, self.batch_size)
@@ -76,4 +78,4 @@ class Recipe:
 
 
 FOR_TABLES = Recipe(epochs=20, batch_size=256, lr=1e-3)
-MLP_FOR_TABLES = replace(FOR_TABLES, decay_epochs=20)
+MLP_FOR_TABLES = replace(FOR_TABLES, epochs=30, lr=5e-4, decay_epochs=20)

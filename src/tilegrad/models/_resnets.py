@@ -64,7 +64,7 @@ class BasicBlock(nn.Module):
 
 
 class Bottleneck(nn.Module):
-    """Its 3x3 convolution has a quarter of the channels, and the stride."""
+    """A bottleneck block. Its 3x3 convolution has a quarter of the channels, and the stride."""
 
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
@@ -81,7 +81,7 @@ class Bottleneck(nn.Module):
 
 
 class ResNet(nn.Module):
-    """With torchvision's state keys and initialisation. Each stage doubles the first's `width`."""
+    """A ResNet with torchvision's state keys and initialisation. Each stage doubles the width."""
 
     block: ClassVar[type[BasicBlock | Bottleneck]]
     width: ClassVar[int]

@@ -1,10 +1,10 @@
-"""Shifts and flips on the device, as one gather whose indices follow from each sample's dice."""
+"""Shifts and flips on the device, as one gather with indices from each sample's random numbers."""
 
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, cast, reshape, where
 from tilegrad._graph.ops import apply
-from tilegrad.data._sampler import DICE, FACES
+from tilegrad.data._sampler import DRAW_RANGE, DRAWS
 
 SHIFT_DIVISOR = 8
 """An image moves by up to an eighth of its size: 4 pixels of 32."""
@@ -15,8 +15,8 @@ def moved(pixels: Node, rows: Node, picks: Node, *, shift: bool, flip: bool) -> 
     count, height, width, channels = pixels.shape
     each = rows.size, 1, 1
     down, across, coin = (
-        cast(reshape(ops.narrow(picks, 1, 1 + die, 1), each), DType.float32) * (1 / FACES)
-        for die in range(DICE)
+        cast(reshape(ops.narrow(picks, 1, 1 + draw, 1), each), DType.float32) * (1 / DRAW_RANGE)
+        for draw in range(DRAWS)
     )
     y, x = ops.iota((height, 1), 0), ops.iota((width,), 0)
     if shift:

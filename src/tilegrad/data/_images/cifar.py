@@ -34,7 +34,7 @@ def _label_bytes(path: Path) -> int:
 
 
 def read(paths: Sequence[Path], classes: Sequence[str] | None) -> Images:
-    """Of CIFAR-100's two labels, the fine one counts."""
+    """The images of these batches. CIFAR-100's get their fine labels."""
     origin = str(paths[0] if len(paths) == 1 else paths[0].parent)
     check_size([sum(path.stat().st_size for path in paths)], origin)
     counts = [_label_bytes(path) for path in paths]

@@ -18,7 +18,7 @@ SUFFIX = ".data"
 
 @dataclass(frozen=True)
 class Listing:
-    """`labels` are looked for in paths, and `names` are what those classes are called."""
+    """A .data file's contents. `labels` are looked for in paths; `names` are their classes."""
 
     train: Path
     valid: Path | None
@@ -27,7 +27,7 @@ class Listing:
 
 
 def _find(written: str, file: Path, line: int) -> Path:
-    """From the working directory, as in Darknet, or else from the file that names it."""
+    """A listed path, taken from the working directory as in Darknet, or else from its list."""
     name = os.fsdecode(written.encode())  # File names are UTF-8, whatever the locale.
     for spelling in name, name.strip("\"'").replace("\\", "/"):
         for path in Path(spelling), file.parent / spelling:

@@ -63,7 +63,7 @@ def find(path: Path, parts: Sequence[str]) -> tuple[str, str] | None:
 
 
 def _pixels(array: Array, origin: str) -> Array:
-    """Bytes with channels last, from any usual layout and range."""
+    """The images as uint8 with channels last, from any usual layout and range."""
     given = array.shape
     if array.ndim == 2 and math.isqrt(given[1]) ** 2 == given[1] >= 64:
         array = array.reshape(-1, math.isqrt(given[1]), math.isqrt(given[1]))
@@ -86,7 +86,7 @@ def _pixels(array: Array, origin: str) -> Array:
 
 
 def _labels(array: Array, count: int, origin: str) -> Array:
-    """Whole numbers or names, from those or from rows with a single 1."""
+    """The labels as whole numbers or names. One-hot rows become numbers."""
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
     elif array.ndim == 2 and np.isin(array, (0, 1)).all() and (array.sum(1) == 1).all():

@@ -49,7 +49,7 @@ def find(folder: Path) -> list[Path]:
 
 
 def named(inputs: Sequence[Path]) -> list[Path]:
-    """Each file, and the pictures in each folder."""
+    """The paths that are files, and the pictures inside those that are folders."""
     paths = []
     for path in inputs:
         if not (found := find(path) if path.is_dir() else [path]):
@@ -89,7 +89,7 @@ def common_shape(paths: Sequence[Path], side: int) -> ImageShape:
 
 
 def upright(path: Path, mode: str = "RGB", side: int | None = None) -> Image.Image:
-    """Turned by its EXIF tag and laid over white. A large JPEG may shrink towards `side`."""
+    """The picture, turned by its EXIF tag and laid over white. A JPEG may shrink to `side`."""
     with _opened(path) as picture:
         if side:
             picture.draft(None, (side, side))
@@ -114,12 +114,12 @@ def _covering(picture: Image.Image, shape: ImageShape) -> Array:
 
 
 def decode(path: Path, shape: ImageShape) -> Array:
-    """Upright, laid over white, scaled to cover `shape` and cropped at the centre."""
+    """A picture's pixels: upright, scaled to cover `shape`, and cropped at the centre."""
     return _covering(upright(path, _MODES[shape[0]], 2 * max(shape[1:])), shape)
 
 
 def rescaled(images: Images, shape: ImageShape) -> Images:
-    """Brought to `shape` as picture files are."""
+    """The images, scaled and cropped to `shape` as picture files are."""
     if images.shape == shape:
         return images
     pixels = np.asarray(images.pixels)

@@ -24,11 +24,11 @@ class Preprocessing:
     std: tuple[float, ...]
 
     scale = None
-    """That of a regression's values, which only an `Encoding` can have."""
+    """Images are only classified, so they have no scale of values as an `Encoding` may."""
 
     @staticmethod
     def measure(images: Images) -> "Preprocessing":
-        """From evenly spaced images. A channel that never varies is only centred."""
+        """Each channel's mean and deviation, in evenly spaced images. A constant one gets 1."""
         sample = np.asarray(images.pixels[:: -(-images.pixels.size // _SURVEYED_BYTES)])
         channels = [sample[..., channel] / 255 for channel in range(sample.shape[3])]
         mean = tuple(round(float(np.mean(each)), 4) for each in channels)
@@ -37,7 +37,7 @@ class Preprocessing:
 
     @staticmethod
     def plain(shape: ImageShape) -> "Preprocessing":
-        """Values from 0 to 1."""
+        """The preprocessing that only scales pixels to run from 0 to 1."""
         return Preprocessing(shape, (0.0,) * shape[0], (1.0,) * shape[0])
 
     @staticmethod

@@ -24,8 +24,10 @@ _IDENTIFIER = re.compile(
     r"(.* )?(id|uuid|guid)( (no|nr|number|code))?|id .*|(row|user|item|movie|customer|passenger)id"
 )
 _ROW_NUMBER = re.compile(
-    r"|index|idx|key|rownames|unnamed \d+|index level \d+|level 0|sno|(.* )?(no|nr|num|number|code)"
-    r"|row|obs|observation|record|sample|case|instance|serial|customer|client|patient|subject|user"
+    r"|index|idx|key|rownames|unnamed \d+|index level \d+|level 0|(s|sl|sr)? ?(no|nr)"
+    r"|(row|obs|observation|record|sample|case|instance|serial|customer|client|patient|subject|user"
+    r"|employee|student|member|participant|respondent)( code)?( (no|nr|num|number))?"
+    r"|(account|order|invoice|ticket|policy|loan|roll|phone|reference|ref) (no|nr|num|number)"
 )
 _POSTCODE = re.compile(r"(.* )?(zip( ?code)?\d?|post(al)? ?code|plz|cep|pin ?code|fips( code)?)")
 _ZERO_PADDED = re.compile(r"0\d{3,}")
@@ -71,13 +73,16 @@ def infer(table: Table, name: str) -> ColumnType:
             return ColumnType.CATEGORY
     if _ROW_NUMBER.fullmatch(words) and distinct >= 0.9 and _is_whole(column):
         return ColumnType.IDENTIFIER
-    if table.positional and name == "1" and len(table.columns) > 2 and counts_rows(column):
+    is_first = table.positional and name == "1" and len(table.columns) > 2
+    if is_first and column.cell(0) in ("0", "1") and counts_rows(column):
         return ColumnType.IDENTIFIER
     if _POSTCODE.fullmatch(words):
         return ColumnType.CATEGORY
     if dates.holds_dates(column, name):
         return ColumnType.DATE
     if not is_numeric:
+        if numbers.unit_of(column):
+            return ColumnType.NUMBER
         return ColumnType.TEXT if is_text(column) else ColumnType.CATEGORY
     is_code = any(map(_ZERO_PADDED.fullmatch, column.values)) and not _CLOCK.fullmatch(words)
     return ColumnType.CATEGORY if is_code else ColumnType.NUMBER

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from tilegrad._errors import InputError, extra
+from tilegrad._graph.dtypes import Array
 from tilegrad.data._tables.columns import Column, plain_name
-from tilegrad.data._tables.header import ROWS_SEARCHED, Grid, check_columns
+from tilegrad.data._tables.header import MOST_COLUMNS, ROWS_SEARCHED, Grid, check_columns
 
 _DELIMITERS = "\t;,|"
+_CELLS_FETCHED = 1_000_000
 _APOSTROPHE = "\uffff"
 """Stands in for them, since DuckDB would take all from 'tis to boys' for one quoted cell."""
 _OPTIONS = (
@@ -69,25 +71,43 @@ def _names_found(connection: Any, file: Path, delimiter: str, wanted: Sequence[s
     return max((len(names & row) for row in cells), default=0)
 
 
-def _delimiter(connection: Any, file: Path, lines: Sequence[str], wanted: Sequence[str]) -> str:
-    """DuckDB's choice, unless another delimiter brings out more of the `wanted` names.
+def _candidates(text: str, lines: Sequence[str], wanted: Sequence[str], path: Path) -> list[str]:
+    """The delimiters that the first `lines` allow. Spaces are one if there is no other, and every
+    line has as many words.
+    """
+    if not (marks := [mark for mark in _DELIMITERS if any(mark in line for line in lines)]):
+        is_one_column = not set(map(plain_name, wanted)).isdisjoint(map(plain_name, lines))
+        widths = {len(line.split()) for line in lines}
+        if len(widths) != 1 or is_one_column:
+            return [","]
+        check_columns(widths.pop(), path)
+        return [" "]
+    most = {mark: _most_cells(text, mark) for mark in marks}
+    fitting = [mark for mark in marks if most[mark] <= MOST_COLUMNS]
+    if not _in_every_line(fitting, lines):
+        check_columns(max(most.values()), path)
+    return fitting
+
+
+def _in_every_line(marks: Sequence[str], lines: Sequence[str]) -> list[str]:
+    return [mark for mark in "\t;" if mark in marks and all(mark in line for line in lines)]
+
+
+def _delimiter(
+    connection: Any, file: Path, marks: Sequence[str], lines: Sequence[str], wanted: Sequence[str]
+) -> str:
+    """DuckDB's choice, unless another of the `marks` brings out more of the `wanted` names.
 
     A tab or semicolon in every line comes first, since numbers and sentences hold commas too.
-    Spaces are the delimiter if there is no other, and every line has as many words.
     """
-    if not (present := [mark for mark in _DELIMITERS if any(mark in line for line in lines)]):
-        is_one_column = not set(map(plain_name, wanted)).isdisjoint(map(plain_name, lines))
-        widths = {len(line.split()) for line in lines if line.strip()}
-        return " " if len(widths) == 1 and not is_one_column else ","
-    if len(present) == 1:
-        return present[0]
-    likely = [x for x in "\t;" if all(x in line for line in lines if line.strip())]
-    if not likely:
+    if len(marks) == 1:
+        return marks[0]
+    if not (likely := _in_every_line(marks, lines)):
         query = f"SELECT Delimiter FROM sniff_csv(?, {_OPTIONS})"
         likely = [connection.execute(query, [str(file)]).fetchone()[0]]
     wanted = [name for name in wanted if not name.isdecimal()]  # Any row may hold a number.
-    candidates = dict.fromkeys(likely + present)
-    return max(candidates, key=lambda mark: _names_found(connection, file, mark, wanted))
+    ranked = dict.fromkeys([*likely, *marks])
+    return max(ranked, key=lambda mark: _names_found(connection, file, mark, wanted))
 
 
 def _cause(message: str) -> str:
@@ -101,19 +121,43 @@ def _cause(message: str) -> str:
     return f"{place} has quotes that do not pair up, or more cells than the others"
 
 
+def _fetch(connection: Any, path: Path) -> tuple[list[Column], Array]:
+    """The columns of the table `cells`, trimmed, and the number of cells in each row."""
+    names = connection.table("cells").columns
+    check_columns(len(names), path)
+    [(count,)] = connection.execute("SELECT count(*) FROM cells").fetchall()
+    columns, lengths, step = [], np.zeros(count, np.int16), _CELLS_FETCHED // (count + 1) + 1
+    for start in range(0, len(names), step):
+        query = f"SELECT {', '.join(names[start : start + step])} FROM cells"
+        for cells in connection.execute(query).fetchnumpy().values():
+            lengths += ~np.ma.getmaskarray(cells)
+            column = Column.of(np.ma.filled(cells, "").tolist())
+            trimmed = (x.strip(" \t\n\u00a0").replace(_APOSTROPHE, "'") for x in column.values)
+            columns.append(column.renamed(trimmed))
+    return columns, lengths
+
+
+def _most_cells(text: str, delimiter: str) -> int:
+    """The most cells in any very long line. DuckDB would take minutes to count so many."""
+    lines = (x[0] for x in re.finditer(rf"(?m)^.{{{MOST_COLUMNS},}}", text))
+    return max((re.sub(r'"[^"]*"', "", x).count(delimiter) + 1 for x in lines), default=0)
+
+
 def split(text: str, path: Path, wanted: Sequence[str]) -> Grid:
     """The cells of `text`, which was read from `path`. The header should have `wanted` names."""
     text = re.sub(r"\r+\n?", "\n", text.replace("\ufeff", "")).replace("'", _APOSTROPHE)
     if not text.strip():
         return Grid([], np.zeros(0, int))
+    above = len(text) - len(text := text.lstrip("\n"))
     lines = text.split("\n", 2 * ROWS_SEARCHED)[: 2 * ROWS_SEARCHED]
-    check_columns(min(max(map(x.count, _DELIMITERS)) + 1 for x in lines if x.strip()), path)
+    filled = [line for line in lines if line.strip()]
+    marks = _candidates(text, filled, wanted, path)
     with database() as (connection, folder):
         import duckdb
 
         (file := folder / "table.csv").write_text(text, "utf-8", newline="")
         try:
-            delimiter = _delimiter(connection, file, lines, wanted)
+            delimiter = _delimiter(connection, file, marks, filled, wanted)
             if delimiter == " ":
                 file.write_text(re.sub(r"(?m)^ +| +$|(?<= ) +", "", text), "utf-8", newline="")
             reader, parameters = _reader(connection, file, delimiter, -1)
@@ -123,17 +167,7 @@ def split(text: str, path: Path, wanted: Sequence[str]) -> Grid:
                 f"cannot read {path} as a table: {_cause(str(error))}; put double quotes around "
                 "text that holds the delimiter, and double each quote inside"
             ) from error
-        names = connection.table("cells").columns
-        check_columns(len(names), path)
-        columns, lengths = [], 0
-        for name in names:
-            found = connection.execute(
-                f"SELECT replace(trim(coalesce({name}, ''), ?), ?, ?) AS cell, "
-                f"{name} IS NOT NULL AS given FROM cells",
-                [" \t\n\u00a0", _APOSTROPHE, "'"],
-            ).fetchnumpy()
-            columns.append(Column.of(found["cell"]))
-            lengths = lengths + found["given"].astype(np.int16)
+        columns, lengths = _fetch(connection, path)
     # DuckDB passes over empty lines, except in a table of one column.
-    numbers = [number for number, line in enumerate(lines, 1) if line or len(columns) == 1]
-    return Grid(columns, np.asarray(lengths), numbers)
+    numbers = [number for number, line in enumerate(lines, above + 1) if line or len(columns) == 1]
+    return Grid(columns, lengths, numbers)

@@ -42,7 +42,7 @@ def _number(fields: Mapping[str, Any]) -> Number:
     name, mean, std = _text(fields["name"]), float(fields["mean"]), float(fields["std"])
     if not (math.isfinite(mean) and 0 < std < math.inf):
         raise ValueError(f"{name!r} must have a mean and a positive std")
-    return Number(name, mean, std, bool(fields["gaps"]))
+    return Number(name, mean, std, bool(fields["gaps"]), _text(fields.get("unit", "")))
 
 
 def _feature(fields: Mapping[str, Any]) -> Feature:

@@ -7,7 +7,7 @@ row numbers to those rows' inputs, [rows, width]. So one-hot inputs take memory 
 import contextlib
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -29,17 +29,21 @@ def _one_hot(places: Array, width: int) -> Encoded:
 
 @dataclass(frozen=True)
 class Number:
-    """(value - mean) / std, or 0 if it is missing. With `gaps`, a second input says which."""
+    """(value - mean) / std, or 0 if it is missing. With `gaps`, a second input says which.
+
+    The cells may end in `unit`.
+    """
 
     name: str
     mean: float
     std: float
     gaps: bool
+    unit: str = ""
     kind: Literal["number"] = "number"
 
     @staticmethod
-    def measure(table: Table, name: str) -> "Number":
-        return Number.of(name, numbers.read(table, name))
+    def measure(table: Table, name: str, unit: str = "") -> "Number":
+        return replace(Number.of(name, numbers.read(table, name, unit)), unit=unit)
 
     @staticmethod
     def of(name: str, values: Array) -> "Number":
@@ -52,7 +56,7 @@ class Number:
         return 2 if self.gaps else 1
 
     def encode(self, table: Table) -> Encoded:
-        return self.standardised(numbers.read(table, self.name))
+        return self.standardised(numbers.read(table, self.name, self.unit))
 
     def standardised(self, values: Array) -> Encoded:
         values = (values - self.mean) / self.std
@@ -160,12 +164,18 @@ def _position(days: Array, cycle: str) -> Array:
     return np.where(np.isnan(days), -1, counted % len(CYCLES[cycle]))
 
 
+def _shows(days: Array, cycle: str) -> bool:
+    """Whether dates vary within a cycle and go round it. Monthly dates say nothing of weekdays."""
+    if np.ptp(days) < _DAYS_TO_RECUR[cycle] or not np.ptp(_position(days, cycle)):
+        return False
+    return cycle != "weekday" or bool(np.diff(np.unique(days)).min() < 28)
+
+
 @dataclass(frozen=True)
 class Date:
     """The `days` since 1970 as a number, and then one-hot inputs for each of `cycles`.
 
-    A cycle counts only if the training dates vary in it and go round it. `order` is how those
-    dates wrote day, month and year, if that mattered.
+    `order` is how the training dates wrote day, month and year, if that mattered.
     """
 
     name: str
@@ -178,11 +188,7 @@ class Date:
     def measure(table: Table, name: str, order: dates.Order | None) -> "Date":
         days = dates.read(table, name, order)
         known = days[~np.isnan(days)]
-        cycles = tuple(
-            cycle
-            for cycle in CYCLES
-            if np.ptp(known) >= _DAYS_TO_RECUR[cycle] and np.ptp(_position(known, cycle))
-        )
+        cycles = tuple(cycle for cycle in CYCLES if _shows(known, cycle))
         return Date(name, Number.of(f"{name}:days", days), cycles, order)
 
     @property

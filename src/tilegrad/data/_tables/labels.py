@@ -41,7 +41,10 @@ def labelled(table: Table, label: str) -> Table:
 
 
 def _class_names(table: Table, label: str, classes: Sequence[str] = ()) -> Column:
-    """1 and 1.0 are one class. So are Yes and yes, spelled as in `classes` or as most often."""
+    """The label column with one spelling for each class, such as 1 for 1.0 and Yes for YES.
+
+    That is the spelling in `classes`, or else the commonest.
+    """
     column = table[label]
     if not numbers.is_numeric(column) or set(column.values) <= set(classes):
         ranked = [column.values[code] for code in np.argsort(column.counts(), kind="stable")]

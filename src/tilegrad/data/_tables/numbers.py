@@ -4,7 +4,9 @@ import contextlib
 import functools
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,6 +27,9 @@ _TO_PYTHON = {x: str.maketrans(x, ".", other + _SPACERS) for x, other in _OTHER_
 _WITHOUT_UNITS = str.maketrans("\u2212\uff0d\uff0e", "--.", "$€£¥%")
 _BLANKS = MISSING | {"-", "--", "\u2013", "\u2014", ".", "none"}
 _NOT_PLAIN, _LARGEST = re.compile(r"[^-+.0-9eE]"), np.finfo(np.float32).max.item()
+_UNIT = re.compile(r"\d\s?((?:°|[^\W\d_])(?:[^\W\d_]|[/.²³])*)$")
+_MOST_LEVELS = 10
+"""So few different values, like "36 months" and "60 months", serve better as categories."""
 _LEAST_SHARE = 0.9
 """The share of a column's different values that decides its type. The others are mistakes."""
 
@@ -43,6 +48,8 @@ def is_blank(text: str) -> bool:
 
 
 def is_number(text: str) -> bool:
+    if text.replace(".", "", 1).isdecimal():
+        return True
     return not is_blank(text) and any(_parse(text, mark) is not None for mark in _OTHER_MARK)
 
 
@@ -72,9 +79,21 @@ def is_numeric(column: Column) -> bool:
     return mostly(column, is_number)
 
 
-def read(table: Table, name: str) -> Array:
-    """A column as float64, with NaN for what is missing."""
+def unit_of(column: Column) -> str:
+    """The unit, such as "kg" or "km/h", that follows nearly all of many numbers. Otherwise ""."""
+    units = Counter(match[1] for x in column.values[:1000] if (match := _UNIT.search(x[-24:])))
+    if len(column.values) <= _MOST_LEVELS or not units:
+        return ""
+    [(unit, _)] = units.most_common(1)
+    return unit if mostly(column, lambda x: is_number(x.removesuffix(unit).rstrip())) else ""
+
+
+def read(table: Table, name: str, unit: str = "") -> Array:
+    """A column as float64, with NaN for what is missing. Its numbers may end in `unit`."""
     column = table[name]
+    if unit:
+        column = column.renamed(value.removesuffix(unit).rstrip() for value in column.values)
+        table = replace(table, columns={table.name_of(name): column})
     if table.decimal_mark != "," and not _NOT_PLAIN.search("".join(column.values)):
         with contextlib.suppress(ValueError):  # The slow way below finds the culprit.
             plain = np.array([value or "nan" for value in column.values], float)

@@ -137,7 +137,7 @@ def _feature(whole: Table, train: Table, name: str, kind: ColumnType) -> Feature
     """None if there is nothing to learn from the column."""
     match kind:
         case ColumnType.NUMBER:
-            return Number.measure(train, name)
+            return Number.measure(train, name, numbers.unit_of(whole[name]))
         case ColumnType.DATE:
             return Date.measure(train, name, dates.order_of(whole, name))
         case ColumnType.CATEGORY | ColumnType.TEXT:
@@ -201,7 +201,8 @@ def _check_fits(encoding: Encoding, chosen: Selection) -> None:
 def _use(feature: Feature) -> str:
     match feature:
         case Number():
-            return "numbers, some missing" if feature.gaps else "numbers"
+            use = f"numbers in {feature.unit}" if feature.unit else "numbers"
+            return f"{use}, some missing" if feature.gaps else use
         case Category():
             return f"categories, {feature.width:,} that recur"
         case Words():

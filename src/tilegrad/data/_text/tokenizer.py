@@ -12,11 +12,11 @@ _PLAIN_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 
 
 def split(text: str) -> list[str]:
-    """In lower case. Each punctuation mark, and each Chinese or Japanese character, is a word."""
+    """The words in lower case. A punctuation mark, or a Chinese or Japanese character, is one."""
     return _WORD.findall(unicodedata.normalize("NFKC", text).lower().translate(_PLAIN_QUOTES))
 
 
 def commonest(counts: Mapping[str, int], most: int, *, least_count: int = 1) -> tuple[str, ...]:
-    """The commonest first, and ties in alphabetical order."""
+    """Up to `most` of the keys, the commonest first and ties in alphabetical order."""
     ranked = Counter(dict(sorted(counts.items()))).most_common(most)
     return tuple(name for name, count in ranked if count >= least_count)
