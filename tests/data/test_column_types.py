@@ -136,6 +136,8 @@ def test_numbers_with_one_unit(load, write):
     np.testing.assert_allclose(rows.features[:, 0], (np.arange(20) - 9.5) / 33.25**0.5, atol=1e-6)
     with pytest.raises(InputError, match="row 3, column 'speed': '9 mph' is not a number"):
         load_held_out(write(speed=[3, "9 mph"], x=[0, 0], y=[0, 0]), rows._encoding, rows.classes)
+    with pytest.raises(InputError, match="'5k' is not a number"):
+        load("price", [*range(20), "5k"])
     assert "categories" in load("term", ["36 months", "60 months"] * 9)._column_uses["term"]
 
 

@@ -85,7 +85,11 @@ def unit_of(column: Column) -> str:
     if len(column.values) <= _MOST_LEVELS or not units:
         return ""
     [(unit, _)] = units.most_common(1)
-    return unit if mostly(column, lambda x: is_number(x.removesuffix(unit).rstrip())) else ""
+
+    def has_unit(value: str) -> bool:
+        return value.endswith(unit) and is_number(value.removesuffix(unit).rstrip())
+
+    return unit if mostly(column, has_unit) else ""
 
 
 def read(table: Table, name: str, unit: str = "") -> Array:
