@@ -17,7 +17,7 @@ from tilegrad.data._tables import dates
 from tilegrad.data._tables.columns import Table
 from tilegrad.data._tables.features import CYCLES, Category, Date, Feature, Number, Words
 from tilegrad.data._tables.matrix import LazyMatrix
-from tilegrad.data._text import tokenizer
+from tilegrad.data._text import tokenizer, word_vectors
 
 MOST_VOCABULARY = 50_000
 UNKNOWN = 0
@@ -93,6 +93,8 @@ class Encoding:
         label, count = given["label"], given.get("column_count")
         if count is not None and not 1 <= int(label) <= int(count):
             raise ValueError("the label must be the number of a column")
+        if not 0 < int(given["embedding_width"]) <= word_vectors.MOST_WIDTH:
+            raise ValueError(f"embedding_width must be from 1 to {word_vectors.MOST_WIDTH:,}")
         return Encoding(
             None if label is None else _text(label),
             tuple(map(_feature, given["features"])),

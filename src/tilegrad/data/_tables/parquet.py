@@ -42,7 +42,7 @@ def read(path: Path) -> Table:
                 columns[unicodedata.normalize("NFC", name).strip()] = Column.of(
                     cells.fetchnumpy()["x"]
                 )
-        except (duckdb.Error, UnicodeError) as error:
+        except (duckdb.Error, RuntimeError, UnicodeError) as error:  # The last two: bad UTF-8.
             cause = str(error).partition("\n")[0]
             raise InputError(f"cannot read {path} as Parquet ({cause}); write it again") from error
     if unread:
