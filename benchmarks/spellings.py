@@ -1,8 +1,8 @@
 """Transformers as other people write them, to check that speed is not tied to one spelling.
 
-    llama    rotary positions, RMS norm by hand, a gated MLP, grouped queries, heads of 128
-    bert     a padding mask, norms after the sums, dropout off, three projections, heads of 96
-    mingpt   attention by hand: two batched products round a masked softmax
+llama    rotary positions, RMS norm by hand, a gated MLP, grouped queries, heads of 128
+bert     a padding mask, norms after the sums, dropout off, three projections, heads of 96
+mingpt   attention by hand: two batched products round a masked softmax
 """
 
 from types import ModuleType

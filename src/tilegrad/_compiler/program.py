@@ -103,7 +103,8 @@ def compile_graph(graph: FrozenGraph, target: Target) -> Program:
     slots |= {lowering.views[x].buffer: slot for slot, x in enumerate(results, len(inputs))}
 
     frozen = (buffer for buffer, slot in slots.items() if slot in graph.frozen_weights)
-    folding, reuse = ConstantFolding(frozen, {*slots, *lowering.all_reduced}), KernelReuse()
+    folding = ConstantFolding(frozen, {*slots, *lowering.all_reduced, *lowering.overwritten})
+    reuse = KernelReuse()
     for group in groups:
         folding.sort(lowering.kernels(group, folding.frozen, reuse))
 

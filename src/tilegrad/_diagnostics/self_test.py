@@ -138,6 +138,28 @@ def _split_sums(g: Graph) -> list[Node]:
     return [apply("relu", ops.add_bias(y, g.new(24)))]
 
 
+def _batched_products(g: Graph) -> list[Node]:
+    """Heads that lie side by side, against keys that they share."""
+    heads = ops.permute(g.new(2, 136, 3, 72), (0, 2, 1, 3))
+    keys = cast(g.new(2, 1, 72, 200), g.precision.operands)
+    return g.with_gradients(ops.matmul(cast(heads, keys.dtype), keys, g.precision))
+
+
+def _rows(g: Graph) -> list[Node]:
+    """A norm whose rows stay in registers, and a loss whose rows are read again."""
+    labels = g.fixed(g.random.integers(0, 9000, (5, 1)), DType.int64)
+    normed, *_ = ops.norm(g.new(70, 200), [1], g.new(1, 200), g.new(1, 200), 1e-5)
+    results = normed, ops.cross_entropy(g.new(5, 9000), labels, 1)
+    return [node for result in results for node in g.with_gradients(result)]
+
+
+def _attention(g: Graph) -> list[Node]:
+    """Causal, with two heads to each key head."""
+    heads = (g.new(1, n, 150, 32, order=(0, 2, 1, 3)) for n in (4, 2, 2))
+    q, k, v = (cast(each, g.precision.operands) for each in heads)
+    return g.with_gradients(ops.scaled_attention(q, k, v, g.precision, scale=0.1, causal=True))
+
+
 def _winograd(g: Graph) -> list[Node]:
     for direct in _passes(g, (12, 8, 3, 3)):
         while not isinstance(direct.op, ops.ConvPass):
@@ -185,6 +207,8 @@ def families(device: Device) -> list[Family]:
         Family("maps", _maps),
         Family("short reductions", _short_reductions),
         Family("long reductions", _long_reductions),
+        Family("rows", _rows),
+        Family("attention", _attention),
         Family("windows", _windows),
         Family("gather", _gather),
         Family("random", _random),
@@ -198,16 +222,18 @@ def families(device: Device) -> list[Family]:
         found.append(Family("sparse gradients", _sparse_gradients))
     if device.target.tensor_cores:
         found.append(Family("stem", _stem, BFLOAT16))
+        found.append(Family("attention (tensor cores)", _attention, BFLOAT16, tolerance=2**-6))
     for precision in FLOAT32, BFLOAT16:
         family = functools.partial(Family, precision=precision)
         for loop in _main_loops(device, precision):
             kind = f"{loop}, {precision.name}"
             found.append(family(f"convolution ({kind})", _convolution, loop=loop))
             found.append(family(f"split sums ({kind})", _split_sums, loop=loop, split=True))
+            found.append(family(f"batched products ({kind})", _batched_products, loop=loop))
     return found
 
 
 def _main_loops(device: Device, precision: Precision) -> list[str]:
-    request, _ = frozen_graph(_convolution(Graph(device, precision, 0)))
-    products = products_of(request, device.target)
+    graph, _ = frozen_graph(_convolution(Graph(device, precision, 0)))
+    products = products_of(graph, device.target)
     return sorted({main_loop(plan) for each in products for plan in device.target.plans(each)})

@@ -5,7 +5,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from tilegrad._backends.cuda.tensor_maps import BOX, HeadsMap, Im2colMap, TiledMap
+from tilegrad._backends.cuda.tensor_maps import BOX, Im2colMap, TiledMap
 from tilegrad._backends.interface import DeviceError
 
 cu: Any = driver
@@ -27,7 +27,7 @@ def is_pinned(address: int) -> bool:
     return bool(cu.cuPointerGetAttribute(memory_type, address)[0] == SUCCESS)
 
 
-def encode(source: TiledMap | HeadsMap | Im2colMap, address: int) -> bytes:
+def encode(source: TiledMap | Im2colMap, address: int) -> bytes:
     """The 128 bytes that describe an operand, at its buffer's `address`, to the copy engine."""
     kind = cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
     address += 2 * source.offset
@@ -44,17 +44,15 @@ def encode(source: TiledMap | HeadsMap | Im2colMap, address: int) -> bytes:
     def narrow(*numbers: int) -> list[Any]:
         return [cu.cuuint32_t(each) for each in numbers]
 
+    pitches = wide(*(2 * each for each in source.pitches))
     if isinstance(source, TiledMap):
-        layout = wide(source.inner, source.outer), wide(2 * source.pitch)
-        box = narrow(BOX, source.rows), narrow(1, 1)
-        encoded = checked(cu.cuTensorMapEncodeTiled(kind, 2, address, *layout, *box, *manner))
-    elif isinstance(source, HeadsMap):
-        layout = wide(*source.shape[::-1]), wide(*(2 * each for each in source.pitches))
-        box = narrow(BOX, source.rows, 1, 1), narrow(1, 1, 1, 1)
-        encoded = checked(cu.cuTensorMapEncodeTiled(kind, 4, address, *layout, *box, *manner))
+        rank = len(source.sizes)
+        layout = wide(*source.sizes), pitches
+        box = narrow(BOX, source.rows, *[1] * (rank - 2)), narrow(*[1] * rank)
+        encoded = checked(cu.cuTensorMapEncodeTiled(kind, rank, address, *layout, *box, *manner))
     else:
         images, channels, height, width = source.windows.shape
-        layout = wide(channels, width, height, images), wide(*(2 * each for each in source.pitches))
+        layout = wide(channels, width, height, images), pitches
         steps = narrow(1, *source.windows.window.stride[::-1], 1)
         walk = *source.corners, BOX, source.rows, steps
         encoded = checked(cu.cuTensorMapEncodeIm2col(kind, 4, address, *layout, *walk, *manner))

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilegrad import _lang as tl
 from tilegrad._backends.cuda.driver import checked, cu, encode
-from tilegrad._backends.cuda.tensor_maps import HeadsMap, Im2colMap, TiledMap
+from tilegrad._backends.cuda.tensor_maps import Im2colMap, TiledMap
 from tilegrad._backends.interface import Replay, Step
 
 
@@ -42,7 +42,7 @@ class _Launch:
 
     def set_argument(self, number: int, address: int) -> None:
         argument = self.arguments[number]
-        if isinstance(argument, TiledMap | HeadsMap | Im2colMap):
+        if isinstance(argument, TiledMap | Im2colMap):
             self.values[number] = np.frombuffer(encode(argument, address), np.uint64)
         else:
             self.values[number, 0] = address

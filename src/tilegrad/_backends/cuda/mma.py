@@ -145,9 +145,14 @@ class MmaPlan(TiledPlan[MmaTile]):
         step = max(volume / 1000, shared + copies / 3, copies) + 300 * (not product.transposed)
         alone = max(1.5 * step + 100, (900 if gathers else 700 / (tile.stages - 1)))
         ending = tile.m * tile.n / 4
-        return self.split_cycles() + sum(
-            waves * (self.steps * max(groups * step, alone) + groups * ending + 2500)
-            for waves, groups in self.waves(self.residents)
+        elements = product.groups * product.m * product.n / self.machine.units
+        return (
+            self.split_cycles()
+            + elements * product.epilogue_cycles
+            + sum(
+                waves * (self.steps * max(groups * step, alone) + groups * ending + 2500)
+                for waves, groups in self.waves(self.residents)
+            )
         )
 
     def kernels(self, epilogue: Epilogue) -> list[tl.Kernel]:

@@ -13,8 +13,8 @@ from tilegrad._backends.cuda.tensor_maps import BOX, Im2colMap, TiledMap
 from tilegrad._kernels.machine import ceil_div
 from tilegrad._kernels.matmul.problem import Product, Windows, overhang
 
-CopyBox = Callable[[ptx.Address, tl.Index, tl.Index, ptx.Address], None]
-"""Starts the copy to a place of the box at (contiguous coordinate, other coordinate)."""
+CopyBox = Callable[[ptx.Address, tl.Index, tl.Index, tl.Index, ptx.Address], None]
+"""Starts the copy to a place of the box at (group, contiguous coordinate, other coordinate)."""
 
 
 @dataclass(frozen=True)
@@ -26,19 +26,23 @@ class Operand:
     extent: int
     size: int
 
-    def fetch(self, target: ptx.Address, first: tl.Index, k: tl.Index, done: ptx.Address) -> None:
+    def fetch(
+        self, target: ptx.Address, group: tl.Index, first: tl.Index, k: tl.Index, done: ptx.Address
+    ) -> None:
         if self.along_k:
-            self.copy_box(target, k, first, done)
+            self.copy_box(target, group, k, first, done)
             return
         for box in range(self.extent // BOX):
             # Boxes past the edge repeat the last one. The epilogue drops their results.
             number = tl.minimum(first // BOX + box, ceil_div(self.size, BOX) - 1)
-            self.copy_box((target[0], target[1] + box * BOX * BOX), number * BOX, k, done)
+            self.copy_box((target[0], target[1] + box * BOX * BOX), group, number * BOX, k, done)
 
 
 def _from_matrix(source: TiledMap) -> CopyBox | None:
-    def copy(target: ptx.Address, inner: tl.Index, outer: tl.Index, done: ptx.Address) -> None:
-        ptx.copy_tile(target, source, (inner, outer), done)
+    def copy(
+        target: ptx.Address, group: tl.Index, inner: tl.Index, outer: tl.Index, done: ptx.Address
+    ) -> None:
+        ptx.copy_tile(target, source, tl.unravel(group, source.batch.shape), outer, inner, done)
 
     return copy if source.is_valid else None
 
@@ -47,16 +51,18 @@ def _from_windows(windows: Windows, rows: int) -> CopyBox | None:
     window, lines, run = windows.window, windows.rows.merged(), windows.columns.merged()
     unpadded = overhang(window, windows.shape[2:]) == [(0, 0), (0, 0)]
     if unpadded and len(lines.shape) == 1 and run.strides == (1,):
-        pitch = lines.strides[0]
-        return _from_matrix(
-            TiledMap(windows.buffer, windows.corner, run.size, lines.size, pitch, rows)
-        )
+        matrix = run.size, lines.size, lines.strides[0], rows, windows.groups.merged()
+        return _from_matrix(TiledMap(windows.buffer, windows.corner, *matrix))
+    if windows.groups.size > 1:
+        return None
     if unpadded and windows.shape[1] % BOX and run.shape[-1] % BOX == 0 and run.strides[-1] == 1:
         windows = _row_as_channels(windows)
         window = windows.window
     source = Im2colMap(windows, rows)
 
-    def copy(target: ptx.Address, column: tl.Index, row: tl.Index, done: ptx.Address) -> None:
+    def copy(
+        target: ptx.Address, _: tl.Index, column: tl.Index, row: tl.Index, done: ptx.Address
+    ) -> None:
         image, p, q = tl.unravel(row, windows.rows.shape)
         r, s, channel = tl.unravel(column, windows.columns.shape)
         h, w = p * window.stride[0] - window.padding[0], q * window.stride[1] - window.padding[1]
@@ -84,14 +90,16 @@ def operand_a(product: Product, extent: int) -> Operand | None:
 def operand_b(product: Product, extent: int) -> Operand | None:
     b, depth = product.b, product.b.rows.merged()
     (pitch,) = b.columns.strides
-    copy = None
+    copy, batch = None, b.groups.merged()
     if pitch == 1 and len(depth.shape) == 1:
         copy = _from_matrix(
-            TiledMap(b.buffer, b.offset, product.n, product.k, depth.strides[0], BOX)
+            TiledMap(b.buffer, b.offset, product.n, product.k, depth.strides[0], BOX, batch)
         )
     elif depth.strides == (1,):
-        copy = _from_matrix(TiledMap(b.buffer, b.offset, product.k, product.n, pitch, extent))
-    elif product.b_along_k:
+        copy = _from_matrix(
+            TiledMap(b.buffer, b.offset, product.k, product.n, pitch, extent, batch)
+        )
+    elif product.b_along_k and product.groups == 1:
         copy = _from_taps(product, extent)
     return Operand(copy, product.b_along_k, extent, product.n) if copy else None
 
@@ -104,9 +112,11 @@ def _from_taps(product: Product, extent: int) -> CopyBox | None:
         return None
     source = TiledMap(b.buffer, 0, run, b.buffer.size // pitch, pitch, extent)
 
-    def copy(target: ptx.Address, k: tl.Index, column: tl.Index, done: ptx.Address) -> None:
+    def copy(
+        target: ptx.Address, _: tl.Index, k: tl.Index, column: tl.Index, done: ptx.Address
+    ) -> None:
         *tap, inner = tl.unravel(k, depth.shape)
         band = tl.dot(tap, [each // pitch for each in depth.strides[:-1]]) + b.offset // pitch
-        ptx.copy_tile(target, source, (inner, band + column), done)
+        ptx.copy_tile(target, source, (), band + column, inner, done)
 
     return copy if source.is_valid else None

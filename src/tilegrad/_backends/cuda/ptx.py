@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tilegrad import _lang as tl
-from tilegrad._backends.cuda.tensor_maps import HeadsMap, Im2colMap, TiledMap
+from tilegrad._backends.cuda.tensor_maps import Im2colMap, TiledMap
 from tilegrad._graph.dtypes import DType
 
 Address = tuple[tl.Buffer, tl.Integer]
@@ -101,12 +101,15 @@ _BULK = "cp.async.bulk.tensor.{}.shared::cluster.global{}.mbarrier::complete_tx:
 
 
 def copy_tile(
-    target: Address, source: TiledMap | HeadsMap, at: Sequence[tl.Index], done: Address
+    target: Address,
+    source: TiledMap,
+    batch: Sequence[tl.Index],
+    row: tl.Index,
+    column: tl.Index,
+    done: Address,
 ) -> None:
-    """Start the copy of one box, whose coordinates `at` go from the innermost out.
-
-    What lies outside the tensor is zero.
-    """
+    """Start the copy of one box. What lies outside its matrix is zero."""
+    at = column, row, *source.distinct(batch)
     coordinates = ", ".join(f"{{{3 + n}}}" for n in range(len(at)))
     text = _BULK.format(f"{len(at)}d", "") + " [{0}], [{1}, {{" + coordinates + "}}], [{2}];"
     tl.assembly(text, target, source, done, *at)

@@ -1,17 +1,25 @@
 """Descriptions of bfloat16 operands for Hopper's copy engine. Boxes are 64 elements wide."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from tilegrad import _lang as tl
-from tilegrad._kernels.matmul.problem import Windows
+from tilegrad._kernels.matmul.problem import Axes, Windows
 
 BOX = 64
 """128 bytes: the width of the swizzle."""
 
+T = TypeVar("T")
+_ALONE = Axes((), ())
+
 
 @dataclass(frozen=True)
 class TiledMap:
-    """A matrix of `outer` rows, `pitch` apart, each of `inner` elements. A box has `rows` rows."""
+    """Matrices of `outer` rows, `pitch` apart, each of `inner` elements. A box has `rows` rows.
+
+    There is one at each position of `batch`.
+    """
 
     buffer: tl.Buffer
     offset: int
@@ -19,32 +27,28 @@ class TiledMap:
     outer: int
     pitch: int
     rows: int
+    batch: Axes = _ALONE
 
     def over(self, buffer: tl.Buffer) -> "TiledMap":
         return replace(self, buffer=buffer)
 
+    def distinct(self, by_batch_axis: Sequence[T]) -> list[T]:
+        """The copy engine knows only the axes along which the matrices differ, innermost first."""
+        axes = zip(by_batch_axis, self.batch.shape, self.batch.strides, strict=True)
+        return [each for each, size, stride in axes if size > 1 and stride][::-1]
+
     @property
-    def is_valid(self) -> bool:
-        return self.offset % 8 == 0 and self.pitch % 8 == 0 and self.pitch > 0
-
-
-@dataclass(frozen=True)
-class HeadsMap:
-    """Matrices [batch, heads, rows, size], contiguous along their size. A box has `rows` rows."""
-
-    buffer: tl.Buffer
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    rows: int
-
-    def over(self, buffer: tl.Buffer) -> "HeadsMap":
-        return replace(self, buffer=buffer)
+    def sizes(self) -> list[int]:
+        return [self.inner, self.outer, *self.distinct(self.batch.shape)]
 
     @property
     def pitches(self) -> list[int]:
-        """From one row, head and batch to the next. Along an axis of size one, any will do."""
-        return [self.strides[axis] if self.shape[axis] > 1 else BOX for axis in (2, 1, 0)]
+        return [self.pitch, *self.distinct(self.batch.strides)]
+
+    @property
+    def is_valid(self) -> bool:
+        aligned = self.offset % 8 == 0 and all(each % 8 == 0 and each > 0 for each in self.pitches)
+        return aligned and len(self.sizes) <= 5
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ down the rows, so that column totals stay in registers until the end. Its warpgr
 
     producer       one thread has the copy engine fill a ring of stages, each 64 steps of k deep
     2 consumers    each multiplies half the tile's rows, then leaves them in shared memory
-    finisher       runs the epilogue from there, while the consumers multiply the next tile
+    finishers      run the epilogue from there, while the consumers multiply the next tile
 
 The pieces of a split sum have no epilogue to hide, so the consumers store those themselves.
 """
@@ -30,6 +30,8 @@ from tilegrad._kernels.reduce import Team
 WARPGROUP, CONSUMERS = 128, 2
 TILES = (128, 256), (256, 128), (128, 128), (256, 64), (128, 64)
 STAGED_BYTES = 64 << 10
+REGISTERS = {0: (232, 0), 1: (168, 152), 2: (96, 128)}
+"""By the number of finishers, the registers of a consumer's thread and of a finisher's."""
 
 Sums = dict[tuple[int, int], tl.Variable]
 """A consumer's accumulators, by the row and column at which each block of 64 rows begins."""
@@ -37,7 +39,7 @@ Sums = dict[tuple[int, int], tl.Variable]
 
 def plans(product: Product, machine: Machine) -> list["WgmmaPlan"]:
     """There are none if the copy engine cannot fetch the operands."""
-    if product.groups > 1 or product.n % 8 or not product.k:
+    if (product.groups > 1 and not product.batch) or product.n % 8 or not product.k:
         return []
     operands = [(operand_a(product, m), operand_b(product, n)) for m, n in TILES]
     choices = split_choices(product, 4 * BOX, machine.units)
@@ -79,7 +81,8 @@ class WgmmaPlan:
 
     @property
     def row_tiles(self) -> int:
-        return ceil_div(self.product.m, self.a.extent)
+        """Of all the matrices in a batch."""
+        return self.product.groups * ceil_div(self.product.m, self.a.extent)
 
     @property
     def bands(self) -> int:
@@ -95,41 +98,56 @@ class WgmmaPlan:
     def steps(self) -> int:
         return ceil_div(self.product.k, BOX * self.splits)
 
+    @property
+    def finishers(self) -> int:
+        """Beside the sums of a large tile, there are registers for only one."""
+        return 2 if self.a.extent * self.b.extent <= 128 * 128 else 1
+
     def cycles(self) -> float:
-        """A step takes as long as its products, or as its bytes take to come from L2."""
+        """A step takes as long as its products, or as its bytes take to come from L2.
+
+        The epilogue takes as long as its bytes, and a lone finisher also waits for each load.
+        """
         m, n, product = self.a.extent, self.b.extent, self.product
         step = max(m * n / 32 * (1.15 if n == 64 else 1), (m + n) * 2 * BOX / 60)
         groups = self.splits * self.slots * self.bands
         tiles = ceil_div(self.row_tiles, self.slots) * ceil_div(groups, self.machine.units)
-        cycles = (
-            3000
-            + m * n / (3 if self.fuses else 8)
-            + tiles * max(self.steps * step + 300 + m * n / 60, m * n / 5)
-        )
+        multiplying = self.steps * step + 300 + m * n / 60
         if self.fuses:
-            return cycles
-        extra_launch = self.machine.launch_cycles
-        return (
-            cycles + extra_launch + 0.5 * self.splits * product.m * product.n / self.machine.units
+            finishing = m * n * (0.2 + product.epilogue_cycles)
+            if product.epilogue_reads:
+                finishing += 2400 if self.finishers == 2 else 0.4 * m * n
+            return (
+                3000
+                + m * n / 8
+                + finishing
+                + (tiles - 1) * max(multiplying, finishing)
+                + multiplying
+            )
+        elements = product.groups * product.m * product.n / self.machine.units
+        adding = self.machine.launch_cycles + elements * (
+            0.5 * self.splits + product.epilogue_cycles
         )
+        return 3000 + m * n / 8 + tiles * max(multiplying, m * n / 5) + adding
 
     def kernels(self, epilogue: Epilogue) -> list[tl.Kernel]:
-        finishes = self.fuses and epilogue.dtype is self.product.dtype
-        groups, threads = self.splits * self.slots * self.bands, WARPGROUP * (3 + finishes)
+        finishers = self.finishers if self.fuses and epilogue.dtype is self.product.dtype else 0
+        for_consumer, for_finisher = REGISTERS[finishers]
+        groups, threads = self.splits * self.slots * self.bands, WARPGROUP * (3 + finishers)
         with tl.kernel(self.product.name, groups, threads, residents=1) as kernel:
-            group = _Group(self, epilogue, finishes=finishes)
+            group = _Group(self, epilogue, finishers)
             role = ptx.uniform(tl.thread_index() // WARPGROUP)
             with tl.when(role < CONSUMERS):
-                ptx.set_registers(168 if finishes else 232, grow=True)
+                ptx.set_registers(for_consumer, grow=True)
                 group.consume(role)
             with tl.otherwise():
                 with tl.when(role < CONSUMERS + 1):
                     ptx.set_registers(24, grow=False)
                     with tl.when((tl.thread_index() % WARPGROUP).equals(0)):
                         group.produce()
-                if finishes:
+                if finishers:
                     with tl.otherwise():
-                        ptx.set_registers(152, grow=True)
+                        ptx.set_registers(for_finisher, grow=True)
                         group.finish()
         kernel.operations = self.product.operations
         return [kernel]
@@ -138,8 +156,8 @@ class WgmmaPlan:
 class _Group:
     """The shared memory of one group, and the code of each of its roles."""
 
-    def __init__(self, plan: WgmmaPlan, epilogue: Epilogue, *, finishes: bool) -> None:
-        self.plan, self.epilogue, self.finishes = plan, epilogue, finishes
+    def __init__(self, plan: WgmmaPlan, epilogue: Epilogue, finishers: int) -> None:
+        self.plan, self.epilogue, self.finishes = plan, epilogue, finishers > 0
         self.m, self.n = plan.a.extent, plan.b.extent
         self.split, self.slot, band = tl.unravel(
             tl.group_index(), (plan.splits, plan.slots, plan.bands)
@@ -147,7 +165,7 @@ class _Group:
         self.left = band * self.n
         self.steps = tl.minimum(ceil_div(plan.product.k, BOX) - self.split * plan.steps, plan.steps)
 
-        staged_size = self.m * (self.n + ROW_PADDING) * finishes
+        staged_size = self.m * (self.n + ROW_PADDING) * self.finishes
         self.stage_size = (self.m + self.n) * BOX
         self.stages = min(
             8,
@@ -159,7 +177,7 @@ class _Group:
         self.full = ptx.Barriers(self.stages, 1, "full")
         self.empty = ptx.Barriers(self.stages, 4 * CONSUMERS, "empty")
         self.ready = ptx.Barriers(1, CONSUMERS * WARPGROUP, "ready")
-        self.drained = ptx.Barriers(1, WARPGROUP, "drained")
+        self.drained = ptx.Barriers(1, plan.finishers * WARPGROUP, "drained")
         ptx.publish_barriers()
 
     @contextmanager
@@ -167,10 +185,10 @@ class _Group:
         """Loop over the group's tiles, giving each one's number and corner."""
         slots = self.plan.slots
         with tl.loop("tile", (self.plan.row_tiles + slots - 1 - self.slot) // slots) as number:
-            top = (number * slots + self.slot) * self.m
-            if self.plan.product.m % self.m == 0:  # Says that no row needs a bounds check.
-                top = tl.symbol((top // self.m).value(), self.plan.row_tiles) * self.m
-            yield number, Site(self.split, tl.ZERO, top, self.left)
+            # The bound says, where it is so, that no row needs a check.
+            tile = tl.symbol((number * slots + self.slot).value(), self.plan.row_tiles)
+            group, row = divmod(tile, self.plan.row_tiles // self.plan.product.groups)
+            yield number, Site(self.split, group, row * self.m, self.left)
 
     def produce(self) -> None:
         tl.comment("Producer")
@@ -181,8 +199,8 @@ class _Group:
             self.full.arrive_expecting(stage, 2 * self.stage_size)
             k, start = (self.split * plan.steps + step) * BOX, stage * self.stage_size
             done = self.full.buffer, stage
-            plan.a.fetch((self.ring, start), corner.row, k, done)
-            plan.b.fetch((self.ring, start + self.m * BOX), corner.column, k, done)
+            plan.a.fetch((self.ring, start), corner.group, corner.row, k, done)
+            plan.b.fetch((self.ring, start + self.m * BOX), corner.group, corner.column, k, done)
 
     def consume(self, role: tl.Index) -> None:
         tl.comment("Consumer")
@@ -253,9 +271,8 @@ class _Group:
 
     def finish(self) -> None:
         tl.comment("Finisher")
-        team = Team(
-            tl.thread_index() % WARPGROUP, WARPGROUP, lambda: ptx.named_barrier(1, WARPGROUP)
-        )
+        size = self.plan.finishers * WARPGROUP
+        team = Team(tl.thread_index() % size, size, lambda: ptx.named_barrier(1, size))
         sweep = Sweep(self.epilogue, team, self.m, self.n)
         with self._tiles() as (number, corner):
             self.ready.wait(0, number % 2)

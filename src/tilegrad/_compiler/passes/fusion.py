@@ -143,19 +143,22 @@ def _reduced_axes(node: Node, domain: Shape) -> Shape | None:
     return tuple(found)
 
 
-def _may_join_row_kernel(group: FusionGroup) -> bool:
-    """Whether it reduces short rows, or works out scalars from another group's long ones."""
-    if any(map(is_along_short_rows, group.body)):
-        return True
+def _follows_rows(group: FusionGroup) -> bool:
+    """Whether it has an element for each row that an earlier group has reduced.
+
+    Such scalars may yet join a row kernel, but not if they share a group with a reduction.
+    """
     sweeps = (each for each in group.after if each.sweeps_rows)
-    return bool(group.body) and any(_is_same_domain(x.tail_shape, group.shape) for x in sweeps)
+    return any(_is_same_domain(each.tail_shape, group.shape) for each in sweeps)
 
 
 def _takes_reduction(group: FusionGroup, node: Node) -> bool:
     reduced = _reduced_axes(node, group.shape)
     if reduced is None or (group.reductions and group.reduced != reduced):
         return False
-    if _may_join_row_kernel(group):
+    if any(map(is_along_short_rows, group.body)):  # The group may yet become a row kernel.
+        return False
+    if group.body and _follows_rows(group):
         return False
     fields = Totals([*group.reductions, node]).fields
     if len(fields) > MOST_FIELDS:
@@ -168,11 +171,9 @@ def _takes_reduction(group: FusionGroup, node: Node) -> bool:
     return reduced == rows and floats and not batched
 
 
-def _sweeps_rows_of(group: FusionGroup, shape: Shape, reads: Iterable[Node]) -> bool:
-    """Whether a row kernel will have all these tensors at hand, which an epilogue would not."""
-    along_rows = group.sweeps_rows and _is_same_domain(shape, group.shape)
-    whole = (x for x in reads if x.size == math.prod(shape))
-    return along_rows and all(x in group.reads for x in whole)
+def _is_along_rows(node: Node) -> bool:
+    assert isinstance(node.op, ops.Reduce)
+    return node.op.axes == (node.rank - 1,)
 
 
 class Fuser:
@@ -181,11 +182,15 @@ class Fuser:
         self.groups: list[FusionGroup] = []
         self.home: dict[Node, FusionGroup] = {}
         self.readers: defaultdict[Node, list[FusionGroup]] = defaultdict(list)
+        self.read_by_rows: set[Node] = set()
 
     def run(self, nodes: Sequence[Node], writes: Sequence[Write]) -> list[FusionGroup]:
         """The groups, in an order in which they can run."""
         flags = toposort(write.error_flag for write in writes if write.error_flag is not None)
         urgent = set(flags)
+        for node in nodes:
+            if is_long_reduction(node) and _is_along_rows(node):
+                self.read_by_rows.update(reads_of(node, self.materialized))
         for node in dict.fromkeys([*flags, *nodes]):
             if isinstance(node.op, ops.Output):
                 self.home[node] = self.home[node.inputs[0]]
@@ -204,7 +209,7 @@ class Fuser:
         large = [x for x in reads if 4 * x.size >= node.size]
         siblings = {g for x in large for g in self.readers[x][-MOST_SIBLINGS:]} - makers
         candidates = [] if has_own_kernel(node) else _by_age(makers)[::-1] + _by_age(siblings)
-        if long and any(_sweeps_rows_of(group, shape, reads) for group in siblings):
+        if long and self._row_kernel_reads(node, reads):
             candidates = [group for group in candidates if not group.head]
         stage = None
         for group in candidates:
@@ -225,6 +230,11 @@ class Fuser:
         group.follow(makers)
         return group
 
+    def _row_kernel_reads(self, node: Node, reads: Iterable[Node]) -> bool:
+        """Whether one will have a reduction's tensors at hand, which an epilogue would not."""
+        whole = [x for x in reads if x.size == node.inputs[0].size]
+        return bool(whole) and all(x in self.read_by_rows for x in whole)
+
     def _stage_for(
         self, group: FusionGroup, node: Node, shape: Shape, reads: dict[Node, bool]
     ) -> str | None:
@@ -243,7 +253,9 @@ class Fuser:
             return None
         if not _is_same_domain(shape, group.shape):
             return None
-        return "body" if not is_long_reduction(node) or _takes_reduction(group, node) else None
+        if is_long_reduction(node):
+            return "body" if _takes_reduction(group, node) else None
+        return None if group.reductions and _follows_rows(group) else "body"
 
     def _place_write(self, write: Write) -> None:
         """A write joins a group that has its value, if the old value's readers can all go first."""

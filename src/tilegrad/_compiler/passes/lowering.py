@@ -1,7 +1,8 @@
 """Gives each stored value a buffer, and turns each fusion group into kernels."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tilegrad import _lang as tl
@@ -11,7 +12,7 @@ from tilegrad._compiler.layouts import Layouts
 from tilegrad._compiler.passes.fusion import FusionGroup
 from tilegrad._compiler.passes.materialize import operand_bases
 from tilegrad._compiler.passes.reuse import KernelReuse
-from tilegrad._compiler.passes.row_fusion import Role, RowPlan
+from tilegrad._compiler.passes.row_fusion import Role, RowPlan, heirs
 from tilegrad._compiler.rules.kernels import KernelSpec, sweep
 from tilegrad._compiler.table import rule_for
 from tilegrad._graph import ops
@@ -54,12 +55,31 @@ class Lowering:
         for node in read - self.views.keys():
             streamed = is_streamed(node, self.machine)
             self.views[node] = self._new_view(node, "value", streamed=streamed)
+        self.overwritten = list(self._work_in_place(groups))
         self.all_reduced: list[tl.Buffer] = []
         for head in (group.head for group in groups):
             if head and isinstance(head.op, ops.AllReduce):
                 self.views[head] = self.views[head.inputs[0]]
                 if isinstance(head.op, ops.AllReduceStart):
                     self.all_reduced.append(self.views[head].buffer)
+
+    def _work_in_place(self, groups: Sequence[FusionGroup]) -> Iterator[tl.Buffer]:
+        """A row kernel writes over the last product, if it alone reads that, as a loss does."""
+        readers = Counter(x for group in groups for x in group.reads)
+
+        def is_temporary(x: Node) -> bool:
+            return x in self.views and self.views[x].buffer.name == "value"
+
+        products: Sequence[Node] = ()
+        for group in groups:
+            products = group.body if group.has_epilogue else products
+            if plan := self.row_plans.get(group):
+                for x in (x for x in products if x in group.reads and readers[x] == 1):
+                    heir = next(filter(is_temporary, heirs(group, plan, x, self.layouts)), None)
+                    if heir and is_temporary(x):
+                        self.views[heir] = replace(self.views[heir], buffer=self.views[x].buffer)
+                        yield self.views[x].buffer
+                        break
 
     def _new_view(self, node: Node, name: str, *, streamed: bool = False) -> BufferView:
         check_size(node.shape, node.size)

@@ -127,7 +127,8 @@ class _Chooser:
         if _is_free(node) or not cost:
             return False
         itemsize = max(x.dtype.itemsize for x in (node, *reads) if x.size >= node.size)
-        heavy = sum(x.nbytes for x in reads) > 1.5 * node.size * itemsize
+        read = sum(min(x.size, node.size) * x.dtype.itemsize for x in reads)
+        heavy = read > 1.55 * node.size * itemsize
         revisited = visits > 1 and (heavy or cost * visits > _REVISITED_COST)
         shared = self.readers[node] > 1 and (heavy or cost > _SHARED_COST)
         return (revisited and (bool(reads) or cost > 8)) or shared or cost > _MOST_COST

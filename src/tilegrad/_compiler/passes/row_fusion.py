@@ -6,7 +6,7 @@ whether a whole operation was decomposed into it or the user wrote it out.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -60,19 +60,51 @@ def fuse_rows(
     """The groups that are left, in order, and the plans of those that have become row kernels."""
     plans: dict[FusionGroup, RowPlan] = {}
     merged: dict[FusionGroup, RowPlan] = {}
-    left = []
-    for group in groups:
-        for leader in sorted(group.after & plans.keys(), key=lambda each: -each.number):
+
+    def joins(group: FusionGroup, leaders: Iterable[FusionGroup]) -> bool:
+        for leader in sorted(leaders, key=lambda each: -each.number):
             if plan := _can_merge(leader, group) and _with_group(plans[leader], group, machine):
                 plans[leader] = merged[leader] = plan
                 leader.absorb(group)
-                break
-        else:
+                return True
+        return False
+
+    left = []
+    for group in groups:
+        if not joins(group, group.after & plans.keys()):
             left.append(group)
             domain = next((x for x in _row_domains(group, layouts) if suits(*x, machine)), None)
             if plan := domain and _with_group(RowPlan(*domain), group, machine):
                 plans[group] = plan
+
+    # Column sums also join a kernel that merely reads the same tensor, and does not wait for them.
+    last_readers = {x: leader for leader in merged for x in leader.reads}
+    for group in [each for each in left if each.reductions and each not in plans]:
+        whole = (x for x in group.reads if x.size == math.prod(group.shape))
+        leaders = {last_readers[x] for x in whole if x in last_readers}
+        if joins(group, (x for x in leaders if not x.ancestors >> group.number & 1)):
+            left.remove(group)
     return in_order(left), merged
+
+
+def heirs(group: FusionGroup, plan: RowPlan, x: Node, layouts: Layouts) -> list[Node]:
+    """The members that could take the place of `x`, if nothing else reads it.
+
+    They are made in the last sweep, and `x` is only ever read at the element in hand.
+    """
+    stops = {*group.reads, *group.members}
+    for node, role in plan.roles.items():
+        reads = _reads(node, Role.SCALAR if role is Role.SCALAR else Role.ELEMENTS, stops, plan)
+        if any(found is x and way is not Role.ELEMENTS for found, way in reads):
+            return []
+    if any(found is x for node in plan.tail for found, _ in _reads(node, None, stops, plan)):
+        return []
+
+    def is_like_rows(node: Node) -> bool:
+        return layouts.is_packed(node, tuple(range(node.rank))) and node.dtype is x.dtype
+
+    last = plan.having(Role.ELEMENTS, plan.sweeps - 1)
+    return [node for node in last if node.size == x.size and is_like_rows(x) and is_like_rows(node)]
 
 
 def _can_merge(leader: FusionGroup, group: FusionGroup) -> bool:

@@ -21,7 +21,7 @@ from dataclasses import replace
 from tilegrad._compiler.rebuild import Graph, Rebuilder
 from tilegrad._compiler.rules.choices import MOST_READS
 from tilegrad._graph import ops
-from tilegrad._graph.node import Node, cast, is_constant
+from tilegrad._graph.node import LT, Node, cast, is_constant
 from tilegrad._kernels.machine import Machine
 
 _OVER_PIXELS = 0, 2, 3
@@ -35,6 +35,8 @@ def simplify(graph: Graph, machine: Machine) -> Graph:
             return _norm_over_windows(node, node.op, machine)
         if node.op == ops.ADD:
             return _joined(node)
+        if node.op == LT:
+            return _sign_before_leaky_relu(node)
         return _sign_before_relu(node) if node.op == ops.LE else node
 
     saved = [x.inputs[1] for x in graph.nodes() if isinstance(x.op, ops.NormBackward)]
@@ -100,3 +102,11 @@ def _sign_before_relu(node: Node) -> Node:
     if x.op == ops.ADD and all(ops.producer(each, ops.Norm) for each in x.inputs):
         return x.inputs[1] + x.inputs[0] <= 0  # The other way round, or it would be stored.
     return x <= 0 if ops.producer(x, ops.Norm) else node
+
+
+def _sign_before_leaky_relu(node: Node) -> Node:
+    bound, y = node.inputs
+    is_leaky = y.op == ops.Activation("leaky_relu") and ops.keeps_order(y)
+    if is_leaky and is_constant(bound, 0) and ops.producer(y.inputs[0], ops.Norm):
+        return y.inputs[0] > 0
+    return node

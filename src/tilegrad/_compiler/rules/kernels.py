@@ -94,8 +94,16 @@ def sort_by_row(spec: KernelSpec) -> list[tl.Kernel]:
 def contraction(spec: KernelSpec) -> list[tl.Kernel]:
     """The rest of the group is the epilogue or, if the sum is split, a kernel of its own."""
     node, fused, machine = spec.head, spec.fused, spec.machine
-    parts = products(node, *spec.operands)
-    parts = [replace(part, b_is_frozen=part.b.buffer in spec.frozen) for part in parts]
+    operands = {each.buffer for each in spec.operands}
+    sources = (x for x, view in fused.sources.items() if view.buffer not in operands)
+    reads = sum(x.dtype.itemsize for x in sources if x.size >= node.size)
+    writes = sum(each.node.dtype.itemsize for each in fused.outputs)
+    parts = [
+        replace(
+            x, b_is_frozen=x.b.buffer in spec.frozen, epilogue_reads=reads, epilogue_writes=writes
+        )
+        for x in products(node, *spec.operands)
+    ]
     plans = [spec.target.plan_product(part) for part in parts]
     if all(plan.fuses for plan in plans):
         columns = parts[0].groups * parts[0].n

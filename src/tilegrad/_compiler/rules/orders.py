@@ -43,8 +43,13 @@ def of_view(node: Node, layouts: Layouts) -> Layout:
     view = through_view(node, layouts.dense(node.inputs[0]))
     if view is None:
         return row_major(node, layouts)
-    order = sorted(range(node.rank), key=lambda axis: -abs(view.strides[axis]))
-    return Layout(tuple(order), layouts[node.inputs[0]].need)
+    long = [axis for axis, size in enumerate(node.shape) if size > 1] or [0]
+
+    def depth(axis: int) -> int:
+        """An axis of one goes with the next long one. That matters if it is later padded."""
+        return -abs(view.strides[next((each for each in long if each >= axis), long[-1])])
+
+    return Layout(tuple(sorted(range(node.rank), key=depth)), layouts[node.inputs[0]].need)
 
 
 def of_patches(node: Node, _: Layouts) -> Layout:

@@ -11,7 +11,7 @@ from tilegrad import _lang as tl
 
 
 class ConstantFolding:
-    """`frozen` buffers are the same at every call. Those `outside` are not the program's own."""
+    """`frozen` buffers are the same at every call. Those `outside` are never folded."""
 
     def __init__(self, frozen: Iterable[tl.Buffer], outside: Collection[tl.Buffer]) -> None:
         self.frozen, self.outside = set(frozen), outside

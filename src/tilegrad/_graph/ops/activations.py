@@ -9,6 +9,7 @@ from tilegrad._graph.composite import Composite
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import (
     Constant,
+    Gradients,
     Node,
     Operand,
     cast,
@@ -108,6 +109,13 @@ class Activation(Composite):
         x, *settings = node.inputs
         cheaper = _FOR_BFLOAT16.get(self.name) if x.dtype is DType.bfloat16 else None
         return cast((cheaper or FORMULAS[self.name])(widen(x), *settings), node.dtype)
+
+    def gradients(self, node: Node, given: Gradients) -> Gradients:
+        """As with a ReLU, the output has the sign, and the next layer keeps that anyway."""
+        (g,) = given
+        if g is None or self.name != "leaky_relu" or not keeps_order(node):
+            return super().gradients(node, given)
+        return [where(node > 0, g, cast(widen(g) * node.inputs[1], g.dtype)), None]
 
 
 def activation(name: str, x: Node, *settings: Operand) -> Node:

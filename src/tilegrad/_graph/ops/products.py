@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tilegrad._graph.dtypes import Array, DType
-from tilegrad._graph.node import Node, Op, broadcast_shapes, expand, reshape
+from tilegrad._graph.node import Node, Op, broadcast_shapes, cast, expand, reshape
 from tilegrad._graph.ops.movement import Permute, transposed
 from tilegrad._graph.precision import Precision, for_operands
 from tilegrad._graph.reference import held_as
@@ -25,11 +25,15 @@ class MatMul(Contraction):
     """[..., m, k] times [..., k, n], with equal leading axes."""
 
     def gradient(self, node: Node, position: int, g: Node) -> Node:
+        """A weight's gradient keeps its type. An activation's is rounded as the product was."""
         (a, b), x = node.inputs, node.inputs[position]
         left, right = (transposed(a), g) if position else (g, transposed(b))
+        is_activation = position == 0 and bool(x.inputs)
+        dtype = node.dtype if is_activation and node.dtype.itemsize < x.dtype.itemsize else x.dtype
         if isinstance(x.op, Permute):  # Produce the gradient the way round that its owner is.
-            return transposed(bmm(transposed(right), transposed(left), self.precision, x.dtype))
-        return bmm(left, right, self.precision, x.dtype)
+            right, left = transposed(left), transposed(right)
+            return cast(transposed(bmm(left, right, self.precision, dtype)), x.dtype)
+        return cast(bmm(left, right, self.precision, dtype), x.dtype)
 
     def reference(self, node: Node, *inputs: Array) -> Array:
         return self.rounded(inputs[0]) @ self.rounded(inputs[1])

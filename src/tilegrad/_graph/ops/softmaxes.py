@@ -7,8 +7,8 @@ import numpy as np
 
 from tilegrad._graph import dtypes
 from tilegrad._graph.composite import Composite
-from tilegrad._graph.dtypes import Array
-from tilegrad._graph.node import Gradients, Node, detach, sum_over, where, widen
+from tilegrad._graph.dtypes import Array, DType
+from tilegrad._graph.node import Gradients, Node, cast, detach, sum_over, where, widen
 from tilegrad._graph.ops.elementwise import apply
 from tilegrad._graph.ops.movement import iota
 from tilegrad._graph.ops.reductions import reduce
@@ -23,6 +23,9 @@ class _AlongAxis(Composite):
         shifted = widen(x) - reduce("max", widen(detach(x)), [self.axis]) if x.size else widen(x)
         powers = apply("rough_exp" if x.dtype.itemsize == 2 else "exp", shifted)
         return shifted, powers, sum_over(powers, [self.axis])
+
+    def _is_label(self, logits: Node, labels: Node) -> Node:
+        return apply("eq", iota(logits.shape, self.axis, DType.int32), cast(labels, DType.int32))
 
     def _reference_logs(self, x: Array) -> Any:
         shifted = x - x.max(self.axis, keepdims=True, initial=-np.inf)
@@ -91,7 +94,7 @@ class CrossEntropy(_AlongAxis):
     def decompose(self, node: Node) -> Node:
         logits, labels = node.inputs
         shifted, _, total = self._exponentials(logits)
-        picked = where(apply("eq", iota(logits.shape, self.axis), labels), shifted, 0)
+        picked = where(self._is_label(logits, labels), shifted, 0)
         picked = sum_over(picked, [self.axis])
         return apply("log", total) - picked
 
@@ -111,8 +114,7 @@ class CrossEntropyBackward(_AlongAxis):
     def decompose(self, node: Node) -> Node:
         g, logits, labels = node.inputs
         _, powers, total = self._exponentials(logits)
-        chosen = apply("eq", iota(logits.shape, self.axis), labels)
-        return powers * (g / total) - where(chosen, g, 0)
+        return powers * (g / total) - where(self._is_label(logits, labels), g, 0)
 
 
 def cross_entropy(logits: Node, labels: Node, axis: int) -> Node:

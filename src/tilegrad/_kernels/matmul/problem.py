@@ -127,7 +127,11 @@ class Matrix:
 
 @dataclass(frozen=True, kw_only=True)
 class Product:
-    """`place(group, m, n)` gives an element's coordinates in the result's node."""
+    """`place(group, m, n)` gives an element's coordinates in the result's node.
+
+    Groups that are a `batch` share their columns. A convolution's each have their own.
+    The epilogue reads and writes so many bytes for each element.
+    """
 
     name: str
     a: Windows
@@ -136,8 +140,16 @@ class Product:
     precision: Precision
     dtype: DType
     place: Callable[[tl.Index, tl.Index, tl.Index], Coordinates]
+    batch: bool = False
     may_split: bool = True
     b_is_frozen: bool = False
+    epilogue_reads: int = 0
+    epilogue_writes: int = 0
+
+    @property
+    def epilogue_cycles(self) -> float:
+        """What an element's bytes cost a GPU's unit, beyond those of a bare bfloat16 result."""
+        return 0.1 * max(0, self.epilogue_reads + self.epilogue_writes - 2)
 
     @cached_property
     def groups(self) -> int:
@@ -226,6 +238,7 @@ def _dense(node: Node, op: ops.MatMul, a: BufferView, b: BufferView) -> Product:
         precision=op.precision,
         dtype=node.dtype,
         place=lambda group, row, column: (*tl.unravel(group, batch), row, column),
+        batch=True,
     )
 
 

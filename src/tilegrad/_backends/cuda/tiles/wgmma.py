@@ -13,11 +13,12 @@ from dataclasses import dataclass
 
 from tilegrad import _lang as tl
 from tilegrad._backends.cuda import ptx
-from tilegrad._backends.cuda.tensor_maps import BOX, HeadsMap
+from tilegrad._backends.cuda.tensor_maps import BOX, TiledMap
 from tilegrad._backends.cuda.tiles.fragments import Piece, Pieces, WarpTiles
 from tilegrad._graph.dtypes import DType
 from tilegrad._kernels.attention.tiles import Corner, Heads, Job, Stream, Tiles
 from tilegrad._kernels.machine import Machine, ceil_div, round_up
+from tilegrad._kernels.matmul.problem import Axes
 
 WARPGROUP = 128
 
@@ -87,7 +88,9 @@ class _Boxes:
 
     def __init__(self, source: Heads, rows: int, copies: int, name: str) -> None:
         view = source.view
-        self.map = HeadsMap(view.buffer, view.offset, source.shape, view.strides, rows)
+        batch, length = Axes(source.shape[:2], view.strides[:2]), source.shape[2]
+        pitch = view.strides[2] if length > 1 else BOX
+        self.map = TiledMap(view.buffer, view.offset, source.size, length, pitch, rows, batch)
         self.size, self.count, self.box_size = source.size, ceil_div(source.size, BOX), rows * BOX
         self.buffer = tl.local(
             DType.bfloat16, copies * self.count * self.box_size, name, align=1024
@@ -97,7 +100,7 @@ class _Boxes:
     def fetch(self, copy: tl.Integer, at: Corner, done: ptx.Address) -> None:
         for box in range(self.count):
             target = self.buffer, (copy * self.count + box) * self.box_size
-            ptx.copy_tile(target, self.map, (tl.Index(box * BOX), at.row, at.head, at.batch), done)
+            ptx.copy_tile(target, self.map, at[:2], at.row, tl.Index(box * BOX), done)
 
     def descriptor(self, copy: tl.Integer, row: tl.Integer, *, along_k: bool) -> tl.Value:
         start = self.buffer, copy * self.count * self.box_size + row * BOX
