@@ -23,7 +23,6 @@ from tilegrad._kernels.machine import Machine, ceil_div, power_of_two_above
 from tilegrad._kernels.pointwise import Evaluator
 from tilegrad._kernels.reduce import Team, finish_with_tail, merge_across, merge_kernels
 
-RESIDENTS = 2
 TURNS = 4
 """A GPU's thread has so many vectors on their way at once. A row that takes no more is short."""
 
@@ -99,11 +98,8 @@ class _GpuRows:
         self.work, self.machine, (self.rows, self.length) = work, machine, work.columns.shape
         self.lanes, self.team = _team_for(self.length, machine)
         self.threads, self.vectors = machine.threads, self.length // self.lanes
-        self.residents = 0
-        if self.vectors > 2 * TURNS * self.team and machine.most_threads:
-            # Few enough long rows for the cache, but one's loads overlap another's arithmetic.
-            self.team = self.threads = machine.most_threads
-            self.residents = RESIDENTS
+        if self.vectors > 2 * TURNS * self.team:  # Fewer long rows are then under way at once.
+            self.team = self.threads = machine.most_threads or machine.threads
         self.turns, self.teams = ceil_div(self.vectors, self.team), self.threads // self.team
         shares = ceil_div(self.rows, self.teams)
         self.rounds = ceil_div(shares, 4 * machine.units) if work.columns.reductions else 1
@@ -114,7 +110,7 @@ class _GpuRows:
     def kernels(self) -> list[tl.Kernel]:
         columns = self.work.columns
         partials = Partials(columns.totals, self.groups, self.length)
-        with tl.kernel(columns.name, self.groups, self.threads, residents=self.residents) as kernel:
+        with tl.kernel(columns.name, self.groups, self.threads) as kernel:
             team, member = divmod(tl.thread_index(), self.team)
             turns = self.turns if columns.reductions else 0
             sums = [Running(columns.totals, self.lanes) for _ in range(turns)]
