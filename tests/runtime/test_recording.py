@@ -266,3 +266,21 @@ def test_a_loss_of_changing_size_does_not_compile_the_network_again(wrap, source
         assert model[3].bias.grad.tolist() == [count] * 4
     products = [any(step.kernel.operations for step in each.steps) for each in compilations]
     assert sum(products) <= cuts.VARIANTS + 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_operations_in_ever_new_orders_stop_compiling(is_tracked, compilations):
+    names = np.random.default_rng(0).choice(["sin", "cos", "tanh"], (200, 14))
+    x = tg.tensor([0.5], requires_grad=is_tracked)
+    for order in names:
+        y, x.grad, value, slope = x, None, 0.5, 1.0
+        for name in order:
+            y = getattr(y, name)()
+            slopes = {"sin": np.cos(value), "cos": -np.sin(value), "tanh": np.cosh(value) ** -2}
+            value, slope = getattr(np, name)(value), slope * slopes[name]
+        if is_tracked:
+            y.backward()
+            assert x.grad.item() == pytest.approx(slope, rel=1e-3)
+        assert y.item() == pytest.approx(value, rel=1e-4)
+    assert len(compilations) < 70

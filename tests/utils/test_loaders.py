@@ -8,7 +8,7 @@ import pytest
 import tilegrad as tg
 from tests.beside_pytorch import normal, torch
 from tilegrad._runtime.executable import shared_executable
-from tilegrad.utils.data import DataLoader, Subset, TensorDataset, random_split
+from tilegrad.utils.data import DataLoader, Dataset, Subset, TensorDataset, random_split
 
 Point = namedtuple("Point", "x y")
 
@@ -94,3 +94,18 @@ def test_a_loader_follows_a_data_set_that_grows():
     loader = DataLoader(samples, 2)
     samples += [1, 2]
     assert (len(loader), [batch.tolist() for batch in loader]) == (2, [[0, 1], [2]])
+
+
+def test_random_augmentation_compiles_for_samples_and_not_for_batches(compilations):
+    class Flipped(Dataset):
+        rows, dice = tg.arange(128.0).view(64, 2), np.random.default_rng(0)
+
+        def __len__(self):
+            return 64
+
+        def __getitem__(self, index):
+            return (self.rows[index].flip(0) if self.dice.random() < 0.5 else self.rows[index]) * 2
+
+    batches = [batch.numpy().sum(1) for batch in DataLoader(Flipped(), 8)]
+    assert np.concatenate(batches).tolist() == list(range(2, 512, 8))
+    assert len(compilations) == 2

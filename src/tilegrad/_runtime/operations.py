@@ -123,7 +123,7 @@ class Operation:
         self.results = tuple(type_of(each.shape, each.dtype) for each in results)
         self.flows = tuple(_flows(each, operands) for each in results)
         self.draws, self.saves, self.weight = seen.draws, seen.saves, seen.weight
-        self.checks = bool(seen.checks)
+        self.checks, self.was_compiled = bool(seen.checks), False
         self._widens = FLOAT_BESIDE_NARROW in types
 
     def _call(self, operands: Sequence[Operand]) -> Any:

@@ -14,7 +14,7 @@ from tilegrad._compiler.passes.low_precision_weights import with_low_precision_w
 from tilegrad._graph import dtypes, ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, Operand, cast, constant, detach, reshape
-from tilegrad._runtime import cuts, effects
+from tilegrad._runtime import effects
 from tilegrad._runtime.calls import Options
 from tilegrad._runtime.context import Context, Scratch
 from tilegrad._runtime.entries import Entry, evaluate
@@ -319,11 +319,13 @@ def _size(nbytes: int) -> str:
 _programs: OrderedDict[Key, Program] = OrderedDict()
 
 
-def program_for(key: Key, numbers: Sequence[float]) -> Program:
-    """Numbers begin as constants. Those that are seen to change become inputs."""
-    program = _programs.get(key)
+def program_for(key: Key, numbers: Sequence[float]) -> tuple[Program, bool]:
+    """The program, and whether its key is new.
+
+    Numbers begin as constants. Those that are seen to change become inputs.
+    """
+    program = found = _programs.get(key)
     if program is None or program.conditions != _conditions(key.device):
-        cuts.note_new(key.entries)
         program = _programs[key] = Program(key, numbers, frozenset(), 0)
         if len(_programs) > MOST_PROGRAMS:
             _programs.popitem(last=False)
@@ -331,4 +333,4 @@ def program_for(key: Key, numbers: Sequence[float]) -> Program:
         varying, revision = program.changed(numbers), program.revision + 1
         program = _programs[key] = Program(key, numbers, varying, revision)
     _programs.move_to_end(key)
-    return program
+    return program, found is None

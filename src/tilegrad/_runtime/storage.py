@@ -176,10 +176,9 @@ class Storage:
             other.upload(self.download())
         return other
 
-    def rows(self, start: int, shape: Shape) -> "Storage":
-        """A copy of `shape`'s elements, from row `start` on. Both are in row-major order."""
+    def part(self, offset: int, shape: Shape) -> "Storage":
+        """A copy of `shape`'s elements, from byte `offset` on. Both are in row-major order."""
         other = Storage.empty(self.device, shape, self.dtype, tuple(range(len(shape))))
-        offset = start * (self.nbytes // self.shape[0])
         self.device.copy(other.allocation.memory, self.allocation.memory, other.nbytes, offset)
         return other
 

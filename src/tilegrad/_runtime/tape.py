@@ -119,12 +119,21 @@ class Tape:
             self.due = self._weight >= MOST_IN_A_CALL or ONE_AT_A_TIME
         if self.due or call is not None:
             return
+        if (churn := self._churn(thread.in_model)).singles:
+            churn.singles -= 1
+            self.due = True
+            return
         repeats = self._counts[operation] = self._counts.get(operation, 0) + 1
         if repeats >= MOST_REPEATS and not self.differentiated:
             too_much = self._input_bytes > MOST_INPUT_BYTES
             self.due = repeats >= MOST_TRACKED_REPEATS or too_much or not self.tracking
         if self._weight >= MOST_OPERATIONS or ONE_AT_A_TIME:
             self.due = True
+
+    def _churn(self, is_in_model: bool) -> cuts.Churn:
+        if self.sources:
+            return cuts.training
+        return cuts.inference if is_in_model else cuts.other_work
 
     def write(self, cell: Cell, slot: int) -> None:
         """Make `slot` the cell's value."""
@@ -153,7 +162,11 @@ class Tape:
         writes = tuple([(self.input(x.storage), x.slot) for x in written])  # type: ignore[arg-type]
         slots = tuple([cell.slot for cell in outputs])
         key = Key(self.device, tuple(self.entries), slots, writes, self._options())
-        program = program_for(key, self.numbers)
+        program, is_new = program_for(key, self.numbers)
+        if is_new:
+            cuts.note_new(key.entries)
+        if thread.call is None:
+            self._churn(bool(self.model_calls)).note(key.entries, is_new=is_new)
         program.check_memory(thread.call.batch if thread.call else 0)
         inputs = [snapshot.storage for snapshot in self.inputs]
         return Job(program, inputs, list(self.inputs.values()), self.numbers, written, outputs)
@@ -281,6 +294,13 @@ def flush(*, every_thread: bool = False) -> None:
     """Run all that this thread, or any, has recorded."""
     with lock:
         for tape in list(Tape._all if every_thread else thread.tapes.values()):
+            tape.flush()
+
+
+def flush_untracked() -> None:
+    """Run what this thread has recorded, unless it awaits a backward pass."""
+    for tape in list(thread.tapes.values()):
+        if tape.entries and not tape.tracking:
             tape.flush()
 
 

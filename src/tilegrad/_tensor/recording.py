@@ -86,7 +86,7 @@ def copied_out(cell: Cell, step: Step) -> Storage | None:
         return Storage.of(view.on_host(cell.exposure.array, step.starts), cell.device)
     if storage is None or storage.layout.is_state or not storage.is_row_major:
         return None
-    return storage.rows(step.starts[0], view.type.shape)
+    return storage.part(step.starts[0] * (cell.type.nbytes // view.whole[0]), view.type.shape)
 
 
 def _whole(cell: Cell, tape: Tape, shared: list[Storage]) -> int:
@@ -134,6 +134,10 @@ def _value(tensor: TensorBase, tape: Tape, shared: list[Storage]) -> int:
         if watched is not None:
             watched.inputs[slot] = steps[0]
         return _through(tape, slot, steps[1:], tracked=False)
+    is_shared = cell.exposure is not None and cell.device.name == "cpu" and cell.tape is None
+    if is_shared and watched is None and 4 * tensor._type.nbytes < cell.type.nbytes:
+        part = host_view(cell.exposure.array, steps)  # type: ignore[union-attr]
+        return tape.input(Storage.of(part, cell.device))  # Not all of it need be copied.
     return _through(tape, _whole(cell, tape, shared), steps, tracked=False)
 
 
@@ -354,14 +358,14 @@ def view(kind: type[T], tensor: TensorBase, step: Step) -> T:
     steps, base = tensor._views, tensor._base
     if base is None:
         base = tensor, len(steps)
-    if type(step.view) is views.Reshape:
-        if len(steps) > base[1] and type(steps[-1].view) is views.Reshape:
-            steps, step = steps[:-1], views.reshaping(steps[-1].view.source, step.view.type.shape)
-        seen = kind._over(
-            tensor._cell, steps if step.view.type is step.view.source else (*steps, step)
-        )
-    else:
-        seen = kind._over(tensor._cell, (*steps, step))
+    may_merge = len(steps) > base[1] or (steps and not thread.grad_enabled)
+    if may_merge and type(last := steps[-1].view) is views.Reshape:
+        if type(step.view) is views.Reshape:
+            steps, step = steps[:-1], views.reshaping(last.source, step.view.type.shape)
+        elif type(step.view) is Slice and len(steps) == 1:
+            steps, step = (), Step(views.after_reshape(last.source, step.view), step.starts)
+    changes_nothing = type(step.view) is views.Reshape and step.view.type is step.view.source
+    seen = kind._over(tensor._cell, steps if changes_nothing else (*steps, step))
     if thread.grad_enabled:
         seen._base = base
     return seen

@@ -9,7 +9,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -124,8 +124,12 @@ class Expand(View):
 
 @dataclass(frozen=True, eq=False)
 class Slice(View):
-    """It cuts `axes` down to `sizes`, by `steps`. Its result may then drop or gain ones."""
+    """It cuts `axes` of the shape `whole` down to `sizes`, by `steps`, and then drops or adds ones.
 
+    `whole` is its source's shape or, for the first view of a chain, any with as many elements.
+    """
+
+    whole: Shape
     axes: Shape
     steps: Shape
     sizes: Shape
@@ -148,13 +152,18 @@ class Slice(View):
 
     def read(self, x: Node, starts: Starts) -> Node:
         firsts, steps, varying = self._fixed(starts)
+        x = reshape(x, self.whole)
         for axis, start in varying.items():
             x = selected(x, axis, ops.iota((self.sizes[axis],), 0) * self.steps[axis] + start)
         return reshape(ops.strided(x, firsts, steps, self.sizes), self.type.shape)
 
     def write(self, x: Node, part: Node, starts: Starts) -> Node:
         firsts, steps, varying = self._fixed(starts)
-        part, inside = reshape(part, self.sizes), constant(True, (), DType.bool)
+        x, part, inside = (
+            reshape(x, self.whole),
+            reshape(part, self.sizes),
+            constant(True, (), DType.bool),
+        )
         for axis, start in varying.items():
             offsets = ops.iota((x.shape[axis],), 0) - start
             places = ops.apply("floordiv", offsets, self.steps[axis])
@@ -163,16 +172,19 @@ class Slice(View):
             inside = inside & reshape(hit, (hit.size,) + (1,) * (x.rank - 1 - axis))
             part = selected(part, axis, places)
         inside = ops.pad(expand(inside, part.shape), firsts, x.shape, steps=steps)
-        return where(inside, ops.pad(part, firsts, x.shape, steps=steps), x)
+        changed = where(inside, ops.pad(part, firsts, x.shape, steps=steps), x)
+        return reshape(changed, self.source.shape)
 
     def on_host(self, array: Array, starts: Starts) -> Array:
-        key: list[Any] = [slice(None)] * array.ndim
+        key: list[Any] = [slice(None)] * len(self.whole)
         for axis, start in zip(self.axes, starts, strict=True):
             key[axis] = slice(start, start + self.sizes[axis] * self.steps[axis], self.steps[axis])
-        part: Array = array[(*key, ...)].reshape(self.type.shape)
+        part: Array = array.reshape(self.whole)[(*key, ...)].reshape(self.type.shape)
         return part
 
     def strides(self, before: Shape) -> Shape:
+        if self.whole != self.source.shape:
+            before = ops.dense_strides(self.whole, range(len(self.whole)))
         pairs = zip(before, self.steps, self.sizes, strict=True)
         long = iter([stride * step for stride, step, size in pairs if size != 1])
         return tuple(1 if size == 1 else next(long) for size in self.type.shape)
@@ -226,7 +238,13 @@ def expanding(source: TensorType, wanted: Shape) -> Step:
 
 @_cached
 def _slice(source: TensorType, axes: Shape, steps: Shape, sizes: Shape, shape: Shape) -> Slice:
-    return Slice(source, type_of(shape, source.dtype), axes, steps, sizes)
+    return Slice(source, type_of(shape, source.dtype), source.shape, axes, steps, sizes)
+
+
+@_cached
+def after_reshape(source: TensorType, view: Slice) -> Slice:
+    """A reshape of `source` and a slice as one view, so that its rows can be copied out."""
+    return replace(view, source=source)
 
 
 def slicing(source: TensorType, ranges: Sequence[range], shape: Sequence[int]) -> Step:

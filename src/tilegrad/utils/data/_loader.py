@@ -103,7 +103,11 @@ class DataLoader(Generic[Sample]):
             dataset = dataset.dataset
         if type(dataset) is TensorDataset and self.collate_fn is default_collate:
             return list(dataset[np.array(numbers)])  # One kernel for each tensor.
-        return self.collate_fn([dataset[each] for each in numbers])
+        samples = []
+        for number in numbers:
+            samples.append(dataset[number])
+            tape.flush_untracked()  # Samples share a few programs, and random batches would not.
+        return self.collate_fn(samples)
 
     def _finished_batch(self, numbers: list[int]) -> Any:
         """For a worker, which runs what it has recorded and reports its own bad indices."""
