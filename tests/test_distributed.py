@@ -48,8 +48,8 @@ def test_two_ranks_with_uneven_shares_follow_one(device, mode, tmp_path):
     if mode == "compiled":
         names = first["launches"]
         last_product = max(n for n, name in enumerate(names) if "conv_weight_grad" in name)
-        assert names[:last_product].count("send_16384") == 2
-        assert not any(name.startswith("receive") for name in names[:last_product])
+        assert names[:last_product].count("all_reduce_start_16384") == 2
+        assert not any(name.startswith("all_reduce_wait") for name in names[:last_product])
 
 
 @pytest.fixture

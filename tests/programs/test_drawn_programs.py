@@ -106,7 +106,7 @@ def seeds(quick, count):
 
 
 @pytest.mark.slow_on("opencl")
-@pytest.mark.spread(6)
+@pytest.mark.spread(20)
 @pytest.mark.parametrize("seed", seeds(2, 60))
 def test_a_drawn_program_gives_pytorchs_values_and_gradients(seed, device):
     source, between = drawn(seed)
