@@ -14,6 +14,7 @@ import pytest
 import tilegrad as tg
 import tilegrad.nn.functional as F
 from tilegrad import nn, optim
+from tilegrad._runtime.programs import Program
 from tilegrad._trace.watching import Watcher
 
 ONE = np.ones((1, 1), np.float32)
@@ -293,3 +294,20 @@ def test_a_function_that_never_skips_is_watched_ever_more_rarely(monkeypatch):
     function = tg.compile(lambda x: x.item())
     assert sum(function(ONE) for _ in range(1000)) == 1000
     assert len(watches) < 20
+
+
+def test_a_context_manager_without_state_may_decorate_a_function_that_skips():
+    @contextlib.contextmanager
+    def frozen():
+        with tg.no_grad():
+            yield
+
+    assert tg.compile(frozen()(lambda x: x + 1)).plan(ONE).obstacle is None
+
+
+def test_a_plan_runs_nothing_unless_the_function_keeps_a_tensor(monkeypatch):
+    kept = []
+    tg.compile(lambda x: kept.append(x + 1)).plan(ONE)
+    assert kept[0].item() == 2
+    monkeypatch.setattr(Program, "run", lambda *_: pytest.fail("a program ran"))
+    assert not tg.compile(lambda x: kept.append(None) or x + 1).plan(ONE).skips_python

@@ -309,15 +309,24 @@ class _Run:
             known.replays = [replay, *known.replays][:MOST_VARIANTS]
 
     def _finish(self, tapes: list[Tape]) -> None:
-        """A plan runs nothing, unless the function may have kept one of its results somewhere."""
-        call = self.call
         for tape in tapes:
-            if self._planning and (call.obstacle is None or _NEEDS_GRADIENTS in call.obstacle):
-                call.ran += filter(None, [tape.checked_job()])
+            if self._planning:
+                self._plan(tape)
             else:
                 self._function._scratch = tape.context.scratch()
                 tape.finish()
-        self.jobs = call.ran
+        self.jobs = self.call.ran
+
+    def _plan(self, tape: Tape) -> None:
+        """Nothing runs, unless the function has kept a new tensor somewhere."""
+        call = self.call
+        if job := tape.checked_job():
+            job = job._replace(outputs=[])
+            call.ran.append(job)
+        self.result, count = None, len(call.ran)
+        if call.obstacle and any(cell.storage is None for cell in tape.pending_cells()):
+            tape.finish()
+            del call.ran[count:]
 
     def _undo(self) -> None:
         with lock:

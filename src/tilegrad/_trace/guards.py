@@ -200,6 +200,10 @@ class Guards:
             self.follow_tensor(thing, name)
         elif purity.is_engine(kind.__module__) and not issubclass(kind, tuple):
             pass  # Such as a device or `no_grad()`.
+        elif kind is purity.GENERATOR_CONTEXT and hasattr(thing, "func"):
+            # As a decorator it makes a new generator for each call, and never starts its own.
+            self._slot(thing, "func", name)
+            self._follow(name, kind, thing.args, thing.kwds)
         elif purity.is_plain(kind):
             self._object(thing, name)
         else:

@@ -4,6 +4,7 @@ Whatever is not named here and is not plain Python keeps a function's Python run
 """
 
 import collections
+import contextlib
 import enum
 import functools
 import operator
@@ -27,6 +28,7 @@ _CONSTANTS = (
     *(types.GenericAlias, types.UnionType, types.GetSetDescriptorType, types.MemberDescriptorType),
     *(type(collections.namedtuple("Pair", "first").first), operator.itemgetter),  # type: ignore[attr-defined]
 )
+GENERATOR_CONTEXT = type(contextlib.contextmanager(lambda: iter(()))())
 CONTAINERS = list, tuple, dict, set, frozenset, collections.deque
 _PLAIN_BASES = {
     *(object, type, types.SimpleNamespace, collections.OrderedDict, collections.defaultdict),
