@@ -43,9 +43,12 @@ class Case:
             )
             keep = where(draws >= 0.25, 1 / 0.75, 0.0)
         scale, bias = self.scale or self.size**-0.5, self._bias(g)
-        return ops.scaled_attention(
+        out = ops.scaled_attention(
             q, k, v, precision, scale=scale, causal=self.causal, bias=bias, keep=keep
         )
+        if self.bias == "segments":  # The last rows are filler, which means nothing.
+            return ops.narrow(out, 2, 0, 3 + sum(self.keys // n for n in (2, 5, 9, 17)))
+        return out
 
     def _bias(self, g):
         if self.bias == "learned":
@@ -53,6 +56,11 @@ class Case:
         if self.bias == "padding":
             lengths = g.random.integers(1, self.keys, (self.batch, 1, 1, 1))
             return where(g.fixed(np.arange(self.keys) < lengths, DType.bool), 0.0, -math.inf)
+        if self.bias == "segments":
+            lengths = g.random.permutation([0, 1, 2, *[self.keys // n for n in (2, 5, 9, 17)]])
+            starts = np.cumsum(lengths) - lengths
+            segments = ops.Segments(*(g.fixed(x, DType.int32) for x in (starts, lengths)))
+            return ops.within_segments(segments, self.heads, self.keys)
         if self.bias == "blind rows":
             mask = g.random.random((self.queries, self.keys)) < 0.3
             mask[::3], mask[1::3, : self.keys // 2] = False, False
@@ -66,6 +74,7 @@ SMALL = {
     "grouped_with_dropout": Case(37, 41, 24, 8, heads=4, causal=True, dropout=True),
     "blind_rows": Case(21, 67, 12, bias="blind rows", key_heads=1),
     "learned_bias": Case(19, 33, bias="learned", scale=-0.3),
+    "ragged": Case(110, 110, bias="segments", key_heads=1),
     "one_query": Case(1, 50, 32, batch=2, bias="padding"),
 }
 LARGE = {
@@ -77,6 +86,8 @@ LARGE = {
     "size_96_and_40": Case(257, 129, 96, 40, dropout=True),
     "size_128": Case(600, 600, 128, causal=True),
     "size_256": Case(200, 330, 256, causal=True),
+    "long_ragged": Case(900, 900, 64, bias="segments"),
+    "causal_ragged": Case(700, 700, 32, bias="segments", causal=True, key_heads=1),
     "one_key": Case(40, 1, 16, causal=True),
 }
 CASES = [

@@ -183,6 +183,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Relayout: Rule(order=orders.as_given),
     ops.AllReduceBuffer: Rule(order=orders.as_given),
     ops.After: Rule(order=orders.like_first_input),
+    ops.BlockDiagonal: Rule(order=orders.indifferent, visits=_by_size),
 }
 
 

@@ -136,7 +136,7 @@ class Evaluator:
                 for x in node.inputs:
                     operands.append((yield x, at, guard))
                 return _elementwise(node, name, operands)
-            case ops.Relayout() | ops.After() | ops.Alias():
+            case ops.Relayout() | ops.After() | ops.Alias() | ops.BlockDiagonal():
                 return (yield node.inputs[0], at, guard)
             case ops.View():
                 return (yield node.inputs[0], behind_view(node, at), guard)

@@ -1,7 +1,7 @@
 """Batches of sequences of different lengths."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
@@ -77,6 +77,23 @@ class Ragged:
 
     def log_softmax(self, dim: int, dtype: DType | None = None) -> "Ragged":
         return self._with(self._values.log_softmax(self._feature_axis(dim), dtype))
+
+    def __add__(self, other: "Ragged") -> "Ragged":
+        return self._with(self._values + self._beside(other, "a sum"))
+
+    def unflatten(self, dim: int, sizes: Sequence[int]) -> "Ragged":
+        return self._with(self._values.unflatten(self._feature_axis(dim), sizes))
+
+    def flatten(self, start_dim: int) -> "Ragged":
+        return self._with(self._values.flatten(self._feature_axis(start_dim)))
+
+    def _beside(self, other: object, what: str) -> Tensor:
+        """The rows of another batch, which must line up with these."""
+        if not isinstance(other, Ragged):
+            raise TypeError(f"{what} cannot mix a ragged batch with a {type(other).__name__}")
+        if other._starts is not self._starts or other._lengths is not self._lengths:
+            raise ValueError(f"{what} takes ragged batches that come step by step from one batch")
+        return other._values
 
     def _feature_axis(self, dim: int) -> int:
         """Dimensions count as in [batch, length, features]."""

@@ -21,6 +21,7 @@ from tilegrad._graph.dtypes import Array
 from tilegrad._graph.node import (
     Gradients,
     Node,
+    Op,
     cast,
     constant,
     detach,
@@ -32,9 +33,11 @@ from tilegrad._graph.node import (
     widen,
 )
 from tilegrad._graph.ops.elementwise import apply
+from tilegrad._graph.ops.gather import take
 from tilegrad._graph.ops.movement import iota, transposed
 from tilegrad._graph.ops.products import bmm
 from tilegrad._graph.ops.reductions import reduce
+from tilegrad._graph.ops.segments import Segments, by_row
 from tilegrad._graph.outputs import MultiOutput, Types, outputs_of
 from tilegrad._graph.precision import Precision, for_operands
 from tilegrad._graph.reference import held_as
@@ -152,6 +155,27 @@ class AttentionBiasGrad(Composite):
 
     def decompose(self, node: Node) -> Node:
         return self.backward.weights_and_slopes(node)[1]
+
+
+@dataclass(frozen=True)
+class BlockDiagonal(Op):
+    """(bias, starts, ends) to the bias, with the promise that it is -inf outside some blocks.
+
+    Row i's block runs from `starts[i]` to `ends[i]`, along both axes. Kernels skip all else.
+    """
+
+    def reference(self, node: Node, *inputs: Array) -> Array:
+        return inputs[0]
+
+
+def within_segments(segments: Segments, heads: int, rows: int) -> Node:
+    """The bias that keeps each row's attention to its own segment. Filler goes with the last."""
+    segment, _, _ = segments.locate(rows)
+    starts = take(segments.starts, segment)
+    ends, shape = starts + take(segments.lengths, segment), (1, heads, rows, rows)
+    key = iota(shape, 3)
+    bias = where((by_row(starts, 2) <= key) & (key < by_row(ends, 2)), 0.0, -math.inf)
+    return bias.over([bias, starts, ends], BlockDiagonal())
 
 
 def scaled_attention(

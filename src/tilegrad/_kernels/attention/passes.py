@@ -210,27 +210,44 @@ class _Tile:
 
     def stream(self) -> Stream:
         """Blocks come in the order that puts the mask's edge last."""
-        (batch, head, _), size, sharing = self.at, self.plan.block, self.attention.sharing
-        blocks, causal = ceil_div(self.columns, size), self.attention.op.causal
+        (batch, head, top), size, sharing = self.at, self.plan.block, self.attention.sharing
+        causal = self.attention.op.causal
 
-        def of_keys(first: tl.Index, rows: int) -> tl.Index:
-            return (
-                tl.minimum((first + rows + size - 1) // size, blocks)
-                if causal
-                else tl.Index(blocks)
-            )
+        if not self.holds_keys:
+            start, _ = self._blocks_seen(top, self.plan.rows)
 
-        def of_queries(first: tl.Index, _: int) -> tl.Index:
-            hidden = tl.minimum(first // size, blocks) if causal else tl.ZERO
-            return (blocks - hidden) * sharing
+            def of_keys(first: tl.Index, rows: int) -> tl.Index:
+                _, end = self._blocks_seen(first, rows)
+                end = _least(end, (first + rows + size - 1) // size) if causal else end
+                return _between(start, end)
+
+            def keys(step: tl.Index) -> Corner:
+                return Corner(batch, head // sharing, (start + step) * size)
+
+            return Stream(of_keys, keys, rises=True)
+
+        _, end = self._blocks_seen(top, self.plan.rows)
+
+        def of_queries(first: tl.Index, rows: int) -> tl.Index:
+            start = first // size if causal else self._blocks_seen(first, rows)[0]
+            return _between(start, end) * sharing
 
         def queries(step: tl.Index) -> Corner:
             turn, own = divmod(step, sharing)
-            return Corner(batch, head * sharing + own, (blocks - 1 - turn) * size)
+            return Corner(batch, head * sharing + own, _between(turn + 1, end) * size)
 
-        if self.holds_keys:
-            return Stream(of_queries, queries, rises=False)
-        return Stream(of_keys, lambda step: Corner(batch, head // sharing, step * size), rises=True)
+        return Stream(of_queries, queries, rises=False)
+
+    def _blocks_seen(self, first: tl.Index, rows: int) -> tuple[tl.Index, tl.Index]:
+        """The range of blocks that the bias leaves open to some rows."""
+        bias, inputs, size = self.attention.bias, self.attention.inputs, self.plan.block
+        if bias.op != ops.BlockDiagonal() or bias in inputs.sources:
+            return tl.ZERO, tl.Index(ceil_div(self.columns, size))
+        start, end = (
+            tl.symbol(inputs.at(bound, (tl.minimum(row, self.columns - 1),)), self.columns + 1)
+            for bound, row in zip(bias.inputs[1:], (first, first + rows - 1), strict=True)
+        )
+        return start // size, (end + size - 1) // size
 
     def _place(self, block: Corner, cell: Cell) -> tuple[tl.Index, ...]:
         """A cell's (batch, head, query, key)."""
@@ -344,6 +361,19 @@ class _OnlineSoftmax:
         totals = self.tiles.across_rows([each.get() for each in self.totals], operator.add)
         peaks = [_finite(each.get()) * self.scale for each in self.peaks]
         return peaks, [tl.where(each.equals(0), 1, each) for each in totals]
+
+
+def _least(a: tl.Index, b: tl.Index) -> tl.Index:
+    if a.low == a.high:
+        return tl.minimum(b, a.high)
+    return tl.symbol(tl.where(a - b < 0, a.value(), b.value()), min(a.high, b.high) + 1)
+
+
+def _between(start: tl.Index, end: tl.Index) -> tl.Index:
+    """The length of a range, which may be empty."""
+    if (length := end - start).low >= 0:
+        return length
+    return tl.symbol(tl.where(length < 0, 0, length.value()), max(length.high, 0) + 1)
 
 
 def _finite(peak: tl.Value) -> tl.Value:

@@ -7,7 +7,8 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, broadcast_shapes, expand, reshape, where
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import operand
-from tilegrad._tensor.tensor import recorded
+from tilegrad._tensor.ragged import Batch, Ragged, RaggedNodes, record_on_batch
+from tilegrad._tensor.tensor import Tensor, record
 from tilegrad.nn._layers.dropout import check_probability
 
 
@@ -60,23 +61,62 @@ def _scores_shape(q: Node, k: Node, v: Node) -> ops.Shape:
     return *broadcast_shapes(q.shape[:-2], *others), q.shape[-2], k.shape[-2]
 
 
-@recorded
+def _attend_within(
+    q: RaggedNodes, k: Node, v: Node, dropout_p: float, causal: bool, scale: float | None
+) -> RaggedNodes:
+    """The whole batch is one sequence, with a mask that the kernels know how to skip."""
+    rows, heads, size = q.items("attention", "heads", "size").shape
+    if k.rank != 3 or k.shape[:2] != v.shape[:-1] or k.shape[2] != size or heads % k.shape[1]:
+        raise ValueError(
+            f"for queries {q}, the items of the keys must be [length, heads, {size}] and those of "
+            f"the values [length, heads, any size], not {list(k.shape[1:])} and {list(v.shape[1:])}"
+        )
+    draws = effects.draw((1, heads, rows, rows)) if dropout_p else None
+    by_head = [ops.permute(reshape(x, (1, *x.shape)), (0, 2, 1, 3)) for x in (q.values, k, v)]
+    mask = ops.within_segments(q.segments, heads, rows)
+    out = _attend(by_head[0], by_head[1], by_head[2], mask, draws, dropout_p, causal, scale)
+    return q._replace(values=reshape(ops.permute(out, (0, 2, 1, 3)), (rows, heads, v.shape[2])))
+
+
 def scaled_dot_product_attention(
-    query: Node,
-    key: Node,
-    value: Node,
-    attn_mask: Node | None = None,
+    query: Batch,
+    key: Batch,
+    value: Batch,
+    attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Node:
+) -> Batch:
     """Takes [..., length, features]. A query that may attend to no key gives zeros.
 
     `attn_mask` is true where a query may attend, or holds floats to add to the scores. With
     `enable_gqa`, neighbouring heads of the query share each of the key's fewer heads.
+
+    Ragged batches have items [length, heads, size]. Each sequence attends to itself, with no mask.
     """
+    check_probability(dropout_p)
+    if not isinstance(query, Ragged):
+        settings = dropout_p, is_causal, scale, enable_gqa
+        return record(_attend_to_tensors, query, key, value, attn_mask, *settings)
+    if attn_mask is not None:
+        raise ValueError("attention takes no mask with ragged batches; is_causal needs none")
+    keys, values = (query._beside(each, "attention") for each in (key, value))
+    out: Ragged = record_on_batch(_attend_within, query, keys, values, dropout_p, is_causal, scale)
+    return query._with(out._values)
+
+
+def _attend_to_tensors(
+    query: Node,
+    key: Node,
+    value: Node,
+    attn_mask: Node | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Node:
     q, k, v = operand(query), operand(key), operand(value)
     if min(q.rank, k.rank, v.rank) < 2 or (q.shape[-1], v.shape[-2]) != k.shape[:-3:-1]:
         raise ValueError(
@@ -87,7 +127,6 @@ def scaled_dot_product_attention(
         broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
     if is_causal and attn_mask is not None:
         raise ValueError("give either attn_mask or is_causal; mask.tril() makes a mask causal")
-    check_probability(dropout_p)
     mask = None if attn_mask is None else operand(attn_mask)
     if mask is not None and not (mask.dtype is DType.bool or mask.dtype.is_floating_point):
         raise TypeError(f"attn_mask holds truth values or floats, not {mask.dtype}; use .bool()")

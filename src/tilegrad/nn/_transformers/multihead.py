@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tilegrad._graph.dtypes import DType
 from tilegrad._tensor.functions import cat
+from tilegrad._tensor.ragged import Batch, Ragged
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn import init
 from tilegrad.nn._layers.attention import scaled_dot_product_attention
@@ -272,29 +273,34 @@ class MultiheadAttention(Layer):
 
     def forward(
         self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        query: Batch,
+        key: Batch,
+        value: Batch,
         key_padding_mask: Tensor | None = None,
         need_weights: bool = True,
         attn_mask: Tensor | None = None,
         average_attn_weights: bool = True,
         is_causal: bool = False,
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Batch, Tensor | None]:
         """The output, in the query's shape, and the attention weights if `need_weights` is set.
 
         Inputs are [length, batch, features], [batch, length, features] with `batch_first`, or
         [length, features]. A mask is True where a key is to be ignored, or holds floats to add to
         the scores. `key_padding_mask` is [batch, keys], and `attn_mask` is [queries, keys] or
         [batch * heads, queries, keys]. `is_causal` promises that `attn_mask` is the causal mask.
+
+        Each sequence of a ragged batch attends to itself, with no masks. There are then no weights.
         """
+        if isinstance(query, Ragged):
+            if key_padding_mask is not None or attn_mask is not None:
+                raise ValueError(
+                    "attention takes no mask with ragged batches; is_causal needs none"
+                )
+            return self._within_sequences(query, key, value, is_causal), None
         inputs = query, key, value
         _check_inputs(inputs, (self.embed_dim, self.kdim, self.vdim), self.batch_first)
-        separate = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
-        weights = self.in_proj_weight if self._qkv_same_embed_dim else separate
-        projected = _project(inputs, weights, self.in_proj_bias)
         output, attention = _attend(
-            *(_split_heads(x, self.num_heads, self.batch_first) for x in projected),
+            *(_split_heads(x, self.num_heads, self.batch_first) for x in self._projected(inputs)),
             batched=query.ndim == 3,
             bias_k=self.bias_k,
             bias_v=self.bias_v,
@@ -308,3 +314,18 @@ class MultiheadAttention(Layer):
         )
         output = _join_heads(output, query.ndim == 3, self.batch_first)
         return linear(output, self.out_proj.weight, self.out_proj.bias), attention
+
+    def _projected(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        separate = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
+        weights = self.in_proj_weight if self._qkv_same_embed_dim else separate
+        return _project(inputs, weights, self.in_proj_bias)
+
+    def _within_sequences(self, query: Ragged, key: Ragged, value: Ragged, causal: bool) -> Ragged:
+        if self.bias_k is not None or self.add_zero_attn:
+            raise ValueError("add_bias_kv and add_zero_attn do not work on ragged batches")
+        rows = [query._beside(each, "attention") for each in (query, key, value)]
+        _check_inputs(rows, (self.embed_dim, self.kdim, self.vdim), batch_first=True)
+        q, k, v = (query._with(x.unflatten(1, (self.num_heads, -1))) for x in self._projected(rows))
+        dropout_p = self.dropout if self.training else 0.0
+        output = scaled_dot_product_attention(q, k, v, None, dropout_p, causal)
+        return linear(output.flatten(2), self.out_proj.weight, self.out_proj.bias)
