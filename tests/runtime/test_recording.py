@@ -15,7 +15,7 @@ from tests.backends.test_process import run
 from tests.beside_pytorch import eagerly
 from tilegrad import nn, optim
 from tilegrad._runtime import cuts, tape
-from tilegrad._runtime.programs import Program
+from tilegrad._runtime.programs import TapeProgram
 
 both_ways = pytest.mark.parametrize("wrap", [eagerly, tg.compile], ids=["plain", "compiled"])
 X, LABELS = np.linspace(-1, 1, 96, dtype=np.float32).reshape(4, 2, 4, 3), np.arange(4) % 3
@@ -41,8 +41,10 @@ def trainer(device="cpu", dropout=0.0):
 @pytest.fixture
 def runs(monkeypatch):
     """The programs that are run."""
-    ran, real = [], Program.run
-    monkeypatch.setattr(Program, "run", lambda self, *args: ran.append(self) or real(self, *args))
+    ran, real = [], TapeProgram.run
+    monkeypatch.setattr(
+        TapeProgram, "run", lambda self, *args: ran.append(self) or real(self, *args)
+    )
     return ran
 
 
@@ -284,3 +286,12 @@ def test_operations_in_ever_new_orders_stop_compiling(is_tracked, compilations):
             assert x.grad.item() == pytest.approx(slope, rel=1e-3)
         assert y.item() == pytest.approx(value, rel=1e-4)
     assert len(compilations) < 70
+
+
+@pytest.mark.slow
+@both_ways
+def test_cycling_through_two_hundred_lengths_compiles_nothing_again(wrap, compilations):
+    total = wrap(lambda x: (x * 2).sum())
+    for _ in range(2):
+        assert [total(tg.ones(n)).item() for n in range(1, 201)] == list(range(2, 402, 2))
+        assert len(compilations) == 200

@@ -14,7 +14,7 @@ import pytest
 import tilegrad as tg
 import tilegrad.nn.functional as F
 from tilegrad import nn, optim
-from tilegrad._runtime.programs import Program
+from tilegrad._runtime.programs import TapeProgram
 from tilegrad._trace.watching import Watcher
 
 ONE = np.ones((1, 1), np.float32)
@@ -309,5 +309,5 @@ def test_a_plan_runs_nothing_unless_the_function_keeps_a_tensor(monkeypatch):
     kept = []
     tg.compile(lambda x: kept.append(x + 1)).plan(ONE)
     assert kept[0].item() == 2
-    monkeypatch.setattr(Program, "run", lambda *_: pytest.fail("a program ran"))
+    monkeypatch.setattr(TapeProgram, "run", lambda *_: pytest.fail("a program ran"))
     assert not tg.compile(lambda x: kept.append(None) or x + 1).plan(ONE).skips_python

@@ -1,6 +1,6 @@
 """Where tracked values came from, once their tape has run.
 
-A flush keeps no activations. What is still to be differentiated becomes a segment: the tape's
+A flush keeps no activations. What is still to be differentiated becomes a subgraph: the tape's
 entries, with snapshots of the inputs that they need. Its backward pass computes them again.
 """
 
@@ -24,17 +24,17 @@ _serials = itertools.count()
 
 
 class History:
-    """A tracked value's `slot` of `tape`, and later of `segment`. With neither, it is freed."""
+    """A tracked value's `slot` of `tape`, and later of `subgraph`. With neither, it is freed."""
 
-    __slots__ = ("__weakref__", "segment", "slot", "tape")
+    __slots__ = ("__weakref__", "slot", "subgraph", "tape")
 
     def __init__(self, tape: Pending | None, slot: int) -> None:
         self.tape, self.slot = tape, slot
-        self.segment: Segment | Transfer | None = None
+        self.subgraph: Subgraph | Transfer | None = None
 
     @property
     def is_freed(self) -> bool:
-        return self.tape is None and self.segment is None
+        return self.tape is None and self.subgraph is None
 
 
 class Transfer:
@@ -54,10 +54,10 @@ class Structure:
 structure_of = functools.lru_cache(maxsize=512)(Structure)
 
 
-class Segment:
+class Subgraph:
     """`given` holds the inputs and numbers by slot, and `sources` the histories and leaves.
 
-    A gradient only flows to segments with lower serials.
+    A gradient only flows to subgraphs with lower serials.
     """
 
     def __init__(
@@ -83,16 +83,16 @@ class Segment:
     def free(self, path: Collection[int]) -> None:
         """After a backward pass along `path`, let go of all that no other pass can use."""
         own = self.structure.entries
-        alive = [x for each in self._histories if (x := each()) and x.segment is self]
+        alive = [x for each in self._histories if (x := each()) and x.subgraph is self]
         usable = entries.differentiable(own, (x.slot for x in alive), entries.saving(own, path))
         for history in alive:
             if history.slot not in usable:
-                history.segment = None
+                history.subgraph = None
         self._keep_for([each for each in alive if each.slot in usable])
 
 
 class Pass(NamedTuple):
-    """A backward pass through a segment, from the slots `outputs` to the slots `sources`."""
+    """A backward pass through a subgraph, from the slots `outputs` to the slots `sources`."""
 
     structure: Structure
     given: tuple[int, ...]
@@ -106,7 +106,7 @@ def gradients_of(seeds: Sequence[tuple[Node, Node]], sources: Sequence[Node]) ->
     return [detach(found[x]) if x in found else constant(0, x.shape, x.dtype) for x in sources]
 
 
-def through_segment(backward: Pass, random: Node | None, *operands: Any) -> list[Node]:
+def through_subgraph(backward: Pass, random: Node | None, *operands: Any) -> list[Node]:
     """The operands are the values that are `given`, followed by the outputs' gradients."""
     own, count = backward.structure.entries, len(backward.given)
     given: dict[int, Operand] = dict(zip(backward.given, operands, strict=False))

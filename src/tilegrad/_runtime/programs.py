@@ -74,7 +74,7 @@ class _Workspace:
         self.stamps: list[int] | None = None
 
 
-class Program:
+class TapeProgram:
     """The numbers at the positions `varying` are inputs, and the others are constants."""
 
     def __init__(
@@ -260,7 +260,7 @@ class Rerun:
     """
 
     def __init__(
-        self, program: Program, inputs: Sequence[Storage], changing: Sequence[int]
+        self, program: TapeProgram, inputs: Sequence[Storage], changing: Sequence[int]
     ) -> None:
         self._executable, self._workspace = program.executable, program._workspace(inputs)
         self._written = [inputs[n] for n in program.written]
@@ -316,21 +316,21 @@ def _size(nbytes: int) -> str:
     return f"{nbytes:,} bytes" if nbytes < 2**20 else f"{nbytes / 2**20:,.1f} MiB"
 
 
-_programs: OrderedDict[Key, Program] = OrderedDict()
+_programs: OrderedDict[Key, TapeProgram] = OrderedDict()
 
 
-def program_for(key: Key, numbers: Sequence[float]) -> tuple[Program, bool]:
+def program_for(key: Key, numbers: Sequence[float]) -> tuple[TapeProgram, bool]:
     """The program, and whether its key is new.
 
     Numbers begin as constants. Those that are seen to change become inputs.
     """
     program = found = _programs.get(key)
     if program is None or program.conditions != _conditions(key.device):
-        program = _programs[key] = Program(key, numbers, frozenset(), 0)
+        program = _programs[key] = TapeProgram(key, numbers, frozenset(), 0)
         if len(_programs) > MOST_PROGRAMS:
             _programs.popitem(last=False)
     elif numbers and not program.takes(numbers):
         varying, revision = program.changed(numbers), program.revision + 1
-        program = _programs[key] = Program(key, numbers, varying, revision)
+        program = _programs[key] = TapeProgram(key, numbers, varying, revision)
     _programs.move_to_end(key)
     return program, found is None

@@ -17,9 +17,9 @@ from tilegrad._runtime.calls import DEFAULTS, Call, Options
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.context import Context
 from tilegrad._runtime.entries import FURTHER, Entry
-from tilegrad._runtime.history import History, Segment, structure_of
+from tilegrad._runtime.history import History, Subgraph, structure_of
 from tilegrad._runtime.operations import Number, NumberType, Operation
-from tilegrad._runtime.programs import Key, Program, program_for
+from tilegrad._runtime.programs import Key, TapeProgram, program_for
 from tilegrad._runtime.storage import Snapshot, Storage
 
 ONE_AT_A_TIME = os.environ.get("TILEGRAD_EAGER", "0") != "0"
@@ -44,7 +44,7 @@ if sys.platform != "win32":
 class Job(NamedTuple):
     """A program with its arguments. `slots` are those of the inputs on the tape."""
 
-    program: Program
+    program: TapeProgram
     inputs: list[Storage]
     slots: list[int]
     numbers: list[float]
@@ -209,7 +209,7 @@ class Tape:
                     cell.publish()
 
     def run(
-        self, program: Program, inputs: Sequence[Storage], numbers: Sequence[float]
+        self, program: TapeProgram, inputs: Sequence[Storage], numbers: Sequence[float]
     ) -> list[Storage]:
         if program.checks:
             self.unchecked = True
@@ -238,10 +238,10 @@ class Tape:
         random = self.context.random.snapshot() if draws else None
         alive = [each for each in alive if each.slot in usable]
         structure = structure_of(tuple(self.entries))
-        segment = Segment(self.device, structure, given, self.sources, random, alive)
-        segment.options = self._options()
+        subgraph = Subgraph(self.device, structure, given, self.sources, random, alive)
+        subgraph.options = self._options()
         for history in alive:
-            history.segment = segment
+            history.subgraph = subgraph
 
     def _rehearse(self, job: Job, call: Call) -> None:
         call.ran.append(job)

@@ -1,7 +1,7 @@
 """The backward pass, and the gradients that it leaves in tensors.
 
 Within a tape the whole pass is one entry. Where values come from earlier tapes, each of those
-segments adds one more.
+subgraphs adds one more.
 """
 
 import heapq
@@ -16,10 +16,10 @@ from tilegrad._runtime.cell import UNSHARED, Cell
 from tilegrad._runtime.history import (
     History,
     Pass,
-    Segment,
+    Subgraph,
     Transfer,
     gradients_of,
-    through_segment,
+    through_subgraph,
 )
 from tilegrad._runtime.operations import (
     FLOAT,
@@ -137,7 +137,7 @@ def _first_pass(
 ) -> list[tuple[Any, TensorBase]]:
     """Pairs of a leaf or an earlier history, and its gradient.
 
-    If it has work of its own, that runs apart from the segments behind it. Their programs then
+    If it has work of its own, that runs apart from the subgraphs behind it. Their programs then
     stay the same where this one changes, as a loss over the elements of a mask does.
     """
     tape = recording.tape_for(output._cell.device)
@@ -154,7 +154,7 @@ def _first_pass(
         tape.freed |= entries.saving(tape.entries, path)
     tape.tracking, tape.differentiated = False, True
     sources = [tape.sources[each] for each in slots]
-    if any(type(each) is History and each.segment is None for each in sources):
+    if any(type(each) is History and each.subgraph is None for each in sources):
         raise RuntimeError(_FREED)
     tape.due |= len(path) > len(slots) and any(type(each) is History for each in sources)
     parts = []
@@ -164,50 +164,50 @@ def _first_pass(
     return parts
 
 
-def _segment_pass(
-    kind: type[TensorBase], segment: Segment, seeds: dict[History, TensorBase], retain: bool
+def _subgraph_pass(
+    kind: type[TensorBase], subgraph: Subgraph, seeds: dict[History, TensorBase], retain: bool
 ) -> list[tuple[Any, TensorBase]]:
-    own, ordered = segment.structure.entries, sorted(seeds, key=lambda history: history.slot)
+    own, ordered = subgraph.structure.entries, sorted(seeds, key=lambda history: history.slot)
     outputs = tuple(history.slot for history in ordered)
     path, needed = entries.gradient_path(own, outputs), entries.ancestors(own, outputs)
-    sources = sorted(path & segment.sources.keys())
-    given = sorted(needed & segment.given.keys())
+    sources = sorted(path & subgraph.sources.keys())
+    given = sorted(needed & subgraph.given.keys())
 
     def argument(held: Any) -> Any:
         if isinstance(held, Number):
             return Number(held.value, FLOAT) if held.type is FLOAT_BESIDE_NARROW else held
         return None if held is None else kind._over(Cell.holding(held.storage))
 
-    backward = Pass(segment.structure, tuple(given), outputs, tuple(sources))
-    held = [segment.random, *(segment.given[slot] for slot in given)]
+    backward = Pass(subgraph.structure, tuple(given), outputs, tuple(sources))
+    held = [subgraph.random, *(subgraph.given[slot] for slot in given)]
     arguments = [backward, *map(argument, held), *(seeds[history] for history in ordered)]
-    parts = record_on(kind, segment.device, through_segment, arguments)
-    targets = [segment.sources[slot] for slot in sources]
+    parts = record_on(kind, subgraph.device, through_subgraph, arguments)
+    targets = [subgraph.sources[slot] for slot in sources]
     if not retain:
-        segment.free(path)
-    tape = thread.tape(segment.device)
-    tape.differentiated, tape.options = True, tape.options & segment.options
+        subgraph.free(path)
+    tape = thread.tape(subgraph.device)
+    tape.differentiated, tape.options = True, tape.options & subgraph.options
     return list(zip(targets, parts, strict=True))
 
 
 class _Waiting:
-    """Gradients that have reached the ends of segments. The latest segment goes first."""
+    """Gradients that have reached the ends of subgraphs. The latest subgraph goes first."""
 
     def __init__(self, kind: type[TensorBase]) -> None:
         self._kind = kind
-        self.order: list[tuple[int, Segment | Transfer]] = []
-        self.seeds: dict[Segment | Transfer, dict[History, TensorBase]] = {}
+        self.order: list[tuple[int, Subgraph | Transfer]] = []
+        self.seeds: dict[Subgraph | Transfer, dict[History, TensorBase]] = {}
 
     def deliver(self, parts: Sequence[tuple[Any, TensorBase]]) -> None:
-        if any(isinstance(target, History) and target.segment is None for target, _ in parts):
+        if any(isinstance(target, History) and target.subgraph is None for target, _ in parts):
             raise RuntimeError(_FREED)
         for target, part in parts:
             if isinstance(target, TensorBase):
                 _accumulate(self._kind, target, part)
                 continue
-            if (segment := target.segment) not in self.seeds:
-                heapq.heappush(self.order, (-segment.serial, segment))
-            own = self.seeds.setdefault(segment, {})
+            if (subgraph := target.subgraph) not in self.seeds:
+                heapq.heappush(self.order, (-subgraph.serial, subgraph))
+            own = self.seeds.setdefault(subgraph, {})
             if target in own:
                 part = record(self._kind, binary, "add", own[target], part)
             own[target] = part
@@ -230,13 +230,13 @@ def backward(
         waiting, passed = _Waiting(kind), 0
         waiting.deliver(_first_pass(kind, output, seed, retain))
         while waiting.order:
-            _, segment = heapq.heappop(waiting.order)
-            seeds = waiting.seeds.pop(segment)
-            if isinstance(segment, Transfer):
+            _, subgraph = heapq.heappop(waiting.order)
+            seeds = waiting.seeds.pop(subgraph)
+            if isinstance(subgraph, Transfer):
                 (part,) = seeds.values()
-                waiting.deliver([(segment.source, recording.moved(kind, part, segment.device))])
+                waiting.deliver([(subgraph.source, recording.moved(kind, part, subgraph.device))])
                 continue
-            if passed:  # Segments often repeat, and then so do their programs.
-                thread.tape(segment.device).flush()
-            waiting.deliver(_segment_pass(kind, segment, seeds, retain))
+            if passed:  # Subgraphs often repeat, and then so do their programs.
+                thread.tape(subgraph.device).flush()
+            waiting.deliver(_subgraph_pass(kind, subgraph, seeds, retain))
             passed += 1

@@ -5,7 +5,7 @@ from typing import Any, Final, Self
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.operations import TensorType
 from tilegrad._runtime.storage import undisturbed
-from tilegrad._tensor.views import Step
+from tilegrad._tensor.views import ViewStep
 
 LEAF: Final = "leaf"
 """The origin of a tensor that collects its gradient."""
@@ -33,14 +33,14 @@ class TensorBase:
 
     _cell: Cell
     _type: TensorType
-    _views: tuple[Step, ...]
+    _views: tuple[ViewStep, ...]
     _base: tuple["TensorBase", int] | None
     _origin: Any
     _grad: Any
     _spare: Any
 
     @classmethod
-    def _over(cls, cell: Cell, views: tuple[Step, ...] = ()) -> Self:
+    def _over(cls, cell: Cell, views: tuple[ViewStep, ...] = ()) -> Self:
         """A tensor that no gradient flows through."""
         tensor = object.__new__(cls)
         tensor._cell, tensor._views = cell, views

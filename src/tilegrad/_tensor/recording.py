@@ -35,7 +35,7 @@ from tilegrad._runtime.tape import Tape, lock, needs_python, thread
 from tilegrad._tensor import views
 from tilegrad._tensor.arguments import HashableList, not_a_tensor
 from tilegrad._tensor.base import LEAF, TensorBase
-from tilegrad._tensor.views import Slice, Step
+from tilegrad._tensor.views import SliceView, ViewStep
 
 T = TypeVar("T", bound=TensorBase)
 SMALL_BYTES = 1 << 16
@@ -77,10 +77,10 @@ def narrowed(array: Array) -> Array:
 # Reading
 
 
-def copied_out(cell: Cell, step: Step) -> Storage | None:
+def copied_out(cell: Cell, step: ViewStep) -> Storage | None:
     """Whole rows of a stored cell, without the kernel that a slice would need."""
     view, storage = step.view, cell.storage
-    if not (isinstance(view, Slice) and view.takes_rows) or cell.tape is not None:
+    if not (isinstance(view, SliceView) and view.takes_rows) or cell.tape is not None:
         return None
     if cell.exposure is not None and cell.exposure.is_mirror:
         return Storage.of(view.on_host(cell.exposure.array, step.starts), cell.device)
@@ -108,7 +108,7 @@ def _apply(tape: Tape, key: tuple[Any, ...], operands: Sequence[int]) -> int:
     return tape.add(known.get(key) or operation_for(key), operands)
 
 
-def _through(tape: Tape, slot: int, steps: Sequence[Step], *, tracked: bool) -> int:
+def _through(tape: Tape, slot: int, steps: Sequence[ViewStep], *, tracked: bool) -> int:
     for step in steps:
         earlier = tape.shared.get(place := (slot, step, tracked))
         if earlier is None:
@@ -353,25 +353,25 @@ def fitted(x: Node, shape: Shape, dtype: DType) -> Node:
 # Views and writes
 
 
-def view(kind: type[T], tensor: TensorBase, step: Step) -> T:
+def view(kind: type[T], tensor: TensorBase, step: ViewStep) -> T:
     """Nothing is recorded until the view is used."""
     steps, base = tensor._views, tensor._base
     if base is None:
         base = tensor, len(steps)
     may_merge = len(steps) > base[1] or (steps and not thread.grad_enabled)
-    if may_merge and type(last := steps[-1].view) is views.Reshape:
-        if type(step.view) is views.Reshape:
+    if may_merge and type(last := steps[-1].view) is views.ReshapeView:
+        if type(step.view) is views.ReshapeView:
             steps, step = steps[:-1], views.reshaping(last.source, step.view.type.shape)
-        elif type(step.view) is Slice and len(steps) == 1:
-            steps, step = (), Step(views.after_reshape(last.source, step.view), step.starts)
-    changes_nothing = type(step.view) is views.Reshape and step.view.type is step.view.source
+        elif type(step.view) is SliceView and len(steps) == 1:
+            steps, step = (), ViewStep(views.after_reshape(last.source, step.view), step.starts)
+    changes_nothing = type(step.view) is views.ReshapeView and step.view.type is step.view.source
     seen = kind._over(tensor._cell, steps if changes_nothing else (*steps, step))
     if thread.grad_enabled:
         seen._base = base
     return seen
 
 
-def _with_part(kind: type[T], whole: TensorBase, part: TensorBase, steps: Sequence[Step]) -> T:
+def _with_part(kind: type[T], whole: TensorBase, part: TensorBase, steps: Sequence[ViewStep]) -> T:
     starts = [Number(start, INTEGER) for step in steps for start in step.starts]
     chain = tuple(step.view for step in steps)
     changed: T = record(kind, views.written, chain, whole, part, *starts)
@@ -453,7 +453,7 @@ def moved(kind: type[T], tensor: TensorBase, device: Device) -> T:
         if isinstance(origin, History) and origin.tape is not None:
             origin.tape.flush()
         copy._origin = History(None, 0)
-        copy._origin.segment = Transfer(cell.device, origin)
+        copy._origin.subgraph = Transfer(cell.device, origin)
     return copy
 
 
@@ -482,7 +482,7 @@ def on_host(kind: type[TensorBase], tensor: TensorBase) -> Array:
     return host_view(array, steps)
 
 
-def host_view(array: Array, steps: Sequence[Step]) -> Array:
+def host_view(array: Array, steps: Sequence[ViewStep]) -> Array:
     for view, starts in steps:
         array = view.on_host(array, starts)
     return array

@@ -13,7 +13,7 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Shape
 from tilegrad._runtime.operations import TensorType
 from tilegrad._tensor.base import TensorBase
-from tilegrad._tensor.views import Step, slicing
+from tilegrad._tensor.views import ViewStep, slicing
 
 _WHOLE = slice(None)
 
@@ -57,7 +57,7 @@ def _items(key: object, shape: Shape) -> list[Any]:
     return [*items[:gap], *[_WHOLE] * (len(shape) - named), *items[gap:]]
 
 
-def parsed(key: object, type: TensorType) -> tuple[Step, dict[int, Any]]:
+def parsed(key: object, type: TensorType) -> tuple[ViewStep, dict[int, Any]]:
     """The view, and the tensor or array of indices for each of its axes that has one."""
     source = tuple(type.shape)
     ranges: list[range] = []

@@ -131,7 +131,7 @@ class Tensor(TensorBase):
             return from_host(array, self._cell.device)
         return checked_tensor(other)
 
-    def _view(self, step: views.Step) -> "Tensor":
+    def _view(self, step: views.ViewStep) -> "Tensor":
         return recording.view(Tensor, self, step)
 
     def _take(self, result: "Tensor") -> Self:

@@ -28,7 +28,7 @@ _cached = functools.lru_cache(maxsize=8192)
 
 
 @dataclass(frozen=True, eq=False)
-class View(ABC):
+class TensorView(ABC):
     source: TensorType
     type: TensorType
 
@@ -51,13 +51,13 @@ class View(ABC):
         return 0
 
 
-class Step(NamedTuple):
-    view: View
+class ViewStep(NamedTuple):
+    view: TensorView
     starts: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
-class Reshape(View):
+class ReshapeView(TensorView):
     def read(self, x: Node, starts: Starts) -> Node:
         return reshape(x, self.type.shape)
 
@@ -87,7 +87,7 @@ class Reshape(View):
 
 
 @dataclass(frozen=True, eq=False)
-class Permute(View):
+class PermuteView(TensorView):
     axes: Shape
 
     def read(self, x: Node, starts: Starts) -> Node:
@@ -104,7 +104,7 @@ class Permute(View):
 
 
 @dataclass(frozen=True, eq=False)
-class Expand(View):
+class ExpandView(TensorView):
     def read(self, x: Node, starts: Starts) -> Node:
         return expand(x, self.type.shape)
 
@@ -123,7 +123,7 @@ class Expand(View):
 
 
 @dataclass(frozen=True, eq=False)
-class Slice(View):
+class SliceView(TensorView):
     """It cuts `axes` of the shape `whole` down to `sizes`, by `steps`, and then drops or adds ones.
 
     `whole` is its source's shape or, for the first view of a chain, any with as many elements.
@@ -202,27 +202,27 @@ def completed(sizes: Sequence[int], shape: Sequence[int]) -> list[int]:
 
 
 @_cached
-def reshaping(source: TensorType, sizes: Shape) -> Step:
+def reshaping(source: TensorType, sizes: Shape) -> ViewStep:
     shape = reshape(source.placeholder(), completed(sizes, source.shape)).shape
-    return Step(Reshape(source, type_of(shape, source.dtype)))
+    return ViewStep(ReshapeView(source, type_of(shape, source.dtype)))
 
 
 @_cached
-def permuting(source: TensorType, dims: Shape) -> Step:
+def permuting(source: TensorType, dims: Shape) -> ViewStep:
     axes = tuple(axis_of(dim, source.shape) for dim in dims)
     shape = ops.permute(source.placeholder(), axes).shape
-    return Step(Permute(source, type_of(shape, source.dtype), axes))
+    return ViewStep(PermuteView(source, type_of(shape, source.dtype), axes))
 
 
 @_cached
-def transposing(source: TensorType, dim0: int, dim1: int) -> Step:
+def transposing(source: TensorType, dim0: int, dim1: int) -> ViewStep:
     first, second = axis_of(dim0, source.shape), axis_of(dim1, source.shape)
     exchanged = {first: second, second: first}
     return permuting(source, tuple(exchanged.get(axis, axis) for axis in range(len(source.shape))))
 
 
 @_cached
-def expanding(source: TensorType, wanted: Shape) -> Step:
+def expanding(source: TensorType, wanted: Shape) -> ViewStep:
     own = (-1,) * (len(wanted) - len(source.shape)) + source.shape
     sizes = [old if new == -1 else new for new, old in zip(wanted, own, strict=False)]
     if min(sizes, default=0) < 0:
@@ -233,21 +233,21 @@ def expanding(source: TensorType, wanted: Shape) -> Step:
     shape = expand(source.placeholder(), sizes).shape
     if math.prod(shape) == math.prod(source.shape):
         return reshaping(source, shape)
-    return Step(Expand(source, type_of(shape, source.dtype)))
+    return ViewStep(ExpandView(source, type_of(shape, source.dtype)))
 
 
 @_cached
-def _slice(source: TensorType, axes: Shape, steps: Shape, sizes: Shape, shape: Shape) -> Slice:
-    return Slice(source, type_of(shape, source.dtype), source.shape, axes, steps, sizes)
+def _slice(source: TensorType, axes: Shape, steps: Shape, sizes: Shape, shape: Shape) -> SliceView:
+    return SliceView(source, type_of(shape, source.dtype), source.shape, axes, steps, sizes)
 
 
 @_cached
-def after_reshape(source: TensorType, view: Slice) -> Slice:
+def after_reshape(source: TensorType, view: SliceView) -> SliceView:
     """A reshape of `source` and a slice as one view, so that its rows can be copied out."""
     return replace(view, source=source)
 
 
-def slicing(source: TensorType, ranges: Sequence[range], shape: Sequence[int]) -> Step:
+def slicing(source: TensorType, ranges: Sequence[range], shape: Sequence[int]) -> ViewStep:
     """A range for each axis. `shape` is their lengths, with ones dropped or added."""
     sizes = tuple(map(len, ranges))
     axes = tuple([axis for axis, size in enumerate(source.shape) if sizes[axis] != size])
@@ -255,11 +255,11 @@ def slicing(source: TensorType, ranges: Sequence[range], shape: Sequence[int]) -
         return reshaping(source, tuple(shape))
     steps = tuple([each.step if len(each) > 1 else 1 for each in ranges])
     starts = tuple([ranges[axis].start if sizes[axis] else 0 for axis in axes])
-    return Step(_slice(source, axes, steps, sizes, tuple(shape)), starts)
+    return ViewStep(_slice(source, axes, steps, sizes, tuple(shape)), starts)
 
 
 @_cached
-def strides_of(chain: tuple[View, ...]) -> Shape | None:
+def strides_of(chain: tuple[TensorView, ...]) -> Shape | None:
     """Those that PyTorch has after these views of a contiguous tensor, or None if it cannot."""
     shape = chain[0].source.shape
     strides: Shape | None = ops.dense_strides(shape, range(len(shape)))
@@ -268,7 +268,7 @@ def strides_of(chain: tuple[View, ...]) -> Shape | None:
     return strides
 
 
-def is_contiguous(chain: tuple[View, ...]) -> bool:
+def is_contiguous(chain: tuple[TensorView, ...]) -> bool:
     if not chain or not chain[-1].type.nbytes:
         return True
     shape, strides = chain[-1].type.shape, strides_of(chain)
@@ -278,12 +278,12 @@ def is_contiguous(chain: tuple[View, ...]) -> bool:
     )
 
 
-def viewed(view: View, x: Node, *starts: Any) -> Node:
+def viewed(view: TensorView, x: Node, *starts: Any) -> Node:
     effects.saves_nothing()
     return view.read(x, starts)
 
 
-def written(chain: tuple[View, ...], x: Node, part: Node, *starts: Any) -> Node:
+def written(chain: tuple[TensorView, ...], x: Node, part: Node, *starts: Any) -> Node:
     """`x`, with `part` in place of what the chain shows of it. `starts` are all its slices'."""
     effects.saves_nothing()
     stages = []

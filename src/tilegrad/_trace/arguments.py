@@ -14,7 +14,7 @@ from tilegrad._tensor.base import LEAF
 from tilegrad._tensor.ragged import Ragged
 from tilegrad._tensor.recording import narrowed, on_host
 from tilegrad._tensor.tensor import Tensor, from_host
-from tilegrad._tensor.views import Slice
+from tilegrad._tensor.views import SliceView
 from tilegrad._trace import purity
 
 Value = Tensor | Array
@@ -39,7 +39,7 @@ class Identity:
 def can_copy_rows(tensor: Tensor) -> bool:
     """Whether its first view is rows that a replay can copy out, wherever they start."""
     view, storage = tensor._views[0].view, tensor._cell.storage
-    if not (isinstance(view, Slice) and view.takes_rows) or storage is None:
+    if not (isinstance(view, SliceView) and view.takes_rows) or storage is None:
         return False
     return storage.is_row_major and not storage.layout.is_state
 

@@ -25,8 +25,8 @@ from tilegrad._tensor.modes import precision_named
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._trace.arguments import Arguments, StandIns, can_copy_rows
 from tilegrad._trace.guards import Wrapper
-from tilegrad._trace.plans import Plan, plan_of
-from tilegrad._trace.replay import MISS, Replay, Unrepeatable, needs_gradients
+from tilegrad._trace.plans import CallPlan, plan_of
+from tilegrad._trace.replay import MISS, CallReplay, Unrepeatable, needs_gradients
 from tilegrad._trace.watching import Watcher
 
 MOST_SIGNATURES, MOST_VARIANTS = 32, 4
@@ -54,7 +54,7 @@ class _Known:
 
     device: Device | None = None
     moves: int = 0
-    replays: list[Replay] = field(default_factory=list)
+    replays: list[CallReplay] = field(default_factory=list)
 
 
 class Compiled(Wrapper):
@@ -95,7 +95,7 @@ class Compiled(Wrapper):
                             return result
         return _Run(self, args, kwargs, planning=False).result
 
-    def _note_hit(self, key: Hashable, known: _Known, replay: Replay) -> None:
+    def _note_hit(self, key: Hashable, known: _Known, replay: CallReplay) -> None:
         if known is not self._latest:
             self._known.move_to_end(key)
             self._latest = known
@@ -105,7 +105,7 @@ class Compiled(Wrapper):
         if self._debt > 0:
             self._debt -= 1 / REPLAYS_FOR_A_WATCH
 
-    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+    def plan(self, *args: Any, **kwargs: Any) -> CallPlan:
         """The launches and memory of a call with these arguments, and whether it skips its Python.
 
         That Python runs once, but no tensor changes.
@@ -113,7 +113,7 @@ class Compiled(Wrapper):
         run = self._rehearsal(args, kwargs)
         return plan_of(run.jobs, run.call.obstacle, timed=False)
 
-    def profile(self, *args: Any, **kwargs: Any) -> Plan:
+    def profile(self, *args: Any, **kwargs: Any) -> CallPlan:
         """The plan, with each launch's median time."""
         run = self._rehearsal(args, kwargs)
         return plan_of(run.jobs, run.call.obstacle, timed=True)
@@ -300,7 +300,7 @@ class _Run:
         job = tapes[0].checked_job() if tapes else None
         parts = call.watched, watcher.guards, self._arguments.values, self._stand_ins, self.result
         try:
-            replay = Replay(job, *parts)
+            replay = CallReplay(job, *parts)
         except Unrepeatable as reason:
             call.needs_python(str(reason), start)
             return

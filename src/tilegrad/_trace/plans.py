@@ -22,7 +22,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Plan:
+class CallPlan:
     """`peak_bytes` is all the device memory of a step: state, arguments, results and scratch.
 
     If the function's Python runs at every call, `obstacle` names the line that causes it, and why.
@@ -37,7 +37,7 @@ class Plan:
         return self.obstacle is None
 
 
-def plan_of(jobs: Sequence[Job], obstacle: str | None, *, timed: bool) -> Plan:
+def plan_of(jobs: Sequence[Job], obstacle: str | None, *, timed: bool) -> CallPlan:
     launches = []
     for job in jobs:
         seconds = job.program.profile(job.inputs, job.numbers) if timed else None
@@ -46,4 +46,4 @@ def plan_of(jobs: Sequence[Job], obstacle: str | None, *, timed: bool) -> Plan:
             touched = sum(each.nbytes for each in kernel.buffers)
             launches.append(Launch(kernel.name, step.source, kernel.operations, touched, time))
     peak = max((job.program.executable.program.peak_bytes for job in jobs), default=0)
-    return Plan(peak, tuple(launches), obstacle)
+    return CallPlan(peak, tuple(launches), obstacle)

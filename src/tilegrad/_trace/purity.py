@@ -44,7 +44,7 @@ _FUNCTIONS = {"builtins": _BUILTINS.split(), "numpy": _NUMPY.split(), "_functool
 _PURE_MODULES = "math", "cmath", "itertools", "_operator", "_abc", "_bisect", "_heapq"
 
 
-class Constant:
+class Immutable:
     """The base of our own classes whose objects never change once they are in use."""
 
 
@@ -67,7 +67,7 @@ def reports_itself(module: str) -> bool:
 def is_constant(kind: type) -> bool:
     """Whether its objects have nothing in them that could change a result."""
     is_number = kind in VALUES or issubclass(kind, np.number)
-    return is_number or issubclass(kind, (*_CONSTANTS, Constant)) or kind.__module__ == "typing"
+    return is_number or issubclass(kind, (*_CONSTANTS, Immutable)) or kind.__module__ == "typing"
 
 
 def is_native(kind: type) -> bool:

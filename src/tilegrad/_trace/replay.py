@@ -19,7 +19,7 @@ from tilegrad._backends.interface import Device
 from tilegrad._runtime.calls import Observations
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.history import History
-from tilegrad._runtime.programs import Program, Rerun
+from tilegrad._runtime.programs import Rerun, TapeProgram
 from tilegrad._runtime.storage import Storage, stamps, undisturbed
 from tilegrad._runtime.tape import Job, Tape, thread
 from tilegrad._tensor import autograd
@@ -42,7 +42,7 @@ class Unrepeatable(Exception):
     """The call did something that a replay would not do. The message says what."""
 
 
-class Replay:
+class CallReplay:
     def __init__(
         self,
         job: Job | None,
@@ -161,6 +161,7 @@ class Replay:
         is_undisturbed = undisturbed.replay == self._serial
         if is_undisturbed and self._rerun and (result := self._run_again(values)) is not MISS:
             return result
+        undisturbed.replay = None
         if not self._tensors_check():
             return MISS
         if self._absent and any(x._grad is not None for x in self._absent):
@@ -212,7 +213,9 @@ class Replay:
             undisturbed.replay = self._serial
         return result
 
-    def _again(self, program: Program, tape: Tape, inputs: Sequence[Storage]) -> "_Again | None":
+    def _again(
+        self, program: TapeProgram, tape: Tape, inputs: Sequence[Storage]
+    ) -> "_Again | None":
         first, places = len(self._fixed), {n: position for position, n in enumerate(self._inputs)}
         given = [(n, first + k) for k, n in enumerate(self._given) if first + k in places]
         first += len(self._given)

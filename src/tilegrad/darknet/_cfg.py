@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from tilegrad._errors import InputError
-from tilegrad._trace.purity import Constant
+from tilegrad._trace.purity import Immutable
 from tilegrad.data._text import text_files
 
 MOST_BYTES, MOST_LAYERS, LARGEST = 2**20, 2000, 2**31 - 1
@@ -34,7 +34,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" (did you mean {close[0]}?)" if close else ""
 
 
-class Section(Constant):
+class Section(Immutable):
     """One [section] of a cfg. It tracks which keys are read, so as to warn of the others."""
 
     def __init__(self, kind: str, origin: str, line: int) -> None:

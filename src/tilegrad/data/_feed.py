@@ -16,7 +16,7 @@ from tilegrad._graph.node import Node, cast, reshape
 from tilegrad._tensor.ragged import ragged
 from tilegrad._tensor.recording import narrowed
 from tilegrad._tensor.tensor import Tensor, assign, from_host, record_many
-from tilegrad._trace.purity import Constant
+from tilegrad._trace.purity import Immutable
 from tilegrad.data._images.augmentation import moved
 from tilegrad.data._images.images import Images
 from tilegrad.data._images.preprocessing import Preprocessing
@@ -55,7 +55,7 @@ class Feed(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class _Preparation(Constant):
+class _Preparation(Immutable):
     """What is done to a batch's samples on the device."""
 
     preprocessing: Preprocessing | Encoding

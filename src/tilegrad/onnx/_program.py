@@ -16,7 +16,7 @@ from tilegrad._runtime import effects
 from tilegrad._tensor.devices import home
 from tilegrad._tensor.recording import record_on
 from tilegrad._tensor.tensor import Tensor, assign, checked_tensor, record_many
-from tilegrad._trace.purity import Constant
+from tilegrad._trace.purity import Immutable
 from tilegrad.onnx import _file
 from tilegrad.onnx._scope import Scope, Unknown
 from tilegrad.onnx._step import STANDARD_DOMAINS, Step, unsupported
@@ -65,7 +65,7 @@ class _Pass(NamedTuple):
     probes: bool = False
 
 
-class Program(Constant):
+class Program(Immutable):
     """`types` and `shapes` are the inputs', with None for a free size.
 
     `arrays` are the initializers, and `varying` names all that follows from the inputs' values.

@@ -18,7 +18,7 @@ from tilegrad._tensor.autograd import gradient_of
 from tilegrad._tensor.modes import enable_grad, no_grad
 from tilegrad._tensor.recording import update
 from tilegrad._tensor.tensor import Tensor, assign, new_state, record_many
-from tilegrad.optim._groups import Coefficients, Group
+from tilegrad.optim._groups import Coefficients, ParameterGroup
 from tilegrad.optim._optimizer import Optimizer, Parameters, Settings, state_like
 
 Numbers = Mapping[str, Node]
@@ -108,7 +108,7 @@ class FusedOptimizer(Optimizer):
     def _checked(self, group: dict[str, Any]) -> dict[str, Any]:
         if group["differentiable"]:
             raise NotImplementedError("an optimizer's step has no gradient: drop differentiable")
-        checked = Group()
+        checked = ParameterGroup()
         checked.update(group)
         return checked
 

@@ -12,7 +12,7 @@ from tilegrad._runtime.tape import lock
 from tilegrad._tensor.tensor import Tensor, new_state
 
 
-class Group(dict[str, Any]):
+class ParameterGroup(dict[str, Any]):
     """Its settings are Python numbers that cannot change in place, so that a change is seen."""
 
     def __setitem__(self, name: str, value: Any) -> None:

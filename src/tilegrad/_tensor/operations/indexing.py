@@ -83,7 +83,7 @@ def scatter(x: Node, dim: int, index: Node, source: Operand) -> Node:
                 f"indices of shape {list(index.shape)} do not fit values of {list(values.shape)}"
             )
         values = ops.strided(values, [0] * values.rank, [1] * values.rank, index.shape)
-    return reshape(_Table(reshape(x, [x.size]), {0: places}).assigned(values), x.shape)
+    return reshape(_Rows(reshape(x, [x.size]), {0: places}).assigned(values), x.shape)
 
 
 def fitted(values: Node, shape: Sequence[int]) -> Node:
@@ -105,7 +105,7 @@ def filled_where(x: Node, mask: Node, value: Operand) -> Node:
     return where(mask, reshape(as_type_of(x, value), ()), x)
 
 
-class _Table:
+class _Rows:
     """`x`, with the axes that `indices` address made into its `rows`."""
 
     def __init__(self, x: Node, indices: dict[int, Node]) -> None:
@@ -165,9 +165,9 @@ def _last_writers(rows: Node, count: int) -> Node:
     return cast(ops.scatter_add(numbers, rows, (count,)), DType.int32) - 1
 
 
-def _table(x: Node, axes: Shape, indices: Sequence[Node]) -> _Table:
+def _table(x: Node, axes: Shape, indices: Sequence[Node]) -> _Rows:
     pairs = zip(axes, indices, strict=True)
-    return _Table(x, {axis: checked_indices(n, x.shape[axis], negative=True) for axis, n in pairs})
+    return _Rows(x, {axis: checked_indices(n, x.shape[axis], negative=True) for axis, n in pairs})
 
 
 def picked(x: Node, axes: Shape, *indices: Node) -> Node:

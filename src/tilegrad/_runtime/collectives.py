@@ -1,4 +1,4 @@
-"""A replay cut into segments, between which the host starts and finishes sums over ranks."""
+"""A replay cut into parts, between which the host starts and finishes sums over ranks."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,11 +15,11 @@ from tilegrad._runtime.ranks import world
 
 def record(device: Device, steps: Sequence[Step]) -> Replay:
     if any(isinstance(step.kernel, AllReduceLaunch) for step in steps):
-        return _Segments(device, steps)
+        return _ReplayWithSums(device, steps)
     return device.record(steps)
 
 
-class _Segments(Replay):
+class _ReplayWithSums(Replay):
     """Every message has a slot to itself. From a GPU it goes by way of the host's memory."""
 
     def __init__(self, device: Device, steps: Sequence[Step]) -> None:
