@@ -1,9 +1,11 @@
 """What an installed copy gets."""
 
+import graphlib
 import re
 import zipfile
 from pathlib import Path
 
+import grimp
 from hatchling.build import build_wheel
 
 ROOT = Path(__file__).parents[1]
@@ -24,3 +26,10 @@ def test_no_advice_installs_tilegrad_by_name():
     files += [*ROOT.glob("examples/*.py"), *ROOT.glob("benchmarks/*.py")]
     by_name = re.compile(r"(pip install( -\S+)* \W?tilegrad|tilegrad\[)(?!.* @ )")
     assert [path.name for path in files if by_name.search(path.read_text("utf-8"))] == []
+
+
+def test_no_files_import_each_other_even_for_type_checking():
+    graph = grimp.build_graph("tilegrad", cache_dir=None)
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    order = list(graphlib.TopologicalSorter(imports).static_order())  # A cycle raises.
+    assert order.index("tilegrad._graph.node") < order.index("tilegrad._tensor.tensor")

@@ -97,4 +97,4 @@ def test_the_cheaper_activations_of_bfloat16_differ_only_by_rounding(name, devic
 
     exact, got = graph_of(DType.float32), harness.run(graph_of(DType.bfloat16), device)
     for own, value in zip(got, reference.evaluate(exact.outputs, exact.given), strict=True):
-        np.testing.assert_allclose(own.astype(float), value, rtol=2**-8, atol=3e-4)
+        np.testing.assert_allclose(own.astype(float), value, rtol=2**-8, atol=2e-6)

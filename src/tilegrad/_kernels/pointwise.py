@@ -14,7 +14,7 @@ from typing import Any
 from tilegrad import _lang as tl
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node
+from tilegrad._graph.node import Node, toposort
 from tilegrad._graph.ops import dense_strides
 from tilegrad._kernels import random, scatter
 from tilegrad._kernels.accumulators import Running, State, Totals
@@ -38,6 +38,9 @@ _FUNCTIONS: dict[str, Callable[..., tl.Value]] = {
 """Any other function is the one of the same name in `maths`."""
 _ON_TRUTH_VALUES = {"add": "or", "mul": "and"}
 _EXACT = {"neg", "abs", "relu", "maximum", "minimum", "where"}
+
+UNROLLED_COST = 256
+"""A short reduction is a loop if its terms' costly functions take more instructions than this."""
 
 SEGMENT_LOADS = 8
 """A segment has one thread, which must have many rows on their way to hide the memory's latency."""
@@ -286,10 +289,14 @@ class Evaluator:
         def advance(state: State, position: tl.Index) -> State:
             return totals.add(state, terms(position), position)
 
+        def start() -> State:
+            return totals.start(terms(tl.ZERO), tl.ZERO)
+
+        behind = toposort([x], lambda each: () if each in self.sources else each.inputs)
+        costs = (getattr(each.op, "cost", 1) - 1 for each in behind if each not in self.sources)
+        unrolled = min(32, UNROLLED_COST // max(1, sum(costs)))
         lanes = max(each.lanes for each in at)
-        state = tl.fold(
-            math.prod(shape), lambda: totals.start(terms(tl.ZERO), tl.ZERO), advance, lanes=lanes
-        )
+        state = tl.fold(math.prod(shape), start, advance, lanes=lanes, unrolled=unrolled)
         return totals.results(state)[node]
 
 

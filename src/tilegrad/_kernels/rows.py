@@ -80,15 +80,24 @@ def takes_columns(length: int, totals: Totals, machine: Machine) -> bool:
     """A GPU keeps column sums in registers, so its rows must be short."""
     if not machine.gpu:
         return True
-    lanes, team = _team_for(length, machine)
+    lanes, team = _team_for(length, totals, machine)
+    is_short = length <= team * lanes * TURNS and lanes <= 4
+    return is_short and _table_fits(length, team, totals, machine)
+
+
+def _table_fits(length: int, team: int, totals: Totals, machine: Machine) -> bool:
+    """In the end, the teams' column sums meet in local memory."""
     table = sum(dtype.itemsize for dtype, _ in totals.fields) * length * (machine.threads // team)
-    return length <= team * lanes * TURNS and lanes <= 4 and table <= machine.local_bytes * 3 // 4
+    return table <= machine.local_bytes * 3 // 4
 
 
-def _team_for(length: int, machine: Machine) -> tuple[int, int]:
+def _team_for(length: int, columns: Totals, machine: Machine) -> tuple[int, int]:
     """(the lanes of a vector, the threads that share a row)"""
     lanes = math.gcd(length, 4 if length <= 4 * TURNS * machine.threads else 8)
-    return lanes, min(power_of_two_above(ceil_div(length, lanes * TURNS)), machine.threads)
+    team = min(power_of_two_above(ceil_div(length, lanes * TURNS)), machine.threads)
+    while team < machine.threads and not _table_fits(length, team, columns, machine):
+        team *= 2
+    return lanes, team
 
 
 class _GpuRows:
@@ -96,7 +105,7 @@ class _GpuRows:
 
     def __init__(self, work: RowWork, machine: Machine) -> None:
         self.work, self.machine, (self.rows, self.length) = work, machine, work.columns.shape
-        self.lanes, self.team = _team_for(self.length, machine)
+        self.lanes, self.team = _team_for(self.length, work.columns.totals, machine)
         self.threads, self.vectors = machine.threads, self.length // self.lanes
         if self.vectors > 2 * TURNS * self.team:  # Fewer long rows are then under way at once.
             self.team = self.threads = machine.most_threads or machine.threads

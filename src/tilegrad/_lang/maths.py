@@ -149,8 +149,12 @@ def rough_exp(x: Value) -> Value:
     return exp2(x * math.log2(math.e))
 
 
+def rough_reciprocal(x: Value) -> Value:
+    return compute("div", 1, x, detail="fast")
+
+
 def rough_sigmoid(x: Value) -> Value:
-    return compute("div", 1, exp2(x * -math.log2(math.e)) + 1, detail="fast")
+    return rough_reciprocal(exp2(x * -math.log2(math.e)) + 1)
 
 
 @_or_library("expm1")

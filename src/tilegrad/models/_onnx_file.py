@@ -10,9 +10,10 @@ from typing import Any
 import onnx
 from onnx import numpy_helper
 
-from tilegrad import empty, nn
+from tilegrad import nn
 from tilegrad._errors import InputError
 from tilegrad._graph.ops import Shape
+from tilegrad._tensor.factories import empty
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.data._images.images import ImageShape, spelled
 from tilegrad.data._images.preprocessing import IMAGENET, Preprocessing

@@ -1,7 +1,9 @@
 """A convolutional network for sentences (Kim, 2014)."""
 
 import tilegrad.nn.functional as F
-from tilegrad import cat, nn, no_grad
+from tilegrad import nn
+from tilegrad._tensor.functions import cat
+from tilegrad._tensor.modes import no_grad
 from tilegrad._tensor.ragged import Ragged
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.data._tables.encoding import UNKNOWN, TextShape

@@ -57,23 +57,25 @@ def _can_share(kernel: tl.Kernel, machine: Machine) -> bool:
 
 
 def _first_and_last(kernels: Sequence[tl.Kernel], machine: Machine) -> list[list[tl.Kernel]]:
-    """Small kernels share a first launch if they wait for nothing, and a last if nothing waits.
+    """Small kernels share a first launch if they wait for nothing. If no product waits for them,
+    they share the launches after the last product, as those of a clipped update do.
 
     Bundles in between would tie branches together that can run side by side.
     """
     waits = hazards(kernels)
     awaited = set().union(*waits)
-    first, middle, last = [], [], []
-    for number, kernel in enumerate(kernels):
-        if kernel.operations or not _can_share(kernel, machine):
-            middle.append([kernel])
-        elif number not in awaited:
-            last.append(kernel)
-        elif waits[number]:
-            middle.append([kernel])
-        else:
+    end = max((n for n, x in enumerate(kernels) if x.operations), default=-1)
+    first, middle, last, hurried = [], [], [], set[int]()
+    for number, kernel in reversed(list(enumerate(kernels))):
+        is_small = not kernel.operations and _can_share(kernel, machine)
+        if is_small and number in awaited and not waits[number]:
             first.append(kernel)
-    return [first, *middle, last]
+        elif number > end or (is_small and number not in hurried):
+            last.append(kernel)
+        else:
+            middle.append([kernel])
+            hurried |= waits[number]
+    return [first[::-1], *middle[::-1], *_riding_along(last[::-1], machine)]
 
 
 def _riding_along(kernels: Sequence[tl.Kernel], machine: Machine) -> list[list[tl.Kernel]]:

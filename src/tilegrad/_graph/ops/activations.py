@@ -1,7 +1,7 @@
 """Elementwise functions that are formulas in simpler ones: activations, clamps, a bias's sum."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tilegrad._graph import dtypes
@@ -38,29 +38,25 @@ def _gelu_tanh(x: Node, sigmoid: str = "sigmoid") -> Node:
     return x * apply(sigmoid, (x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
 
 
-_GELU_LOGIT = 1.5938969, 0.07517625, -0.00091880089, 7.3327919e-06
-"""The normal distribution's log odds are about x times this polynomial in x^2. With it, GELU is
-within 1e-4 and its slope within 3e-4."""
+_TAIL = 0.319381530, -0.356563782, 1.781477937, -1.821255978, 1.330274429
+"""The normal distribution's tail over its density, in powers of 1 / (1 + 0.2316419 |x|). The tail
+is then within 1e-7 (Abramowitz and Stegun, 26.2.17)."""
 
 
-def _horner(x: Node, coefficients: Sequence[float]) -> Node:
-    result: Operand = coefficients[-1]
-    for coefficient in reversed(coefficients[:-1]):
-        result = apply("fma", x, result, coefficient)
-    assert isinstance(result, Node)
-    return result
-
-
-def _gelu_gate(x: Node) -> tuple[Node, Node]:
-    """(the normal distribution function, x^2 as far as it matters)"""
-    square = apply("minimum", x * x, 64)
-    return apply("rough_sigmoid", x * _horner(square, _GELU_LOGIT)), square
+def _normal(x: Node) -> tuple[Node, Node]:
+    """(the standard normal distribution function, its density)"""
+    density = apply("rough_exp", x * x * -0.5) * (2 * math.pi) ** -0.5
+    t = apply("rough_reciprocal", apply("fma", apply("abs", x), 0.2316419, 1))
+    series: Operand = _TAIL[-1]
+    for coefficient in reversed(_TAIL[:-1]):
+        series = apply("fma", t, series, coefficient)
+    tail = density * t * series
+    return where(x < 0, tail, 1 - tail), density
 
 
 def _gelu_slope(g: Node, _: Node, x: Node) -> list[Node]:
-    gate, square = _gelu_gate(x)
-    steepness = _horner(square, [(2 * n + 1) * each for n, each in enumerate(_GELU_LOGIT)])
-    return [g * apply("fma", x * gate * (1 - gate), steepness, gate)]
+    below, density = _normal(x)
+    return [g * apply("fma", x, density, below)]
 
 
 def _between(x: Node, low: Operand | None, high: Operand | None) -> Node:
@@ -92,7 +88,7 @@ FORMULAS: dict[str, Callable[..., Node]] = {
 """Each takes widened floats, and then its settings as scalars."""
 
 _FOR_BFLOAT16: dict[str, Callable[..., Node]] = {
-    "gelu": lambda x: custom_vjp(x * _gelu_gate(x)[0], [x], _gelu_slope),
+    "gelu": lambda x: custom_vjp(x * _normal(x)[0], [x], _gelu_slope),
     "gelu_tanh": lambda x: _gelu_tanh(x, "rough_sigmoid"),
     "silu": lambda x: x * apply("rough_sigmoid", x),
 }

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-import tilegrad as tg
 import tilegrad.nn.functional as F
 from tilegrad._errors import InputError, extra
 from tilegrad._graph.node import Node
 from tilegrad._graph.ops import iota
+from tilegrad._tensor import functions
 from tilegrad._tensor.tensor import Tensor, record
 from tilegrad._training.storage.saved_run import Run
 from tilegrad.data._images.preprocessing import Preprocessing
@@ -63,12 +63,12 @@ class _Rows:
         for feature, x in zip(self.features, rows.split([*map(len, self.columns)], 1), strict=True):
             if isinstance(feature, Number):
                 missing = x.isnan()
-                parts.append(tg.where(missing, 0, (x - feature.mean) / feature.std))
+                parts.append(functions.where(missing, 0, (x - feature.mean) / feature.std))
                 if feature.gaps:
                     parts.append(missing.float())
             else:
                 parts.append(x)
-        return logits_of(model, tg.cat(parts, 1))
+        return logits_of(model, functions.cat(parts, 1))
 
 
 def _positions(tokens: Node) -> Node:
@@ -96,8 +96,8 @@ class _Text:
             (width,) = conv.kernel_size
             counts = (places + width <= len(tokens)) | (places == 0)  # A short text has one window.
             windows = conv(F.pad(x, (0, width - 1)))
-            parts.append(tg.where(counts, windows, -np.inf).amax(2))
-        logits: Tensor = model.head(tg.cat(parts, 1).relu())
+            parts.append(functions.where(counts, windows, -np.inf).amax(2))
+        logits: Tensor = model.head(functions.cat(parts, 1).relu())
         return logits
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 import tilegrad.nn.functional as F
-from tilegrad import no_grad
 from tilegrad._errors import InputError
 from tilegrad._graph.dtypes import Array
+from tilegrad._tensor.modes import no_grad
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._training.placement import Placement
 from tilegrad._training.storage.saved_run import Run

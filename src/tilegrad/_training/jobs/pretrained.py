@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import tilegrad as tg
 from tilegrad import nn
 from tilegrad._errors import InputError, in_mib, listed
+from tilegrad._tensor import files
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._training.jobs import hub
 from tilegrad._training.storage import folders, saved_run
@@ -48,7 +48,7 @@ def _state(path: Path) -> dict[str, Tensor]:
             "use a smaller model"
         )
     try:
-        state = tg.load(path)
+        state = files.load(path)
     except (ValueError, TypeError, FileNotFoundError) as error:
         raise InputError(str(error)) from error
     if not isinstance(state, dict) or not all(isinstance(x, Tensor) for x in state.values()):

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tilegrad import manual_seed, nn
+from tilegrad import nn
 from tilegrad._errors import InputError
+from tilegrad._tensor.seeds import manual_seed
 from tilegrad._training.config import TrainingConfig, configure
 from tilegrad._training.jobs import pretrained
 from tilegrad._training.jobs.freezing import freeze, frozen_share

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 import tilegrad.nn.functional as F
-from tilegrad import optim, zeros_like
+from tilegrad import optim
 from tilegrad._graph.dtypes import Array
+from tilegrad._tensor.factories import zeros_like
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._training.config import TrainingConfig
 from tilegrad._training.data_parallel import Sharding

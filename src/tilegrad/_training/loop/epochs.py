@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad import manual_seed
 from tilegrad._graph.dtypes import Array
+from tilegrad._tensor.seeds import manual_seed
 from tilegrad._training.config import TrainingConfig
 from tilegrad._training.loop.cfg_trainer import CfgTrainer
 from tilegrad._training.loop.recipe_trainer import RecipeTrainer

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad import nn, no_grad
+from tilegrad import nn
 from tilegrad._graph.dtypes import Array
+from tilegrad._tensor.modes import no_grad
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._training.metrics.meter import Meter, loss_of
 from tilegrad._training.metrics.scores import Score

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilegrad import no_grad
 from tilegrad._errors import InputError
+from tilegrad._tensor.modes import no_grad
 from tilegrad._training.loop.cfg_trainer import DarknetSGD
 from tilegrad._training.placement import Placement, explaining_failures
 from tilegrad._training.planning.model_summary import LayerSummary

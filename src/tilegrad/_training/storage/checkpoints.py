@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-import tilegrad as tg
 from tilegrad._errors import InputError
 from tilegrad._graph.dtypes import Array
+from tilegrad._tensor import files
 
 FORMAT = 2
 LATEST, PREVIOUS = NAMES = "checkpoint.safetensors", "checkpoint.previous.safetensors"
@@ -56,7 +56,7 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
     """Atomic: a folder that held an intact checkpoint holds one at every moment."""
     fields = vars(checkpoint)
     try:
-        tg.save({"format": FORMAT, "crc32": _checksum(fields), **fields}, folder / STAGED)
+        files.save({"format": FORMAT, "crc32": _checksum(fields), **fields}, folder / STAGED)
         if (folder / LATEST).exists():
             (folder / LATEST).replace(folder / PREVIOUS)
         (folder / STAGED).replace(folder / LATEST)
@@ -89,7 +89,7 @@ def _from_format_1(old: Checkpoint) -> Checkpoint:
 def _read_intact(path: Path) -> Checkpoint | None:
     """The checkpoint in a file, or None if the file is missing or damaged."""
     try:
-        fields = dict(tg.load(path))
+        fields = dict(files.load(path))
     except (ValueError, TypeError, FileNotFoundError):
         return None
     version, crc = fields.pop("format", None), fields.pop("crc32", None)

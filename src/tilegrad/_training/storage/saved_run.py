@@ -9,11 +9,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import tilegrad as tg
 from tilegrad import nn
 from tilegrad._errors import InputError
 from tilegrad._graph.ops import Shape
-from tilegrad._tensor.files import write_whole
+from tilegrad._tensor import files as tensor_files
 from tilegrad._training.storage import checkpoints, trust
 from tilegrad._training.storage.data_record import DataRecord
 from tilegrad._training.storage.folders import (
@@ -81,9 +80,9 @@ def save(
     files[DESCRIPTION] = f"{json.dumps(description, indent=2)}\n".encode()
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=STAGING, dir=folder) as staging:
-        tg.save(run.model.state_dict(), Path(staging, WEIGHTS))
+        tensor_files.save(run.model.state_dict(), Path(staging, WEIGHTS))
         for name, content in files.items():
-            write_whole(Path(staging, name), content)
+            tensor_files.write_whole(Path(staging, name), content)
         if holds_run(folder):  # Its pictures would describe another model.
             for name in REPORTS:
                 (folder / name).unlink(missing_ok=True)
@@ -150,7 +149,7 @@ def load(folder: Path, *, trust_code: bool = False) -> Run:
         model = design.build(preprocessing.shape, len(classes) or 1)
     run = Run(name, model, classes, preprocessing, design.files, data)
     try:
-        run.model.load_state_dict(tg.load(folder / WEIGHTS))
+        run.model.load_state_dict(tensor_files.load(folder / WEIGHTS))
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(
             f"{WEIGHTS} does not fit {folder / DESCRIPTION}; {_ADVICE}. {error}"
