@@ -206,6 +206,23 @@ def pretrained_weights():
 
 
 @reader
+def pytorch_weights():
+    torch = pytest.importorskip("torch")
+    state = {"model": torch.nn.BatchNorm1d(2).state_dict(), "best": np.float64(1), "x": np.ones(2)}
+    torch.save(state, "old.pt", _use_new_zipfile_serialization=False)
+    torch.save(state, "new.pt")
+    return ["old.pt", "new.pt"], lambda: [pretrained.fetch(x) for x in ("old.pt", "new.pt")]
+
+
+@reader
+def index_of_shards():
+    tg.save({"a": tg.ones(1), "b": tg.ones(1)}, "1.safetensors")
+    index = Path("model.safetensors.index.json")
+    index.write_text(json.dumps({"weight_map": dict.fromkeys("ab", "1.safetensors")}))
+    return [index], lambda: pretrained.fetch(".")
+
+
+@reader
 def checkpoint():
     shutil.copytree(FIXTURES / "checkpoint-format-1" / "run", "run")
     return [Path("run", checkpoints.LATEST)], lambda: checkpoints.read(Path("run"))

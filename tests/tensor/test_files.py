@@ -116,6 +116,3 @@ def test_mistakes_name_their_fix(path):
         tg.save(1, path / "below")
     with pytest.raises(FileNotFoundError, match="there is no file"):
         tg.load(path)
-    pytest.importorskip("torch").save({}, path)
-    with pytest.raises(ValueError, match=r"torch\.save.*save_file"):
-        tg.load(path)

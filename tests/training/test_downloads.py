@@ -8,11 +8,18 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load
 
 from tests.cli.test_commands import FORMAT_1, tilegrad
 
 __all__ = ["tilegrad"]
 FILES = {"config.json": b"{}", "model.safetensors": (FORMAT_1 / "model.safetensors").read_bytes()}
+INDEX = {"weight_map": dict.fromkeys(load(FILES["model.safetensors"]), "1.safetensors")}
+SHARDED = {
+    "config.json": b"{}",
+    "model.safetensors.index.json": json.dumps(INDEX).encode(),
+    "1.safetensors": FILES["model.safetensors"],
+}
 REFUSALS = {
     "gated": (401, "GatedRepo"),
     "absent": (404, "RepoNotFound"),
@@ -25,8 +32,11 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         parts = self.path.split("/")
-        status, code = REFUSALS.get(parts[2], (200, ""))
-        contents = FILES.get(parts[-1], b"") if status == 200 else b""
+        files = SHARDED if parts[2] == "sharded" else FILES
+        status, code = REFUSALS.get(
+            parts[2], (200, "") if parts[-1] in files else REFUSALS["empty"]
+        )
+        contents = files.get(parts[-1], b"") if status == 200 else b""
         self.send_response(status)
         self.send_header("X-Error-Code", code)
         self.send_header("X-Repo-Commit", "1" * 40)
@@ -84,8 +94,9 @@ def test_a_download_that_fails(train_from, name, words):
 
 
 @pytest.mark.slow
-def test_a_download_that_succeeds(train_from):
-    assert train_from("owner/whole").json["accuracy"] == 1
+@pytest.mark.parametrize("name", ["owner/whole", "owner/sharded"])
+def test_a_download_that_succeeds(train_from, name):
+    assert train_from(name).json["accuracy"] == 1
 
 
 @pytest.mark.parametrize("dtype", ["F8_E4M3", "F8_E5M2"])

@@ -13,7 +13,7 @@ from tests.cli.test_commands import FORMAT_1, tilegrad
 from tests.data.made_up import COLOURS, write_classes
 from tilegrad import nn
 from tilegrad._errors import InputError
-from tilegrad._training.jobs import freezing, pretrained
+from tilegrad._training.jobs import freezing, pretrained, weight_files
 from tilegrad._training.jobs.setup import Job, prepare
 from tilegrad._training.storage import saved_run
 from tilegrad.data._images.preprocessing import IMAGENET
@@ -135,7 +135,7 @@ def test_a_file_from_elsewhere_brings_its_normalisation(tilegrad):
 
 
 def test_weights_past_the_limit_are_refused(monkeypatch):
-    monkeypatch.setattr(pretrained, "MOST_BYTES", 1000)
+    monkeypatch.setattr(weight_files, "MOST_BYTES", 1000)
     with pytest.raises(InputError, match="use a smaller model"):
         pretrained.fetch(str(FORMAT_1))
 

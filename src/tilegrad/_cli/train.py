@@ -41,7 +41,7 @@ def train(
         str | None,
         Option(
             metavar="FILE",
-            help="Start from a safetensors file, a run, hf:OWNER/NAME, or Darknet .weights.",
+            help="Start from a safetensors or .pt file, a run, hf:OWNER/NAME, or Darknet .weights.",
         ),
     ] = None,
     partial_weights: Annotated[

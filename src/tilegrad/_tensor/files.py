@@ -17,8 +17,10 @@ import numpy as np
 from tilegrad._graph import dtypes
 from tilegrad._graph.dtypes import Array, DType
 from tilegrad._runtime.tape import needs_python
+from tilegrad._tensor.devices import home
 from tilegrad._tensor.factories import tensor
 from tilegrad._tensor.tensor import Tensor
+from tilegrad._tensor.torch_files import archives
 
 VERSION = 1
 _KEY = "tilegrad"
@@ -119,7 +121,7 @@ def _check_readable(f: str | os.PathLike[str], name: str, dtype: str) -> None:
 def load(
     f: str | os.PathLike[str], map_location: str | None = None, *, weights_only: bool = True
 ) -> Any:
-    """Read what `save` wrote, or any safetensors file as a dict of tensors.
+    """Read what `save` wrote, any safetensors file, or `torch.save`'s tensors and plain data.
 
     Tensors go to `map_location`, or else to the CPU. Loading never runs code from a file, so
     either value of `weights_only` is honoured.
@@ -129,7 +131,9 @@ def load(
     needs_python("a file is read")
     dtypes.to_numpy(DType.bfloat16)  # Teaches NumPy the type's name.
     if not Path(f).is_file():
-        raise FileNotFoundError(f"there is no file {f}; give the path of a safetensors file")
+        raise FileNotFoundError(f"there is no file {f}; give a safetensors or PyTorch file")
+    if archives.is_torch_file(f):
+        return archives.load(f, home(map_location).name)
     try:
         with safetensors.safe_open(f, "numpy") as file:
             metadata, names = file.metadata() or {}, file.keys()
@@ -138,8 +142,8 @@ def load(
             arrays = {name: file.get_tensor(name) for name in names}
     except safetensors.SafetensorError as error:
         raise ValueError(
-            f"{f} is damaged or not a safetensors file ({error}). If torch.save wrote it, "
-            "write it again with safetensors.torch.save_file"
+            f"{f} is damaged or not a safetensors file ({error}), nor one that torch.save has "
+            "written since PyTorch 0.4; fetch or save it again"
         ) from error
     if _KEY not in metadata:
         return {name: tensor(array, device=map_location) for name, array in arrays.items()}

@@ -1,17 +1,15 @@
 """Starting from trained weights: where they come from, and which of them fit."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tilegrad import nn
-from tilegrad._errors import InputError, in_mib, listed
-from tilegrad._tensor import files
+from tilegrad._errors import InputError, listed
 from tilegrad._tensor.tensor import Tensor
-from tilegrad._training.jobs import hub
+from tilegrad._training.jobs import hub, weight_files
 from tilegrad._training.storage import folders, saved_run
 from tilegrad.data._images.images import spelled
 from tilegrad.data._images.preprocessing import IMAGENET, Preprocessing
@@ -19,7 +17,7 @@ from tilegrad.data._tables.encoding import Encoding
 from tilegrad.models._head import head_of
 from tilegrad.models._mobilenet import MobileNetV2, key_from_timm
 
-MOST_BYTES = 4 << 30
+_ENDINGS = ".safetensors", ".pt", ".pth", ".pth.tar", ".ckpt", "pytorch_model.bin", ".index.json"
 _MODEL_BY_KEY = {
     "layer4.2.conv3.weight": "resnet50",
     "layer4.1.conv2.weight": "resnet18",
@@ -39,23 +37,6 @@ class Pretrained:
     classes: Sequence[str] | None = None
 
 
-def _state(path: Path) -> dict[str, Tensor]:
-    if path.suffix.lower() == ".weights":
-        raise InputError(f"{path} is in Darknet's format; give its .cfg as the model")
-    if path.is_file() and (size := path.stat().st_size) > MOST_BYTES:
-        raise InputError(
-            f"{path} has {in_mib(size)}, and weights may have {in_mib(MOST_BYTES)}; "
-            "use a smaller model"
-        )
-    try:
-        state = files.load(path)
-    except (ValueError, TypeError, FileNotFoundError) as error:
-        raise InputError(str(error)) from error
-    if not isinstance(state, dict) or not all(isinstance(x, Tensor) for x in state.values()):
-        raise InputError(f"{path} holds more than a model's state; save model.state_dict() alone")
-    return {re.sub(r"^((module|_orig_mod)\.)+", "", key): x for key, x in state.items()}
-
-
 def _from_timm(path: Path) -> Preprocessing | None:
     try:
         config: Any = json.loads(path.read_bytes())
@@ -66,22 +47,22 @@ def _from_timm(path: Path) -> Preprocessing | None:
         raise InputError(f"{path} is damaged ({error}); fetch it again, or remove it") from error
 
 
-def is_safetensors(source: str) -> bool:
+def is_state_dict(source: str) -> bool:
     """False for Darknet's weights files, which may have any ending."""
     path = Path(source).expanduser()
-    return source.startswith(hub.PREFIX) or path.is_dir() or path.suffix.lower() == ".safetensors"
+    return source.startswith(hub.PREFIX) or path.is_dir() or path.name.lower().endswith(_ENDINGS)
 
 
 def fetch(source: str) -> Pretrained:
-    """`source` is a safetensors file, a folder with model.safetensors, or hf:owner/name.
+    """`source` is a file of weights, an index of shards, a folder with either, or hf:owner/name.
 
     A run's description or timm's config.json beside the file gives the preprocessing. Without
     either, a known network with ImageNet's 1,000 classes gets ImageNet's.
     """
     on_hub = source.startswith(hub.PREFIX)
     path = hub.download(source.removeprefix(hub.PREFIX)) if on_hub else Path(source).expanduser()
-    path = path / folders.WEIGHTS if path.is_dir() else path
-    state = _state(path)
+    path = weight_files.in_folder(path) if path.is_dir() else path
+    state = weight_files.read(path)
     model = next((name for key, name in _MODEL_BY_KEY.items() if key in state), None)
     found = Pretrained(source, state, model)
     if path.name == folders.WEIGHTS and path.with_name(folders.DESCRIPTION).is_file():

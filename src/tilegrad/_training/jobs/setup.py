@@ -79,7 +79,7 @@ def _design_and_weights(
     """The design is None if neither the job nor its weights name a model."""
     design = None
     if catalogue.is_cfg(job.model):
-        if job.weights and not pretrained.is_safetensors(job.weights):
+        if job.weights and not pretrained.is_state_dict(job.weights):
             return _from_cfg(job.model, job.weights, job.partial_weights, notes), None
         design = _from_cfg(job.model, None, False, notes)
     elif job.model:
