@@ -19,11 +19,13 @@ from tilegrad._tensor.factories import (
     full,
     full_like,
     linspace,
+    normal,
     ones,
     ones_like,
     rand,
     rand_like,
     randint,
+    randint_like,
     randn,
     randn_like,
     randperm,
@@ -34,6 +36,7 @@ from tilegrad._tensor.factories import (
 from tilegrad._tensor.files import load, save
 from tilegrad._tensor.functions import allclose, cat, einsum, equal, is_tensor, stack, where
 from tilegrad._tensor.functions import as_function as _function
+from tilegrad._tensor.limits import finfo, iinfo
 from tilegrad._tensor.modes import (
     autocast,
     enable_grad,
@@ -48,7 +51,7 @@ from tilegrad._tensor.tensor import Tensor
 from tilegrad._trace.compiled import compile
 
 if TYPE_CHECKING:
-    from tilegrad import blas, cuda, data, models, nn, optim, utils
+    from tilegrad import blas, cuda, data, distributions, models, nn, optim, utils
     from tilegrad._training.fit import fit
 
 bool = dtype.bool
@@ -70,6 +73,7 @@ any = _function(Tensor.any)
 argmax = _function(Tensor.argmax)
 argmin = _function(Tensor.argmin)
 argsort = _function(Tensor.argsort)
+bernoulli = _function(Tensor.bernoulli)
 bmm = _function(Tensor.bmm)
 ceil = _function(Tensor.ceil)
 chunk = _function(Tensor.chunk)
@@ -170,6 +174,7 @@ __all__ = [
     "argsort",
     "as_tensor",
     "autocast",
+    "bernoulli",
     "bfloat16",
     "blas",
     "bmm",
@@ -187,6 +192,7 @@ __all__ = [
     "data",
     "device",
     "devices",
+    "distributions",
     "div",
     "double",
     "dtype",
@@ -200,6 +206,7 @@ __all__ = [
     "exp",
     "expm1",
     "eye",
+    "finfo",
     "fit",
     "flatten",
     "flip",
@@ -216,6 +223,7 @@ __all__ = [
     "ge",
     "gt",
     "half",
+    "iinfo",
     "index_select",
     "inf",
     "inference_mode",
@@ -259,6 +267,7 @@ __all__ = [
     "no_grad",
     "nonzero",
     "norm",
+    "normal",
     "numel",
     "ones",
     "ones_like",
@@ -272,6 +281,7 @@ __all__ = [
     "rand",
     "rand_like",
     "randint",
+    "randint_like",
     "randn",
     "randn_like",
     "randperm",
@@ -317,7 +327,7 @@ __all__ = [
 ]
 
 
-_LOADED_ON_USE = "blas cuda darknet data distributed models nn onnx optim utils"
+_LOADED_ON_USE = "blas cuda darknet data distributed distributions models nn onnx optim utils"
 _ABSENT = {
     "amp": "use tg.autocast with bfloat16, which needs no scaling of the loss",
     "FloatTensor LongTensor": "use tg.tensor(data, dtype=...)",

@@ -17,9 +17,10 @@ from tilegrad._runtime.tape import needs_python
 from tilegrad._tensor import dlpack, host
 from tilegrad._tensor.arguments import Sizes, checked_dtype, checked_shape, integers
 from tilegrad._tensor.devices import home, named
+from tilegrad._tensor.operations import sampling
 from tilegrad._tensor.recording import record_on
 from tilegrad._tensor.seeds import Generator, HostRandom
-from tilegrad._tensor.tensor import Tensor, from_host
+from tilegrad._tensor.tensor import Tensor, from_host, record
 
 RANDOM_BITS = 24
 """A uniform draw is a whole number of so many bits, scaled to below one."""
@@ -155,18 +156,24 @@ def linspace(start: float, end: float, steps: int, **options: Unpack[Options]) -
     return _computed(np.linspace(_number(start), _number(end), steps), options)
 
 
-def _floats(shape: Shape, dtype: DType, normal: bool) -> Node:
+def _floats(drawn: Node | None, shape: Shape, dtype: DType, normal: bool) -> Node:
     if not dtype.is_floating_point:
         raise TypeError(f"rand and randn give floats, not {dtype}; use randint")
-    values = effects.draw(shape, normal=normal)
+    values = sampling.numbers(drawn, shape, normal=normal)
     if dtype.itemsize == 2 and not normal:
         steps = 256 if dtype is DType.bfloat16 else 2048
         values = apply("floor", values * steps) / steps  # Rounding to nearest could give 1.
     return cast(values, dtype)
 
 
-def _drawn(size: Sequence[Sizes], options: Options, *, normal: bool) -> Tensor:
-    return _recorded(options, _floats, checked_shape(size), _dtype(options, DType.float32), normal)
+def _drawn(
+    size: Sequence[Sizes], generator: Generator | None, options: Options, *, normal: bool
+) -> Tensor:
+    shape, dtype = checked_shape(size), _dtype(options, DType.float32)
+    if generator is None:
+        return _recorded(options, _floats, None, shape, dtype, normal)
+    drawn = tensor(HostRandom.floats(generator, shape, normal=normal), device=options.get("device"))
+    return _made(record(_floats, drawn, shape, dtype, normal), options)
 
 
 def _integers(shape: Shape, dtype: DType, low: Any, count: Any) -> Node:
@@ -176,20 +183,32 @@ def _integers(shape: Shape, dtype: DType, low: Any, count: Any) -> Node:
     return cast(bits - apply("floordiv", bits, count) * count + low, dtype)
 
 
-def rand(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]) -> Tensor:
+def rand(
+    *sizes: Sizes,
+    size: Sizes | None = None,
+    generator: Generator | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
     """Uniform in [0, 1)."""
-    return _drawn(integers(sizes, size), options, normal=False)
+    return _drawn(integers(sizes, size), generator, options, normal=False)
 
 
-def randn(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]) -> Tensor:
+def randn(
+    *sizes: Sizes,
+    size: Sizes | None = None,
+    generator: Generator | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
     """Standard normal."""
-    return _drawn(integers(sizes, size), options, normal=True)
+    return _drawn(integers(sizes, size), generator, options, normal=True)
 
 
 def randint(
     low: int = 0,
     high: Sizes | None = None,
     size: Sequence[int] | None = None,
+    *,
+    generator: Generator | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
     """randint(high, size) or randint(low, high, size): uniform from `low` to `high` - 1."""
@@ -202,6 +221,10 @@ def randint(
     dtype = _dtype(options, DType.int64)
     for bound in low, high - 1:
         number(bound, dtype)  # Raises if it does not fit.
+    if generator is not None:
+        values = HostRandom.generator(generator).integers(low, high, checked_shape([size]))
+        options["dtype"] = dtype
+        return tensor(values, **options)
     bounds = (Number(n, INTEGER) if abs(n) < 2**31 else n for n in map(int, (low, high - low)))
     return _recorded(options, _integers, checked_shape([size]), dtype, *bounds)
 
@@ -226,9 +249,47 @@ def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     return zeros_like(input, **options)
 
 
-def rand_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
-    return rand(input.shape, **_like(input, options))
+def rand_like(
+    input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]
+) -> Tensor:
+    return rand(input.shape, generator=generator, **_like(input, options))
 
 
-def randn_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
-    return randn(input.shape, **_like(input, options))
+def randn_like(
+    input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]
+) -> Tensor:
+    return randn(input.shape, generator=generator, **_like(input, options))
+
+
+def randint_like(
+    input: Tensor,
+    low: int = 0,
+    high: int | None = None,
+    *,
+    generator: Generator | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    return randint(low, high, input.shape, generator=generator, **_like(input, options))
+
+
+def normal(
+    mean: Tensor | float = 0.0,
+    std: Tensor | float = 1.0,
+    size: Sequence[int] | None = None,
+    *,
+    generator: Generator | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """Of `size`, or in the shape of `mean` and `std` if one is a tensor. It has no gradient."""
+    mean, std = (x.detach() if isinstance(x, Tensor) else x for x in (mean, std))
+    tensors = [each for each in (mean, std) if isinstance(each, Tensor)]
+    if bool(tensors) == (size is not None):
+        raise TypeError("normal takes either two numbers and a size, or a tensor and no size")
+    if isinstance(std, Tensor):
+        record(sampling.checked, std >= 0, "normal needs a std from 0 up")
+    elif not std >= 0:
+        raise ValueError(f"normal needs a std from 0 up, not {std}")
+    if size is None:
+        size, options = np.broadcast_shapes(*(x.shape for x in tensors)), _like(tensors[0], options)
+    noise = randn(size, generator=generator, **options).detach()
+    return _made(noise * std + mean, options)

@@ -1,24 +1,32 @@
 """The seed, and the random numbers that are drawn on the host."""
 
 import operator
+from collections.abc import Sequence
 from typing import ClassVar, Self
 
 import numpy as np
 
+from tilegrad._graph.dtypes import Array
 from tilegrad._runtime.context import Context
 from tilegrad._runtime.tape import flush, lock, needs_python
+from tilegrad._tensor import devices
 
 
 class Generator:
-    """A stream of its own for shuffling and splitting data."""
+    """A stream of random numbers of its own. It draws on the host, for any `device`."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: str = "cpu") -> None:
+        self.device = devices.device(device)
         self.manual_seed(0)
 
     def manual_seed(self, seed: int) -> Self:
         needs_python("the seed is set")
-        self._stream = np.random.default_rng(operator.index(seed) % 2**64)
+        self._seed = operator.index(seed) % 2**64
+        self._stream = np.random.default_rng(self._seed)
         return self
+
+    def initial_seed(self) -> int:
+        return self._seed
 
 
 class HostRandom:
@@ -30,17 +38,29 @@ class HostRandom:
     def generator(cls, own: Generator | None = None) -> "np.random.Generator":
         needs_python("random numbers are drawn on the host")
         if own is not None:
+            if not isinstance(own, Generator):
+                raise TypeError(f"generator must be a tg.Generator, not {type(own)}")
             return own._stream
         if cls._generator is None:
             cls._generator = np.random.default_rng()
         return cls._generator
 
+    @classmethod
+    def floats(cls, own: Generator, shape: Sequence[int], *, normal: bool = False) -> Array:
+        """Float32 numbers like a kernel's: uniform in [0, 1), or standard normal."""
+        stream = cls.generator(own)
+        return np.asarray((stream.standard_normal if normal else stream.random)(shape, np.float32))
 
-def manual_seed(seed: int) -> None:
-    """Seed initial weights, dropout and every other random draw, on all devices."""
+
+def manual_seed(seed: int) -> Generator:
+    """Seed initial weights, dropout and every other random draw, on all devices.
+
+    Returns the generator of the draws that are made on the host.
+    """
     needs_python("the seed is set")
-    seed = operator.index(seed) % 2**64
-    HostRandom._generator = np.random.default_rng(seed)
+    generator = Generator().manual_seed(seed)
+    HostRandom._generator = generator._stream
     with lock:
         flush(every_thread=True)  # What has been recorded draws from the old seed.
-        Context.seed(seed)
+        Context.seed(generator.initial_seed())
+    return generator

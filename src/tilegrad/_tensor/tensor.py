@@ -33,9 +33,11 @@ from tilegrad._tensor.operations import (
     ordering,
     rearranging,
     reductions,
+    sampling,
 )
 from tilegrad._tensor.operations.arithmetic import binary, unary
 from tilegrad._tensor.recording import number
+from tilegrad._tensor.seeds import Generator, HostRandom
 
 Other: TypeAlias = "Tensor | Array | builtins.float"
 Bool: TypeAlias = builtins.bool
@@ -778,13 +780,47 @@ class Tensor(TensorBase):
     def zero_(self) -> Self:
         return self.fill_(0)
 
-    def uniform_(self, low: Float = 0, high: Float = 1, /) -> Self:
-        bounds = (number(builtins.float(each), DType.float32) for each in (low, high - low))
-        return self._take(record(arithmetic.uniform, self._as_floats("uniform_"), *bounds))
+    def uniform_(
+        self, low: Float = 0, high: Float = 1, /, *, generator: Generator | None = None
+    ) -> Self:
+        return self._sample(sampling.uniform, self._drawn(generator), low, high - low)
 
-    def normal_(self, mean: Float = 0, std: Float = 1) -> Self:
-        moments = (number(builtins.float(each), DType.float32) for each in (mean, std))
-        return self._take(record(arithmetic.normal, self._as_floats("normal_"), *moments))
+    def normal_(
+        self, mean: Float = 0, std: Float = 1, *, generator: Generator | None = None
+    ) -> Self:
+        return self._sample(sampling.normal, self._drawn(generator, normal=True), mean, std)
+
+    def exponential_(self, lambd: Float = 1, *, generator: Generator | None = None) -> Self:
+        if not lambd > 0:
+            raise ValueError(f"exponential_ needs a rate above 0, not {lambd}")
+        return self._sample(sampling.exponential, self._drawn(generator), lambd)
+
+    def bernoulli_(self, p: Other = 0.5, *, generator: Generator | None = None) -> Self:
+        if not isinstance(p, Tensor):
+            if not 0 <= p <= 1:
+                raise ValueError(f"bernoulli needs a probability from 0 to 1, not {p}")
+            p = self.new_full((), builtins.float(p), dtype=DType.float32)
+        chance = p._as_floats("bernoulli")
+        return self._take(record(sampling.bernoulli, self, self._drawn(generator), chance))
+
+    def bernoulli(self, p: Float | None = None, *, generator: Generator | None = None) -> "Tensor":
+        """Ones with the probability `p`, or else with those that this tensor holds."""
+        return self.clone().bernoulli_(self if p is None else p, generator=generator)
+
+    def _drawn(
+        self, generator: Generator | None, shape: Sequence[Int] | None = None, normal: Bool = False
+    ) -> "Tensor | None":
+        """A generator's numbers on this device. Without one, the operation's kernel draws."""
+        if generator is None:
+            return None
+        numbers = HostRandom.floats(generator, shape or self.shape, normal=normal)
+        return from_host(numbers, self._cell.device)
+
+    def _sample(self, function: Any, drawn: "Tensor | None", *settings: Float) -> Self:
+        numbers = (number(builtins.float(each), DType.float32) for each in settings)
+        return self._take(
+            record(function, self._as_floats(f"{function.__name__}_"), drawn, *numbers)
+        )
 
     def _as_floats(self, what: str) -> Self:
         if not self.is_floating_point():
@@ -942,8 +978,12 @@ class Tensor(TensorBase):
     def cumsum(self, dim: Int, *, dtype: DType | None = None) -> "Tensor":
         return record(ordering.running_sums, self, dim, dtype)
 
-    def multinomial(self, num_samples: Int, replacement: Bool = False) -> "Tensor":
-        return record(ordering.multinomial, self, operator.index(num_samples), replacement)
+    def multinomial(
+        self, num_samples: Int, replacement: Bool = False, *, generator: Generator | None = None
+    ) -> "Tensor":
+        count = operator.index(num_samples)
+        drawn = self._drawn(generator, sampling.races(self.shape, count, replacement))
+        return record(sampling.multinomial, self, drawn, count, replacement)
 
 
 record: Callable[..., Tensor] = functools.partial(recording.record, Tensor)

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from tilegrad._graph.dtypes import Array
-from tilegrad._tensor.seeds import HostRandom
+from tilegrad._tensor.seeds import Generator, HostRandom
 from tilegrad._tensor.tensor import Tensor
 
 __all__ = [
@@ -66,36 +66,49 @@ def ones_(tensor: Tensor) -> Tensor:
     return constant_(tensor, 1)
 
 
-def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
-    return _set(tensor, HostRandom.generator().random(tensor.shape, np.float32) * (b - a) + a)
+def uniform_(
+    tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Generator | None = None
+) -> Tensor:
+    return _set(
+        tensor, HostRandom.generator(generator).random(tensor.shape, np.float32) * (b - a) + a
+    )
 
 
-def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
-    draws = HostRandom.generator().standard_normal(tensor.shape, np.float32)
+def normal_(
+    tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Generator | None = None
+) -> Tensor:
+    draws = HostRandom.generator(generator).standard_normal(tensor.shape, np.float32)
     return _set(tensor, draws * std + mean)
 
 
 def trunc_normal_(
-    tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0
+    tensor: Tensor,
+    mean: float = 0.0,
+    std: float = 1.0,
+    a: float = -2.0,
+    b: float = 2.0,
+    generator: Generator | None = None,
 ) -> Tensor:
     """Normal, but within [a, b]: values that fall outside are drawn again, from inside."""
     import statistics
 
-    generator, normal = HostRandom.generator(), statistics.NormalDist(mean, std)
-    values = generator.normal(mean, std, tensor.shape)
+    stream, normal = HostRandom.generator(generator), statistics.NormalDist(mean, std)
+    values = stream.normal(mean, std, tensor.shape)
     outside = (values < a) | (values > b)
-    shares = generator.uniform(normal.cdf(a), normal.cdf(b), outside.sum())
+    shares = stream.uniform(normal.cdf(a), normal.cdf(b), outside.sum())
     values[outside] = [normal.inv_cdf(share) for share in shares.clip(1e-300, 1 - 1e-16)]
     return _set(tensor, values.clip(a, b))
 
 
-def xavier_uniform_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+def xavier_uniform_(
+    tensor: Tensor, gain: float = 1.0, generator: Generator | None = None
+) -> Tensor:
     bound = gain * math.sqrt(6 / sum(_fans(tensor)))
-    return uniform_(tensor, -bound, bound)
+    return uniform_(tensor, -bound, bound, generator)
 
 
-def xavier_normal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
-    return normal_(tensor, 0, gain * math.sqrt(2 / sum(_fans(tensor))))
+def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Generator | None = None) -> Tensor:
+    return normal_(tensor, 0, gain * math.sqrt(2 / sum(_fans(tensor))), generator)
 
 
 def _kaiming_deviation(tensor: Tensor, a: float, mode: str, nonlinearity: str) -> float:
@@ -105,22 +118,32 @@ def _kaiming_deviation(tensor: Tensor, a: float, mode: str, nonlinearity: str) -
 
 
 def kaiming_uniform_(
-    tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
+    tensor: Tensor,
+    a: float = 0,
+    mode: str = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    generator: Generator | None = None,
 ) -> Tensor:
     bound = math.sqrt(3) * _kaiming_deviation(tensor, a, mode, nonlinearity)
-    return uniform_(tensor, -bound, bound)
+    return uniform_(tensor, -bound, bound, generator)
 
 
 def kaiming_normal_(
-    tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
+    tensor: Tensor,
+    a: float = 0,
+    mode: str = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    generator: Generator | None = None,
 ) -> Tensor:
-    return normal_(tensor, 0, _kaiming_deviation(tensor, a, mode, nonlinearity))
+    return normal_(tensor, 0, _kaiming_deviation(tensor, a, mode, nonlinearity), generator)
 
 
-def orthogonal_(tensor: Tensor, gain: float = 1) -> Tensor:
+def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:
     """Orthonormal rows or columns, whichever are fewer, with trailing dimensions flattened."""
     rows, columns = tensor.size(0), _fans(tensor)[0]
-    draws = HostRandom.generator().standard_normal((max(rows, columns), min(rows, columns)))
+    draws = HostRandom.generator(generator).standard_normal(
+        (max(rows, columns), min(rows, columns))
+    )
     q, r = np.linalg.qr(draws)
     q = q * np.sign(np.diag(r)) * gain
     return _set(tensor, (q.T if rows < columns else q).reshape(tensor.shape))

@@ -182,11 +182,3 @@ def outer(a: Node, b: Node) -> Node:
     if a.rank != 1 or operand(b).rank != 1:
         raise ValueError(f"outer takes two vectors, not {list(a.shape)} and {list(b.shape)}")
     return reshape(a, (a.size, 1)) * b
-
-
-def uniform(x: Node, low: Operand, width: Operand) -> Node:
-    return overwritten(x, effects.draw(x.shape) * width + low)
-
-
-def normal(x: Node, mean: Operand, deviation: Operand) -> Node:
-    return overwritten(x, effects.draw(x.shape, normal=True) * deviation + mean)

@@ -1,6 +1,4 @@
-"""Sorting, running sums and sampling, built from elementwise passes."""
-
-import math
+"""Sorting and running sums, built from elementwise passes."""
 
 import numpy as np
 
@@ -11,7 +9,7 @@ from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import axis_of
 from tilegrad._tensor.operations.indexing import gathered, selected
-from tilegrad._tensor.operations.reductions import in_type, place_of_largest, sum_type
+from tilegrad._tensor.operations.reductions import in_type, sum_type
 
 
 def _precedes(x: Node, axis: int, a: Node, b: Node, descending: bool) -> Node:
@@ -63,22 +61,3 @@ def running_sums(x: Node, dim: int, dtype: DType | None) -> Node:
         starts = [1 << level if each == axis else 0 for each in range(x.rank)]
         x = x + ops.pad(ops.narrow(x, axis, 0, size - (1 << level)), starts, x.shape)
     return cast(x, dtype)
-
-
-def multinomial(weights: Node, count: int, replacement: bool) -> Node:
-    """The winners of a race between exponential waiting times, at each row's rates."""
-    rates = widen(detach(weights))
-    if rates.rank not in (1, 2) or count < 1:
-        raise ValueError(
-            f"multinomial draws one or more samples from a vector or the rows of a matrix, "
-            f"not {count} from {list(rates.shape)}"
-        )
-    total = ops.reduce("sum", where(rates >= 0, rates, math.nan), [rates.rank - 1])
-    failed = apply("eq", (total > 0) & (total < math.inf), False)
-    effects.check(failed, "multinomial needs finite weights from 0 up, with a positive sum")
-    races = (*rates.shape[:-1], count if replacement else 1, rates.shape[-1])
-    waits = -apply("log", effects.draw(races) * (1 - 2**-23) + 2**-24)
-    speeds = reshape(rates, (*races[:-2], 1, races[-1])) / waits
-    if replacement or count == 1:
-        return place_of_largest(speeds, -1, False, False)
-    return first_in_order(reshape(speeds, rates.shape), count, -1, True)[1]

@@ -1,9 +1,9 @@
-"""Collections of samples that are fetched by number."""
+"""Collections of samples that are fetched by number, or come as a stream."""
 
 import bisect
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from tilegrad._tensor.seeds import Generator, HostRandom
@@ -18,8 +18,34 @@ class Dataset(Generic[Sample]):
     def __getitem__(self, index: int) -> Sample:
         raise NotImplementedError(f"{type(self).__name__} has no samples: define its __getitem__")
 
-    def __add__(self, other: "Dataset[Sample]") -> "ConcatDataset[Sample]":
+    def __add__(self, other: "Dataset[Sample]") -> "Dataset[Sample]":
         return ConcatDataset([self, other])
+
+
+class IterableDataset(Dataset[Sample]):
+    """Subclass it, and define `__iter__`."""
+
+    def __iter__(self) -> Iterator[Sample]:
+        raise NotImplementedError(f"{type(self).__name__} has no samples: define its __iter__")
+
+    def __add__(self, other: Dataset[Sample]) -> "ChainDataset[Sample]":
+        return ChainDataset([self, other])
+
+
+class ChainDataset(IterableDataset[Sample]):
+    """One iterable data set after another."""
+
+    def __init__(self, datasets: Iterable[Any]) -> None:
+        self.datasets = datasets
+
+    def __iter__(self) -> Iterator[Sample]:
+        for dataset in self.datasets:
+            if not isinstance(dataset, IterableDataset):
+                raise TypeError("a ChainDataset holds iterable data sets; use ConcatDataset")
+            yield from dataset
+
+    def __len__(self) -> int:
+        return sum(map(len, self.datasets))
 
 
 class TensorDataset(Dataset[tuple[Tensor, ...]]):

@@ -1,10 +1,6 @@
 """Turns a data set's samples into batches."""
 
-import operator
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
 from typing import Any, Generic
 
 import numpy as np
@@ -12,9 +8,11 @@ import numpy as np
 from tilegrad._runtime import tape
 from tilegrad._tensor.factories import tensor
 from tilegrad._tensor.functions import stack
-from tilegrad._tensor.seeds import Generator, HostRandom
+from tilegrad._tensor.seeds import Generator
 from tilegrad._tensor.tensor import Tensor
-from tilegrad.utils.data._datasets import Sample, Subset, TensorDataset
+from tilegrad.utils.data import _workers
+from tilegrad.utils.data._datasets import IterableDataset, Sample, Subset, TensorDataset
+from tilegrad.utils.data._samplers import BatchSampler, RandomSampler, SequentialSampler
 
 
 def default_collate(batch: Sequence[Any]) -> Any:
@@ -43,89 +41,116 @@ def default_collate(batch: Sequence[Any]) -> Any:
     )
 
 
+def _converted(sample: Any) -> Any:
+    """One sample that is not batched, with its arrays as tensors."""
+    if isinstance(sample, np.ndarray | np.generic) and sample.dtype.kind in "biuf":
+        return tensor(sample)
+    if isinstance(sample, Mapping):
+        return {key: _converted(each) for key, each in sample.items()}
+    if isinstance(sample, list | tuple):
+        return getattr(sample, "_make", list)(map(_converted, sample))
+    return sample
+
+
+def _flushed(samples: Iterable[Any]) -> Iterator[Any]:
+    for sample in samples:
+        tape.flush_untracked()  # Samples share a few programs, and random batches would not.
+        yield sample
+
+
 class DataLoader(Generic[Sample]):
     """`num_workers` are threads, which fetch `prefetch_factor` batches ahead each.
 
-    They share the data set itself, so they are as good as `persistent_workers`. Uploads need no
-    `pin_memory`.
+    They share the data set itself, so they are as good as `persistent_workers`. Of an iterable
+    one, each reads a shallow copy. Uploads need no `pin_memory`.
     """
 
     def __init__(
         self,
         dataset: Any,
-        batch_size: int = 1,
+        batch_size: int | None = 1,
         shuffle: bool | None = None,
-        sampler: Iterable[int] | None = None,
-        *,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Iterable[Any]] | None = None,
         num_workers: int = 0,
-        collate_fn: Callable[[list[Any]], Any] | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
+        *,
         generator: Generator | None = None,
         prefetch_factor: int | None = None,
         persistent_workers: bool = False,
     ) -> None:
-        if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
-            raise TypeError(f"a data set needs __getitem__ and __len__, unlike {type(dataset)}")
         self.prefetch_factor = 2 if prefetch_factor is None else prefetch_factor
-        if min(operator.index(batch_size), self.prefetch_factor, num_workers + 1) < 1:
-            raise ValueError("batch_size and prefetch_factor start at 1, and num_workers at 0")
-        if shuffle and sampler is not None:
+        if self.prefetch_factor < 1 or num_workers < 0:
+            raise ValueError("values of prefetch_factor start at 1, and of num_workers at 0")
+        if sum([bool(shuffle), sampler is not None, batch_sampler is not None]) > 1:
             raise ValueError("give either shuffle or a sampler, which sets the order itself")
-        self.dataset, self.batch_size, self.drop_last = dataset, batch_size, drop_last
-        self._sampler = sampler
-        self.num_workers, self.collate_fn = num_workers, collate_fn or default_collate
-        self.generator, self._shuffle = generator, shuffle
+        if batch_sampler is not None and batch_size != 1:
+            raise ValueError("a batch_sampler sets the batches' sizes itself; drop batch_size")
+        if drop_last and (batch_size is None or batch_sampler is not None):
+            raise ValueError("drop_last needs a batch_size, and no batch_sampler")
+        is_ordered = sampler is not None or batch_sampler is not None
+        if isinstance(dataset, IterableDataset):
+            if shuffle or is_ordered:
+                raise ValueError(
+                    "an iterable data set has its own order; drop shuffle and samplers"
+                )
+        elif not (hasattr(dataset, "__getitem__") and (is_ordered or hasattr(dataset, "__len__"))):
+            raise TypeError(
+                f"a data set needs __getitem__ and __len__, unlike {type(dataset)}; "
+                "for a stream, subclass IterableDataset"
+            )
+        self.dataset, self.drop_last = dataset, drop_last
+        self.batch_size = batch_size if batch_sampler is None else None
+        self.num_workers, self.generator = num_workers, generator
+        if sampler is None:
+            sampler = (
+                RandomSampler(dataset, generator=generator)
+                if shuffle
+                else SequentialSampler(dataset)
+            )
+        if self.batch_size is not None:
+            batch_sampler = BatchSampler(sampler, self.batch_size, drop_last)
+        self.sampler: Any = sampler
+        self.batch_sampler: Any = batch_sampler
+        self.collate_fn = collate_fn or (_converted if batch_sampler is None else default_collate)
 
     @property
-    def sampler(self) -> Any:
-        """The data set is measured anew each time, since it may grow."""
-        return range(len(self.dataset)) if self._sampler is None else self._sampler
+    def _keys(self) -> Any:
+        """What names each thing that the loader gives: an index, or a list of them."""
+        return self.sampler if self.batch_sampler is None else self.batch_sampler
 
     def __len__(self) -> int:
-        whole, rest = divmod(len(self.sampler), self.batch_size)
-        return whole + (rest > 0 and not self.drop_last)
+        return len(self._keys)
 
-    def _numbers(self) -> Iterator[list[int]]:
-        order = iter(self.sampler)
-        if self._shuffle:
-            order = iter(
-                HostRandom.generator(self.generator).permutation(len(self.dataset)).tolist()
-            )
-        while numbers := list(islice(order, self.batch_size)):
-            if len(numbers) == self.batch_size or not self.drop_last:
-                yield numbers
-
-    def _batch(self, numbers: list[int]) -> Any:
+    def _fetch(self, key: Any) -> Any:
         dataset = self.dataset
+        if self.batch_sampler is None:
+            return self.collate_fn(dataset[key])
+        numbers = list(key)
         while type(dataset) is Subset:
             numbers = [dataset.indices[each] for each in numbers]
             dataset = dataset.dataset
         if type(dataset) is TensorDataset and self.collate_fn is default_collate:
             return list(dataset[np.array(numbers)])  # One kernel for each tensor.
-        samples = []
-        for number in numbers:
-            samples.append(dataset[number])
-            tape.flush_untracked()  # Samples share a few programs, and random batches would not.
-        return self.collate_fn(samples)
+        return self.collate_fn(list(_flushed(dataset[number] for number in numbers)))
 
-    def _finished_batch(self, numbers: list[int]) -> Any:
-        """For a worker, which runs what it has recorded and reports its own bad indices."""
-        batch = self._batch(numbers)
-        tape.flush()
-        tape.raise_failed_checks()
-        return batch
+    def _stream(self, dataset: Any) -> Iterator[Any]:
+        samples: Iterable[Any] = _flushed(dataset)
+        if self.batch_size is not None:
+            samples = BatchSampler(samples, self.batch_size, self.drop_last)
+        yield from map(self.collate_fn, samples)
 
     def __iter__(self) -> Iterator[Any]:
         tape.needs_python("a loader is read")
-        if not self.num_workers:
-            yield from map(self._batch, self._numbers())
-            return
-        with ThreadPoolExecutor(self.num_workers) as workers:
-            ahead: deque[Future[Any]] = deque()
-            for numbers in self._numbers():
-                ahead.append(workers.submit(self._finished_batch, numbers))
-                if len(ahead) > self.num_workers * self.prefetch_factor:
-                    yield ahead.popleft().result()
-            while ahead:
-                yield ahead.popleft().result()
+        count, ahead = self.num_workers, self.num_workers * self.prefetch_factor
+        if isinstance(self.dataset, IterableDataset):
+            if count:
+                yield from _workers.in_turn(self._stream, self.dataset, count, ahead)
+            else:
+                yield from self._stream(self.dataset)
+        elif count:
+            yield from _workers.in_order(self._fetch, self._keys, self.dataset, count, ahead)
+        else:
+            yield from map(self._fetch, self._keys)

@@ -1,0 +1,8 @@
+"""Probability distributions, with PyTorch's names."""
+
+from tilegrad.distributions._discrete import Bernoulli, Categorical
+from tilegrad.distributions._distribution import Distribution, Independent
+from tilegrad.distributions._divergence import kl_divergence
+from tilegrad.distributions._normal import Normal
+
+__all__ = ["Bernoulli", "Categorical", "Distribution", "Independent", "Normal", "kl_divergence"]
