@@ -107,14 +107,22 @@ class Tensor(TensorBase):
     __array_priority__ = 1000  # NumPy's operators then leave `array * tensor` to ours.
 
     def __init__(self, *data: Any) -> None:
-        """Float32 zeros of the sizes given, or a float32 copy of data."""
+        """Float32 zeros of the sizes given, data as float32, or a view of another tensor."""
+        self._base = self._origin = self._grad = None
+        if len(data) == 1 and isinstance(data[0], Tensor):
+            self._become(view := data[0].view_as(data[0]))
+            self._base = view._base
+            return
         if len(data) == 1 and isinstance(data[0], tuple) and _are_sizes(data[0]):
             raise TypeError(
                 f"{data[0]} could be a shape or values; use tg.zeros(shape) or tg.tensor(values)"
             )
         array = np.zeros(integers(data) or 0) if _are_sizes(data) else np.asarray(*data)
-        self._base = self._origin = self._grad = None
-        self._become(from_host(array.astype(np.float32), devices.home(None)))
+        device = devices.home(None)
+        if data and array is data[0] and array.dtype == np.float32 and device.name == "cpu":
+            self._become(host.sharing(Tensor, array, device))
+        else:
+            self._become(from_host(array.astype(np.float32), device))
 
     # What the other methods share
 
@@ -372,6 +380,11 @@ class Tensor(TensorBase):
             twin._grad = copy.deepcopy(self._grad, memo)
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
+
+    def __copy__(self) -> Self:
+        twin = self._over(self._cell, self._views)
+        vars(twin).update(vars(self))
+        return twin.requires_grad_(self.requires_grad)
 
     def __reduce__(self) -> Any:
         raise TypeError("tensors are not pickled; write them with tg.save, or use .numpy()")

@@ -79,6 +79,8 @@ class Arguments:
             if cell in self._cells:
                 self._shares_cells = True
             self._cells.add(cell)
+            if thing.__dict__:  # Attributes of the user's own. Such a call is never replayed.
+                return None
             if not views:
                 return thing._type, cell.device
             first = views[0].view if can_copy_rows(thing) else views[0]

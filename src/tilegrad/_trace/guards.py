@@ -233,7 +233,8 @@ class Guards:
             elif variable != "__class__":
                 self._slot(cell, "cell_contents", variable)
         if not is_ours:
-            self._follow(name, function.__defaults__, function.__kwdefaults__)
+            for attribute in "__code__", "__defaults__", "__kwdefaults__":  # Reloading sets these.
+                self._slot(function, attribute, name)
             self._instance_dict(function, name)
 
     def _class(self, kind: type) -> None:
@@ -346,9 +347,10 @@ class Guards:
                 tests.append(holds(f"{named(owner)}[{named(key)}]", held))
         tests += [holds(f"type({named(owner)})", held) for owner, _, held in self._classes]
         for owner, name, held in self._optional:
-            is_cell = type(owner) is types.CellType and held is not _MISSING
-            slot = f"attribute({named(owner)}, {named(name)})"
-            tests.append(holds(f"{named(owner)}.cell_contents" if is_cell else slot, held))
+            if type(owner) in (types.CellType, types.FunctionType) and held is not _MISSING:
+                tests.append(holds(f"{named(owner)}.{name}", held))
+            else:
+                tests.append(holds(f"attribute({named(owner)}, {named(name)})", held))
         tests += [f"print_of({named(x)}) == {named(held)}" for x, _, held in self._arrays]
         items = f"chain(*{named(self._items.owners)})"
         before = named(list(itertools.chain(*self._items.held)))

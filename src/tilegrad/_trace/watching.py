@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dis
 import gc
+import re
 import sys
 import types
 import weakref
@@ -70,6 +71,8 @@ class _Line:
         elif kind == "IMPORT_NAME":
             is_relative = instructions[position - 2].argval != 0
             self.imports.append("." if is_relative else name)
+        elif kind == "LOAD_CONST" and isinstance(name, str):  # Such as "{0.rate}".format
+            self.attributes += re.findall(r"\.(\w+)", "".join(re.findall(r"\{.*?\}", name)))
         elif kind == "MATCH_CLASS":
             self.obstacle = "it matches a class pattern, whose attributes cannot be followed"
 
