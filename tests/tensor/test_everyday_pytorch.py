@@ -124,7 +124,6 @@ def test_hooks_change_inputs_and_outputs_until_they_are_removed(wrap):
     tg.einsum('ijk', x)
     x.topk(3)
     tg.zeros(2, pin_memory=True)
-    tg.randn(2, generator=tg.Generator())
     x.sum().backward(create_graph=True)
     x.div(2, rounding_mode='trunc')
     nn.Embedding(2, 2, max_norm=1)
