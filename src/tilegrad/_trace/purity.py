@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 _ENGINE = ("_backends", "_compiler", "_graph", "_kernels", "_lang", "_runtime", "_tensor", "_trace")
-_OPTIMIZERS = ("_adam", "_adaptive", "_fused", "_groups", "_optimizer", "_sgd")
+_OPTIMIZERS = ("_adam", "_adaptive", "_fused", "_groups", "_muon", "_optimizer", "_sgd")
 _UNWATCHED = ("abc", "enum", "typing", "weakref", "_weakrefset")
 
 VALUES = (

@@ -25,6 +25,7 @@ from tilegrad.nn._layers.linear import Linear
 from tilegrad.nn._layers.normalisation import GroupNorm, InstanceNorm2d, LayerNorm
 from tilegrad.nn._layers.prelu import PReLU
 from tilegrad.nn._layers.recurrent import GRU, LSTM, RNN
+from tilegrad.nn._layers.recurrent_cells import GRUCell, LSTMCell, RNNCell
 from tilegrad.nn._layers.shaping import Flatten, Identity, PixelShuffle, Unflatten
 from tilegrad.nn._losses.classes import CrossEntropyLoss, NLLLoss
 from tilegrad.nn._losses.elementwise import (
@@ -79,6 +80,7 @@ __all__ = [
     "Dropout2d",
     "Embedding",
     "Flatten",
+    "GRUCell",
     "GroupNorm",
     "Hardsigmoid",
     "Hardswish",
@@ -87,6 +89,7 @@ __all__ = [
     "InstanceNorm2d",
     "KLDivLoss",
     "L1Loss",
+    "LSTMCell",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
@@ -104,6 +107,7 @@ __all__ = [
     "Parameter",
     "PixelShuffle",
     "RMSNorm",
+    "RNNCell",
     "ReLU",
     "ReLU6",
     "ReflectionPad2d",

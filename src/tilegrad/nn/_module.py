@@ -436,6 +436,7 @@ class Layer(Module):
 
     def extra_repr(self) -> str:
         names = [name for name in vars(self) if name != "training" and not name.startswith("_")]
+        names = [name for name in names if not isinstance(getattr(self, name), Tensor)]
         settings = [f"{name}={getattr(self, name)!r}" for name in names]
         if "bias" in self._parameters:
             settings.append(f"bias={self.bias is not None}")

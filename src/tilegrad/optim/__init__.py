@@ -1,9 +1,21 @@
 """Optimizers and learning-rate schedules, with PyTorch's names, defaults and state."""
 
-from tilegrad.optim import lr_scheduler
+from tilegrad.optim import lr_scheduler, swa_utils
 from tilegrad.optim._adam import Adam, AdamW
 from tilegrad.optim._adaptive import Adadelta, Adagrad, RMSprop
+from tilegrad.optim._muon import Muon
 from tilegrad.optim._optimizer import Optimizer
 from tilegrad.optim._sgd import SGD
 
-__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Optimizer", "RMSprop", "lr_scheduler"]
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Muon",
+    "Optimizer",
+    "RMSprop",
+    "lr_scheduler",
+    "swa_utils",
+]

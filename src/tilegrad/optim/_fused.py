@@ -61,7 +61,7 @@ def _step(rule: Rule, value: Node, *operands: Node) -> list[Node]:
         name: reshape(ops.narrow(vector, 0, n, 1), ()) for n, name in enumerate(rule.numbers)
     }
     switches, wide = dict(rule.switches), widen(value)
-    gradient = -widen(gradient) if switches["maximize"] else widen(gradient)
+    gradient = -widen(gradient) if switches.get("maximize") else widen(gradient)
     if "weight_decay" in numbers:
         gradient = gradient + wide * numbers["weight_decay"]
     state = State((name, cast(x, wide.dtype)) for name, x in zip(rule.state, held, strict=True))

@@ -167,9 +167,8 @@ class GroupNorm(Affine):
         self.reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:
-        return group_norm(
-            for_weight(input, self.weight), self.num_groups, self.weight, self.bias, self.eps
-        )
+        weight = self.weight
+        return group_norm(for_weight(input, weight), self.num_groups, weight, self.bias, self.eps)
 
 
 class InstanceNorm2d(Affine):

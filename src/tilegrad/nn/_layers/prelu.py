@@ -37,4 +37,5 @@ class PReLU(Layer):
         constant_(self.weight, self.init)
 
     def forward(self, input: Tensor) -> Tensor:
-        return prelu(for_weight(input, self.weight), self.weight)
+        weight = self.weight
+        return prelu(for_weight(input, weight), weight)

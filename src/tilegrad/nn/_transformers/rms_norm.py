@@ -70,4 +70,5 @@ class RMSNorm(Layer):
             init.ones_(self.weight)
 
     def forward(self, x: Batch) -> Batch:
-        return rms_norm(for_weight(x, self.weight), self.normalized_shape, self.weight, self.eps)
+        weight = self.weight
+        return rms_norm(for_weight(x, weight), self.normalized_shape, weight, self.eps)

@@ -107,9 +107,8 @@ class _Transposed(Convolution):
         assert not isinstance(self.padding, str)
         settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
         described = self._dimensions, type(self).__name__
-        return record(
-            _spread, for_weight(input, self.weight), *described, self.weight, self.bias, *settings
-        )
+        weight = self.weight  # Each read of a parametrized weight computes it.
+        return record(_spread, for_weight(input, weight), *described, weight, self.bias, *settings)
 
 
 class ConvTranspose1d(_Transposed):

@@ -10,8 +10,6 @@ from tilegrad._tensor.modes import no_grad
 from tilegrad._tensor.operations.reductions import vector_norm
 from tilegrad._tensor.tensor import Tensor, assign, record, record_many
 
-__all__ = ["clip_grad_norm_", "clip_grad_value_"]
-
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     listed = [parameters] if isinstance(parameters, Tensor) else dict.fromkeys(parameters)

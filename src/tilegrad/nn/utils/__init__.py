@@ -1,0 +1,21 @@
+"""Gradient clipping, and weights that are computed from other parameters."""
+
+from tilegrad.nn.utils import parametrizations, parametrize
+from tilegrad.nn.utils._clipping import clip_grad_norm_, clip_grad_value_
+from tilegrad.nn.utils._norm_hooks import (
+    remove_spectral_norm,
+    remove_weight_norm,
+    spectral_norm,
+    weight_norm,
+)
+
+__all__ = [
+    "clip_grad_norm_",
+    "clip_grad_value_",
+    "parametrizations",
+    "parametrize",
+    "remove_spectral_norm",
+    "remove_weight_norm",
+    "spectral_norm",
+    "weight_norm",
+]
