@@ -15,6 +15,7 @@ import numpy as np
 
 from tilegrad._graph.precision import BFLOAT16, Precision
 from tilegrad._kernels.machine import Machine, round_up
+from tilegrad._kernels.scan import ScanPlan, ScanProblem, ScanTile
 
 if TYPE_CHECKING:
     from tilegrad import _lang as tl
@@ -67,6 +68,10 @@ class Target(ABC):
     @abstractmethod
     def tile_plan(self, job: Job) -> TilePlan | None:
         """Its tiles for a kernel such as attention's, if any fit."""
+
+    def scan_plan(self, problem: ScanProblem) -> ScanPlan:
+        """Its kernels for a recurrence."""
+        return ScanTile.choose(problem, self.machine)
 
     def plan_product(self, product: Product) -> MatmulPlan:
         """The plan whose label `tuned` holds for the product's key, or else the likely fastest."""

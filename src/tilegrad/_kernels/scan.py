@@ -1,4 +1,4 @@
-"""A recurrence along runs of rows, in one launch however long they are.
+"""A recurrence along segments of rows, in one launch however long they are.
 
     row[t] = step(row[t - 1] @ weights + bias, row[t - 1], given[t])
 
@@ -13,14 +13,37 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from tilegrad import _lang as tl
 from tilegrad._graph import ops
 from tilegrad._graph.node import Node
+from tilegrad._graph.precision import Precision
 from tilegrad._kernels.machine import Machine, ceil_div, power_of_two_above, power_of_two_below
 from tilegrad._kernels.pointwise import Evaluator
 from tilegrad._kernels.views import BufferView
 from tilegrad._lang import maths
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScanProblem:
+    """`count` sequences. The first `multiplied` fields of a row give the sums of `gates` gates."""
+
+    count: int
+    hidden: int
+    multiplied: int
+    gates: int
+    ragged: bool
+    precision: Precision
+
+
+class ScanPlan(Protocol):
+    """A target's choice of kernels. They take the columns in blocks of `width`."""
+
+    @property
+    def width(self) -> int: ...
+
+    def kernels(self, scanner: "Scanner") -> list[tl.Kernel]: ...
 
 
 @dataclass(frozen=True)
@@ -39,16 +62,14 @@ class ScanTile:
     fenced: bool = False
 
     @staticmethod
-    def choose(
-        count: int, gates: int, hidden: int, machine: Machine, *, ragged: bool
-    ) -> "ScanTile":
+    def choose(problem: ScanProblem, machine: Machine) -> "ScanTile":
         """A GPU waits for the tile with the longest sequence, so ragged ones go fewer to a tile."""
-        each = ceil_div(count, machine.units)
+        each, gates, hidden = ceil_div(problem.count, machine.units), problem.gates, problem.hidden
         if machine.gpu:
             threads = min(machine.threads, power_of_two_above(hidden))
             if machine.emulated:
                 return ScanTile(1, 1, 1, threads, depth=2)
-            sequences = min(each, 2 if ragged else 4)
+            sequences = min(each, 2 if problem.ragged else 4)
             depth = power_of_two_below(machine.registers * 3 // 4 // (gates + sequences))
             return ScanTile(sequences, 1, 1, threads, depth, fenced=machine.saves_registers)
         lanes = min(machine.lanes, power_of_two_above(hidden))
@@ -60,17 +81,20 @@ class ScanTile:
     def width(self) -> int:
         return self.vectors * self.lanes * self.threads
 
+    def kernels(self, scanner: "Scanner") -> list[tl.Kernel]:
+        return [_TileKernel(self, scanner).kernel()]
+
 
 @dataclass(frozen=True)
 class TiledScan(ops.Op):
     """A scan whose weights lie as [blocks, fields, hidden, gates, width], in the order of use.
 
-    One more input lists the runs, longest first, so that those of a tile end at about one time.
+    One more input lists the segments, longest first, so that those of a tile end at about one time.
     Rows are a whole number of blocks wide.
     """
 
     scan: ops.Scan
-    tile: ScanTile
+    plan: ScanPlan
 
 
 class _Sequence:
@@ -80,52 +104,88 @@ class _Sequence:
         *_, given, _, starts, lengths, order = node.inputs
         self.rows, self.count = given.shape[0], order.size
         self.exists = slot < self.count
-        self.run = tl.symbol(inputs.at(order, (tl.minimum(slot, self.count - 1),)), self.count)
-        self.start = inputs.at(starts, (self.run,))
-        self.length = tl.where(self.exists, inputs.at(lengths, (self.run,)), 0)
+        self.number = tl.symbol(inputs.at(order, (tl.minimum(slot, self.count - 1),)), self.count)
+        self.start = inputs.at(starts, (self.number,))
+        self.length = tl.where(self.exists, inputs.at(lengths, (self.number,)), 0)
 
     def rows_at(self, step: tl.Index, *, reverse: bool) -> tuple[tl.Value, tl.Index, tl.Index]:
         """(whether it has this step, the step's row, the row before)"""
         t = step.value().to(tl.Type.I32)
         running = t < self.length
         row = self.start + (self.length - 1 - t if reverse else t)
-        initial = (self.run + self.rows).value().to(tl.Type.I32)
+        initial = (self.number + self.rows).value().to(tl.Type.I32)
         before = tl.where(running & (t > 0), row + (1 if reverse else -1), initial)
         own = tl.symbol(tl.where(running, row, 0), self.rows)
         return running, own, tl.symbol(before, self.rows + self.count)
 
 
 class Scanner:
+    """What any kernel of a scan reads, computes and stores for one row and some columns."""
+
     def __init__(self, node: Node, inputs: Evaluator, out: BufferView) -> None:
         assert isinstance(node.op, TiledScan)
-        self.node, self.inputs, self.out = node, inputs, out
-        self.scan, self.tile = node.op.scan, node.op.tile
+        self.node, self.inputs, self.out, self.scan = node, inputs, out, node.op.scan
         self.weights, self.bias, self.given, self.initial, *_ = node.inputs
-        self.blocks, self.multiplied, self.hidden, self.gates, _ = self.weights.shape
         self.rows, (self.count, self.fields, _) = self.given.shape[0], self.initial.shape
+        _, multiplied, hidden, gates, _ = self.weights.shape
+        self.name = f"scan_{self.count}_sequences_{multiplied * hidden}_to_{gates * hidden}"
+        self.operations = 2 * self.rows * multiplied * gates * hidden**2
+
+    def sequence(self, slot: tl.Index) -> _Sequence:
+        return _Sequence(self.node, self.inputs, slot)
+
+    def initial_row(self, number: tl.Index, column: tl.Index) -> list[tl.Value]:
+        places = ((number, tl.Index(field), column) for field in range(self.fields))
+        return [self.inputs.at(self.initial, each) for each in places]
+
+    def given_row(self, row: tl.Index, column: tl.Index) -> list[tl.Value]:
+        places = ((row, tl.Index(field), column) for field in range(self.given.shape[1]))
+        return [self.inputs.at(self.given, each) for each in places]
+
+    def load(self, *at: tl.Integer) -> tl.Value:
+        return tl.load(self.out.buffer, self.out.locate(at))
+
+    def store_row(self, row: tl.Index, column: tl.Index, values: Sequence[tl.Value]) -> None:
+        for field, value in enumerate(values):
+            tl.store(self.out.buffer, self.out.locate((row, field, column)), value)
+
+    def apply_cell(self, *parts: Sequence[tl.Value]) -> list[tl.Value]:
+        """From the gates' sums, the row before and the given row, to the next row.
+
+        The step is a graph: it is built on stand-ins, whose values are in registers.
+        """
+        stand_ins = [
+            {Node(ops.Input(), (), (), self.node.dtype): x for x in each} for each in parts
+        ]
+        evaluator = Evaluator({}, stand_ins[0] | stand_ins[1] | stand_ins[2])
+        return [evaluator.at(x, ()) for x in self.scan.step(*map(list, stand_ins))]
+
+
+class _TileKernel:
+    def __init__(self, tile: ScanTile, scanner: Scanner) -> None:
+        self.tile, self.scanner = tile, scanner
+        self.blocks, self.multiplied, self.hidden, self.gates, _ = scanner.weights.shape
 
     def kernel(self) -> tl.Kernel:
-        tile, depth, width = self.tile, self.multiplied * self.hidden, self.gates * self.hidden
-        name = f"scan_{self.count}_runs_{depth}_to_{width}"
-        groups = ceil_div(self.count, tile.sequences)
-        with tl.kernel(name, groups, tile.threads, residents=1) as kernel:
+        tile, scanner = self.tile, self.scanner
+        groups = ceil_div(scanner.count, tile.sequences)
+        with tl.kernel(scanner.name, groups, tile.threads, residents=1) as kernel:
             first = tl.group_index() * tile.sequences
-            with tl.loop(
-                "slot", tl.minimum(first + tile.sequences, self.count), start=first
-            ) as slot:
-                self._copy_initial_row(_Sequence(self.node, self.inputs, slot).run)
-            own = [_Sequence(self.node, self.inputs, first + n) for n in range(tile.sequences)]
+            end = tl.minimum(first + tile.sequences, scanner.count)
+            with tl.loop("slot", end, start=first) as slot:
+                self._copy_initial_row(scanner.sequence(slot).number)
+            own = [scanner.sequence(first + n) for n in range(tile.sequences)]
             longest = functools.reduce(maths.maximum, [each.length for each in own])
-            with tl.loop("step", tl.symbol(longest, self.rows + 1)) as step:
+            with tl.loop("step", tl.symbol(longest, scanner.rows + 1)) as step:
                 tl.barrier()
-                places = [each.rows_at(step, reverse=self.scan.reverse) for each in own]
+                places = [each.rows_at(step, reverse=scanner.scan.reverse) for each in own]
                 with tl.loop("block", self.blocks) as block:
                     sums = self._multiply(block, [before for _, _, before in places])
                     for (running, row, before), totals in zip(places, sums, strict=True):
                         with tl.when(running):
                             for column, gates in zip(self._columns(), totals, strict=True):
-                                self._apply_cell(gates, row, before, block * tile.width + column)
-        kernel.operations = 2 * self.rows * depth * width
+                                self._advance(gates, row, before, block * tile.width + column)
+        kernel.operations = scanner.operations
         return kernel
 
     def _columns(self) -> list[tl.Index]:
@@ -133,26 +193,27 @@ class Scanner:
         vectors, lanes = self.tile.vectors, self.tile.lanes
         return [(tl.thread_index() * vectors + n) * lanes + tl.lane(lanes) for n in range(vectors)]
 
-    def _load(self, *at: tl.Integer) -> tl.Value:
-        return tl.load(self.out.buffer, self.out.locate(at))
-
-    def _copy_initial_row(self, run: tl.Index) -> None:
+    def _copy_initial_row(self, number: tl.Index) -> None:
+        scanner = self.scanner
         with tl.loop("block", self.blocks) as block:
-            for field, column in itertools.product(range(self.fields), self._columns()):
-                at = tl.Index(field), block * self.tile.width + column
-                value = self.inputs.at(self.initial, (run, *at))
-                tl.store(self.out.buffer, self.out.locate((run + self.rows, *at)), value)
+            for column in (block * self.tile.width + each for each in self._columns()):
+                scanner.store_row(
+                    number + scanner.rows, column, scanner.initial_row(number, column)
+                )
 
     def _multiply(self, block: tl.Index, rows: Sequence[tl.Index]) -> list[list[list[tl.Value]]]:
         """A block of `rows` times the weights, plus the bias, as [row][vector][gate]."""
-        tile, read = self.tile, self.inputs.at
+        tile, read = self.tile, self.scanner.inputs.at
         parts = list(itertools.product(self._columns(), map(tl.Index, range(self.gates))))
-        biases = [read(self.bias, (gate, block * tile.width + at)) for at, gate in parts]
+        biases = [read(self.scanner.bias, (gate, block * tile.width + at)) for at, gate in parts]
         sums = [[tl.Variable(bias.spread(tile.lanes), "sum") for bias in biases] for _ in rows]
 
         def advance(field: tl.Index, first: tl.Index, count: int) -> None:
             weights = [
-                [read(self.weights, (block, field, first + k, gate, at)) for at, gate in parts]
+                [
+                    read(self.scanner.weights, (block, field, first + k, gate, at))
+                    for at, gate in parts
+                ]
                 for k in range(count)
             ]
             if tile.fenced:
@@ -160,7 +221,7 @@ class Scanner:
             lanes = math.gcd(count, 4)
             for row, totals in zip(rows, sums, strict=True):
                 runs = [first + k + tl.lane(lanes) for k in range(0, count, lanes)]
-                states = [self._load(row, field, each) for each in runs]
+                states = [self.scanner.load(row, field, each) for each in runs]
                 for k, own in enumerate(weights):
                     for total, weight in zip(totals, own, strict=True):
                         total.set(tl.fma(states[k // lanes][k % lanes], weight, total.get()))
@@ -174,17 +235,10 @@ class Scanner:
         starts = range(0, len(parts), self.gates)
         return [[[x.get() for x in each[n : n + self.gates]] for n in starts] for each in sums]
 
-    def _apply_cell(
+    def _advance(
         self, sums: Sequence[tl.Value], row: tl.Index, before: tl.Index, column: tl.Index
     ) -> None:
-        """The step is a graph: it is built on stand-ins, whose values are in registers."""
-        earlier = [self._load(before, field, column) for field in range(self.fields)]
-        places = [(row, tl.Index(field), column) for field in range(self.given.shape[1])]
-        given = [self.inputs.at(self.given, each) for each in places]
-        stand_ins = [
-            {Node(ops.Input(), (), (), self.node.dtype): value for value in part}
-            for part in (sums, earlier, given)
-        ]
-        evaluator = Evaluator({}, stand_ins[0] | stand_ins[1] | stand_ins[2])
-        for field, x in enumerate(self.scan.step(*map(list, stand_ins))):
-            tl.store(self.out.buffer, self.out.locate((row, field, column)), evaluator.at(x, ()))
+        scanner = self.scanner
+        earlier = [scanner.load(before, field, column) for field in range(scanner.fields)]
+        following = scanner.apply_cell(sums, earlier, scanner.given_row(row, column))
+        scanner.store_row(row, column, following)

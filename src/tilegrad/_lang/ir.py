@@ -179,6 +179,7 @@ class Kernel:
     """Code for `groups` independent groups of `threads` threads. A CPU's groups have one thread.
 
     `residents` asks the compiler to leave registers for so many groups on a multiprocessor.
+    The groups of a `cooperative` kernel do wait for each other, so they must all run at once.
     A kernel with an `origin` runs that one's code on its own buffers.
     """
 
@@ -194,6 +195,7 @@ class Kernel:
     locals: list[Buffer] = field(default_factory=list)
     operations: int = 0
     has_barriers: bool = False
+    cooperative: bool = False
     origin: "Kernel | None" = None
 
     @property

@@ -95,9 +95,12 @@ def assembly(
     *inputs: Any,
     results: Sequence[Value] = (),
     updates: Sequence[Value] = (),
+    writes: Buffer | None = None,
     orders_memory: bool = True,
 ) -> None:
     """A target instruction. An input is a value, an index, a descriptor or (buffer, offset)."""
+    if writes:
+        use(writes, written=True)
     operands: list[Any] = []
     for each in inputs:
         if isinstance(each, tuple):

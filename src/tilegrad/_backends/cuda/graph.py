@@ -50,9 +50,22 @@ class _Launch:
     def start(self, stream: Any) -> None:
         kernel = self.step.kernel
         shape = kernel.groups, 1, 1, kernel.threads, 1, 1, kernel.local_bytes
-        checked(
-            cu.cuLaunchKernel(self.function.handle, *shape, stream, self.pointers.ctypes.data, 0)
+        arguments = self.function.handle, *shape, stream, self.pointers.ctypes.data
+        if kernel.cooperative:
+            checked(cu.cuLaunchCooperativeKernel(*arguments))
+        else:
+            checked(cu.cuLaunchKernel(*arguments, 0))
+
+    def add_to(self, graph: Any, earlier: Sequence["_Launch"]) -> None:
+        nodes = [each.node for each in earlier]
+        self.node = checked(
+            cu.cuGraphAddKernelNode(graph, nodes or None, len(nodes), self.parameters)
         )
+        if self.step.kernel.cooperative:
+            value, name = cu.CUkernelNodeAttrValue(), cu.CUkernelNodeAttrID
+            value.cooperative = 1
+            attribute = name.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+            checked(cu.cuGraphKernelNodeSetAttribute(self.node, attribute, value))
 
 
 class CudaReplay(Replay):
@@ -100,10 +113,7 @@ class CudaReplay(Replay):
         graph = checked(cu.cuGraphCreate(0))
         weakref.finalize(self, cu.cuGraphDestroy, graph).atexit = False
         for launch in self.launches:
-            earlier = [self.launches[each].node for each in launch.step.after]
-            launch.node = checked(
-                cu.cuGraphAddKernelNode(graph, earlier or None, len(earlier), launch.parameters)
-            )
+            launch.add_to(graph, [self.launches[each] for each in launch.step.after])
         self.graph = checked(cu.cuGraphInstantiate(graph, 0))
         weakref.finalize(self, cu.cuGraphExecDestroy, self.graph).atexit = False
         self.changed.clear()

@@ -8,6 +8,37 @@ from tilegrad._graph.dtypes import DType
 
 Address = tuple[tl.Buffer, tl.Integer]
 
+# On every card: groups of a cooperative launch that wait for each other.
+
+
+def count_arrival(counter: Address) -> None:
+    """Whoever sees the new count also sees what the group stored before its last barrier."""
+    tl.assembly("red.release.gpu.global.add.s32 [{0}], 1;", counter, writes=counter[0])
+
+
+def wait_for_arrivals(counter: Address, count: tl.Index) -> None:
+    tl.assembly(
+        "{{ .reg .pred done; .reg .s32 seen; AGAIN: ld.acquire.gpu.global.s32 seen, [{0}];"
+        " setp.ge.s32 done, seen, {1}; @!done bra AGAIN; }}",
+        counter,
+        count,
+    )
+
+
+def load_from_l2(source: Address) -> tl.Value:
+    """16 bytes that another group has stored, as four words."""
+    words = tl.Value(tl.Type.U32, 4, "words")
+    tl.assembly("ld.global.cg.v4.u32 {0}, [{1}];", source, results=[words])
+    return words
+
+
+def load_words(source: Address) -> tl.Value:
+    """16 bytes of shared memory, as four words."""
+    words = tl.Value(tl.Type.U32, 4, "words")
+    tl.assembly("ld.shared.v4.u32 {0}, [{1}];", source, results=[words])
+    return words
+
+
 # Since sm_80: asynchronous copies, and matrix products by one warp.
 
 

@@ -8,17 +8,19 @@ from cuda.bindings import nvrtc as bindings
 
 from tilegrad import _lang as tl
 from tilegrad._backends import cache
-from tilegrad._backends.cuda import mma, wgmma
+from tilegrad._backends.cuda import mma, scan, wgmma
 from tilegrad._backends.cuda.printer import CudaPrinter
 from tilegrad._backends.cuda.tiles import mma as mma_tiles
 from tilegrad._backends.cuda.tiles import wgmma as wgmma_tiles
 from tilegrad._backends.interface import DeviceError, Places, Target
+from tilegrad._graph.dtypes import DType
 from tilegrad._kernels.attention import simt as simt_tiles
 from tilegrad._kernels.attention.tiles import Job, TilePlan
 from tilegrad._kernels.machine import Machine
-from tilegrad._kernels.matmul import simt
+from tilegrad._kernels.matmul import simt, small_groups
 from tilegrad._kernels.matmul.epilogue import MatmulPlan
 from tilegrad._kernels.matmul.problem import Product
+from tilegrad._kernels.scan import ScanPlan, ScanProblem
 
 nvrtc: Any = bindings
 
@@ -57,6 +59,8 @@ class CudaTarget(Target):
         return 256 if self.warpgroups else 128
 
     def plans(self, product: Product) -> Sequence[MatmulPlan]:
+        if small_groups.suits(product):
+            return small_groups.plans(product, self.machine)
         if not self.has_tensor_cores_for(product.precision):
             return simt.plans(product, self.machine)
         by_warpgroups = wgmma.plans(product, self.machine) if self.warpgroups else []
@@ -68,6 +72,10 @@ class CudaTarget(Target):
         if self.warpgroups:
             return wgmma_tiles.tile_plan(job, self.machine)
         return mma_tiles.tile_plan(job, self.machine)
+
+    def scan_plan(self, problem: ScanProblem) -> ScanPlan:
+        dtype = DType.bfloat16 if self.has_tensor_cores_for(problem.precision) else DType.float32
+        return scan.scan_plan(problem, dtype, self.machine) or super().scan_plan(problem)
 
     def source(self, kernel: tl.Kernel, places: Places) -> str:
         return CudaPrinter(kernel).source()

@@ -8,7 +8,7 @@ from tilegrad._backends.opencl.printer import OpenClPrinter
 from tilegrad._kernels.attention import simt as simt_tiles
 from tilegrad._kernels.attention.tiles import Job, TilePlan
 from tilegrad._kernels.machine import ceil_div
-from tilegrad._kernels.matmul import direct, simt
+from tilegrad._kernels.matmul import direct, simt, small_groups
 from tilegrad._kernels.matmul.epilogue import MatmulPlan
 from tilegrad._kernels.matmul.problem import Product
 
@@ -21,6 +21,8 @@ MOST_OPERATIONS_PER_MULTIPLIER = 10**8
 
 class OpenClTarget(Target):
     def plans(self, product: Product) -> Sequence[MatmulPlan]:
+        if small_groups.suits(product):
+            return small_groups.plans(product, self.machine)
         if self.machine.fast_local_memory:
             return simt.plans(product, self.machine)
         return direct.plans(product, self.machine)

@@ -72,12 +72,15 @@ def materialize(nodes: Sequence[Node], wanted: Iterable[Node]) -> set[Node]:
 
 
 class _Chooser:
-    """For a node that is not chosen, `costs` and `reads` say what computing an element takes."""
+    """For a node that is not chosen, `shares` and `reads` say what computing an element takes.
+
+    The cost is kept in shares, by node, so that a value which a formula uses twice counts once.
+    """
 
     def __init__(self, nodes: Sequence[Node], needed: set[Node]) -> None:
         self.needed = needed
         self.chosen = needed | {x for x in nodes if has_own_kernel(x) or rule_for(x).stored}
-        self.costs: dict[Node, float] = {}
+        self.shares: dict[Node, dict[Node, float]] = {}
         self.reads: dict[Node, frozenset[Node]] = {}
         self.readers: Counter[Node] = Counter()
         self.visits = dict.fromkeys(nodes, 1.0)
@@ -114,16 +117,20 @@ class _Chooser:
 
     def _measure(self, node: Node) -> None:
         terms = node.inputs[0].size / node.size if _is_short_reduction(node) else 1
-        inputs = sum(self.costs[x] for x in set(node.inputs))
-        self.costs[node] = inputs if _is_free(node) else terms * rule_for(node).cost(node, inputs)
+        shares = {each: cost for x in node.inputs for each, cost in self.shares[x].items()}
+        inputs = sum(shares.values())
+        cost = inputs if _is_free(node) else terms * rule_for(node).cost(node, inputs)
+        in_hand = isinstance(node.op, ops.Elementwise)
+        own = shares | {node: cost - inputs} if in_hand else {node: cost}
+        self.shares[node] = {each: share for each, share in own.items() if share}
         self.reads[node] = frozenset().union(*(self.reads[x] for x in node.inputs))
 
     def _choose(self, node: Node) -> None:
         self.chosen.add(node)
-        self.costs[node], self.reads[node] = 0, frozenset([node])
+        self.shares[node], self.reads[node] = {}, frozenset([node])
 
     def _is_worth_storing(self, node: Node) -> bool:
-        cost, reads, visits = self.costs[node], self.reads[node], self.visits[node]
+        cost, reads, visits = sum(self.shares[node].values()), self.reads[node], self.visits[node]
         if _is_free(node) or not cost:
             return False
         itemsize = max(x.dtype.itemsize for x in (node, *reads) if x.size >= node.size)

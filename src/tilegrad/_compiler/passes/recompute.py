@@ -15,7 +15,7 @@ from tilegrad._graph import ops
 from tilegrad._graph.node import Node, toposort
 
 WORTH_BYTES = 4 << 20
-MOST_NODES = 32
+MOST_NODES = 96
 _CHEAP = ops.Elementwise, ops.Relayout, ops.View, ops.Pad
 
 
@@ -27,8 +27,8 @@ def recompute_activations(graph: Graph) -> Graph:
             (gradient,), x = node.inputs[0].inputs, node.inputs[1]
             if after := input_gradients.get(gradient):
                 return node.over([node.inputs[0], _between_products(x, after, rebuilder.saved)])
-        if not isinstance(node.op, ops.ConvWeightGrad):
-            return node
+        if not isinstance(node.op, ops.ConvWeightGrad) or node.op.groups > 1:
+            return node  # The passes of groups wait for memory, so one more store would show.
         images, gradient = node.inputs
         after = input_gradients.get(gradient, gradient)
         return node.over([_recomputed(images, after, rebuilder.saved), gradient])

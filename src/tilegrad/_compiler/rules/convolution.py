@@ -12,6 +12,7 @@ from tilegrad._graph.ops import Pair
 from tilegrad._graph.precision import FLOAT64, PRECISIONS
 from tilegrad._kernels.machine import Machine, ceil_div, round_up
 from tilegrad._kernels.matmul.problem import overhang
+from tilegrad._kernels.matmul.small_groups import MOST_WIDTH
 from tilegrad._kernels.sparse.gpu_searched import TEAM, pieces_for
 from tilegrad._kernels.sparse.passes import SparseInputGrad, SparseWeightGrad
 
@@ -25,7 +26,7 @@ def select_convolution(node: Node, options: Options) -> Node:
     weights = node.shape if isinstance(op, ops.ConvWeightGrad) else node.inputs[1].shape
     window = op.window
     if op.groups > 1 and weights[:2] == (op.groups, 1):
-        return depthwise(node, op)
+        return node if machine.gpu and window.size[1] <= MOST_WIDTH else depthwise(node, op)
     pointwise = window.taps == 1 and window.padding == (0, 0) and window.stride != (1, 1)
     if isinstance(op, ops.ConvInputGrad) and pointwise:
         # Only every stride'th pixel has a gradient, and the zeros between need no product.

@@ -6,10 +6,10 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, cast, reshape, where
 from tilegrad._graph.ops import apply
 from tilegrad._kernels.machine import round_up
-from tilegrad._kernels.scan import ScanTile, TiledScan
+from tilegrad._kernels.scan import ScanProblem, TiledScan
 
 MOST_SORTED = 2048
-"""Sorting compares every run with every other, so larger batches are taken as they come."""
+"""Sorting compares every segment with every other, so larger batches are taken as they come."""
 
 
 def _longest_first(lengths: Node) -> Node:
@@ -24,19 +24,27 @@ def _longest_first(lengths: Node) -> Node:
 
 
 def select_scan(node: Node, options: Options) -> Node:
-    op, machine = node.op, options.target.machine
+    op = node.op
     assert isinstance(op, ops.Scan)
     if node.dtype is not DType.float32:
         raise TypeError(f"recurrent layers take float32, not {node.dtype}; convert with .float()")
     *operands, starts, lengths = node.inputs
     depth, gates, hidden = operands[0].shape
     ragged = not isinstance(lengths.op, ops.Constant)
-    tile = ScanTile.choose(starts.size, gates, hidden, machine, ragged=ragged)
-    width = round_up(hidden, tile.width)
+    problem = ScanProblem(
+        count=starts.size,
+        hidden=hidden,
+        multiplied=depth // hidden,
+        gates=gates,
+        ragged=ragged,
+        precision=op.precision,
+    )
+    plan = options.target.scan_plan(problem)
+    width = round_up(hidden, plan.width)
     weights, *others = (ops.pad(x, [0] * x.rank, (*x.shape[:-1], width)) for x in operands)
-    blocked = reshape(weights, (depth // hidden, hidden, gates, width // tile.width, tile.width))
+    blocked = reshape(weights, (depth // hidden, hidden, gates, width // plan.width, plan.width))
     blocked = ops.permute(blocked, (3, 0, 1, 2, 4))
     packed = Node(ops.Relayout((0, 1, 2, 3, 4)), [blocked], blocked.shape, blocked.dtype)
     inputs = [packed, *others, starts, lengths, _longest_first(lengths)]
-    wide = Node(TiledScan(op, tile), inputs, (*node.shape[:2], width), node.dtype)
+    wide = Node(TiledScan(op, plan), inputs, (*node.shape[:2], width), node.dtype)
     return ops.narrow(wide, 2, 0, hidden)

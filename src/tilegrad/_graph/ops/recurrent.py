@@ -26,10 +26,10 @@ from tilegrad._graph.node import (
 from tilegrad._graph.ops.elementwise import apply
 from tilegrad._graph.ops.gather import take
 from tilegrad._graph.ops.movement import concat, iota, narrow, pad, transposed
-from tilegrad._graph.ops.products import matmul
+from tilegrad._graph.ops.products import bmm
 from tilegrad._graph.ops.segments import Segments, by_row
 from tilegrad._graph.outputs import MultiOutput, Types, outputs_of
-from tilegrad._graph.precision import FLOAT32
+from tilegrad._graph.precision import FLOAT32, Precision
 from tilegrad._graph.reference import evaluate
 
 Nodes = Sequence[Node]
@@ -130,10 +130,12 @@ class Scan(Op):
     initial [segments, fields, hidden], starts and lengths. The result is [rows + segments, fields,
     hidden]: the initial rows come last, and filler rows are undefined. The product takes the first
     `depth` elements of a row. `step` is elementwise, on lists with a node for each field.
+    A target may round the product's operands as `precision` says, and the reference does not.
     """
 
     step: _Forward | _Backward
     reverse: bool
+    precision: Precision
 
     def gradients(self, node: Node, given: Gradients) -> Gradients:
         raise NotImplementedError("a recurrent layer's gradient cannot be differentiated again")
@@ -191,6 +193,7 @@ class Recurrence(Composite, MultiOutput):
 
     step: _Forward
     reverse: bool
+    precision: Precision
 
     def types(self, *inputs: Node) -> Types:
         x, initial = inputs[0], inputs[3]
@@ -201,7 +204,7 @@ class Recurrence(Composite, MultiOutput):
     def decompose(self, node: Node) -> list[Node]:
         (x, weight, bias, initial, *bounds), gates = node.inputs, self.step.cell.gates
         segments, (_, count, hidden) = Segments(bounds[0], bounds[1]), initial.shape
-        scanned = Scan(self.step, self.reverse).along(
+        scanned = Scan(self.step, self.reverse, self.precision).along(
             segments,
             reshape(transposed(weight), (hidden, gates, hidden)),
             reshape(bias, (gates, hidden)),
@@ -218,7 +221,7 @@ class Recurrence(Composite, MultiOutput):
     def gradients(self, node: Node, given: Gradients) -> Gradients:
         *results, scanned = outputs_of(node)
         seeds = [g or constant(0, y.shape, y.dtype) for y, g in zip(results, given, strict=False)]
-        op = RecurrenceBackward(self.step.cell, self.reverse)
+        op = RecurrenceBackward(self.step.cell, self.reverse, self.precision)
         return [*op(*node.inputs, scanned, *seeds), None, None]
 
 
@@ -228,6 +231,7 @@ class RecurrenceBackward(Composite, MultiOutput):
 
     cell: RecurrentCell
     reverse: bool
+    precision: Precision
 
     def types(self, *inputs: Node) -> Types:
         return [(x.shape, x.dtype) for x in inputs[:4]]
@@ -243,7 +247,7 @@ class RecurrenceBackward(Composite, MultiOutput):
         before = take(narrow(scanned, 1, 0, count), earlier)
         z = narrow(narrow(scanned, 0, 0, rows), 1, count, gates)
         of_states = pad(reshape(of_outputs, (rows, 1, hidden)), (0, 0, 0), (rows, count, hidden))
-        back = Scan(_Backward(self.cell), not self.reverse).along(
+        back = Scan(_Backward(self.cell), not self.reverse, self.precision).along(
             segments,
             reshape(weight, (gates * hidden, 1, hidden)),
             constant(0, (1, hidden), x.dtype),
@@ -253,11 +257,11 @@ class RecurrenceBackward(Composite, MultiOutput):
 
         steps, ends = _steps(back, segments), _last(back, segments, reverse=not self.reverse)
         dz = _flat(narrow(steps, 1, 0, gates))
-        through_z = matmul(_flat(narrow(ends, 1, 0, gates)), weight, FLOAT32)
+        through_z = bmm(_flat(narrow(ends, 1, 0, gates)), weight, self.precision, x.dtype)
         through_z = pad(reshape(through_z, (segments.count, 1, hidden)), (0, 0, 0), initial.shape)
         return [
             dz if self.cell.adds else _flat(narrow(steps, 1, gates + count, gates)),
-            matmul(transposed(dz), _flat(narrow(before, 1, 0, 1)), FLOAT32),
+            bmm(transposed(dz), _flat(narrow(before, 1, 0, 1)), self.precision, x.dtype),
             reshape(sum_over(dz, [0]), bias.shape),
             narrow(ends, 1, gates, count) + through_z,
         ]
@@ -272,9 +276,10 @@ def recur(
     segments: Segments,
     *,
     reverse: bool,
+    precision: Precision = FLOAT32,
 ) -> tuple[Node, Node]:
     """The outputs and each segment's last states, as in `Recurrence`. All inputs are widened."""
     step = _Forward(cell, any(each.tracked for each in (x, weight, bias, initial)))
     inputs = x, weight, bias, initial, segments.starts, segments.lengths
-    outputs, last, _ = Recurrence(step, reverse)(*inputs)
+    outputs, last, _ = Recurrence(step, reverse, precision)(*inputs)
     return outputs, last

@@ -7,6 +7,7 @@ from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, cast, constant, reshape, widen
 from tilegrad._graph.ops import Segments
+from tilegrad._runtime import effects
 from tilegrad._tensor.functions import cat, stack
 from tilegrad._tensor.ragged import Batch, Ragged, RaggedNodes, record_on_batch
 from tilegrad._tensor.tensor import Tensor, checked_tensor
@@ -39,7 +40,8 @@ def _direction(
     parts = [reshape(ops.narrow(cast(x, wide), 0, number, 1), (count, 1, hidden)) for x in initial]
     first = ops.concat(parts, 1) if parts else constant(0, (count, cell.states, hidden), wide)
     bias = constant(0, weight.shape[:1], wide) if bias is None else bias
-    return list(ops.recur(cell, widen(shares), weight, bias, first, segments, reverse=reverse))
+    operands = cell, widen(shares), weight, bias, first, segments
+    return list(ops.recur(*operands, reverse=reverse, precision=effects.precision()))
 
 
 class _Recurrent(Layer):
