@@ -1,11 +1,12 @@
 """Train neural networks on any CPU, OpenCL GPU or CUDA GPU."""
 
 import importlib
-from math import inf, pi
+from math import inf, nan, pi
 from typing import TYPE_CHECKING, Any
 
 from tilegrad._backends.interface import DeviceError
 from tilegrad._graph.dtypes import DType as dtype
+from tilegrad._missing import missing as _missing_name
 from tilegrad._runtime.operations import Size
 from tilegrad._tensor.devices import device, devices, set_num_threads, synchronize
 from tilegrad._tensor.factories import (
@@ -34,8 +35,22 @@ from tilegrad._tensor.factories import (
     zeros_like,
 )
 from tilegrad._tensor.files import load, save
-from tilegrad._tensor.functions import allclose, cat, einsum, equal, is_tensor, stack, where
+from tilegrad._tensor.functions import (
+    allclose,
+    cat,
+    einsum,
+    equal,
+    is_tensor,
+    meshgrid,
+    stack,
+    where,
+)
 from tilegrad._tensor.functions import as_function as _function
+from tilegrad._tensor.hints import (
+    memory_format,
+    set_float32_matmul_precision,
+    use_deterministic_algorithms,
+)
 from tilegrad._tensor.limits import finfo, iinfo
 from tilegrad._tensor.modes import (
     autocast,
@@ -48,10 +63,30 @@ from tilegrad._tensor.modes import (
 from tilegrad._tensor.ragged import ragged
 from tilegrad._tensor.seeds import Generator, manual_seed
 from tilegrad._tensor.tensor import Tensor
+from tilegrad._tensor.typed import (
+    BoolTensor,
+    ByteTensor,
+    DoubleTensor,
+    FloatTensor,
+    HalfTensor,
+    IntTensor,
+    LongTensor,
+)
 from tilegrad._trace.compiled import compile
 
 if TYPE_CHECKING:
-    from tilegrad import blas, cuda, data, distributions, models, nn, optim, utils
+    from tilegrad import (
+        accelerator,
+        backends,
+        blas,
+        cuda,
+        data,
+        distributions,
+        models,
+        nn,
+        optim,
+        utils,
+    )
     from tilegrad._training.fit import fit
 
 bool = dtype.bool
@@ -63,9 +98,16 @@ float16 = half = dtype.float16
 float32 = float = dtype.float32
 float64 = double = dtype.float64
 
+channels_last = memory_format.channels_last
+contiguous_format = memory_format.contiguous_format
+preserve_format = memory_format.preserve_format
+
 # The methods that PyTorch also offers as functions.
 abs = _function(Tensor.abs)
+acos = _function(Tensor.acos)
 add = _function(Tensor.add, numbers=True)
+addcdiv = _function(Tensor.addcdiv)
+addcmul = _function(Tensor.addcmul)
 all = _function(Tensor.all)
 amax = _function(Tensor.amax)
 amin = _function(Tensor.amin)
@@ -73,6 +115,10 @@ any = _function(Tensor.any)
 argmax = _function(Tensor.argmax)
 argmin = _function(Tensor.argmin)
 argsort = _function(Tensor.argsort)
+asin = _function(Tensor.asin)
+atan = _function(Tensor.atan)
+atan2 = _function(Tensor.atan2)
+atanh = _function(Tensor.atanh)
 bernoulli = _function(Tensor.bernoulli)
 bmm = _function(Tensor.bmm)
 ceil = _function(Tensor.ceil)
@@ -81,10 +127,14 @@ clamp = _function(Tensor.clamp)
 clip = _function(Tensor.clip)
 clone = _function(Tensor.clone)
 cos = _function(Tensor.cos)
+cosh = _function(Tensor.cosh)
+cumprod = _function(Tensor.cumprod)
 cumsum = _function(Tensor.cumsum)
+diff = _function(Tensor.diff)
 div = _function(Tensor.div, numbers=True)
 eq = _function(Tensor.eq)
 erf = _function(Tensor.erf)
+erfinv = _function(Tensor.erfinv)
 exp = _function(Tensor.exp)
 expm1 = _function(Tensor.expm1)
 flatten = _function(Tensor.flatten)
@@ -138,6 +188,7 @@ scatter = _function(Tensor.scatter)
 sigmoid = _function(Tensor.sigmoid)
 sign = _function(Tensor.sign)
 sin = _function(Tensor.sin)
+sinh = _function(Tensor.sinh)
 softmax = _function(Tensor.softmax)
 sort = _function(Tensor.sort)
 split = _function(Tensor.split)
@@ -147,6 +198,7 @@ squeeze = _function(Tensor.squeeze)
 std = _function(Tensor.std)
 sub = _function(Tensor.sub, numbers=True)
 sum = _function(Tensor.sum)
+tan = _function(Tensor.tan)
 tanh = _function(Tensor.tanh)
 topk = _function(Tensor.topk)
 transpose = _function(Tensor.transpose)
@@ -157,12 +209,23 @@ unsqueeze = _function(Tensor.unsqueeze)
 var = _function(Tensor.var)
 
 __all__ = [
+    "BoolTensor",
+    "ByteTensor",
     "DeviceError",
+    "DoubleTensor",
+    "FloatTensor",
     "Generator",
+    "HalfTensor",
+    "IntTensor",
+    "LongTensor",
     "Size",
     "Tensor",
     "abs",
+    "accelerator",
+    "acos",
     "add",
+    "addcdiv",
+    "addcmul",
     "all",
     "allclose",
     "amax",
@@ -173,7 +236,12 @@ __all__ = [
     "argmin",
     "argsort",
     "as_tensor",
+    "asin",
+    "atan",
+    "atan2",
+    "atanh",
     "autocast",
+    "backends",
     "bernoulli",
     "bfloat16",
     "blas",
@@ -181,17 +249,22 @@ __all__ = [
     "bool",
     "cat",
     "ceil",
+    "channels_last",
     "chunk",
     "clamp",
     "clip",
     "clone",
     "compile",
+    "contiguous_format",
     "cos",
+    "cosh",
     "cuda",
+    "cumprod",
     "cumsum",
     "data",
     "device",
     "devices",
+    "diff",
     "distributions",
     "div",
     "double",
@@ -203,6 +276,7 @@ __all__ = [
     "eq",
     "equal",
     "erf",
+    "erfinv",
     "exp",
     "expm1",
     "eye",
@@ -255,12 +329,15 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "memory_format",
+    "meshgrid",
     "min",
     "minimum",
     "mm",
     "models",
     "mul",
     "multinomial",
+    "nan",
     "ne",
     "neg",
     "nn",
@@ -276,6 +353,7 @@ __all__ = [
     "permute",
     "pi",
     "pow",
+    "preserve_format",
     "prod",
     "ragged",
     "rand",
@@ -294,11 +372,13 @@ __all__ = [
     "rsqrt",
     "save",
     "scatter",
+    "set_float32_matmul_precision",
     "set_grad_enabled",
     "set_num_threads",
     "sigmoid",
     "sign",
     "sin",
+    "sinh",
     "softmax",
     "sort",
     "split",
@@ -310,6 +390,7 @@ __all__ = [
     "sub",
     "sum",
     "synchronize",
+    "tan",
     "tanh",
     "tensor",
     "topk",
@@ -319,6 +400,7 @@ __all__ = [
     "uint8",
     "unbind",
     "unsqueeze",
+    "use_deterministic_algorithms",
     "utils",
     "var",
     "where",
@@ -327,13 +409,10 @@ __all__ = [
 ]
 
 
-_LOADED_ON_USE = "blas cuda darknet data distributed distributions models nn onnx optim utils"
-_ABSENT = {
-    "amp": "use tg.autocast with bfloat16, which needs no scaling of the loss",
-    "FloatTensor LongTensor": "use tg.tensor(data, dtype=...)",
-    "autograd": "call backward(), and read each leaf's grad",
-    "backends use_deterministic_algorithms": "results always repeat, so remove this setting",
-}
+_LOADED_ON_USE = (
+    "accelerator backends blas cuda darknet data distributed distributions "
+    "models nn onnx optim utils"
+)
 
 
 def __getattr__(name: str) -> Any:
@@ -343,5 +422,4 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("tilegrad._training.fit").fit
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("tilegrad")
-    advice = next((f"; {text}" for names, text in _ABSENT.items() if name in names.split()), "")
-    raise AttributeError(f"module 'tilegrad' has no attribute {name!r}{advice}")
+    raise _missing_name("tilegrad", name)

@@ -61,7 +61,7 @@ MISTAKES = """
     nn.LayerNorm(3)(z(3, 2))                      | ValueError   | [3, 2] ... normalized_shape
     nn.GroupNorm(2, 3)                            | ValueError   | num_groups=2 ... 3
     nn.Embedding(3, 2)(z(1))                      | TypeError    | .long()
-    nn.Embedding(3, 2, max_norm=1)                | TypeError    | max_norm
+    nn.Embedding(3, 2, sparse=True)                | NotImplementedError    | sparse
     nn.Dropout(2)                                 | ValueError   | between 0 and 1
     nn.Sequential([nn.ReLU()])                    | TypeError    | must be a Module
     nn.Module()(1)                                | NotImplementedError | forward

@@ -14,7 +14,7 @@ from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._runtime.operations import INTEGER, Number
 from tilegrad._runtime.tape import needs_python
-from tilegrad._tensor import dlpack, host
+from tilegrad._tensor import dlpack, hints, host
 from tilegrad._tensor.arguments import Sizes, checked_dtype, checked_shape, integers
 from tilegrad._tensor.devices import home, named
 from tilegrad._tensor.operations import sampling
@@ -30,11 +30,13 @@ class Options(TypedDict, total=False):
     dtype: DType | None
     device: str | None
     requires_grad: bool
+    memory_format: hints.memory_format | None
 
 
 def _dtype(options: Options, default: DType) -> DType:
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"unexpected argument {min(unknown)!r}; use dtype, device, requires_grad")
+    hints.check_format(options.get("memory_format"))
     dtype = options.get("dtype")
     return default if dtype is None else checked_dtype(dtype)
 

@@ -48,6 +48,25 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return record(rearranging.stacked, dim, *_parts(tensors))
 
 
+def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
+    """Each vector, repeated along the others' axes. "xy" exchanges the first two axes."""
+    if indexing not in (None, "ij", "xy"):
+        raise ValueError(f"indexing is 'ij' or 'xy', not {indexing!r}")
+    vectors = _parts(
+        tensors[0] if len(tensors) == 1 and isinstance(tensors[0], Sequence) else tensors
+    )
+    if any(x.ndim > 1 or x.dtype is not vectors[0].dtype for x in vectors):
+        raise ValueError("meshgrid takes vectors or scalars, all of one type")
+    axes = list(range(len(vectors)))
+    if indexing == "xy":
+        axes[:2] = reversed(axes[:2])
+    shape = [vectors[axis].numel() for axis in axes]
+    return tuple(
+        x.reshape(x.numel(), *[1] * (len(axes) - 1 - axis)).expand(shape)
+        for x, axis in zip(vectors, axes, strict=True)
+    )
+
+
 def einsum(equation: str, *operands: Tensor) -> Tensor:
     """Operands are multiplied from left to right."""
     if len(operands) == 1 and isinstance(operands[0], Sequence):

@@ -16,7 +16,7 @@ from tilegrad._graph import dtypes, ops
 from tilegrad._graph.dtypes import Array, DType
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.operations import Size, literal
-from tilegrad._tensor import autograd, devices, dlpack, host, recording, subscripts, views
+from tilegrad._tensor import autograd, devices, dlpack, hints, host, recording, subscripts, views
 from tilegrad._tensor.arguments import (
     Dims,
     Sizes,
@@ -34,6 +34,7 @@ from tilegrad._tensor.operations import (
     rearranging,
     reductions,
     sampling,
+    special,
 )
 from tilegrad._tensor.operations.arithmetic import binary, unary
 from tilegrad._tensor.recording import number
@@ -294,8 +295,10 @@ class Tensor(TensorBase):
         dtype: DType | None = None,
         non_blocking: Bool = False,
         copy: Bool = False,
+        memory_format: hints.memory_format | None = None,
     ) -> "Tensor":
         """Copies keep their order on a device, so `non_blocking` makes no difference."""
+        hints.check_format(memory_format)
         target, dtype = destination(targets, device, dtype)
         there, place = self, target or self._cell.device
         is_narrowed = self._type.dtype is DType.float64 and dtype not in (None, DType.float64)
@@ -338,7 +341,10 @@ class Tensor(TensorBase):
     def bool(self) -> "Tensor":
         return self.to(DType.bool)
 
-    def type(self, dtype: DType) -> "Tensor":
+    def type(self, dtype: Any) -> "Tensor":
+        """`dtype` may also be a class such as `FloatTensor`, which means the CPU too."""
+        if isinstance(dtype, builtins.type) and isinstance(own := vars(dtype).get("dtype"), DType):
+            return self.to("cpu", own)
         return self.to(dtype=dtype)
 
     def type_as(self, other: "Tensor") -> "Tensor":
@@ -362,11 +368,23 @@ class Tensor(TensorBase):
     def new_ones(self, *size: Sizes, **options: Any) -> "Tensor":
         return self.new_full(integers(size), 1, **options)
 
-    def contiguous(self) -> "Tensor":
+    new_empty = new_zeros
+
+    def new_tensor(
+        self, data: Any, *, dtype: DType | None = None, device: str | None = None
+    ) -> "Tensor":
+        """A copy of data, of this tensor's type and on its device unless told otherwise."""
+        place = self._cell.device if device is None else devices.named(device)
+        return from_host(np.array(data, dtypes.to_numpy(checked_dtype(dtype or self.dtype))), place)
+
+    def contiguous(self, memory_format: hints.memory_format | None = None) -> "Tensor":
         """Itself or a copy, as in PyTorch. The copy costs nothing unless it is kept."""
+        hints.check_format(memory_format)
         return self if self.is_contiguous() else self.clone()
 
-    clone = _computed("clone", recording.cloned)
+    def clone(self, *, memory_format: hints.memory_format | None = None) -> "Tensor":
+        hints.check_format(memory_format)
+        return record(recording.cloned, self)
 
     def __deepcopy__(self, memo: dict[Int, Any]) -> Self:
         """Tensors that alias each other do so in the copy too."""
@@ -746,6 +764,17 @@ class Tensor(TensorBase):
     reciprocal = _computed("reciprocal", arithmetic.reciprocal)
     log2 = _computed("log2", arithmetic.logarithm, 2)
     log10 = _computed("log10", arithmetic.logarithm, 10)
+    acos = _computed("acos", special.in_floats, special.acos)
+    asin = _computed("asin", special.in_floats, special.asin)
+    atan = _computed("atan", special.in_floats, special.atan)
+    atanh = _computed("atanh", special.in_floats, special.atanh)
+    cosh = _computed("cosh", special.in_floats, special.cosh)
+    erfinv = _computed("erfinv", special.in_floats, special.erfinv)
+    sinh = _computed("sinh", special.in_floats, special.sinh)
+    tan = _computed("tan", special.in_floats, special.tan)
+
+    def atan2(self, other: "Tensor") -> "Tensor":
+        return record(special.atan2, self, other)
 
     # Comparisons and logic
 
@@ -856,6 +885,7 @@ class Tensor(TensorBase):
     clamp_ = clip_ = _in_place(clamp)
     clamp_max_ = _in_place(clamp_max)
     clamp_min_ = _in_place(clamp_min)
+    erfinv_ = _in_place(erfinv)
     exp_ = _in_place(exp)
     lerp_ = _in_place(lerp)
     log_ = _in_place(log)
@@ -989,7 +1019,22 @@ class Tensor(TensorBase):
         return Extremes(*record_many(ordering.first_in_order, self, count, dim, largest))
 
     def cumsum(self, dim: Int, *, dtype: DType | None = None) -> "Tensor":
-        return record(ordering.running_sums, self, dim, dtype)
+        return record(ordering.running, self, "add", dim, dtype)
+
+    def cumprod(self, dim: Int, *, dtype: DType | None = None) -> "Tensor":
+        return record(ordering.running, self, "mul", dim, dtype)
+
+    def diff(
+        self,
+        n: Int = 1,
+        dim: Int = -1,
+        prepend: "Tensor | None" = None,
+        append: "Tensor | None" = None,
+    ) -> "Tensor":
+        parts = (
+            [checked_tensor(x) for x in (prepend, self, append) if x is not None] if n else [self]
+        )
+        return record(ordering.differences, record(rearranging.joined, dim, *parts), n, dim)
 
     def multinomial(
         self, num_samples: Int, replacement: Bool = False, *, generator: Generator | None = None

@@ -1,5 +1,8 @@
 """Layers, losses and the Module that holds them, with PyTorch's names."""
 
+from typing import TYPE_CHECKING
+
+from tilegrad._missing import explaining as _explaining
 from tilegrad.nn import functional, init, utils
 from tilegrad.nn._containers import ModuleDict, ModuleList, Sequential
 from tilegrad.nn._layers.activations import (
@@ -130,3 +133,6 @@ __all__ = [
     "init",
     "utils",
 ]
+
+if not TYPE_CHECKING:
+    __getattr__ = _explaining(__name__)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilegrad._graph.dtypes import Array, DType
 from tilegrad._runtime.tape import before_a_model, thread
-from tilegrad._tensor import host
+from tilegrad._tensor import hints, host
 from tilegrad._tensor.devices import cuda_name
 from tilegrad._tensor.tensor import Tensor, destination
 from tilegrad._trace.compiled import Compiled, Settings, settings_for
@@ -261,8 +261,10 @@ class Module:
         device: str | None = None,
         dtype: DType | None = None,
         non_blocking: bool = False,
+        memory_format: hints.memory_format | None = None,
     ) -> Self:
         """Move all state, and convert its floats, in place, so that an optimizer stays valid."""
+        hints.check_format(memory_format)
         target, dtype = destination(targets, device, dtype)
         dtype = dtype and state_dtype(dtype)
         for state in *self.parameters(), *self.buffers():

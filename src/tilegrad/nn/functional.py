@@ -1,5 +1,8 @@
 """The layers and losses as functions, by custom imported as F."""
 
+from typing import TYPE_CHECKING
+
+from tilegrad._missing import explaining as _explaining
 from tilegrad.nn._layers.activations import (
     elu,
     gelu,
@@ -110,3 +113,6 @@ __all__ = [
     "tanh",
     "unfold",
 ]
+
+if not TYPE_CHECKING:
+    __getattr__ = _explaining(__name__)

@@ -14,6 +14,8 @@ from tilegrad._tensor.tensor import Tensor
 __all__ = [
     "calculate_gain",
     "constant_",
+    "dirac_",
+    "eye_",
     "kaiming_normal_",
     "kaiming_uniform_",
     "normal_",
@@ -64,6 +66,23 @@ def zeros_(tensor: Tensor) -> Tensor:
 
 def ones_(tensor: Tensor) -> Tensor:
     return constant_(tensor, 1)
+
+
+def eye_(tensor: Tensor) -> Tensor:
+    if tensor.ndim != 2:
+        raise ValueError(f"eye_ needs a matrix, not {list(tensor.shape)}; for filters, use dirac_")
+    return _set(tensor, np.eye(tensor.shape[0], tensor.shape[1]))
+
+
+def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
+    """Filters that pass on as many of each group's input channels as they can."""
+    if tensor.ndim not in (3, 4, 5) or groups < 1 or tensor.shape[0] % groups:
+        raise ValueError(f"shape {list(tensor.shape)} is not that of filters in {groups} groups")
+    outputs, inputs, *window = tensor.shape
+    centre = np.zeros(window)
+    centre[tuple(size // 2 for size in window)] = 1
+    channels = np.tile(np.eye(outputs // groups, inputs), (groups, 1))
+    return _set(tensor, np.multiply.outer(channels, centre))
 
 
 def uniform_(

@@ -1,5 +1,8 @@
 """Optimizers and learning-rate schedules, with PyTorch's names, defaults and state."""
 
+from typing import TYPE_CHECKING
+
+from tilegrad._missing import explaining as _explaining
 from tilegrad.optim import lr_scheduler, swa_utils
 from tilegrad.optim._adam import Adam, AdamW
 from tilegrad.optim._adaptive import Adadelta, Adagrad, RMSprop
@@ -19,3 +22,6 @@ __all__ = [
     "lr_scheduler",
     "swa_utils",
 ]
+
+if not TYPE_CHECKING:
+    __getattr__ = _explaining(__name__)

@@ -1,4 +1,4 @@
-"""Sorting and running sums, built from elementwise passes."""
+"""Sorting, running sums and products, and differences, built from elementwise passes."""
 
 import numpy as np
 
@@ -52,12 +52,24 @@ def first_in_order(x: Node, count: int | None, dim: int, descending: bool) -> li
     return [reshape(y, y.shape[: len(shape)]) for y in parts]
 
 
-def running_sums(x: Node, dim: int, dtype: DType | None) -> Node:
-    """Each pass adds what lies twice as far back as in the pass before."""
+def running(x: Node, name: str, dim: int, dtype: DType | None) -> Node:
+    """Sums by "add", or products by "mul". Each pass reaches twice as far back as the last."""
     x, axis = in_type(x, dtype), axis_of(dim, x.shape)
     dtype, size = dtype or sum_type(x), x.shape[axis] if x.shape else 1
     x = widen(x) if x.dtype.is_floating_point else cast(x, DType.int64)
     for level in range(max(size - 1, 0).bit_length()):
         starts = [1 << level if each == axis else 0 for each in range(x.rank)]
-        x = x + ops.pad(ops.narrow(x, axis, 0, size - (1 << level)), starts, x.shape)
+        earlier = ops.narrow(x, axis, 0, size - (1 << level))
+        x = apply(name, x, ops.pad(earlier, starts, x.shape, fill=1 if name == "mul" else 0))
     return cast(x, dtype)
+
+
+def differences(x: Node, order: int, dim: int) -> Node:
+    """Each element less the one before it, `order` times over. Truth values say if they differ."""
+    axis = axis_of(dim, x.shape, scalar=False)
+    if order < 0:
+        raise ValueError(f"diff takes an order from 0 up, not {order}")
+    for _ in range(min(order, x.shape[axis])):
+        later, earlier = (ops.narrow(x, axis, start, x.shape[axis] - 1) for start in (1, 0))
+        x = apply("ne" if x.dtype is DType.bool else "sub", later, earlier)
+    return x

@@ -4,11 +4,12 @@ from typing import Self
 
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, cast, reshape
+from tilegrad._graph.node import Node, cast, constant, custom_vjp, reshape, where, widen
 from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import operand
-from tilegrad._tensor.ragged import Batch, stepwise
+from tilegrad._tensor.operations.reductions import vector_norm
+from tilegrad._tensor.ragged import Batch, Ragged
 from tilegrad._tensor.tensor import Tensor, checked_tensor, record
 from tilegrad.nn import init
 from tilegrad.nn._module import Layer
@@ -21,17 +22,55 @@ def _padding_row(padding_idx: int | None, rows: int) -> int | None:
     return None if padding_idx is None else padding_idx % rows
 
 
-@stepwise
-def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
-    """The rows of `weight` that `input` names. The row `padding_idx` gets no gradient."""
-    return record(_embedding, input, weight, padding_idx)
+def embedding(
+    input: Batch,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Batch:
+    """The rows of `weight` that `input` names. The row `padding_idx` gets no gradient.
+
+    Those of the rows that are longer than `max_norm` are first shortened, in `weight` itself.
+    """
+    _refuse_sparse(sparse)
+    if isinstance(input, Ragged):
+        if max_norm is not None or scale_grad_by_freq:  # Its filler would count as tokens.
+            raise NotImplementedError("max_norm and scale_grad_by_freq need a padded batch")
+        return input._with(record(_embedding, input._values, weight, padding_idx, False))
+    if max_norm is not None:
+        table = checked_tensor(weight).detach()
+        table.copy_(record(_shortened, input, table, float(max_norm), float(norm_type)))
+    return record(_embedding, input, weight, padding_idx, bool(scale_grad_by_freq))
 
 
-def _embedding(input: Node, weight: Node, padding_idx: int | None) -> Node:
+def _refuse_sparse(sparse: bool) -> None:
+    if sparse:
+        raise NotImplementedError("tilegrad has no sparse gradients; leave out sparse=True")
+
+
+def _uses(tokens: Node, rows: int) -> Node:
+    """How often each row is named, as [rows, 1]."""
+    return ops.scatter_add(constant(1, (tokens.size, 1), DType.float32), tokens, (rows, 1))
+
+
+def _shortened(input: Node, table: Node, most: float, p: float) -> Node:
+    _embedding(input, table, None, False)  # For its checks.
+    lengths = vector_norm(table, p, [1])
+    is_long = (_uses(input, table.shape[0]) > 0) & (lengths > most)
+    return cast(where(is_long, widen(table) * (most / (lengths + 1e-7)), widen(table)), table.dtype)
+
+
+def _embedding(input: Node, weight: Node, padding_idx: int | None, by_frequency: bool) -> Node:
     tokens, table = operand(input), operand(weight)
     if table.rank != 2:
         raise ValueError(f"an embedding table is [tokens, features], not {list(table.shape)}")
     rows = table.shape[0]
+    if by_frequency:
+        uses = cast(apply("maximum", _uses(tokens, rows), 1), widen(table).dtype)
+        table = custom_vjp(table, [table, uses], lambda g, y, x, n: [cast(g / n, x.dtype), None])
     y = ops.embedding(table, tokens, _padding_row(padding_idx, rows))
     effects.check(
         (tokens < 0) | (tokens >= rows),
@@ -66,6 +105,10 @@ class Embedding(Layer):
         num_embeddings: int,
         embedding_dim: int,
         padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
         *,
         device: str | None = None,
         dtype: DType | None = None,
@@ -73,15 +116,25 @@ class Embedding(Layer):
         super().__init__()
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.padding_idx = _padding_row(padding_idx, num_embeddings)
+        _refuse_sparse(sparse)
+        self.max_norm, self.norm_type = max_norm, norm_type
+        self.scale_grad_by_freq = scale_grad_by_freq
         self.weight = Parameter._filled(0, (num_embeddings, embedding_dim), device, dtype)
         self.reset_parameters()
 
     @classmethod
     def from_pretrained(
-        cls, embeddings: Tensor, freeze: bool = True, padding_idx: int | None = None
+        cls,
+        embeddings: Tensor,
+        freeze: bool = True,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
     ) -> Self:
         rows, features = embeddings.shape
-        layer = cls(rows, features, padding_idx)
+        layer = cls(rows, features, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
         layer.weight = Parameter(embeddings, requires_grad=not freeze)
         return layer
 
@@ -93,4 +146,5 @@ class Embedding(Layer):
             self.weight._load(table)
 
     def forward(self, input: Batch) -> Batch:
-        return embedding(input, self.weight, self.padding_idx)
+        settings = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq
+        return embedding(input, self.weight, *settings)

@@ -1,5 +1,8 @@
 """Gradient clipping, and weights that are computed from other parameters."""
 
+from typing import TYPE_CHECKING
+
+from tilegrad._missing import explaining as _explaining
 from tilegrad.nn.utils import parametrizations, parametrize
 from tilegrad.nn.utils._clipping import clip_grad_norm_, clip_grad_value_
 from tilegrad.nn.utils._norm_hooks import (
@@ -19,3 +22,6 @@ __all__ = [
     "spectral_norm",
     "weight_norm",
 ]
+
+if not TYPE_CHECKING:
+    __getattr__ = _explaining(__name__)

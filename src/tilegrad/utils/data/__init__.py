@@ -1,5 +1,8 @@
 """Data sets and loaders, with PyTorch's names."""
 
+from typing import TYPE_CHECKING
+
+from tilegrad._missing import explaining as _explaining
 from tilegrad.utils.data._datasets import (
     ChainDataset,
     ConcatDataset,
@@ -38,3 +41,6 @@ __all__ = [
     "get_worker_info",
     "random_split",
 ]
+
+if not TYPE_CHECKING:
+    __getattr__ = _explaining(__name__)

@@ -1,0 +1,71 @@
+"""The error for a name that PyTorch has and tilegrad lacks."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+_BACKWARD = "call backward(), and read each leaf's grad"
+_RANKS = "run one process for each device, with tg.distributed"
+_ADVICE = {
+    "tilegrad": {
+        "amp GradScaler": "use tg.autocast with bfloat16, which needs no scaling of the loss",
+        "autograd": _BACKWARD,
+        "jit": "use tg.compile, or tg.onnx.export to take a model elsewhere",
+        "linalg": "use tg.norm for norms, and NumPy on .numpy() for the rest",
+        "fft unique bincount histc median quantile searchsorted": "use NumPy on .numpy()",
+        "int8 int16 short": "use tg.int32",
+        "concat concatenate hstack vstack": "use tg.cat",
+        "masked_select": "use x[mask]",
+        "tensordot dot mv addmm baddbmm": "use @ or tg.einsum",
+        "movedim moveaxis swapaxes": "use permute or transpose",
+        "tile": "use x.repeat",
+        "nan_to_num": "use tg.where with isfinite",
+        "set_default_device set_default_dtype": "give device= and dtype=, or use .to()",
+        "hub": "download the weights, and read them with tg.load",
+        "complex64 complex128 cfloat sparse quantization func vmap fx export profiler": "",
+    },
+    "tilegrad.nn": {
+        "DataParallel parallel SyncBatchNorm": _RANKS,
+        "ParameterList ParameterDict": "call register_parameter for each",
+        "LazyLinear LazyConv1d LazyConv2d": "give the plain layer its input's size",
+        "EmbeddingBag": "use Embedding on a tg.ragged batch, and F.mean_over_time",
+        "UpsamplingNearest2d UpsamplingBilinear2d": "use Upsample",
+        "ConstantPad1d ConstantPad2d ReflectionPad1d ReplicationPad2d": "use F.pad",
+        "Unfold Fold CosineSimilarity LogSigmoid": "use the function in nn.functional",
+        "Conv3d ConvTranspose3d BatchNorm3d InstanceNorm3d MaxPool3d AvgPool3d Dropout3d": "",
+        "AdaptiveAvgPool3d MaxUnpool2d CTCLoss Bilinear": "",
+    },
+    "tilegrad.nn.functional": {
+        "upsample": "use interpolate",
+        "instance_norm": "use nn.InstanceNorm2d",
+        "conv3d conv_transpose3d max_pool3d avg_pool3d grid_sample affine_grid ctc_loss": "",
+    },
+    "tilegrad.nn.utils": {"rnn": "give recurrent layers a tg.ragged batch, which needs no packing"},
+    "tilegrad.optim": {"Adamax NAdam RAdam SparseAdam Adafactor LBFGS ASGD": "use Adam or SGD"},
+    "tilegrad.utils": {"checkpoint": "use tg.compile(memory_limit=...)", "tensorboard": ""},
+    "tilegrad.cuda": {
+        "amp": "use tg.autocast with bfloat16, which needs no scaling of the loss",
+        "FloatTensor LongTensor": "use tg.tensor(data, dtype=..., device='cuda')",
+        "Event Stream": "to time work, call tg.synchronize() and read a clock",
+    },
+}
+"""By module, PyTorch's better-known names, each with what to use instead if there is anything."""
+
+
+def missing(module: str, name: str) -> AttributeError:
+    advice = [text for names, text in _ADVICE.get(module, {}).items() if name in names.split()]
+    message = f"module {module!r} has no attribute {name!r}"
+    if advice:
+        message += ": PyTorch has it, and tilegrad does not"
+        return AttributeError(f"{message}; {advice[0]}" if advice[0] else message)
+    if name.startswith("_"):
+        return AttributeError(message)
+    return AttributeError(f"{message}; tilegrad has only a part of PyTorch's names")
+
+
+def explaining(module: str) -> Callable[[str], NoReturn]:
+    """A `__getattr__` for the module."""
+
+    def explain(name: str) -> NoReturn:
+        raise missing(module, name)
+
+    return explain

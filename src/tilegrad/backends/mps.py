@@ -1,0 +1,7 @@
+"""There is no device for Apple's Metal."""
+
+__all__ = ["is_available"]
+
+
+def is_available() -> bool:
+    return False
