@@ -47,6 +47,8 @@ TILES = (
     MmaTile(128, 128, 64, 64, 64, 3),
     MmaTile(128, 128, 32, 64, 64, 4),
     MmaTile(256, 64, 32, 64, 64, 4),
+    MmaTile(256, 32, 32, 64, 32, 4),
+    MmaTile(256, 16, 32, 64, 16, 4),
     MmaTile(128, 64, 64, 64, 32, 3),
     MmaTile(128, 64, 32, 64, 32, 4),
     MmaTile(128, 32, 32, 32, 32, 4),
@@ -65,6 +67,12 @@ def plans(product: Product, machine: Machine) -> list["MmaPlan"]:
         if tile.stages * tile.stage_bytes <= machine.local_bytes
         for splits in split_choices(product, 2 * tile.k, 4 * machine.units)
     ]
+
+
+def _is_one_piece(offset: tl.Index, present: tl.Condition, lanes: int) -> bool:
+    start = offset.run_start()
+    is_whole = isinstance(present, bool) or present.lanes == 1
+    return start is not None and start.alignment >= lanes and is_whole
 
 
 class _Stream:
@@ -89,24 +97,29 @@ class _Stream:
         line, along = (position, k) if self.along_k else (k, position)
         return (line + stage * self.lines) * self.pitch + along
 
-    def _shares(self) -> Iterator[tuple[tl.Index, tl.Index]]:
-        for first in range(0, self.lines * self.length, 8 * self.tile.threads):
-            line, along = divmod(tl.thread_index() * 8 + tl.lane(8) + first, self.length)
+    def _shares(self, lanes: int) -> Iterator[tuple[tl.Index, tl.Index]]:
+        for first in range(0, self.lines * self.length, lanes * self.tile.threads):
+            line, along = divmod(tl.thread_index() * lanes + tl.lane(lanes) + first, self.length)
             yield (line, along) if self.along_k else (along, line)
 
     def fetch(self, stage: tl.Integer, step: tl.Index) -> list[tuple[tl.Index, tl.Value]]:
-        """Start the copies. What had to be gathered is returned, for `stash`."""
-        gathered = []
-        for position, k in self._shares():
-            target = self._place(stage, position, k)
-            offset, present = self.locate(position, step * self.tile.k + k)
-            start = offset.run_start()
-            whole = isinstance(present, bool) or present.lanes == 1
-            if start is not None and start.alignment >= 8 and whole:
-                ptx.copy_16_bytes((self.ring, target.at_lane(0)), (self.source, start), present)
-            else:
-                gathered.append((target, tl.load(self.source, offset, present)))
-        return gathered
+        """Start the widest copies that are aligned. What had to be gathered is returned instead."""
+
+        def located(lanes: int) -> list[tuple[tl.Index, tl.Index, tl.Condition]]:
+            return [
+                (self._place(stage, position, k), *self.locate(position, step * self.tile.k + k))
+                for position, k in self._shares(lanes)
+            ]
+
+        widest = min(8, self.lines * self.length // self.tile.threads)
+        for lanes in (each for each in (8, 4, 2) if each <= widest):
+            shares = located(lanes)
+            if all(_is_one_piece(offset, present, lanes) for _, offset, present in shares):
+                for target, offset, present in shares:
+                    ends = (self.ring, target.at_lane(0)), (self.source, offset.at_lane(0))
+                    ptx.copy_async(*ends, 2 * lanes, present)
+                return []
+        return [(to, tl.load(self.source, at, present)) for to, at, present in located(widest)]
 
     def stash(self, gathered: list[tuple[tl.Index, tl.Value]]) -> None:
         for target, value in gathered:
@@ -140,8 +153,9 @@ class MmaPlan(TiledPlan[MmaTile]):
         tile, product = self.tile, self.product
         volume = tile.m * tile.n * tile.k
         shared = volume * (1 / tile.warp_m + 1 / tile.warp_n) / 64
-        gathers = product.a.shape[1] % 8 != 0
-        copies = tile.k * (tile.m * (6 if gathers else 1) + tile.n) / 18
+        pieces = 8 // math.gcd(product.a.shape[1], 8)
+        gathers = pieces == 8
+        copies = tile.k * (tile.m * min(pieces, 6) + tile.n) / 18
         step = max(volume / 1000, shared + copies / 3, copies) + 300 * (not product.transposed)
         alone = max(1.5 * step + 100, (900 if gathers else 700 / (tile.stages - 1)))
         ending = tile.m * tile.n / 4

@@ -42,10 +42,12 @@ def load_words(source: Address) -> tl.Value:
 # Since sm_80: asynchronous copies, and matrix products by one warp.
 
 
-def copy_16_bytes(target: Address, source: Address, present: tl.Condition) -> None:
-    """Start a copy from global to shared memory; of zeros, unless `present`."""
-    count = tl.literal(present, tl.Type.BOOL).to(tl.Type.I32) * 16
-    tl.assembly("cp.async.cg.shared.global [{0}], [{1}], 16, {2};", target, source, count)
+def copy_async(target: Address, source: Address, nbytes: int, present: tl.Condition) -> None:
+    """Start a copy of 4, 8 or 16 bytes to shared memory; of zeros, unless `present`."""
+    count = tl.literal(present, tl.Type.BOOL).to(tl.Type.I32) * nbytes
+    cache = "cg" if nbytes == 16 else "ca"
+    text = f"cp.async.{cache}.shared.global [{{0}}], [{{1}}], {nbytes}, {{2}};"
+    tl.assembly(text, target, source, count)
 
 
 def commit_copies() -> None:

@@ -34,7 +34,7 @@ def select_convolution(node: Node, options: Options) -> Node:
         dense = Node(dense_op, node.inputs, node.shape[:2] + window.positions, node.dtype)
         return ops.pad(dense, (0, 0, 0, 0), node.shape, steps=(1, 1, *window.stride))
     if options.target.has_tensor_cores_for(op.precision):
-        return space_to_depth(node, op) if is_stem(node, op) else node
+        return space_to_depth(node, op) if is_stem(node, op) else with_even_channels(node, op)
     if is_worth_skipping_zeros(node, op, machine):
         return cast(skipping_zeros(widened(node, op), machine), node.dtype)
     if options.winograd and (side := choose_tile(node, op, machine)):
@@ -97,6 +97,22 @@ def skipping_zeros(node: Node, machine: Machine) -> Node:
     )
     sums = Node(SparseWeightGrad(window, rare), inputs, shape, node.dtype)
     return reshape(ops.sum_over(reshape(sums, (pieces, *node.shape)), [0]), node.shape)
+
+
+def with_even_channels(node: Node, op: ops.ConvPass) -> Node:
+    """Odd channels cannot be copied to the tensor cores in pieces, so a picture gets a fourth."""
+    images, second = node.inputs
+    if isinstance(op, ops.ConvInputGrad) or op.groups > 1 or images.shape[1] % 4 != 3:
+        return node
+    channels = round_up(images.shape[1], 4)
+
+    def padded(x: Node) -> Node:
+        return ops.pad(x, (0, 0, 0, 0), (x.shape[0], channels, *x.shape[2:]))
+
+    if isinstance(op, ops.Conv):
+        return node.over([padded(images), padded(second)])
+    wide = Node(op, (padded(images), second), padded(node).shape, node.dtype)
+    return ops.narrow(wide, 1, 0, node.shape[1])
 
 
 def is_stem(node: Node, op: ops.ConvPass) -> bool:

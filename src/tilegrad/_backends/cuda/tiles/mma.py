@@ -77,7 +77,7 @@ class _Rows:
             offset, present = self.source.locate(at, row, run * 8)
             with tl.when(row < self.rows):
                 target = self.buffer, (copy * self.rows + row) * self.pitch + run * 8
-                ptx.copy_16_bytes(target, (self.source.view.buffer, offset), present)
+                ptx.copy_async(target, (self.source.view.buffer, offset), 16, present)
 
     def square(
         self, copy: tl.Integer, top: tl.Integer, left: int, *, down_first: bool, transposed: bool
