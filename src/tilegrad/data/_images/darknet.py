@@ -1,6 +1,5 @@
 """Darknet's .data files, which name lists of pictures whose paths hold their labels."""
 
-import os
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -26,35 +25,43 @@ class Listing:
     names: Sequence[str]
 
 
-def _find(written: str, file: Path, line: int) -> Path:
-    """A listed path, taken from the working directory as in Darknet, or else from its list."""
-    name = os.fsdecode(written.encode())  # File names are UTF-8, whatever the locale.
-    for spelling in name, name.strip("\"'").replace("\\", "/"):
-        for path in Path(spelling), file.parent / spelling:
-            if path.is_file():
-                return path
-    raise InputError(
-        f"{file}, line {line}: there is no file {written!r}, here or in {file.parent.absolute()}; "
-        "correct the path, or work in the folder that it starts from"
-    )
+class Settings:
+    """The lines of a .data file, a classifier's or a detector's."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._entries: dict[str, tuple[str, int]] = {}
+        for number, line in text_files.lines(text_files.read(path, "a .data file", 1 << 20)):
+            if line.startswith(("#", ";")):
+                continue
+            key, equals, value = re.split(r"\s[#;]", line)[0].partition("=")
+            if not equals:
+                raise InputError(
+                    f"{path}, line {number}: write {line[:60]!r} as key = value, "
+                    "or give --label if the file is a table"
+                )
+            self._entries.setdefault(key.strip().lower(), (value.strip(), number))
+
+    def value(self, key: str) -> str | None:
+        return self._entries[key][0] if key in self._entries else None
+
+    def file(self, key: str) -> Path | None:
+        if key not in self._entries:
+            return None
+        written, line = self._entries[key]
+        return pictures.listed_file(written, self._path, line)
+
+    def check_classes(self, names: Sequence[str], names_file: Path) -> None:
+        if (stated := self.value("classes")) not in (None, str(len(names))):
+            raise InputError(
+                f"{self._path}, line {self._entries['classes'][1]}: classes is {stated!r}, but "
+                f"{names_file} lists {len(names)}: {listed(names)}; make them agree"
+            )
 
 
 def describe(path: Path) -> Listing:
-    entries: dict[str, tuple[str, int]] = {}
-    for number, line in text_files.lines(text_files.read(path, "a .data file", 1 << 20)):
-        if line.startswith(("#", ";")):
-            continue
-        key, equals, value = re.split(r"\s[#;]", line)[0].partition("=")
-        if not equals:
-            raise InputError(
-                f"{path}, line {number}: write {line[:60]!r} as key = value, "
-                "or give --label if the file is a table"
-            )
-        entries.setdefault(key.strip().lower(), (value.strip(), number))
-
-    def file(key: str) -> Path | None:
-        return _find(entries[key][0], path, entries[key][1]) if key in entries else None
-
+    settings = Settings(path)
+    file = settings.file
     train, labels_file = file("train"), file("labels") or file("names")
     if not train or not labels_file:
         missing = (
@@ -71,11 +78,7 @@ def describe(path: Path) -> Listing:
             f"{names_file} has {len(names)} names for the {len(labels)} labels in {labels_file}; "
             "give each class one line in both"
         )
-    if "classes" in entries and (stated := entries["classes"])[0] != str(len(labels)):
-        raise InputError(
-            f"{path}, line {stated[1]}: classes is {stated[0]!r}, but {labels_file} lists "
-            f"{len(labels)}: {listed(labels)}; make them agree"
-        )
+    settings.check_classes(labels, labels_file)
     return Listing(train, file("valid"), labels, names)
 
 
@@ -125,10 +128,8 @@ def read(
     file: Path, listing: Listing, shape: ImageShape | int, classes: Sequence[str] | None
 ) -> Images:
     """`shape` is that of the result, or the longest side that it may have."""
-    lines = text_files.lines(text_files.read(file, "a list of pictures", 200 << 20))
-    if not (lines := [(number, line) for number, line in lines if not line.startswith("#")]):
-        raise InputError(f"{file} is empty; list the pictures in it, one to a line")
-    paths = [_find(line, file, number) for number, line in lines]
+    entries = pictures.in_list(file)
+    lines, paths = [(number, line) for number, line, _ in entries], [x for _, _, x in entries]
     labels = _labelled(file, lines, listing.labels)
     if classes is not None and list(classes) != list(listing.names):
         called = listing.labels if set(listing.labels) <= set(classes) else listing.names

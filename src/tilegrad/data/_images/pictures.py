@@ -9,16 +9,18 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from tilegrad._errors import InputError
 from tilegrad._graph.dtypes import Array
 from tilegrad.data._images.images import Images, ImageShape
 from tilegrad.data._images.stream import Stream
+from tilegrad.data._text import text_files
 
 SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm"}
 SUFFIXES |= {".tif", ".tiff", ".webp"}
 SUFFIXES |= {".heic", ".heif"}  # Pillow cannot read these: they are reported, not passed over.
+LIST_SUFFIXES = (".txt", ".list", ".lst")
 _ENDINGS = tuple(SUFFIXES)
 _OF_A_RUN = {"model.safetensors", "run.json"}
 _SURVEYED = 128
@@ -58,6 +60,36 @@ def named(inputs: Sequence[Path]) -> list[Path]:
     return paths
 
 
+def listed_file(written: str, file: Path, line: int) -> Path:
+    """A listed path, taken from the working directory as in Darknet, or else from its list."""
+    name = os.fsdecode(written.encode())  # File names are UTF-8, whatever the locale.
+    for spelling in name, name.strip("\"'").replace("\\", "/"):
+        for path in Path(spelling), file.parent / spelling:
+            if path.is_file():
+                return path
+    raise InputError(
+        f"{file}, line {line}: there is no file {written!r}, here or in {file.parent.absolute()}; "
+        "correct the path, or work in the folder that it starts from"
+    )
+
+
+def in_list(file: Path) -> list[tuple[int, str, Path]]:
+    """Each line's number and text, and the picture that it names."""
+    lines = text_files.lines(text_files.read(file, "a list of pictures", 200 << 20))
+    if not (lines := [(number, line) for number, line in lines if not line.startswith("#")]):
+        raise InputError(f"{file} is empty; list the pictures in it, one to a line")
+    return [(number, line, listed_file(line, file, number)) for number, line in lines]
+
+
+def named_or_listed(inputs: Sequence[Path]) -> list[Path]:
+    """As `named`, and the pictures in those paths that are lists of them."""
+    paths = []
+    for path in inputs:
+        is_list = path.suffix.lower() in LIST_SUFFIXES and not path.is_dir()
+        paths += [picture for _, _, picture in in_list(path)] if is_list else named([path])
+    return paths
+
+
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
@@ -86,6 +118,15 @@ def common_shape(paths: Sequence[Path], side: int) -> ImageShape:
     if len(set(sizes)) > 1 or max(width, height) > side:
         width = height = min(side, statistics.median_high(map(min, sizes)))
     return 3 if colour else 1, height, width
+
+
+def upright_size(path: Path) -> tuple[int, int]:
+    """The width and height that `upright` gives."""
+    with _opened(path) as picture:
+        if picture.format == "TIFF":  # Pillow turns these itself.
+            return ImageOps.exif_transpose(picture).size
+        is_on_its_side = picture.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return (picture.height, picture.width) if is_on_its_side else picture.size
 
 
 def upright(path: Path, mode: str = "RGB", side: int | None = None) -> Image.Image:

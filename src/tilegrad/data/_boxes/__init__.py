@@ -1,0 +1,1 @@
+"""Pictures with boxes around their objects, in the forms that labelling tools write."""
