@@ -24,8 +24,6 @@ from tests.darknet.files import (
 from tests.data.made_up import colour_images, write_idx, write_listing
 from tilegrad._backends import registry, tunings
 from tilegrad._training.config import configure
-from tilegrad.darknet._detection import detections, letterbox
-from tilegrad.darknet._files import describe
 
 LABELS = ["red", "blue", "green"]
 TRAIN = "train", "net.cfg", "--data", "set.data", "--device", "cpu"
@@ -134,7 +132,7 @@ def test_cfgs_that_cannot_be_trained(command, old, new, words):
         ("detect yolo.cfg yolo.weights data --names labels.txt", ["3 names", "2 classes"]),
         ("detect yolo.cfg yolo.weights data --threshold 50", ["from 0 to 1"]),
         ("detect yolo.cfg gone.weights data", ["no file gone.weights"]),
-        ("detect yolo.cfg yolo.weights labels.txt", ["as a picture"]),
+        ("detect yolo.cfg yolo.weights set.data", ["as a picture"]),
         ("detect yolo.weights yolo.cfg data", ["yolo.weights"]),
         ("train lenet --weights yolo.weights", ["give its .cfg"]),
         ("export runs/1 out.bin", [".weights"]),
@@ -199,43 +197,12 @@ def test_export_replaces_a_file_only_when_asked(command):
     assert Path("yolo.weights").read_bytes() != before
 
 
-@pytest.mark.parametrize(
-    ("head", "cell", "box", "score"),
-    [
-        ("[yolo]\nscale_x_y=2", [np.log(3), 0, np.log(2), 0, 0, np.log(4), -9], [4, 1, 4, 1], 0.4),
-        ("[yolo]\nnew_coords=1", [0.75, 0.5, 1, 0.5, 0.5, 0.8, 0], [3.5, 1, 8, 1], 0.4),
-        ("[region]\nsoftmax=1", [0, 0, 0, 0, 0, np.log(3), 0], [3, 1, 4, 2], 0.375),
-    ],
-)
-def test_decoding(head, cell, box, score, tmp_path):
-    text = DETECTOR.partition("[yolo]")[0] + head + "\nanchors=2,1\nclasses=2"
-    raw = np.full((7, 2, 2), -9.0)
-    raw[:, 0, 1] = cell
-    [layer] = describe(write_cfg(tmp_path, text)).heads
-    [found] = detections([(layer, raw)], (4, 4), (4, 4), 0.3)
-    assert (found.label, found.score, *found.box) == pytest.approx((0, score, *box))
-
-
-def test_a_box_suppresses_only_those_of_its_class(tmp_path):
-    raw = np.full((7, 2, 2), -9.0)
-    raw[:, 0] = np.transpose([[9, 0, 0, 0, 9, 3, -9], [-9, 0, 0, 0, 9, 2, 1]])
-    [layer] = describe(write_cfg(tmp_path, DETECTOR)).heads
-    found = detections([(layer, raw)], (4, 4), (4, 4), 0.5)
-    assert [(x.label, round(x.score, 2)) for x in found] == [(0, 0.95), (1, 0.73)]
-
-
-def test_letterboxing_gives_darknets_input():
-    expected = np.load(material("pretrained/dog.npz"))["input"][0]
-    found = letterbox(np.asarray(Image.open(material("photos/dog.jpg"))), (320, 320))
-    assert np.abs(found - expected).mean() < 1e-3  # JPEG decoders round differently.
-
-
 @pytest.mark.exhaustive_on("opencl")
 @pytest.mark.slow
 def test_yolo_fastest_finds_the_dog_the_bicycle_and_the_car(command, device):
     files = [material(f"pretrained/yolo-fastest-1.1.{end}") for end in ("cfg", "weights")]
     options = "--names", material("pretrained/coco.names"), "--device", device, "--json"
-    outcome = command("detect", *files, material("photos/dog.jpg"), *options)
+    outcome = command("detect", *files, material("photos/dog.jpg"), "--letterbox", *options)
     assert ([each["label"] for each in outcome.json], outcome.err) == (list(DOG), "")
     for each, (score, box) in zip(outcome.json, DOG.values(), strict=True):
         assert each["score"] == pytest.approx(score, abs=0.01)

@@ -11,7 +11,18 @@ import typer
 
 import tilegrad as tg
 from tilegrad._backends.interface import DeviceError
-from tilegrad._cli import check, detect, devices, evaluate, export, predict, summary, train, tune
+from tilegrad._cli import (
+    anchors,
+    check,
+    detect,
+    devices,
+    evaluate,
+    export,
+    predict,
+    summary,
+    train,
+    tune,
+)
 from tilegrad._cli.output import note, say
 from tilegrad._errors import InputError
 
@@ -29,6 +40,7 @@ app.command("eval")(evaluate.evaluate)
 app.command("predict")(predict.predict)
 app.command("summary")(summary.summary)
 app.command("detect")(detect.detect)
+app.command("anchors")(anchors.anchors)
 app.command("export")(export.export)
 app.command("check")(check.check)
 app.command("tune")(tune.tune)

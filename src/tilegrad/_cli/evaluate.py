@@ -1,19 +1,25 @@
 """`tilegrad eval`."""
 
 import warnings
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from tilegrad._cli import options
+from tilegrad._cli import networks, options
+from tilegrad._cli.evaluate_detector import evaluate_detector
 from tilegrad._cli.output import main_metric, messages, note, say, say_json
 from tilegrad._cli.results import say_classes
+from tilegrad._errors import InputError
 from tilegrad._graph.dtypes import Array
 from tilegrad._training.metrics.evaluation import Evaluator, by_class
 from tilegrad._training.placement import Placement
 from tilegrad._training.storage import saved_run
 from tilegrad._training.storage.data_record import sample_hashes
+from tilegrad.darknet._detection import Frame
+from tilegrad.data._boxes.sources import KINDS
+from tilegrad.data._images import darknet
 from tilegrad.data._samples import Samples
 from tilegrad.data._sources import load_held_out
 from tilegrad.models._catalogue import recipe_for
@@ -37,9 +43,29 @@ def _held_out_rows(run: saved_run.Run, samples: Samples) -> Array | None:
     return rows
 
 
+def _classes_in(data: Path, run: saved_run.Run) -> tuple[str, ...]:
+    """The classes of a cfg's classifier. Of all data, only a .data file gives their order."""
+    if data.suffix.lower() != darknet.SUFFIX:
+        raise InputError(
+            f"{run.name} does not name its classes; give --names with a file that lists them in "
+            "the order of its outputs"
+        )
+    if len(names := darknet.describe(data).names) != len(run.classes):
+        raise InputError(
+            f"{data} has {len(names)} classes, but {run.name} has {len(run.classes)}; "
+            "give its own data, or --names with its classes in order"
+        )
+    return tuple(names)
+
+
 def evaluate(
-    folder: options.RunFolder,
-    data: Annotated[str, Option(metavar="PATH", help=options.DATA_KINDS)],
+    source: options.RunOrCfg,
+    data: Annotated[
+        str, Option(metavar="PATH", help=f"{options.DATA_KINDS} For a detector, {KINDS}.")
+    ],
+    weights: options.CfgWeights = None,
+    names: options.Names = None,
+    letterbox: options.Letterbox = None,
     label: Annotated[
         str | None, Option(metavar="COLUMN", help="For a table of pictures, its column of labels.")
     ] = None,
@@ -53,8 +79,19 @@ def evaluate(
     trust_code: options.TrustCode = False,
     json: options.Json = False,
 ) -> None:
-    """Score a run on labelled data. Of its own training data, the held-out part counts."""
-    run = saved_run.load(folder, trust_code=trust_code)
+    """Score a run or a cfg on labelled data. Of a run's own data, the held-out part counts."""
+    run = networks.load(source, weights, names, trust_code=trust_code)
+    if network := networks.detector_in(run):
+        if label or encoding or everything:
+            raise InputError("--label, --encoding and --all are not for a detector; leave them out")
+        placement = Placement.choose(device, precision or "float32")
+        wanted, frame = run.classes if names else len(run.classes), Frame.of(network, letterbox)
+        evaluate_detector(network, wanted, data, frame, placement, batch_size, json=json)
+        return
+    if letterbox is not None:
+        raise InputError("--letterbox and --stretch are for a detector; leave them out")
+    if weights and not names:
+        run = replace(run, classes=_classes_in(Path(data).expanduser(), run))
     placement = Placement.choose(device, precision)
     with messages.status("Reading the data") as status:
         samples = load_held_out(data, run.preprocessing, run.classes, encoding, label)

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument
 
 from tilegrad import darknet
-from tilegrad._cli import options, out_files
+from tilegrad._cli import networks, options, out_files
 from tilegrad._cli.output import say, say_json
 from tilegrad._errors import InputError, listed
 from tilegrad._tensor.files import write_whole
@@ -28,7 +28,7 @@ def _darknet(run: saved_run.Run, file: Path) -> dict[str, str]:
 def _onnx(run: saved_run.Run, file: Path) -> dict[str, str]:
     model, metadata = onnx_model(run)
     write_whole(file, model.SerializeToString())
-    return {"input": metadata["input"]}
+    return {key: metadata[key] for key in ("input", "output") if key in metadata}
 
 
 _WRITERS = {".onnx": _onnx, ".weights": _darknet}
@@ -36,17 +36,19 @@ _ENDINGS = " or ".join(_WRITERS)
 
 
 def export(
-    folder: options.RunFolder,
+    source: options.RunOrCfg,
     file: Annotated[Path, Argument(help=f"The file to write. It ends in {_ENDINGS}.")],
+    weights: options.CfgWeights = None,
+    names: options.Names = None,
     overwrite: options.Overwrite = False,
     trust_code: options.TrustCode = False,
     json: options.Json = False,
 ) -> None:
-    """Write a run's model in another program's format."""
+    """Write a run's model, or a cfg's, in another program's format."""
     if not (write := _WRITERS.get(file.suffix.lower())):
         raise InputError(f"cannot tell a format from the name {file}; end it in {_ENDINGS}")
     out_files.check_writable(file := file.expanduser(), overwrite=overwrite)
-    notes = write(run := saved_run.load(folder, trust_code=trust_code), file)
+    notes = write(run := networks.load(source, weights, names, trust_code=trust_code), file)
     if json:
         say_json({"file": str(file), "classes": run.classes, **notes})
         return

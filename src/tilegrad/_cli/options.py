@@ -24,7 +24,21 @@ def _bytes(text: str) -> int:
     return min(math.ceil(float(match[1]) * unit), 1 << 62)
 
 
-RunFolder = Annotated[Path, Argument(metavar="RUN", help="A folder that `tilegrad train` wrote.")]
+RunOrCfg = Annotated[
+    Path,
+    Argument(metavar="RUN", help="A folder that `tilegrad train` wrote, or a .cfg with --weights."),
+]
+CfgWeights = Annotated[Path | None, Option(metavar="FILE", help="The .weights file of a .cfg.")]
+Names = Annotated[
+    Path | None, Option(metavar="FILE", help="The class names of a .cfg, one to a line.")
+]
+Letterbox = Annotated[
+    bool | None,
+    Option(
+        "--letterbox/--stretch",
+        help="How pictures are fitted to a detector. Default: as its cfg and weights say.",
+    ),
+]
 Device = Annotated[str, Option(metavar="D", help="auto, cpu, cuda[:N] or opencl[:N].")]
 Precision = Annotated[
     str | None,

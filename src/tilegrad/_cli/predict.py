@@ -5,22 +5,23 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tilegrad._cli import options, out_files
+from tilegrad._cli import networks, options, out_files
 from tilegrad._cli.output import messages, note, percent, rounded, say_json, say_table
 from tilegrad._errors import InputError
 from tilegrad._tensor.files import write_whole
 from tilegrad._training.inference import prediction
 from tilegrad._training.inference.predictions_csv import csv_of
 from tilegrad._training.placement import Placement
-from tilegrad._training.storage import saved_run
 
 
 def predict(
-    folder: options.RunFolder,
+    source: options.RunOrCfg,
     inputs: Annotated[
         list[str],
         Argument(metavar="INPUT...", help="Pictures or folders of them, tables, or sentences."),
     ],
+    weights: options.CfgWeights = None,
+    names: options.Names = None,
     out: Annotated[
         Path | None,
         Option(metavar="FILE.csv", help="Write the input's columns and every probability here."),
@@ -39,7 +40,9 @@ def predict(
                 f"--out writes a CSV table, and {out} is named otherwise; end it in .csv"
             )
         out_files.check_writable(out := out.expanduser(), overwrite=overwrite)
-    run = saved_run.load(folder, trust_code=trust_code)
+    run = networks.load(source, weights, names, trust_code=trust_code)
+    if networks.detector_in(run):
+        raise InputError(f"{source} is a detector; use `tilegrad detect` with the same files")
     placement = Placement.choose(device, precision)
     with messages.status("Predicting"):
         parts = list(prediction.predict(run, inputs, placement, encoding))

@@ -1,32 +1,52 @@
-"""From a picture to a detector's input, and from its raw outputs to boxes on the picture."""
+"""From a picture to a detector's input, and from its decoded outputs to boxes on the picture."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from tilegrad._errors import InputError
 from tilegrad._graph.dtypes import Array
-from tilegrad.darknet._heads import Head
+from tilegrad._tensor.functions import cat
+from tilegrad._tensor.tensor import Tensor
+from tilegrad.darknet._network import Network
+from tilegrad.darknet._recipe import check_takes_pictures
+from tilegrad.data._boxes import geometry
 
 OVERLAP = 0.45
-"""Of two boxes of one class whose intersection over union is larger, the weaker one goes."""
+"""Of two boxes of one class that overlap by more, the weaker one goes."""
 
 
-@dataclass(frozen=True)
-class Detection:
-    """`box` is centre x, centre y, width and height, in the picture's pixels."""
+class Detections(NamedTuple):
+    """What was found in one picture, the best first.
 
-    label: int
-    score: float
-    box: tuple[float, ...]
+    A box is centre x, centre y, width and height, as shares of the picture.
+    """
+
+    boxes: Array
+    labels: Array
+    scores: Array
 
 
-def _inner_size(picture: Sequence[int], frame: Sequence[int]) -> tuple[int, int]:
-    """The largest height and width with the picture's proportions that fit the frame."""
-    (height, width), (rows, columns) = picture, frame
-    if columns * height < rows * width:
-        return max(1, height * columns // width), columns
-    return rows, max(1, width * rows // height)
+def class_count(network: Network) -> int:
+    """Raises unless the network is a detector of pictures whose heads agree."""
+    if not (heads := network.heads):
+        raise InputError(
+            f"{network.net.origin} has no [yolo] or [region] layer; give a detector's cfg"
+        )
+    for head in heads:
+        if head.classes != heads[0].classes:
+            problem = f"must be {heads[0].classes}, as in {heads[0].title}"
+            raise head.section.error(problem, "classes")
+    check_takes_pictures(network)
+    return heads[0].classes
+
+
+def decoded(network: Network, images: Tensor) -> Tensor:
+    """Every head's candidates, as [batch, candidates, 4 + classes]. See `Head.decode`."""
+    pairs = zip(network.heads, network(images), strict=True)
+    return cat([head.decode(raw.float(), images.shape[2:]) for head, raw in pairs], 1)
 
 
 def _resized(pixels: Array, axis: int, size: int) -> Array:
@@ -39,43 +59,80 @@ def _resized(pixels: Array, axis: int, size: int) -> Array:
     return np.asarray(first * (1 - share) + second * share)
 
 
-def letterbox(pixels: Array, frame: Sequence[int]) -> Array:
-    """Bytes of [height, width, channels], centred on grey as [channels, *frame] from 0 to 1."""
-    height, width = _inner_size(pixels.shape[:2], frame)
-    top, left = (frame[0] - height) // 2, (frame[1] - width) // 2
-    boxed = np.full((pixels.shape[2], *frame), 0.5, np.float32)
-    inner = _resized(_resized(pixels, 0, height), 1, width) / 255
-    boxed[:, top : top + height, left : left + width] = inner.transpose(2, 0, 1)
-    return boxed
+@dataclass(frozen=True)
+class Frame:
+    """A network's input. A picture is stretched to fill it or, with `letterbox`, scaled to fit."""
+
+    height: int
+    width: int
+    letterbox: bool
+
+    @staticmethod
+    def of(network: Network, letterbox: bool | None = None) -> "Frame":
+        """Without a choice here or in the cfg, do as the fork that wrote the weights does."""
+        if letterbox is None and "letter_box" in network.net.entries:
+            letterbox = network.net.flag("letter_box")
+        if letterbox is None:
+            letterbox = network.header.version < (0, 2, 5)
+        return Frame(*network.shape[1:], letterbox)
+
+    def inner_size(self, height: int, width: int) -> tuple[int, int]:
+        """The height and width that a picture of this size takes in the frame."""
+        if not self.letterbox:
+            return self.height, self.width
+        if self.width * height < self.height * width:
+            return max(1, height * self.width // width), self.width
+        return self.height, max(1, width * self.height // height)
+
+    def fill(self, pixels: Array) -> Array:
+        """From bytes of [height, width, channels] to channels first, from 0 to 1, on grey."""
+        height, width = self.inner_size(*pixels.shape[:2])
+        top, left = (self.height - height) // 2, (self.width - width) // 2
+        framed = np.full((pixels.shape[2], self.height, self.width), 0.5, np.float32)
+        inner = _resized(_resized(pixels, 0, height), 1, width) / 255
+        framed[:, top : top + height, left : left + width] = inner.transpose(2, 0, 1)
+        return framed
+
+    def on_picture(self, boxes: Array, picture: Sequence[int]) -> Array:
+        """From shares of the frame to shares of a picture of this height and width."""
+        growth = np.divide((self.width, self.height), self.inner_size(*picture)[::-1])
+        return np.concatenate([(boxes[:, :2] - 0.5) * growth + 0.5, boxes[:, 2:] * growth], 1)
 
 
-def _non_max_suppression(boxes: Array, scores: Array) -> Iterator[int]:
-    """The indices of the boxes to keep, the best first."""
-    low, high = boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2
-    areas, waiting = boxes[:, 2] * boxes[:, 3], np.argsort(-scores, kind="stable")
-    while waiting.size:
-        best, rest = waiting[0], waiting[1:]
-        yield best
-        sides = np.minimum(high[best], high[rest]) - np.maximum(low[best], low[rest])
-        shared = sides.clip(min=0).prod(1)
-        waiting = rest[shared <= OVERLAP * (areas[best] + areas[rest] - shared)]
+@dataclass(frozen=True)
+class Suppression:
+    """Non-maximum suppression. With an `exponent`, boxes overlap less as their centres part."""
 
+    exponent: float | None = None
 
-def detections(
-    outputs: Sequence[tuple[Head, Array]],
-    picture: Sequence[int],
-    frame: Sequence[int],
-    threshold: float,
-) -> list[Detection]:
-    """What the heads found in one letterboxed picture, the best first."""
-    decoded = [head.decode(raw, frame, threshold) for head, raw in outputs]
-    boxes, scores = (np.concatenate(parts) for parts in zip(*decoded, strict=True))
-    outer, inner = np.flip(frame), np.flip(_inner_size(picture, frame))
-    centres, sizes = boxes[:, :2] * outer - (outer - inner) / 2, boxes[:, 2:] * outer
-    boxes = np.concatenate([centres, sizes], 1) * np.tile(np.flip(picture) / inner, 2)
-    found = []
-    for label, column in enumerate(scores.T):
-        rows = np.flatnonzero(column > threshold)
-        for row in rows[list(_non_max_suppression(boxes[rows], column[rows]))]:
-            found.append(Detection(label, float(column[row]), tuple(boxes[row].tolist())))
-    return sorted(found, key=lambda each: -each.score)
+    @staticmethod
+    def of(network: Network) -> "Suppression":
+        """As the last head's `nms_kind` says. Darknet's `greedynms` also counts the distance."""
+        section = network.heads[-1].section
+        match section.choice("nms_kind", "default", ("default", "greedynms", "diounms")):
+            case "greedynms":
+                return Suppression(0.6)
+            case "diounms":
+                return Suppression(section.number("beta_nms", 0.6))
+        return Suppression()
+
+    def _survivors(self, boxes: Array) -> Iterator[int]:
+        """The indices of the boxes to keep, of boxes that come the best first."""
+        waiting = np.arange(len(boxes))
+        while waiting.size:
+            best, rest = waiting[0], waiting[1:]
+            yield best
+            overlap = geometry.iou(boxes[best], others := boxes[rest])
+            if self.exponent is not None:
+                overlap -= geometry.centre_distance(boxes[best], others) ** self.exponent
+            waiting = rest[overlap <= OVERLAP]
+
+    def apply(self, boxes: Array, scores: Array, threshold: float) -> Detections:
+        """Each pair of a box and a class that passes `threshold`, less the suppressed ones."""
+        rows, labels = np.nonzero(scores > threshold)
+        order = np.argsort(-scores[rows, labels], kind="stable")
+        rows, labels, kept = rows[order], labels[order], np.zeros(len(order), bool)
+        for label in np.unique(labels):
+            members = np.flatnonzero(labels == label)
+            kept[members[list(self._survivors(boxes[rows[members]]))]] = True
+        return Detections(boxes[rows[kept]], labels[kept], scores[rows[kept], labels[kept]])

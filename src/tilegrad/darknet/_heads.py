@@ -8,14 +8,14 @@ from typing import ClassVar
 
 import numpy as np
 
-from tilegrad._graph.dtypes import Array
+from tilegrad._tensor.factories import tensor
+from tilegrad._tensor.functions import cat
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.darknet._cfg import Section
 from tilegrad.darknet._layer import Layer
 
-
-def _sigmoid(x: Array) -> Array:
-    return np.asarray(0.5 + 0.5 * np.tanh(0.5 * x))
+_LARGEST_EXPONENT = 40
+"""Keeps a box's size finite in float32."""
 
 
 class Head(Layer):
@@ -52,34 +52,45 @@ class Head(Layer):
     def forward(self, x: Tensor) -> Tensor:
         return x
 
-    def _anchor_unit(self, grid: Array, image: Array) -> Array:
-        """How many of the anchors' units the input is wide and high."""
-        return image
+    def anchor_unit(self, grid: Sequence[int], image: Sequence[int]) -> tuple[float, float]:
+        """The width and height in pixels of the anchors' unit. Both arguments are height first."""
+        return 1, 1
 
-    def decode(self, raw: Array, image: Sequence[int], threshold: float) -> tuple[Array, Array]:
-        """The boxes whose objectness passes `threshold`, and each one's score for every class.
+    def _activated(self, x: Tensor) -> Tensor:
+        return x if self.is_activated else x.sigmoid()
 
-        `raw` is one image's input to this layer, and `image` the height and width that the network
-        saw. A box is centre x, centre y, width and height, as fractions of those.
+    def _boxes(self, offsets: Tensor, sides: Tensor, image: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Centres and sizes, from channels of [batch, anchors, rows, columns, 2]."""
+        rows, columns = grid = offsets.shape[2:4]
+        cells = np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), 2)
+        anchors = np.multiply(self.anchors, self.anchor_unit(grid, image)) / (image[1], image[0])
+        origins, spacing, priors = (
+            tensor(np.asarray(each, np.float32), device=offsets.device)
+            for each in (cells - (self.stretch - 1) / 2, (columns, rows), anchors[:, None, None])
+        )
+        growth = (
+            4 * sides * sides if self.is_activated else sides.clamp(max=_LARGEST_EXPONENT).exp()
+        )
+        return (origins + self._activated(offsets) * self.stretch) / spacing, growth * priors
+
+    def _decoded(self, slots: Tensor, image: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+        """The centres, sizes and scores of [batch, anchors, rows, columns, channels]."""
+        classes = (
+            slots[..., 5:].softmax(-1) if self.has_softmax else self._activated(slots[..., 5:])
+        )
+        scores = self._activated(slots[..., 4:5]) * classes
+        return *self._boxes(slots[..., :2], slots[..., 2:4], image), scores
+
+    def decode(self, raw: Tensor, image: Sequence[int]) -> Tensor:
+        """A candidate for each anchor and cell, as [batch, candidates, 4 + classes].
+
+        `raw` is this layer's input, and `image` the height and width that the network saw.
+        A candidate is centre x, centre y, width and height, as shares of those, and then its score
+        for each class.
         """
-        squash = np.asarray if self.is_activated else _sigmoid
-        cells = raw.reshape(len(self.anchors), -1, *raw.shape[1:])
-        anchor, row, column = np.nonzero(squash(cells[:, 4]) > threshold)
-        found = cells[anchor, :, row, column].astype(np.float64)
-        grid = np.array(raw.shape[:0:-1])
-
-        offsets = squash(found[:, :2]) * self.stretch - (self.stretch - 1) / 2
-        centres = (np.stack([column, row], 1) + offsets) / grid
-        sides = found[:, 2:4]
-        growth = (2 * sides) ** 2 if self.is_activated else np.exp(sides.clip(max=80))
-        sizes = growth * np.array(self.anchors)[anchor] / self._anchor_unit(grid, np.flip(image))
-
-        if self.has_softmax:
-            powers = np.exp(found[:, 5:] - found[:, 5:].max(1, keepdims=True))
-            classes = powers / powers.sum(1, keepdims=True)
-        else:
-            classes = squash(found[:, 5:])
-        return np.concatenate([centres, sizes], 1), squash(found[:, 4:5]) * classes
+        batch, _, rows, columns = raw.shape
+        slots = raw.reshape(batch, len(self.anchors), -1, rows, columns).permute(0, 1, 3, 4, 2)
+        return cat(self._decoded(slots, image), 4).reshape(batch, -1, 4 + self.classes)
 
 
 class Yolo(Head):
@@ -102,5 +113,5 @@ class Region(Head):
         self._read_anchors(section, ())
         self.has_softmax = section.flag("softmax")
 
-    def _anchor_unit(self, grid: Array, image: Array) -> Array:
-        return grid
+    def anchor_unit(self, grid: Sequence[int], image: Sequence[int]) -> tuple[float, float]:
+        return image[1] / grid[1], image[0] / grid[0]

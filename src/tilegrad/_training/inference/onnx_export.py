@@ -2,6 +2,8 @@
 
 import itertools
 import json
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,8 @@ from tilegrad._graph.ops import iota
 from tilegrad._tensor import functions
 from tilegrad._tensor.tensor import Tensor, record
 from tilegrad._training.storage.saved_run import Run
+from tilegrad.darknet._detection import Frame, decoded
+from tilegrad.darknet._network import Network
 from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._tables.encoding import Encoding
 from tilegrad.data._tables.features import Number
@@ -107,23 +111,47 @@ def _inputs(given: Preprocessing | Encoding) -> _Pictures | _Rows | _Text:
     return _Text(given) if given.texts else _Rows(given)
 
 
+def _model(
+    run: Run,
+    forward: Callable[[Tensor], Tensor],
+    inputs: _Pictures | _Rows | _Text,
+    output: str,
+    metadata: dict[str, str],
+) -> tuple[Any, dict[str, str]]:
+    helper = extra("onnx.helper", "onnx", "exporting to ONNX")
+    from tilegrad.onnx._export import model_of
+
+    example = np.zeros((1, *inputs.shape), inputs.dtype)
+    try:
+        model = model_of(run.model, forward, [example], (inputs.name, output), inputs.axis)
+    except ValueError as error:
+        raise InputError(f"cannot export {run.name}: {error}") from error
+    metadata = {**metadata, "classes": json.dumps(run.classes)}
+    helper.set_model_props(model, metadata)
+    return model, metadata
+
+
+def _detector_metadata(network: Network) -> dict[str, str]:
+    channels, height, width = network.shape
+    fitting = "centred on 0.5 and scaled to fit" if Frame.of(network).letterbox else "stretched to"
+    return {
+        "input": f"float32 [batch, {channels}, {height}, {width}]: "
+        f"{'RGB' if channels == 3 else 'grey'} from 0 to 1, upright, {fitting} "
+        f"{width}x{height} pixels",
+        "output": "float32 [batch, candidates, 4 + classes]: centre x, centre y, width and height "
+        "as shares of the input, then each class's score, before non-maximum suppression",
+    }
+
+
 def onnx_model(run: Run) -> tuple[Any, dict[str, str]]:
     """The model, and the metadata that it holds."""
     inputs, scale = _inputs(run.preprocessing), run.preprocessing.scale
+    if isinstance(network := run.model, Network) and network.heads:
+        metadata = _detector_metadata(network)
+        return _model(run, partial(decoded, network), inputs, "candidates", metadata)
 
     def forward(x: Tensor) -> Tensor:
         y = inputs.logits(run.model, x)
         return y * scale.std + scale.mean if scale else y.softmax(1)
 
-    helper = extra("onnx.helper", "onnx", "exporting to ONNX")
-    from tilegrad.onnx._export import model_of
-
-    names = inputs.name, "values" if scale else "probabilities"
-    example = np.zeros((1, *inputs.shape), inputs.dtype)
-    try:
-        model = model_of(run.model, forward, [example], names, inputs.axis)
-    except ValueError as error:
-        raise InputError(f"cannot export {run.name}: {error}") from error
-    metadata = {**inputs.metadata, "classes": json.dumps(run.classes)}
-    helper.set_model_props(model, metadata)
-    return model, metadata
+    return _model(run, forward, inputs, "values" if scale else "probabilities", inputs.metadata)
