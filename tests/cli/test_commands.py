@@ -113,7 +113,7 @@ def test_a_full_disk_keeps_the_old_run(tilegrad, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     shutil.copytree(FORMAT_1, "old")
-    monkeypatch.setattr(tg, "save", fill_the_disk)
+    monkeypatch.setattr("tilegrad._tensor.files.save", fill_the_disk)
     assert tilegrad("train", *QUICK, "--out", "old", "--overwrite").refuses("No space")
     assert contents("old") == contents(FORMAT_1)
 
