@@ -55,6 +55,7 @@ ENDINGS = [
     ["y.mean().backward()", "if s.is_on: optimizer.step(); optimizer.zero_grad(False)"],
     ["p.grad = None", "y.mean().backward()", "p.data -= 0.1 * p.grad"],
 ]
+READ_FIRST = ["loss = y.tanh().mean()", "loss.item()", "loss.backward()", "optimizer.step()"]
 BETWEEN = [
     "s.scale = -s.scale",
     "s.is_on = not s.is_on",
@@ -83,7 +84,8 @@ def drawn(seed):
         is_early = "y" not in template.replace("copy_", "") and held in HELD[3:]
         lines.append((not is_early, template.format(part=draw.choice(PARTS), **parts)))
     early, late = ([line for is_late, line in lines if is_late == each] for each in (False, True))
-    body = [*early, "y = p * (x * 1)", *late, *draw.choice(ENDINGS), "return y.detach(), s.a[0]"]
+    ending = READ_FIRST if seed % 6 == 1 else draw.choice(ENDINGS)
+    body = [*early, "y = p * (x * 1)", *late, *ending, "return y.detach(), s.a[0]"]
     between = [draw.choice(BETWEEN) if draw.random() < 0.25 else "" for _ in range(CALLS)]
     return "def step(x):\n    " + "\n    ".join(body), between
 

@@ -16,6 +16,7 @@ from tests.beside_pytorch import eagerly
 from tilegrad import nn, optim
 from tilegrad._runtime import cuts, tape
 from tilegrad._runtime.programs import TapeProgram
+from tilegrad._tensor import autograd
 
 both_ways = pytest.mark.parametrize("wrap", [eagerly, tg.compile], ids=["plain", "compiled"])
 X, LABELS = np.linspace(-1, 1, 96, dtype=np.float32).reshape(4, 2, 4, 3), np.arange(4) % 3
@@ -61,6 +62,20 @@ def test_a_plain_step_is_one_program_and_that_of_the_compiled_step(device, compi
 
 def len_of_shape(x):
     return len(x.shape)
+
+
+def test_a_loop_that_reads_its_loss_first_runs_each_forward_pass_once(monkeypatch):
+    again, real = [], autograd._subgraph_pass
+    monkeypatch.setattr(autograd, "_subgraph_pass", lambda *x: again.append(1) or real(*x))
+
+    def trained(between):
+        model, step, batch = trainer(dropout=0.5)
+        losses = [step(*batch, between) for _ in range(4)]
+        return [*losses, *(x.grad for x in model[1:].parameters()), *model.buffers(), tg.rand(2)]
+
+    for ours, theirs in zip(trained(tg.Tensor.item), trained(id), strict=True):
+        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=1e-2, atol=1e-3)
+    assert len(again) <= 1
 
 
 def test_a_read_before_backward_changes_no_gradient_mask_or_statistic():

@@ -13,7 +13,7 @@ from typing import Any
 
 from tilegrad._graph.node import Operand
 from tilegrad._runtime import effects
-from tilegrad._runtime.operations import Operation
+from tilegrad._runtime.operations import Operation, TensorType
 
 Entry = tuple[Any, ...]
 FURTHER = object()
@@ -33,6 +33,12 @@ def evaluate(
         else:
             effects.current().draws += operation.draws
     return values
+
+
+def result_type(entries: Sequence[Entry], slot: int) -> TensorType:
+    first = entries[slot][1] if entries[slot][0] is FURTHER else slot
+    operation: Operation = entries[first][0]
+    return operation.results[slot - first]
 
 
 def ancestors(entries: Sequence[Entry], slots: Iterable[int]) -> set[int]:

@@ -2,6 +2,8 @@
 
 A flush keeps no activations. What is still to be differentiated becomes a subgraph: the tape's
 entries, with snapshots of the inputs that they need. Its backward pass computes them again.
+Where that happened last time, as it does if a loop reads its loss first, the flush computes the
+gradients at once instead, and the subgraph keeps them.
 """
 
 import functools
@@ -15,9 +17,9 @@ from tilegrad._graph import gradients, ops
 from tilegrad._graph.node import Node, Operand, constant, detach
 from tilegrad._runtime import effects, entries
 from tilegrad._runtime.calls import DEFAULTS
-from tilegrad._runtime.cell import Pending
+from tilegrad._runtime.cell import Cell, Pending
 from tilegrad._runtime.entries import Entry
-from tilegrad._runtime.operations import Number
+from tilegrad._runtime.operations import Number, Operation
 from tilegrad._runtime.storage import Snapshot
 
 _serials = itertools.count()
@@ -44,11 +46,20 @@ class Transfer:
         self.device, self.source, self.serial = device, source, next(_serials)
 
 
+class Expected(NamedTuple):
+    """A backward pass, whose `operation` takes the slots of a `loss` and of its `sources`."""
+
+    operation: Operation
+    loss: int
+    sources: list[int]
+
+
 class Structure:
-    """A tape's entries, as a setting that is quick to hash."""
+    """A tape's entries, as a setting that is quick to hash. `expected` followed their last run."""
 
     def __init__(self, entries: tuple[Entry, ...]) -> None:
         self.entries = entries
+        self.expected: Expected | None = None
 
 
 structure_of = functools.lru_cache(maxsize=512)(Structure)
@@ -57,7 +68,8 @@ structure_of = functools.lru_cache(maxsize=512)(Structure)
 class Subgraph:
     """`given` holds the inputs and numbers by slot, and `sources` the histories and leaves.
 
-    A gradient only flows to subgraphs with lower serials.
+    A gradient only flows to subgraphs with lower serials. `ahead` is a backward pass that has run
+    already, with its gradients.
     """
 
     def __init__(
@@ -72,6 +84,7 @@ class Subgraph:
         self.device, self.structure, self.serial = device, structure, next(_serials)
         self.given, self.sources, self.random = given, sources, random
         self.options = DEFAULTS
+        self.ahead: tuple[Expected, list[Cell]] | None = None
         self._histories = list(map(weakref.ref, histories))
         self._keep_for(histories)
 
@@ -82,7 +95,7 @@ class Subgraph:
 
     def free(self, path: Collection[int]) -> None:
         """After a backward pass along `path`, let go of all that no other pass can use."""
-        own = self.structure.entries
+        own, self.ahead = self.structure.entries, None
         alive = [x for each in self._histories if (x := each()) and x.subgraph is self]
         usable = entries.differentiable(own, (x.slot for x in alive), entries.saving(own, path))
         for history in alive:

@@ -17,7 +17,7 @@ from tilegrad._runtime.calls import DEFAULTS, Call, Options
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.context import Context
 from tilegrad._runtime.entries import FURTHER, Entry
-from tilegrad._runtime.history import History, Subgraph, structure_of
+from tilegrad._runtime.history import Expected, History, Subgraph, structure_of
 from tilegrad._runtime.operations import Number, NumberType, Operation
 from tilegrad._runtime.programs import Key, TapeProgram, program_for
 from tilegrad._runtime.storage import Snapshot, Storage
@@ -177,7 +177,8 @@ class Tape:
             if self.entries:
                 if thread.call is not None:
                     thread.call.needs_python("a value is needed before the function returns")
-                self.finish()
+                is_planned = thread.call is not None and thread.call.undo is not None
+                self.finish(looking_ahead=self.tracking and not is_planned)
 
     def checked_job(self, *, loaded: bool = False) -> Job | None:
         """The job, with its kernels `loaded` if asked. An interrupt meanwhile loses nothing.
@@ -193,10 +194,13 @@ class Tape:
             raise
         return job
 
-    def finish(self) -> None:
-        """Run what has been recorded."""
+    def finish(self, *, looking_ahead: bool = False) -> None:
+        """Run what has been recorded and, if `looking_ahead`, an expected backward pass."""
+        recorded = len(self.entries)
+        ahead = self._add_expected() if looking_ahead else None
         job = self.checked_job(loaded=True)
-        self._keep_histories()
+        if subgraph := self._keep_histories(recorded):
+            subgraph.ahead = ahead
         self.discard()
         if job is not None:
             if thread.call is not None and thread.call.undo is not None:
@@ -226,22 +230,36 @@ class Tape:
         self.flushes += 1
         self.clear()
 
-    def _keep_histories(self) -> None:
+    def _add_expected(self) -> tuple[Expected, list[Cell]] | None:
+        """A pass that does not come after all is wasted once, and then no longer expected."""
+        structure = structure_of(tuple(self.entries))
+        expected, structure.expected = structure.expected, None
+        if expected is None or self._options().memory_limit is not None:
+            return None
+        first = self.add(expected.operation, [expected.loss, *expected.sources])
+        cells = [Cell(self.device, type, None) for type in expected.operation.results]
+        for slot, cell in enumerate(cells, first):
+            self.write(cell, slot)
+        return expected, cells
+
+    def _keep_histories(self, recorded: int) -> Subgraph | None:
+        """Of the first `recorded` entries, keep what can still be differentiated."""
         alive = [history for each in self.histories if (history := each())]
         usable = entries.differentiable(self.entries, (x.slot for x in alive), self.freed)
         if not usable:
-            return
+            return None
         given: dict[int, Snapshot | Number] = {slot: x for x, slot in self.inputs.items()}
         typed = ((n, x[0]) for n, x in enumerate(self.entries) if isinstance(x[0], NumberType))
         given |= {n: Number(x, type) for (n, type), x in zip(typed, self.numbers, strict=True)}
         draws = any(isinstance(x[0], Operation) and x[0].draws for x in self.entries)
         random = self.context.random.snapshot() if draws else None
         alive = [each for each in alive if each.slot in usable]
-        structure = structure_of(tuple(self.entries))
+        structure = structure_of(tuple(self.entries[:recorded]))
         subgraph = Subgraph(self.device, structure, given, self.sources, random, alive)
         subgraph.options = self._options()
         for history in alive:
             history.subgraph = subgraph
+        return subgraph
 
     def _rehearse(self, job: Job, call: Call) -> None:
         call.ran.append(job)

@@ -14,6 +14,7 @@ from tilegrad._runtime import entries
 from tilegrad._runtime.calls import GradientUse
 from tilegrad._runtime.cell import UNSHARED, Cell
 from tilegrad._runtime.history import (
+    Expected,
     History,
     Pass,
     Subgraph,
@@ -164,6 +165,38 @@ def _first_pass(
     return parts
 
 
+def _expected(subgraph: Subgraph, loss: int, path: set[int]) -> Expected | None:
+    """The pass to run ahead next time, unless gradients cost more to keep than activations."""
+    own, sources = subgraph.structure.entries, sorted(path & subgraph.sources.keys())
+    types = [entries.result_type(own, slot).tracked for slot in sources]
+    saved = sum(entries.result_type(own, slot).nbytes for slot in entries.saving(own, path))
+    if saved < sum(each.nbytes for each in types):
+        return None
+    key = _within_tape, None, entries.result_type(own, loss).tracked, None, *types
+    return Expected(operation_for(key), loss, sources)
+
+
+def _pass_ahead(
+    kind: type[TensorBase], output: TensorBase, retain: bool
+) -> list[tuple[Any, TensorBase]] | None:
+    """What `_first_pass` gives for a loss that has been read, if its gradients came with it."""
+    history = output._origin if output._base is None else None
+    if type(history) is not History or not isinstance(subgraph := history.subgraph, Subgraph):
+        return None
+    path = entries.gradient_path(subgraph.structure.entries, [history.slot])
+    if subgraph.ahead is None or subgraph.ahead[0].loss != history.slot:
+        subgraph.structure.expected = _expected(subgraph, history.slot, path)
+        return None
+    (expected, cells), subgraph.ahead = subgraph.ahead, None
+    subgraph.structure.expected = expected
+    targets = [subgraph.sources[slot] for slot in expected.sources]
+    if not retain:
+        subgraph.free(path)
+    tape = recording.tape_for(subgraph.device)
+    tape.tracking, tape.differentiated = False, True
+    return list(zip(targets, map(kind._over, cells), strict=True))
+
+
 def _subgraph_pass(
     kind: type[TensorBase], subgraph: Subgraph, seeds: dict[History, TensorBase], retain: bool
 ) -> list[tuple[Any, TensorBase]]:
@@ -228,7 +261,8 @@ def backward(
         raise ValueError(f"a gradient of shape {list(seed._type.shape)} does not fit {list(shape)}")
     with lock, no_grad():
         waiting, passed = _Waiting(kind), 0
-        waiting.deliver(_first_pass(kind, output, seed, retain))
+        ahead = _pass_ahead(kind, output, retain) if seed is None else None
+        waiting.deliver(ahead or _first_pass(kind, output, seed, retain))
         while waiting.order:
             _, subgraph = heapq.heappop(waiting.order)
             seeds = waiting.seeds.pop(subgraph)
