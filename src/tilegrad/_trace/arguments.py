@@ -1,6 +1,7 @@
 """A compiled function's arguments: what a replay depends on in them, and how they are moved."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -42,6 +43,14 @@ def can_copy_rows(tensor: Tensor) -> bool:
     if not (isinstance(view, SliceView) and view.takes_rows) or storage is None:
         return False
     return storage.is_row_major and not storage.layout.is_state
+
+
+def is_more_than_its_items(container: object) -> bool:
+    """Whether a list, tuple or dict has attributes too."""
+    if type(container) in (list, tuple, dict):
+        return False
+    attributes = getattr(container, "__dict__", None) or getattr(type(container), "__slots__", ())
+    return bool(attributes) or isinstance(container, defaultdict)
 
 
 class Arguments:
@@ -93,11 +102,12 @@ class Arguments:
         if kind is Ragged:
             return kind, thing._steps, *map(self._describe, thing._parts)
         if isinstance(thing, list | tuple | dict):
-            self.objects.append(kind)
+            own = Identity(thing) if is_more_than_its_items(thing) else None
+            self.objects.append(kind if own is None else thing)
             items = (
                 [x for pair in thing.items() for x in pair] if isinstance(thing, dict) else thing
             )
-            return kind, *map(self._describe, items)
+            return kind, own, *map(self._describe, items)
         if isinstance(thing, str):
             return kind, str(thing)
         self.objects.append(thing)

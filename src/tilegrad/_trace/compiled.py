@@ -298,9 +298,9 @@ class _Run:
         if call.watched is None:
             return
         job = tapes[0].checked_job() if tapes else None
-        parts = call.watched, watcher.guards, self._arguments.values, self._stand_ins, self.result
+        parts = call.watched, watcher.guards, self._arguments.values, self._stand_ins
         try:
-            replay = CallReplay(job, *parts)
+            replay = CallReplay(job, *parts, self._given, self.result)
         except Unrepeatable as reason:
             call.needs_python(str(reason), start)
             return

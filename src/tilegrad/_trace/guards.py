@@ -7,6 +7,7 @@ when the function returns, it has changed nothing, and while they stay so it wou
 """
 
 import collections
+import enum
 import functools
 import itertools
 import operator
@@ -22,6 +23,8 @@ from tilegrad._trace import purity
 
 MOST_ITEMS, MOST_PLACES, LARGEST_ARRAY = 4096, 200_000, 4096
 """Beyond these, checking would take about as long as running the Python."""
+MOST_UNPACKED = 16
+"""So few items are checked fastest one by one."""
 
 _MISSING = object()
 
@@ -37,6 +40,10 @@ def _same(now: object, before: object) -> bool:
         return True
     is_value = type(now) is type(before) and type(now) in purity.VALUES
     return (is_value or isinstance(now, np.number)) and repr(now) == repr(before)
+
+
+def _same_items(now: Any, before: list[object]) -> bool:
+    return len(now) == len(before) and all(map(_same, now, before))
 
 
 def _attribute(owner: object, name: str) -> object:
@@ -200,6 +207,9 @@ class Guards:
             self.follow_tensor(thing, name)
         elif purity.is_engine(kind.__module__) and not issubclass(kind, tuple):
             pass  # Such as a device or `no_grad()`.
+        elif issubclass(kind, enum.Enum):
+            self._instance_dict(thing, name)
+            self._follow(name, thing._value_)
         elif kind is purity.GENERATOR_CONTEXT and hasattr(thing, "func"):
             # As a decorator it makes a new generator for each call, and never starts its own.
             self._slot(thing, "func", name)
@@ -289,8 +299,9 @@ class Guards:
             self._refuse(f"it uses {name!r}, which has too many items to check at each call")
             return
         if not isinstance(thing, tuple | frozenset):
-            sized = thing if type(thing) in purity.CONTAINERS else parts[0]
-            self._sizes.add(sized, name, len(parts[0]), (self.line, name))
+            if not len(parts[0]):
+                sized = thing if type(thing) in purity.CONTAINERS else parts[0]
+                self._sizes.add(sized, name, 0, (self.line, name))
             for part in parts if len(parts[0]) else ():
                 self._items.add(part, name, list(part), (self.line, name))
         self._follow(name, *itertools.chain(*parts))
@@ -305,7 +316,7 @@ class Guards:
             (self._insides, lambda owner, name, held: getattr(owner, name) is held),
             (self._optional, lambda owner, name, held: _same(_attribute(owner, name), held)),
             (self._sizes, lambda owner, _, held: len(owner) == held),
-            (self._items, lambda owner, _, held: all(map(_same, owner, held))),
+            (self._items, lambda owner, _, held: _same_items(owner, held)),
             (self._keys, lambda owner, _, held: list(owner) == held),
             (self._arrays, lambda owner, _, held: _fingerprint(owner) == held),
         ]
@@ -326,7 +337,7 @@ class Guards:
         It runs before every replay, so it is generated: one short test for each place.
         """
         known: dict[str, Any] = {"same": _same, "attribute": _attribute, "print_of": _fingerprint}
-        known |= {"chain": itertools.chain, "is_": operator.is_}
+        known["is_"] = operator.is_
 
         def named(thing: object) -> str:
             known[name := f"x{len(known)}"] = thing
@@ -352,14 +363,23 @@ class Guards:
             else:
                 tests.append(holds(f"attribute({named(owner)}, {named(name)})", held))
         tests += [f"print_of({named(x)}) == {named(held)}" for x, _, held in self._arrays]
-        items = f"chain(*{named(self._items.owners)})"
-        before = named(list(itertools.chain(*self._items.held)))
+        body = []
+        for owner, _, held in self._items:
+            if len(held) <= MOST_UNPACKED:
+                items = [f"item{n}" for n in range(len(held))]
+                body.append(f"[{', '.join(items)}] = {named(owner)}")
+                body.append(f"if not ({' and '.join(map(holds, items, held))}): return False")
+            else:
+                pairs = f"{named(owner)}, {named(held)}"
+                tests.append(f"len({named(owner)}) == {len(held)}")
+                tests.append(f"all(map(is_, {pairs})) or all(map(same, {pairs}))")
+        body += [f"if not ({test}): return False" for test in tests]
         lines = [
             "def check():",
             "    try:",
-            *(f"        if not ({test}): return False" for test in tests),
-            f"        return all(map(is_, {items}, {before})) or all(map(same, {items}, {before}))",
-            "    except (KeyError, ValueError):",  # A name or a closure's variable is gone.
+            *(f"        {line}" for line in body),
+            "        return True",
+            "    except (KeyError, ValueError):",  # A name is gone, or a length has changed.
             "        return False",
         ]
         exec("\n".join(lines), known)

@@ -5,7 +5,6 @@ Whatever is not named here and is not plain Python keeps a function's Python run
 
 import collections
 import contextlib
-import enum
 import functools
 import operator
 import re
@@ -24,7 +23,7 @@ VALUES = (
 )
 """Types whose equal instances cannot be told apart."""
 _CONSTANTS = (
-    *(enum.Enum, np.dtype, np.ufunc, type(np.sum), re.Pattern, types.CodeType),
+    *(np.dtype, np.ufunc, type(np.sum), re.Pattern, types.CodeType),
     *(types.GenericAlias, types.UnionType, types.GetSetDescriptorType, types.MemberDescriptorType),
     *(type(collections.namedtuple("Pair", "first").first), operator.itemgetter),  # type: ignore[attr-defined]
 )

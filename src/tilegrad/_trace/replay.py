@@ -12,6 +12,7 @@ collects that program's cells in a list, in this order:
     outputs
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,10 +25,19 @@ from tilegrad._runtime.storage import Storage, stamps, undisturbed
 from tilegrad._runtime.tape import Job, Tape, thread
 from tilegrad._tensor import autograd
 from tilegrad._tensor.base import TensorBase
+from tilegrad._tensor.ragged import Ragged
 from tilegrad._tensor.recording import copied_out
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._trace import purity
-from tilegrad._trace.arguments import StandIns, Value, can_copy_rows, items_of, rebuilt, uploaded
+from tilegrad._trace.arguments import (
+    StandIns,
+    Value,
+    can_copy_rows,
+    is_more_than_its_items,
+    items_of,
+    rebuilt,
+    uploaded,
+)
 from tilegrad._trace.guards import Guards
 
 Cells = Sequence[Cell] | dict[int, Cell]
@@ -50,9 +60,10 @@ class CallReplay:
         guards: Guards,
         values: Sequence[Value],
         stand_ins: StandIns,
+        arguments: object,
         result: Any,
     ) -> None:
-        """`job` has not run yet."""
+        """`job` has not run yet. `arguments` are as the function got them."""
         self._checks = [guards.check(), *observed.hooks.values()]
         self._tensors_check, self._serial = guards.tensors_check(), next(stamps)
         self._program = job and job.program
@@ -72,6 +83,7 @@ class CallReplay:
         }
         given = {n: x for n, x in enumerate(values) if isinstance(x, Tensor) and n not in copies}
         self._pinned = [(n, x) for n, x in given.items() if x._cell in self._reached]
+        self._reached_tensors = guards.tensors
         self._given = [n for n, x in given.items() if x._cell not in self._reached]
         self._absent = [use.tensor for use in uses if use.was_read and use.found is None]
         self._found = [use.tensor for use in uses if use.found is not None]
@@ -106,13 +118,13 @@ class CallReplay:
         ]
         self._locate(job, sources, index, observed, given)
         index |= {cell: n for n, cell in enumerate(job.outputs if job else (), len(cells))}
-        makers = _Makers(guards, index, given)
+        makers = _Makers(guards, index, given, arguments)
+        self._result = makers.of(result)
         self._cleared = [x for x in assigned if x._grad is None]
         others = {id(x): x for x in assigned if x._grad is not None}
         for each in self._renewed:
             del others[id(each)]
         self._assigned = [(x, makers.of(x._grad)) for x in others.values()]
-        self._result = makers.of(result)
 
         # Whether a call leaves all as the next must find it, and shows no state to its caller.
         is_simple = not (self._found or self._fresh or self._assigned or self._pinned or self._rows)
@@ -175,7 +187,7 @@ class CallReplay:
                 return MISS
         if not self._reached.isdisjoint(cells):
             return MISS
-        if self._pinned and any(values[n]._cell is not x._cell for n, x in self._pinned):
+        if self._pinned and not all(self._stands_for(values[n], x) for n, x in self._pinned):
             return MISS
         cells = self._fixed + cells
         storages: list[Any] = [x.storage for x in cells if x.tape is None and x.exposure is None]
@@ -212,6 +224,12 @@ class CallReplay:
         if self._repeats:
             undisturbed.replay = self._serial
         return result
+
+    def _stands_for(self, argument: Tensor, watched: Tensor) -> bool:
+        """For an argument in memory that the function also reaches, and may compare it with."""
+        if id(argument) in self._reached_tensors or id(watched) in self._reached_tensors:
+            return argument is watched
+        return argument._cell is watched._cell
 
     def _again(
         self, program: TapeProgram, tape: Tape, inputs: Sequence[Storage]
@@ -270,15 +288,18 @@ def _take(homes: set[Cell], gradient: TensorBase) -> bool:
     return is_new
 
 
-def _tensors_in(thing: Any) -> list[Tensor]:
-    found, waiting, seen = [], [thing], set()
+def _contents(thing: Any) -> dict[int, Any]:
+    """It, and all that it holds at any depth, by their ids."""
+    found, waiting = {}, [thing]
     while waiting:
-        if isinstance(each := waiting.pop(), Tensor):
-            found.append(each)
-        elif id(each) not in seen:
-            seen.add(id(each))
+        if id(each := waiting.pop()) not in found:
+            found[id(each)] = each
             waiting += items_of(each) or ()
     return found
+
+
+def _tensors_in(thing: Any) -> list[Tensor]:
+    return [each for each in _contents(thing).values() if isinstance(each, Tensor)]
 
 
 def needs_gradients(result: Any) -> list[TensorBase]:
@@ -287,8 +308,14 @@ def needs_gradients(result: Any) -> list[TensorBase]:
 
 
 class _Makers:
-    def __init__(self, guards: Guards, index: dict[Cell, int], given: dict[int, Tensor]) -> None:
+    """The makers must be called in the order in which they were asked for."""
+
+    def __init__(
+        self, guards: Guards, index: dict[Cell, int], given: dict[int, Tensor], arguments: object
+    ) -> None:
         self._guards, self._index = guards, index
+        self._containers = set(_contents(arguments))
+        self._latest: dict[int, list[weakref.ref[Tensor]]] = {}
         self.used: set[int] = set()
         self._arguments = {id(x): n for n, x in given.items()}
         self._slices = {id(x._views[0]) for x in given.values() if x._views}
@@ -299,12 +326,21 @@ class _Makers:
             return lambda _, values: values[number]
         if self._guards.has_reached(thing) or purity.is_constant(type(thing)):
             return lambda *_: thing
+        if latest := self._latest.get(id(thing)):
+            return lambda *_: latest[0]()
         if isinstance(thing, Tensor):
             return self._tensor(thing)
         if (items := items_of(thing)) is None:
             if purity.is_engine(type(thing).__module__):
                 return lambda *_: thing
             raise Unrepeatable(f"it returns a {type(thing).__name__}, which a replay cannot make")
+        if not isinstance(thing, Ragged) and is_more_than_its_items(thing):
+            raise Unrepeatable(f"it returns a {type(thing).__name__} that has attributes")
+        if isinstance(thing, list | dict) and id(thing) in self._containers:
+            raise Unrepeatable(
+                f"it returns a {type(thing).__name__} twice, or one that it was given"
+            )
+        self._containers.add(id(thing))
         makers = list(map(self.of, items))
         model = rebuilt(thing, [None] * len(items))
         return lambda cells, values: rebuilt(model, [make(cells, values) for make in makers])
@@ -322,10 +358,11 @@ class _Makers:
         if number is not None:
             self.used.add(number)
         origin, fixed = _FREED if tensor.requires_grad else None, cell if number is None else None
+        latest = self._latest[id(tensor)] = [weakref.ref(tensor)]
 
         def make(cells: Cells, _: object) -> Tensor:
             made = Tensor._over(fixed or cells[number], views)  # type: ignore[index]
-            made._origin = origin
+            made._origin, latest[0] = origin, weakref.ref(made)
             return made
 
         return make

@@ -84,6 +84,10 @@ class FusedOptimizer(Optimizer):
         self._structure: Hashable = None
         super().__init__(params, {**defaults, **{x: _HINTS[x] for x in self._hints}, **hints})
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy uploads its numbers again."""
+        return {**vars(self), "_coefficients": {}, "_current": [], "_seen": [], "_structure": None}
+
     def _numbers(self, group: Settings) -> dict[str, float]:
         """What `_updated` computes with. A term that is switched off has no entry."""
         raise NotImplementedError
@@ -135,7 +139,8 @@ class FusedOptimizer(Optimizer):
             with enable_grad():
                 loss = closure()
         self._watch()
-        self._loaded.clear()
+        if self._loaded:
+            self._loaded = ()
         with lock, no_grad():
             self._record_updates()
         if thread.call is None:

@@ -16,7 +16,7 @@ class ParameterGroup(dict[str, Any]):
     """Its settings are Python numbers that cannot change in place, so that a change is seen."""
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if isinstance(value, Tensor) and name != "params":
+        if isinstance(value, Tensor | np.ndarray) and name not in ("params", "betas"):
             raise TypeError(f"an optimizer's {name!r} must be a Python number; use .item()")
         super().__setitem__(name, tuple(value) if name == "betas" else value)
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,11 +24,12 @@ class Optimizer:
     `_loaded` are the groups as they were loaded, until a step is taken from them.
     """
 
+    _loaded: Sequence[dict[str, Any]] = ()
+
     def __init__(self, params: Parameters, defaults: Settings) -> None:
         self.defaults = dict(defaults)
         self.param_groups: list[dict[str, Any]] = []
         self.state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
-        self._loaded: list[dict[str, Any]] = []
         if isinstance(params, Tensor):
             raise TypeError("an optimizer takes a list of tensors, such as model.parameters()")
         given: list[Any] = _in_order(params)
