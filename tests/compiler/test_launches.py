@@ -221,3 +221,10 @@ def test_the_gradient_behind_max_pooling_is_sparse_after_any_activation(activati
     step = tg.compile(lambda x: F.max_pool2d(activation(convolution(x)), 2).sum().backward())
     launches = step.plan(tg.zeros(2, 16, 10, 10)).launches
     assert any(each.name.startswith("sparse_weight_grad") for each in launches)
+
+
+def test_a_product_reads_its_operands_through_a_view_that_is_kept():
+    projected = tg.ones(2, 1, 4) @ tg.ones(4, 12)
+    query, key, _ = projected.chunk(3, -1)
+    assert (query @ key.mT).tolist() == [[[64.0]], [[64.0]]]
+    assert projected.tolist() == [[[4.0] * 12]] * 2

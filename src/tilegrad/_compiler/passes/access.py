@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tilegrad._compiler.passes.materialize import has_own_kernel, is_long_reduction
+from tilegrad._compiler.passes.materialize import has_own_kernel, is_long_reduction, operand_bases
 from tilegrad._graph import ops
 from tilegrad._graph.node import Node
 from tilegrad._graph.ops import Shape, squeezed
@@ -64,4 +64,6 @@ def reads_of(reader: Node, materialized: set[Node]) -> dict[Node, bool]:
         elif visit not in seen:
             seen.add(visit)
             waiting += [(x, _labels_behind(node, labels, x, whole)) for x in node.inputs]
-    return reads
+    # An operand is read from its base, even through a view that is stored for its own sake.
+    bases = sorted(operand_bases([reader]), key=lambda each: each.serial)
+    return reads | dict.fromkeys(bases, False)
