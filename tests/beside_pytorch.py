@@ -87,6 +87,43 @@ def compare(expression, arrays, device, wrap=tg.compile, **functions):
     assert_same_gradients(ours, theirs)
 
 
+def compare_layer(expression, arrays, device):
+    """`expression` is a layer and its inputs. With buffers, it trains twice and then evaluates."""
+    theirs, *their_inputs = evaluate(
+        expression, torch, **{n: to_torch(a) for n, a in arrays.items()}
+    )
+    tensors = {name: to_tilegrad(array, device) for name, array in arrays.items()}
+    ours, *our_inputs = evaluate(expression, tg, **tensors)
+    with torch.no_grad():
+        for number, parameter in enumerate(theirs.parameters()):
+            parameter.copy_(torch.tensor(normal(*parameter.shape, seed=number)))
+    assert list(ours.state_dict()) == list(theirs.state_dict())
+    ours.to(device).load_state_dict({name: x.numpy() for name, x in theirs.state_dict().items()})
+    theirs.double()
+
+    @tg.compile
+    def step():
+        ours.zero_grad()
+        for each in our_inputs:
+            each.grad = None
+        output = ours(*our_inputs)
+        backward_from([output], lambda array: tg.tensor(array, device=device))
+        return output
+
+    for training in (True, True, False) if list(theirs.buffers()) else (True,):
+        ours.train(training)
+        theirs.train(training).zero_grad()
+        for each in their_inputs:
+            each.grad = None
+        expected = theirs(*their_inputs)
+        backward_from([expected], torch.tensor)
+        assert_matches(step(), expected, "output")
+        assert_same_gradients(dict(ours.named_parameters()), dict(theirs.named_parameters()))
+        assert_same_gradients(dict(enumerate(our_inputs)), dict(enumerate(their_inputs)))
+    for name, expected in theirs.state_dict().items():
+        assert_matches(ours.state_dict()[name], expected, name)
+
+
 def eagerly(function):
     return function
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
@@ -23,7 +24,7 @@ TYPES = {
     TensorProto.BOOL,
 }
 LEFT_OUT = {
-    "windows of three dimensions": r"test_((average|max)pool_3d.*|convtranspose_3d|col2im_5d)",
+    "unlike ONNX Runtime": r"test_averagepool_3d_.*_include_pad_is_1_ceil_mode_is_True",
     "NumPy's random numbers": r"test_training_dropout(_default)?(_mask)?",
 }
 
@@ -102,6 +103,18 @@ def test_resizing_rounds_as_onnx_runtime_does():
     assert run("Resize", [1, 2, 3, 4], [0.6], opset=10)[0].tolist() == [1, 3]
     (y,) = run("Resize", np.uint8([0, 0, 255, 255]), None, [2], mode="cubic")
     assert y.tolist() == [0, 0, 0, 58, 197, 255, 255, 255]
+
+
+def test_an_average_leaves_out_the_overhang_of_ceil_mode_as_onnx_runtime_does():
+    """ONNX's own case with these attributes counts it as padding."""
+    x = np.random.default_rng(0).standard_normal((1, 1, 11, 11, 11), np.float32)
+    window = {"kernel_shape": [5] * 3, "strides": [3] * 3, "dilations": [2] * 3}
+    node = helper.make_node("AveragePool", ["x"], ["y"], ceil_mode=1, count_include_pad=1, **window)
+    given, wanted = ([helper.make_tensor_value_info(n, TensorProto.FLOAT, None)] for n in "xy")
+    graph, opsets = helper.make_graph([node], "pool", given, wanted), [helper.make_opsetid("", 21)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
+    np.testing.assert_allclose(backend.run_node(node, [x])[0], expected, atol=1e-6)
 
 
 def test_an_old_batch_norm_trains_if_it_has_five_outputs():

@@ -55,7 +55,6 @@ MISTAKES = """
     nn.Conv2d(3, 2, (1, 2, 3))                    | ValueError   | kernel_size ... (1, 2, 3)
     nn.ConvTranspose2d(1, 1, 2, 1, 0, 1)(z(1, 2, 2)) | ValueError | output_padding
     nn.MaxPool2d(2, padding=2)(z(1, 5, 5))        | ValueError   | at most half
-    nn.MaxPool2d(2, return_indices=True)          | NotImplementedError | unfold
     nn.BatchNorm2d(3)(z(2, 4, 1, 1))              | ValueError   | 3 channels ... [2, 4, 1, 1]
     nn.BatchNorm2d(3)(z(2, 3))                    | ValueError   | [2, 3] ... BatchNorm1d
     nn.LayerNorm(3)(z(3, 2))                      | ValueError   | [3, 2] ... normalized_shape
@@ -70,7 +69,7 @@ MISTAKES = """
     nn.init.xavier_normal_(z(3))                  | ValueError   | [3] ... bias
     F.fold(z(1, 4, 5), 3, 2)                      | ValueError   | channels * 4, 4] ... [1, 4, 5]
     F.pad(z(1, 2, 3), (3, 0), 'reflect')          | ValueError   | [1, 2, 3] ... at most 2
-    F.interpolate(z(1, 1, 2, 2), 3, mode='bicubic') | ValueError | bilinear ... 'bicubic'
+    F.interpolate(z(1, 1, 2, 2), 3, mode='cubic') | ValueError | bicubic ... 'cubic'
     F.cross_entropy(z(4, 3), z(4))                | TypeError    | .long()
     F.cross_entropy(z(4, 3), z(4, 1).long())      | ValueError   | [4, 3] ... [4] ... [4, 1]
     F.mse_loss(z(1), z(1), reduction='average')   | ValueError   | 'mean' ... 'average'

@@ -21,11 +21,12 @@ from tilegrad.nn._layers.activations import (
     Softplus,
     Tanh,
 )
-from tilegrad.nn._layers.batch_norm import BatchNorm1d, BatchNorm2d
-from tilegrad.nn._layers.dropout import Dropout, Dropout2d
+from tilegrad.nn._layers.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from tilegrad.nn._layers.dropout import AlphaDropout, Dropout, Dropout1d, Dropout2d, Dropout3d
 from tilegrad.nn._layers.embedding import Embedding
+from tilegrad.nn._layers.instance_norm import InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
 from tilegrad.nn._layers.linear import Linear
-from tilegrad.nn._layers.normalisation import GroupNorm, InstanceNorm2d, LayerNorm
+from tilegrad.nn._layers.normalisation import GroupNorm, LayerNorm
 from tilegrad.nn._layers.prelu import PReLU
 from tilegrad.nn._layers.recurrent import GRU, LSTM, RNN
 from tilegrad.nn._layers.recurrent_cells import GRUCell, LSTMCell, RNNCell
@@ -49,14 +50,41 @@ from tilegrad.nn._transformers.stacks import Transformer, TransformerDecoder, Tr
 from tilegrad.nn._windows.adaptive_pooling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d,
     AdaptiveMaxPool1d,
     AdaptiveMaxPool2d,
+    AdaptiveMaxPool3d,
 )
-from tilegrad.nn._windows.convolution import Conv1d, Conv2d
-from tilegrad.nn._windows.padding import ReflectionPad2d, ZeroPad2d
-from tilegrad.nn._windows.pooling import AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
-from tilegrad.nn._windows.resizing import Upsample
-from tilegrad.nn._windows.transposed import ConvTranspose1d, ConvTranspose2d
+from tilegrad.nn._windows.convolution import Conv1d, Conv2d, Conv3d
+from tilegrad.nn._windows.padding import (
+    CircularPad1d,
+    CircularPad2d,
+    CircularPad3d,
+    ConstantPad1d,
+    ConstantPad2d,
+    ConstantPad3d,
+    ReflectionPad1d,
+    ReflectionPad2d,
+    ReflectionPad3d,
+    ReplicationPad1d,
+    ReplicationPad2d,
+    ReplicationPad3d,
+    ZeroPad1d,
+    ZeroPad2d,
+    ZeroPad3d,
+)
+from tilegrad.nn._windows.pooling import (
+    AvgPool1d,
+    AvgPool2d,
+    AvgPool3d,
+    MaxPool1d,
+    MaxPool2d,
+    MaxPool3d,
+)
+from tilegrad.nn._windows.resizing import Upsample, UpsamplingBilinear2d, UpsamplingNearest2d
+from tilegrad.nn._windows.transposed import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+from tilegrad.nn._windows.unfolding import Fold, Unfold
+from tilegrad.nn._windows.unpooling import MaxUnpool1d, MaxUnpool2d, MaxUnpool3d
 
 __all__ = [
     "ELU",
@@ -66,30 +94,48 @@ __all__ = [
     "RNN",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d",
     "AdaptiveMaxPool1d",
     "AdaptiveMaxPool2d",
+    "AdaptiveMaxPool3d",
+    "AlphaDropout",
     "AvgPool1d",
     "AvgPool2d",
+    "AvgPool3d",
     "BCELoss",
     "BCEWithLogitsLoss",
     "BatchNorm1d",
     "BatchNorm2d",
+    "BatchNorm3d",
+    "CircularPad1d",
+    "CircularPad2d",
+    "CircularPad3d",
+    "ConstantPad1d",
+    "ConstantPad2d",
+    "ConstantPad3d",
     "Conv1d",
     "Conv2d",
+    "Conv3d",
     "ConvTranspose1d",
     "ConvTranspose2d",
+    "ConvTranspose3d",
     "CrossEntropyLoss",
     "Dropout",
+    "Dropout1d",
     "Dropout2d",
+    "Dropout3d",
     "Embedding",
     "Flatten",
+    "Fold",
     "GRUCell",
     "GroupNorm",
     "Hardsigmoid",
     "Hardswish",
     "HuberLoss",
     "Identity",
+    "InstanceNorm1d",
     "InstanceNorm2d",
+    "InstanceNorm3d",
     "KLDivLoss",
     "L1Loss",
     "LSTMCell",
@@ -100,6 +146,10 @@ __all__ = [
     "MSELoss",
     "MaxPool1d",
     "MaxPool2d",
+    "MaxPool3d",
+    "MaxUnpool1d",
+    "MaxUnpool2d",
+    "MaxUnpool3d",
     "Mish",
     "Module",
     "ModuleDict",
@@ -113,7 +163,12 @@ __all__ = [
     "RNNCell",
     "ReLU",
     "ReLU6",
+    "ReflectionPad1d",
     "ReflectionPad2d",
+    "ReflectionPad3d",
+    "ReplicationPad1d",
+    "ReplicationPad2d",
+    "ReplicationPad3d",
     "Sequential",
     "SiLU",
     "Sigmoid",
@@ -127,8 +182,13 @@ __all__ = [
     "TransformerEncoder",
     "TransformerEncoderLayer",
     "Unflatten",
+    "Unfold",
     "Upsample",
+    "UpsamplingBilinear2d",
+    "UpsamplingNearest2d",
+    "ZeroPad1d",
     "ZeroPad2d",
+    "ZeroPad3d",
     "functional",
     "init",
     "utils",

@@ -22,8 +22,9 @@ from tilegrad.nn._layers.activations import (
 )
 from tilegrad.nn._layers.attention import scaled_dot_product_attention
 from tilegrad.nn._layers.batch_norm import batch_norm
-from tilegrad.nn._layers.dropout import dropout, dropout2d
+from tilegrad.nn._layers.dropout import alpha_dropout, dropout, dropout1d, dropout2d, dropout3d
 from tilegrad.nn._layers.embedding import embedding, one_hot
+from tilegrad.nn._layers.instance_norm import instance_norm
 from tilegrad.nn._layers.linear import linear
 from tilegrad.nn._layers.normalisation import cosine_similarity, group_norm, layer_norm, normalize
 from tilegrad.nn._layers.over_time import max_over_time, mean_over_time
@@ -44,42 +45,64 @@ from tilegrad.nn._transformers.rms_norm import rms_norm
 from tilegrad.nn._windows.adaptive_pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
     adaptive_max_pool1d,
     adaptive_max_pool2d,
+    adaptive_max_pool3d,
 )
-from tilegrad.nn._windows.convolution import conv1d, conv2d
+from tilegrad.nn._windows.convolution import conv1d, conv2d, conv3d
+from tilegrad.nn._windows.grids import affine_grid, grid_sample
 from tilegrad.nn._windows.padding import pad
-from tilegrad.nn._windows.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
-from tilegrad.nn._windows.resizing import interpolate
-from tilegrad.nn._windows.transposed import conv_transpose1d, conv_transpose2d
+from tilegrad.nn._windows.pooling import (
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
+from tilegrad.nn._windows.resizing import interpolate, upsample
+from tilegrad.nn._windows.transposed import conv_transpose1d, conv_transpose2d, conv_transpose3d
 from tilegrad.nn._windows.unfolding import fold, unfold
+from tilegrad.nn._windows.unpooling import max_unpool1d, max_unpool2d, max_unpool3d
 
 __all__ = [
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
     "adaptive_max_pool1d",
     "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+    "affine_grid",
+    "alpha_dropout",
     "avg_pool1d",
     "avg_pool2d",
+    "avg_pool3d",
     "batch_norm",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "conv1d",
     "conv2d",
+    "conv3d",
     "conv_transpose1d",
     "conv_transpose2d",
+    "conv_transpose3d",
     "cosine_similarity",
     "cross_entropy",
     "dropout",
+    "dropout1d",
     "dropout2d",
+    "dropout3d",
     "elu",
     "embedding",
     "fold",
     "gelu",
+    "grid_sample",
     "group_norm",
     "hardsigmoid",
     "hardswish",
     "huber_loss",
+    "instance_norm",
     "interpolate",
     "kl_div",
     "l1_loss",
@@ -91,6 +114,10 @@ __all__ = [
     "max_over_time",
     "max_pool1d",
     "max_pool2d",
+    "max_pool3d",
+    "max_unpool1d",
+    "max_unpool2d",
+    "max_unpool3d",
     "mean_over_time",
     "mish",
     "mse_loss",
@@ -112,6 +139,7 @@ __all__ = [
     "softplus",
     "tanh",
     "unfold",
+    "upsample",
 ]
 
 if not TYPE_CHECKING:

@@ -101,8 +101,9 @@ def batch_norm(
     return _trained(input, (running_mean, running_var), (weight, bias), momentum, eps)
 
 
-class _BatchNorm(Affine):
-    _ranks: ClassVar[tuple[int, ...]]
+class WithStatistics(Affine):
+    """A norm that can keep running statistics."""
+
     _STATISTICS: ClassVar = {"running_mean": 0.0, "running_var": 1.0, "num_batches_tracked": 0}
 
     def __init__(
@@ -140,11 +141,16 @@ class _BatchNorm(Affine):
         self.reset_running_stats()
         super().reset_parameters()
 
+
+class _BatchNorm(WithStatistics):
+    _ranks: ClassVar[tuple[int, ...]]
+
     def forward(self, input: Tensor) -> Tensor:
         if (rank := checked_tensor(input).ndim) not in self._ranks:
             raise ValueError(
                 f"{type(self).__name__} takes {' or '.join(map(str, self._ranks))} dimensions, "
-                f"not shape {list(input.shape)}; use BatchNorm{2 if rank == 4 else 1}d or reshape"
+                f"not shape {list(input.shape)}; "
+                f"use BatchNorm{min(max(rank - 2, 1), 3)}d or reshape"
             )
         running, affine = (self.running_mean, self.running_var), (self.weight, self.bias)
         input = for_weight(input, running[0] if affine[0] is None else affine[0])
@@ -161,3 +167,7 @@ class BatchNorm1d(_BatchNorm):
 
 class BatchNorm2d(_BatchNorm):
     _ranks = (4,)
+
+
+class BatchNorm3d(_BatchNorm):
+    _ranks = (5,)

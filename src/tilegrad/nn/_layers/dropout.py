@@ -2,7 +2,7 @@
 
 from tilegrad._graph import dtypes
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, Operand, cast, where, widen
+from tilegrad._graph.node import Node, Operand, Shape, cast, where, widen
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import floats
 from tilegrad._tensor.ragged import Batch, stepwise
@@ -16,33 +16,78 @@ def check_probability(p: float) -> None:
         raise ValueError(f"a dropout probability lies between 0 and 1, unlike {p}")
 
 
-def _masked(x: Node, p: Operand, scale: Operand, by_channel: bool) -> Node:
-    shape = x.shape[:2] + (1,) * (x.rank - 2) if by_channel else x.shape
-    kept = effects.draw(shape) >= p
+_SELU_FLOOR = -1.7580993408473766
+"""What SELU gives for minus infinity, and alpha dropout for a dropped element."""
+
+
+def _masked(x: Node, p: Operand, scale: Operand, drawn_axes: int | None) -> Node:
+    kept = effects.draw(_mask_shape(x, drawn_axes)) >= p
     return cast(where(kept, widen(floats(x, "dropout")) * scale, 0), x.dtype)
 
 
-def _dropped(input: Tensor, p: float, training: bool, inplace: bool, *, by_channel: bool) -> Tensor:
+def _mask_shape(x: Node, drawn_axes: int | None) -> Shape:
+    drawn = x.shape[:drawn_axes]
+    return drawn + (1,) * (x.rank - len(drawn))
+
+
+def _dropped(
+    input: Tensor, p: float, training: bool, inplace: bool, drawn_axes: int | None = None
+) -> Tensor:
+    """Elements that differ only after the first `drawn_axes` axes are dropped together."""
     check_probability(p := float(p))
     if not training or p == 0:
         return checked_tensor(input)
     wide = dtypes.accumulator(checked_tensor(input).dtype)
     numbers = number(p, DType.float32), number(1 / (1 - p) if p < 1 else 0.0, wide)
-    output = record(_masked, input, *numbers, by_channel)
+    output = record(_masked, input, *numbers, drawn_axes)
     return input._take(output) if inplace else output
 
 
 @stepwise
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Zero each element with probability `p`, and scale the others to keep the mean."""
-    return _dropped(input, p, training, inplace, by_channel=False)
+    return _dropped(input, p, training, inplace)
+
+
+def dropout1d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    """Zero whole channels of [batch, channels, length] or [channels, length]."""
+    if (rank := checked_tensor(input).ndim) not in (2, 3):
+        raise ValueError(f"dropout1d takes 2 or 3 dimensions, not shape {list(input.shape)}")
+    return _dropped(input, p, training, inplace, rank - 1)
 
 
 def dropout2d(
     input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
     """Zero whole channels of [batch, channels, ...]."""
-    return _dropped(input, p, training, inplace, by_channel=True)
+    return _dropped(input, p, training, inplace, 2)
+
+
+def dropout3d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    """Zero whole channels of [batch, channels, d, h, w] or, of any other rank, [channels, ...]."""
+    return _dropped(input, p, training, inplace, 2 if checked_tensor(input).ndim == 5 else 1)
+
+
+def _alpha_masked(x: Node, p: float) -> Node:
+    scale = ((1 - p) * (1 + p * _SELU_FLOOR**2)) ** -0.5 if p < 1 else 0.0
+    values = where(effects.draw(x.shape) >= p, widen(floats(x, "dropout")), _SELU_FLOOR)
+    return cast((values - p * _SELU_FLOOR) * scale, x.dtype)
+
+
+@stepwise
+def alpha_dropout(
+    input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False
+) -> Tensor:
+    """Dropout for SELU, which keeps a mean of zero and a variance of one."""
+    check_probability(p := float(p))
+    if not training or p == 0:
+        return checked_tensor(input)
+    output = record(_alpha_masked, input, p)
+    return input._take(output) if inplace else output
 
 
 class _Dropout(Layer):
@@ -57,6 +102,21 @@ class Dropout(_Dropout):
         return dropout(input, self.p, self.training, self.inplace)
 
 
+class Dropout1d(_Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout1d(input, self.p, self.training, self.inplace)
+
+
 class Dropout2d(_Dropout):
     def forward(self, input: Tensor) -> Tensor:
         return dropout2d(input, self.p, self.training, self.inplace)
+
+
+class Dropout3d(_Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout3d(input, self.p, self.training, self.inplace)
+
+
+class AlphaDropout(_Dropout):
+    def forward(self, input: Batch) -> Batch:
+        return alpha_dropout(input, self.p, self.training)

@@ -13,7 +13,6 @@ from tilegrad._tensor.tensor import Tensor, record, recorded
 from tilegrad.nn import init
 from tilegrad.nn._module import Layer
 from tilegrad.nn._parameter import Parameter, for_weight
-from tilegrad.nn._windows.images import Images
 
 
 def with_channels(input: Node, what: str) -> Node:
@@ -83,14 +82,6 @@ def group_norm(
     _check_groups(num_groups, x.shape[1])
     y, _, _ = ops.norm(x, range(2, x.rank), scale, shift, eps, group=x.shape[1] // num_groups)
     return y
-
-
-def _instance_norm(
-    input: Node, what: str, weight: Node | None, bias: Node | None, eps: float
-) -> Node:
-    x = floats(Images(input, 2, what).node, what)
-    scale, shift = channel_values(weight, 1, x), channel_values(bias, 0, x)
-    return ops.reshape(ops.norm(x, [2, 3], scale, shift, eps, group=1)[0], input.shape)
 
 
 @recorded
@@ -169,32 +160,3 @@ class GroupNorm(Affine):
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
         return group_norm(for_weight(input, weight), self.num_groups, weight, self.bias, self.eps)
-
-
-class InstanceNorm2d(Affine):
-    def __init__(
-        self,
-        num_features: int,
-        eps: float = 1e-5,
-        *,
-        affine: bool = False,
-        track_running_stats: bool = False,
-        device: str | None = None,
-        dtype: DType | None = None,
-    ) -> None:
-        super().__init__()
-        if track_running_stats:
-            raise NotImplementedError("instance norm keeps no running statistics; use BatchNorm2d")
-        self.num_features, self.eps, self.affine = num_features, eps, affine
-        self._add_affine((num_features,), (affine, affine), device, dtype)
-        self.reset_parameters()
-
-    def forward(self, input: Tensor) -> Tensor:
-        return record(
-            _instance_norm,
-            for_weight(input, self.weight),
-            type(self).__name__,
-            self.weight,
-            self.bias,
-            self.eps,
-        )

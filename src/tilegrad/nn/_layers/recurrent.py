@@ -1,7 +1,7 @@
-"""Recurrent layers, over padded tensors and ragged batches."""
+"""Recurrent layers, over padded tensors, ragged batches and packed sequences."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
@@ -15,7 +15,10 @@ from tilegrad.nn import init
 from tilegrad.nn._layers.dropout import check_probability, dropout
 from tilegrad.nn._layers.linear import linear
 from tilegrad.nn._module import Layer
+from tilegrad.nn._packed import PackedSequence
 from tilegrad.nn._parameter import Parameter
+
+Steps = TypeVar("Steps", Tensor, Ragged, PackedSequence)
 
 
 def _direction(
@@ -46,7 +49,7 @@ def _direction(
 
 class _Recurrent(Layer):
     """Takes [length, batch, features], or with `batch_first` [batch, length, features]; one
-    sequence [length, features]; or a ragged batch of such. Gives (outputs, last states).
+    sequence [length, features]; or a ragged or packed batch of such. Gives (outputs, last states).
     """
 
     _cell: ops.RecurrentCell
@@ -96,7 +99,13 @@ class _Recurrent(Layer):
     def _suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
 
-    def forward(self, input: Batch, hx: Any = None) -> tuple[Batch, Any]:
+    def forward(self, input: Steps, hx: Any = None) -> tuple[Steps, Any]:
+        if isinstance(input, PackedSequence):
+            sequences, last = self._run(input._sequences(), hx)
+            return input._holding(sequences), last
+        return self._run(input, hx)
+
+    def _run(self, input: Batch, hx: Any) -> tuple[Batch, Any]:
         if isinstance(input, Ragged):
             if input._values.ndim != 2:
                 raise ValueError(

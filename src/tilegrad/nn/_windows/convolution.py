@@ -1,18 +1,17 @@
-"""Convolutions of sequences and images."""
+"""Convolutions of sequences, images and volumes."""
 
 from collections.abc import Sequence
 from typing import ClassVar, cast
 
-from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, reshape
-from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import Sizes, operand
 from tilegrad._tensor.ragged import Batch, Ragged, RaggedNodes, record_on_batch
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn import init
 from tilegrad.nn._module import Layer
 from tilegrad.nn._parameter import Parameter, for_weight
+from tilegrad.nn._windows import products
 from tilegrad.nn._windows.images import Images, RaggedImages, as_images, per_axis
 from tilegrad.nn._windows.padding import BORDER_MODES, pad
 
@@ -34,7 +33,7 @@ def _margins(
 
 
 def filters(images: Images | RaggedImages, weight: Node, groups: int, *, transposed: bool) -> Node:
-    """The weight with four axes, once it is known to fit the input."""
+    """The weight with as many axes as the images, once it is known to fit the input."""
     w, channels = operand(weight), images.node.shape[1]
     if w.rank != images.dimensions + 2 or groups < 1 or w.shape[0] % groups:
         raise ValueError(
@@ -48,15 +47,7 @@ def filters(images: Images | RaggedImages, weight: Node, groups: int, *, transpo
             f"channels, but the input {images.described} has {channels}. Channels are a "
             "tensor's or a ragged item's second dimension: permute it, or change in_channels"
         )
-    return reshape(w, (*w.shape[:2], *images.pair(w.shape[2:], "the kernel")))
-
-
-def biased(y: Node, bias: Node | None) -> Node:
-    if bias is None:
-        return y
-    if operand(bias).shape != y.shape[1:2]:
-        raise ValueError(f"{y.shape[1]} output channels cannot take a bias of {list(bias.shape)}")
-    return ops.add_bias(y, ops.per_channel(operand(bias), 4))
+    return reshape(w, (*w.shape[:2], *images.setting(w.shape[2:], "the kernel")))
 
 
 def _convolve(
@@ -76,13 +67,11 @@ def _convolve(
         per_axis(each, images.dimensions, "stride or dilation") for each in (stride, dilation)
     )
     margins = _margins(padding, weight.shape[2:], *settings)
-    before, after = (images.pair(each, "padding", neutral=0) for each in margins)
-    stride, dilation = images.pair(stride, "stride"), images.pair(dilation, "dilation")
-    window = images.slide((w.shape[2], w.shape[3]), stride, before, after, dilation)
-    y = ops.conv(
-        images.node, w, window, groups, effects.precision(), sequence=isinstance(input, RaggedNodes)
-    )
-    return images.restored(biased(y, bias))
+    before, after = (images.setting(each, "padding", neutral=0) for each in margins)
+    stride, dilation = images.setting(stride, "stride"), images.setting(dilation, "dilation")
+    window = images.slide(w.shape[2:], stride, before, after, dilation)
+    is_ragged = isinstance(input, RaggedNodes)
+    return images.restored(products.conv(images.node, w, bias, window, groups, sequence=is_ragged))
 
 
 def conv1d(
@@ -117,6 +106,22 @@ def conv2d(
     settings = weight, bias, stride, padding, dilation, groups
     return cast(
         Batch, record_on_batch(_convolve, for_weight(input, weight), "conv2d", 2, *settings)
+    )
+
+
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """[n, in, depth, height, width] with a weight [out, in / groups, planes, rows, columns]."""
+    settings = weight, bias, stride, padding, dilation, groups
+    return cast(
+        Tensor, record_on_batch(_convolve, for_weight(input, weight), "conv3d", 3, *settings)
     )
 
 
@@ -192,3 +197,7 @@ class Conv1d(Convolution):
 
 class Conv2d(Convolution):
     _dimensions = 2
+
+
+class Conv3d(Convolution):
+    _dimensions = 3

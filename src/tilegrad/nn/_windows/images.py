@@ -1,15 +1,16 @@
-"""Brings sequences and images, batched or not, to the one form that windows slide over."""
+"""Brings sequences, images and volumes, batched or not, to the forms that windows slide over."""
 
 import operator
 from collections.abc import Sequence
 
 from tilegrad._graph import ops
-from tilegrad._graph.node import Node, reshape
-from tilegrad._graph.ops import Pair
+from tilegrad._graph.node import Node, Shape, reshape
 from tilegrad._tensor.arguments import Sizes, operand
 from tilegrad._tensor.ragged import RaggedNodes
+from tilegrad.nn._windows.sliding import Sliding, slide
 
 _SWAP = 0, 2, 1, 3
+_AXES = {1: "length", 2: "height, width", 3: "depth, height, width"}
 
 
 def per_axis(value: Sizes, dimensions: int, name: str) -> tuple[int, ...]:
@@ -21,12 +22,12 @@ def per_axis(value: Sizes, dimensions: int, name: str) -> tuple[int, ...]:
 
 
 class Images:
-    """`node` is the input as [n, c, h, w]. A sequence is an image of height one."""
+    """`node` is the input as [n, c, h, w] or [n, c, d, h, w]. A sequence has a height of one."""
 
     def __init__(self, input: Node, dimensions: int, what: str) -> None:
         x = operand(input)
         if x.rank not in (dimensions + 1, dimensions + 2):
-            axes = "channels, length" if dimensions == 1 else "channels, height, width"
+            axes = f"channels, {_AXES[dimensions]}"
             raise ValueError(
                 f"{what} takes [batch, {axes}] or [{axes}], not shape {list(x.shape)}; "
                 "add a missing dimension with unsqueeze"
@@ -34,21 +35,20 @@ class Images:
         self.input, self.dimensions = input, dimensions
         self.batch = x.shape[: -dimensions - 1]
         channels, *image = x.shape[-dimensions - 1 :]
-        self.size: Pair = (1, image[0]) if dimensions == 1 else (image[0], image[1])
+        self.size: Shape = (1, *image) if dimensions == 1 else tuple(image)
         self.node = reshape(x, (*(self.batch or (1,)), channels, *self.size))
 
-    def pair(self, value: Sizes, name: str, *, neutral: int = 1) -> Pair:
-        """A setting for height and width. For a sequence, the height's is `neutral`."""
-        values = (neutral, *per_axis(value, self.dimensions, name))
-        return values[-2], values[-1]
+    def setting(self, value: Sizes, name: str, *, neutral: int = 1) -> Shape:
+        """A value for each axis of `size`. For a sequence, the height's is `neutral`."""
+        return (neutral, *per_axis(value, self.dimensions, name))[-len(self.size) :]
 
     @property
     def described(self) -> str:
         return str(list(self.input.shape))
 
-    def slide(self, *settings: Pair) -> ops.Window:
+    def slide(self, *settings: Shape) -> Sliding:
         """The window with a size, stride, padding before and after, and dilation."""
-        return ops.slide(self.size, *settings)
+        return slide(self.size, *settings)
 
     def restored(self, y: Node) -> Node:
         """The result, with as many dimensions as the input."""
@@ -78,20 +78,20 @@ class RaggedImages:
         rows, channels, *height = self._values.shape
         return ops.permute(reshape(self._values, (1, rows, channels, *(height or [1]))), _SWAP)
 
-    def pair(self, value: Sizes, name: str, *, neutral: int = 1) -> Pair:
+    def setting(self, value: Sizes, name: str, *, neutral: int = 1) -> Shape:
         values = (*per_axis(value, self.dimensions, name), neutral)
-        return values[0], values[1]
+        return values[:2]
 
-    def slide(self, *settings: Pair) -> ops.Window:
+    def slide(self, *settings: Shape) -> Sliding:
         size, stride, before, after, dilation = settings
         reach = dilation[0] * (size[0] - 1) + 1
-        ops.slide((reach, self.node.shape[3]), *settings)  # Refuses what makes no sense.
+        slide((reach, self.node.shape[3]), *settings)  # Refuses what makes no sense.
         margins = before[0], after[0]
         self._values, self._segments = ops.spaced(
             self._values, self._segments, reach, stride[0], margins
         )
         image = self.node.shape[2:]
-        return ops.slide(image, size, stride, (0, before[1]), (0, after[1]), dilation)
+        return slide(image, size, stride, (0, before[1]), (0, after[1]), dilation)
 
     def restored(self, y: Node) -> RaggedNodes:
         y = ops.permute(y, _SWAP)
@@ -108,5 +108,7 @@ class RaggedImages:
 
 def as_images(input: Node | RaggedNodes, dimensions: int, what: str) -> Images | RaggedImages:
     if isinstance(input, RaggedNodes):
+        if dimensions == 3:
+            raise TypeError(f"{what} takes a tensor, and no ragged batch")
         return RaggedImages(input, dimensions, what)
     return Images(input, dimensions, what)

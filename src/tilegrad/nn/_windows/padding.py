@@ -69,20 +69,84 @@ def pad(
     return padded(x, pad, mode, value or 0)
 
 
-class _Pad2d(Layer):
-    _mode: ClassVar[str]
+class _Pad(Layer):
+    _dimensions: ClassVar[int]
+    _mode: ClassVar[str] = "constant"
 
     def __init__(self, padding: Sizes) -> None:
         super().__init__()
-        self.padding = per_axis(padding, 4, "padding")
+        # As in PyTorch, a sequence may have pairs for fewer dimensions or more.
+        count = len(padding) if isinstance(padding, Sequence) else 2 * self._dimensions
+        self.padding = per_axis(padding, count, "padding")
 
     def forward(self, input: Tensor) -> Tensor:
         return pad(input, self.padding, self._mode)
 
 
-class ZeroPad2d(_Pad2d):
-    _mode = "constant"
+class _ConstantPad(_Pad):
+    def __init__(self, padding: Sizes, value: float) -> None:
+        super().__init__(padding)
+        self.value = value
+
+    def forward(self, input: Tensor) -> Tensor:
+        return pad(input, self.padding, "constant", self.value)
 
 
-class ReflectionPad2d(_Pad2d):
-    _mode = "reflect"
+class ZeroPad1d(_Pad):
+    _dimensions = 1
+
+
+class ZeroPad2d(_Pad):
+    _dimensions = 2
+
+
+class ZeroPad3d(_Pad):
+    _dimensions = 3
+
+
+class ConstantPad1d(_ConstantPad):
+    _dimensions = 1
+
+
+class ConstantPad2d(_ConstantPad):
+    _dimensions = 2
+
+
+class ConstantPad3d(_ConstantPad):
+    _dimensions = 3
+
+
+class ReflectionPad1d(_Pad):
+    _dimensions, _mode = 1, "reflect"
+
+
+class ReflectionPad2d(_Pad):
+    _dimensions, _mode = 2, "reflect"
+
+
+class ReflectionPad3d(_Pad):
+    _dimensions, _mode = 3, "reflect"
+
+
+class ReplicationPad1d(_Pad):
+    _dimensions, _mode = 1, "replicate"
+
+
+class ReplicationPad2d(_Pad):
+    _dimensions, _mode = 2, "replicate"
+
+
+class ReplicationPad3d(_Pad):
+    _dimensions, _mode = 3, "replicate"
+
+
+class CircularPad1d(_Pad):
+    _dimensions, _mode = 1, "circular"
+
+
+class CircularPad2d(_Pad):
+    _dimensions, _mode = 2, "circular"
+
+
+class CircularPad3d(_Pad):
+    _dimensions, _mode = 3, "circular"

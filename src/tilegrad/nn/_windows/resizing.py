@@ -1,26 +1,31 @@
-"""Resizing images and sequences, one axis at a time."""
+"""Resizing sequences, images and volumes, one axis at a time."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from tilegrad._graph import ops
 from tilegrad._graph.dtypes import Array, to_numpy
-from tilegrad._graph.node import Node, cast, widen
+from tilegrad._graph.node import Node, cast, reshape, widen
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import Sizes, floats, operand
 from tilegrad._tensor.operations.indexing import selected
 from tilegrad._tensor.operations.rearranging import interleaved
-from tilegrad._tensor.tensor import Tensor, recorded
+from tilegrad._tensor.tensor import Tensor, record
 from tilegrad.nn._module import Layer
+from tilegrad.nn._windows.adaptive_pooling import adaptive_average
 from tilegrad.nn._windows.images import per_axis
 
 Factor = float | Sequence[float]
-_LINEAR_MODES = {"linear": 1, "bilinear": 2, "trilinear": 3}
+_BLENDING_MODES = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2}
+"""Each with its number of dimensions."""
+_OTHER_MODES = "nearest", "nearest-exact", "area"
 
 
 def _picked(x: Node, axis: int, places: Array) -> Node:
-    rows = effects.table(np.minimum(places, x.shape[axis] - 1).astype(np.int32))
+    rows = effects.table(np.clip(places, 0, x.shape[axis] - 1).astype(np.int32))
     return selected(x, axis, rows)
 
 
@@ -46,41 +51,125 @@ def _linear(x: Node, axis: int, size: int, step: float, corners: bool) -> Node:
     return first * (1 - shares) + second * shares
 
 
-@recorded
-def interpolate(
+def cubic_near(distance: Any, slope: float = -0.75) -> Any:
+    """Keys' cubic kernel, of arrays or nodes, up to a distance of one, where it has `slope`."""
+    return (distance * (slope + 2) - (slope + 3)) * distance * distance + 1
+
+
+def cubic_far(distance: Any, slope: float = -0.75) -> Any:
+    """The same, from one to two."""
+    return (((distance - 5) * distance + 8) * distance - 4) * slope
+
+
+def _blended(x: Node, axis: int, places: Array, weights: Array) -> Node:
+    """Each new pixel is a sum over its row of `places` and of `weights`."""
+    shares = effects.table(weights.astype(to_numpy(x.dtype)))
+    terms = _picked(x, axis, places) * reshape(shares, shares.shape + (1,) * (x.rank - 1 - axis))
+    y = ops.sum_over(terms, [axis + 1])
+    return reshape(y, y.shape[: axis + 1] + y.shape[axis + 2 :])
+
+
+def _cubic(x: Node, axis: int, size: int, step: float, corners: bool) -> Node:
+    centres = (np.arange(size) + 0.5) * step - 0.5
+    if corners:
+        centres = np.linspace(0, x.shape[axis] - 1, size)
+    places = np.floor(centres)[:, None] + np.arange(-1, 3)
+    distances = np.abs(places - centres[:, None])
+    weights = np.where(distances <= 1, cubic_near(distances), cubic_far(distances))
+    return _blended(x, axis, places, weights)
+
+
+def _antialiased(x: Node, axis: int, size: int, step: float, corners: bool, cubic: bool) -> Node:
+    """As in Pillow: when shrinking, the kernel widens by the step. It ends at the image's edge."""
+    length = x.shape[axis]
+    if corners:
+        step = (length - 1) / (size - 1) if size > 1 else 0
+    width, centres = max(step, 1), (np.arange(size)[:, None] + 0.5) * step
+    reach = width * (2 if cubic else 1)
+    first = np.maximum(np.floor(centres - reach + 0.5), 0)
+    ends = np.minimum(np.floor(centres + reach + 0.5), length)
+    places = first + np.arange((ends - first).max())
+    distances = np.abs(places + 0.5 - centres) / width
+    weights = np.maximum(1 - distances, 0)
+    if cubic:
+        far = np.where(distances < 2, cubic_far(distances, -0.5), 0)
+        weights = np.where(distances < 1, cubic_near(distances, -0.5), far)
+    weights = np.where(places < ends, weights, 0)
+    return _blended(x, axis, np.minimum(places, ends - 1), weights / weights.sum(1, keepdims=True))
+
+
+def _check_mode(x: Node, mode: str, align_corners: bool | None, antialias: bool) -> None:
+    if mode not in _BLENDING_MODES and (mode not in _OTHER_MODES or align_corners is not None):
+        raise ValueError(
+            f"mode is one of {list(_BLENDING_MODES)} or, without align_corners, "
+            f"of {list(_OTHER_MODES)}; not {mode!r}"
+        )
+    if x.rank - 2 not in ([_BLENDING_MODES[mode]] if mode in _BLENDING_MODES else (1, 2, 3)):
+        raise ValueError(
+            f"mode {mode!r} resizes [batch, channels] and {_BLENDING_MODES.get(mode, '1 to 3')} "
+            f"more dimensions, not shape {list(x.shape)}"
+        )
+    if antialias and mode not in ("bilinear", "bicubic"):
+        raise ValueError(f"antialias needs the mode 'bilinear' or 'bicubic', not {mode!r}")
+
+
+def _interpolate(
     input: Node,
+    size: Sizes | None,
+    scale_factor: Factor | None,
+    mode: str,
+    align_corners: bool | None,
+    recompute: bool,
+    antialias: bool,
+) -> Node:
+    _check_mode(x := operand(input), mode, align_corners, antialias)
+    sizes, steps = _plan(x.shape[2:], size, scale_factor, recompute)
+    if mode == "area":
+        return adaptive_average(x, len(sizes), "area resizing", sizes)
+    y = widen(floats(x, f"{mode} resizing")) if mode in _BLENDING_MODES else x
+    corners = bool(align_corners)
+    for axis, (count, step) in reversed(list(enumerate(zip(sizes, steps, strict=True), 2))):
+        # Most of PyTorch's modes set the factor aside where a size stays, and
+        # "nearest" also where it doubles.
+        heeds_factor = mode == "nearest-exact" or (mode == "bicubic" and not (antialias or corners))
+        if count == x.shape[axis] and (step == 1 or not heeds_factor):
+            continue
+        if mode == "nearest" and count == 2 * x.shape[axis]:
+            step = 0.5
+        if antialias:
+            y = _antialiased(y, axis, count, step, corners, mode == "bicubic")
+        elif mode == "bicubic":
+            y = _cubic(y, axis, count, step, corners)
+        elif mode in _BLENDING_MODES:
+            y = _linear(y, axis, count, step, corners)
+        else:
+            y = _nearest(y, axis, count, step, 0.5 * (mode == "nearest-exact"))
+    return cast(y, x.dtype)
+
+
+def interpolate(
+    input: Tensor,
     size: Sizes | None = None,
     scale_factor: Factor | None = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
-) -> Node:
+    antialias: bool = False,
+) -> Tensor:
     """Resize the dimensions after [batch, channels], to `size` or by `scale_factor`."""
-    x = operand(input)
-    lengths, linear = x.shape[2:], mode in _LINEAR_MODES
-    if not linear and (mode not in ("nearest", "nearest-exact") or align_corners is not None):
-        raise ValueError(
-            f"mode is one of {list(_LINEAR_MODES)} or, without align_corners, "
-            f"'nearest' or 'nearest-exact'; not {mode!r}"
-        )
-    if not lengths or len(lengths) != _LINEAR_MODES.get(mode, len(lengths)):
-        raise ValueError(
-            f"mode {mode!r} resizes [batch, channels] and {_LINEAR_MODES.get(mode, 'some')} "
-            f"more dimensions, not shape {list(x.shape)}"
-        )
-    sizes, steps = _plan(lengths, size, scale_factor, bool(recompute_scale_factor))
-    y = widen(floats(x, f"{mode} resizing")) if linear else x
-    for axis, (count, step) in reversed(list(enumerate(zip(sizes, steps, strict=True), 2))):
-        # PyTorch sets the factor aside where a size stays or, for "nearest", doubles.
-        if count == x.shape[axis] and mode != "nearest-exact":
-            continue
-        if mode == "nearest" and count == 2 * x.shape[axis]:
-            step = 0.5
-        if linear:
-            y = _linear(y, axis, count, step, bool(align_corners))
-        else:
-            y = _nearest(y, axis, count, step, 0.5 * (mode == "nearest-exact"))
-    return cast(y, x.dtype)
+    options = mode, align_corners, bool(recompute_scale_factor), bool(antialias)
+    return record(_interpolate, input, size, scale_factor, *options)
+
+
+def upsample(
+    input: Tensor,
+    size: Sizes | None = None,
+    scale_factor: Factor | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+) -> Tensor:
+    """The older name of `interpolate`."""
+    return interpolate(input, size, scale_factor, mode, align_corners)
 
 
 def _plan(
@@ -119,3 +208,13 @@ class Upsample(Layer):
     def forward(self, input: Tensor) -> Tensor:
         options = self.mode, self.align_corners, self.recompute_scale_factor
         return interpolate(input, self.size, self.scale_factor, *options)
+
+
+class UpsamplingNearest2d(Upsample):
+    def __init__(self, size: Sizes | None = None, scale_factor: Factor | None = None) -> None:
+        super().__init__(size, scale_factor, "nearest")
+
+
+class UpsamplingBilinear2d(Upsample):
+    def __init__(self, size: Sizes | None = None, scale_factor: Factor | None = None) -> None:
+        super().__init__(size, scale_factor, "bilinear", align_corners=True)

@@ -1,14 +1,25 @@
 """Transposed convolutions: each input pixel spreads over a window of the output."""
 
-from tilegrad._graph import ops
+import operator
+from collections.abc import Sequence
+
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node
-from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import Sizes
 from tilegrad._tensor.tensor import Tensor, record
 from tilegrad.nn._parameter import for_weight
-from tilegrad.nn._windows.convolution import Convolution, biased, filters
+from tilegrad.nn._windows import products
+from tilegrad.nn._windows.convolution import Convolution, filters
 from tilegrad.nn._windows.images import Images, per_axis
+from tilegrad.nn._windows.sliding import Sliding
+
+
+def _least_size(*axes: Sequence[int]) -> list[int]:
+    """The output's size without `output_padding`."""
+    return [
+        (length - 1) * stride + dilation * (kernel - 1) + 1 - 2 * padding
+        for length, kernel, stride, padding, dilation in zip(*axes, strict=True)
+    ]
 
 
 def _spread(
@@ -25,28 +36,20 @@ def _spread(
 ) -> Node:
     images = Images(input, dimensions, what)
     w = filters(images, weight, groups, transposed=True)
-    kernel = w.shape[2], w.shape[3]
-    stride, dilation = images.pair(stride, "stride"), images.pair(dilation, "dilation")
-    padding = images.pair(padding, "padding", neutral=0)
-    extra = images.pair(output_padding, "output_padding", neutral=0)
-    if not all(0 <= extra[axis] < max(stride[axis], dilation[axis]) for axis in range(2)):
+    stride, dilation = images.setting(stride, "stride"), images.setting(dilation, "dilation")
+    padding = images.setting(padding, "padding", neutral=0)
+    extra = images.setting(output_padding, "output_padding", neutral=0)
+    if not all(0 <= n < max(pair) for n, *pair in zip(extra, stride, dilation, strict=True)):
         raise ValueError(f"output_padding {extra} must be below stride {stride} or the dilation")
-    height, width = (
-        (images.size[a] - 1) * stride[a]
-        + dilation[a] * (kernel[a] - 1)
-        + 1
-        + extra[a]
-        - 2 * padding[a]
-        for a in range(2)
-    )
-    if min(height, width, *stride, *dilation) < 1 or min(padding) < 0:
+    least = _least_size(images.size, w.shape[2:], stride, padding, dilation)
+    size = tuple(map(operator.add, least, extra))
+    if min(*size, *stride, *dilation) < 1 or min(padding) < 0:
         raise ValueError(
             f"with stride {stride}, dilation {dilation} and padding {padding}, the input "
-            f"{images.described} gives a {height}x{width} output; all must be positive"
+            f"{images.described} gives a {'x'.join(map(str, size))} output; all must be positive"
         )
-    window = ops.Window(kernel, stride, padding, dilation, images.size)
-    y = ops.conv_transpose(images.node, w, window, (height, width), groups, effects.precision())
-    return images.restored(biased(y, bias))
+    window = Sliding(w.shape[2:], stride, padding, dilation, images.size)
+    return images.restored(products.conv_transpose(images.node, w, bias, window, size, groups))
 
 
 def conv_transpose1d(
@@ -79,6 +82,21 @@ def conv_transpose2d(
     return record(_spread, for_weight(input, weight), 2, "conv_transpose2d", *settings)
 
 
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """[n, in, depth, height, width] with a weight [in, out / groups, planes, rows, columns]."""
+    settings = weight, bias, stride, padding, output_padding, groups, dilation
+    return record(_spread, for_weight(input, weight), 3, "conv_transpose3d", *settings)
+
+
 class _Transposed(Convolution):
     _transposed = True
 
@@ -103,9 +121,27 @@ class _Transposed(Convolution):
         )
         self.output_padding = per_axis(output_padding, self._dimensions, "output_padding")
 
-    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
+    def _padding_for(self, input: Tensor, output_size: Sequence[int]) -> tuple[int, ...]:
         assert not isinstance(self.padding, str)
-        settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        count = self._dimensions
+        window = self.kernel_size, self.stride, self.padding, self.dilation
+        least = _least_size(input.shape[-count:], *window)
+        extra = tuple(map(operator.sub, output_size[-count:], least))
+        fits = len(output_size) in (count, input.ndim)
+        if not fits or not all(0 <= n < step for n, step in zip(extra, self.stride, strict=True)):
+            raise ValueError(
+                f"for the input {list(input.shape)}, output_size is {least} or less than a "
+                f"stride {self.stride} more, not {list(output_size)}"
+            )
+        return extra
+
+    def forward(  # type: ignore[override]
+        self, input: Tensor, output_size: Sequence[int] | None = None
+    ) -> Tensor:
+        extra = (
+            self.output_padding if output_size is None else self._padding_for(input, output_size)
+        )
+        settings = self.stride, self.padding, extra, self.groups, self.dilation
         described = self._dimensions, type(self).__name__
         weight = self.weight  # Each read of a parametrized weight computes it.
         return record(_spread, for_weight(input, weight), *described, weight, self.bias, *settings)
@@ -117,3 +153,7 @@ class ConvTranspose1d(_Transposed):
 
 class ConvTranspose2d(_Transposed):
     _dimensions = 2
+
+
+class ConvTranspose3d(_Transposed):
+    _dimensions = 3

@@ -7,7 +7,8 @@ from tilegrad._graph.node import Node, reshape
 from tilegrad._graph.ops import Pair
 from tilegrad._tensor.arguments import Sizes, operand
 from tilegrad._tensor.ragged import Batch, RaggedNodes, record_on_batch
-from tilegrad._tensor.tensor import recorded
+from tilegrad._tensor.tensor import Tensor, recorded
+from tilegrad.nn._module import Layer
 from tilegrad.nn._windows.images import as_images, per_axis
 
 
@@ -35,7 +36,7 @@ def unfold(
 def _unfolded(input: Node | RaggedNodes, *settings: Pair) -> Node | RaggedNodes:
     images = as_images(input, 2, "unfold")
     window = images.slide(*settings)
-    return images.unfolded(ops.patches(images.node, window))
+    return images.unfolded(ops.patches(images.node, window.plane))
 
 
 @recorded
@@ -60,3 +61,33 @@ def fold(
     seen = reshape(x, (*(batch or (1,)), channels, taps, rows, columns))
     y = ops.fold(ops.permute(seen, (0, 1, 3, 4, 2)), window, image)
     return reshape(y, (*batch, channels, *image))
+
+
+class Unfold(Layer):
+    def __init__(
+        self, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1
+    ) -> None:
+        super().__init__()
+        self.kernel_size, self.dilation = kernel_size, dilation
+        self.padding, self.stride = padding, stride
+
+    def forward(self, input: Batch) -> Batch:
+        return unfold(input, self.kernel_size, self.dilation, self.padding, self.stride)
+
+
+class Fold(Layer):
+    def __init__(
+        self,
+        output_size: Sizes,
+        kernel_size: Sizes,
+        dilation: Sizes = 1,
+        padding: Sizes = 0,
+        stride: Sizes = 1,
+    ) -> None:
+        super().__init__()
+        self.output_size, self.kernel_size = output_size, kernel_size
+        self.dilation, self.padding, self.stride = dilation, padding, stride
+
+    def forward(self, input: Tensor) -> Tensor:
+        window = self.kernel_size, self.dilation, self.padding, self.stride
+        return fold(input, self.output_size, *window)

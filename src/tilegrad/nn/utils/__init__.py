@@ -1,9 +1,9 @@
-"""Gradient clipping, and weights that are computed from other parameters."""
+"""Gradient clipping, packed sequences, and weights that are computed from other parameters."""
 
 from typing import TYPE_CHECKING
 
 from tilegrad._missing import explaining as _explaining
-from tilegrad.nn.utils import parametrizations, parametrize
+from tilegrad.nn.utils import parametrizations, parametrize, rnn
 from tilegrad.nn.utils._clipping import clip_grad_norm_, clip_grad_value_
 from tilegrad.nn.utils._norm_hooks import (
     remove_spectral_norm,
@@ -19,6 +19,7 @@ __all__ = [
     "parametrize",
     "remove_spectral_norm",
     "remove_weight_norm",
+    "rnn",
     "spectral_norm",
     "weight_norm",
 ]

@@ -1,30 +1,31 @@
-"""Convolution and pooling, in one and two dimensions. A sequence is an image of height one."""
+"""Convolution and pooling, in up to three dimensions. A sequence is an image of height one."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, cast, constant, detach, reshape
-from tilegrad._graph.ops import Pair, apply
-from tilegrad._runtime import effects
-from tilegrad.nn._windows.convolution import biased
+from tilegrad._graph.node import Node, Shape, cast, constant, reshape
+from tilegrad.nn._windows import products, sliding
+from tilegrad.nn._windows.sliding import Sliding
 from tilegrad.onnx._scope import Scope
 
 Ints = Sequence[int]
 AutoPad = Literal["", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
 
-def _pair(values: Ints, neutral: int = 1) -> Pair:
-    if len(values) > 2:
-        raise ValueError(f"windows have one or two dimensions, and this one has {len(values)}")
-    *_, rows, columns = neutral, neutral, *values
-    return rows, columns
+def _axes(values: Ints, image: Ints, neutral: int = 1) -> Shape:
+    """A value for each of two axes or, if `image` is a volume, three."""
+    if len(image) > 3:
+        raise ValueError(f"windows have up to three dimensions, and this one has {len(image)}")
+    return (neutral, neutral, neutral, *values)[-max(len(image), 2) :]
 
 
 def _images(x: Node) -> Node:
-    return reshape(x, (*x.shape[:2], *_pair(x.shape[2:])))
+    return reshape(x, (*x.shape[:2], *_axes(x.shape[2:], x.shape[2:])))
 
 
 def _restored(y: Node, like: Node) -> Node:
@@ -38,9 +39,9 @@ def _check_axes(image: Ints, pads: Ints, *settings: Ints) -> None:
             raise ValueError(f"{list(values)} does not suit a window over {len(image)} axes")
 
 
-def _halves(pads: Ints, auto_pad: AutoPad) -> tuple[Pair, Pair]:
+def _halves(pads: Ints, image: Ints, auto_pad: AutoPad) -> tuple[Shape, Shape]:
     pads = () if auto_pad == "VALID" else pads
-    return _pair(pads[: len(pads) // 2], 0), _pair(pads[len(pads) // 2 :], 0)
+    return _axes(pads[: len(pads) // 2], image, 0), _axes(pads[len(pads) // 2 :], image, 0)
 
 
 def _evenly(totals: Ints, auto_pad: AutoPad) -> list[int]:
@@ -57,15 +58,16 @@ def _slide(
     dilations: Ints,
     auto_pad: AutoPad,
     ceil: int = 0,
-) -> tuple[ops.Window, Pair]:
+) -> tuple[Sliding, Shape]:
     """The window, and the padding after the image."""
     _check_axes(image, pads, size, strides, dilations)
-    image, size, stride, dilation = map(_pair, (image, size, strides, dilations))
+    image, size, stride, dilation = (_axes(x, image) for x in (image, size, strides, dilations))
     if auto_pad.startswith("SAME"):
         axes = zip(image, size, stride, dilation, strict=True)
         pads = _evenly([max(0, d * (k - 1) - (n - 1) % s) for n, k, s, d in axes], auto_pad)
-    before, after = _halves(pads, auto_pad)
-    return ops.slide(image, size, stride, before, after, dilation, ceil_mode=bool(ceil)), after
+    before, after = _halves(pads, image, auto_pad)
+    window = sliding.slide(image, size, stride, before, after, dilation, ceil_mode=bool(ceil))
+    return window, after
 
 
 def _check_filters(x: Node, w: Node, group: int, kernel_shape: Ints, channels: int) -> None:
@@ -91,8 +93,7 @@ def conv(
 ) -> Node:
     _check_filters(x, w, group, kernel_shape, w.shape[1] * group)
     window, _ = _slide(x.shape[2:], w.shape[2:], strides, pads, dilations, auto_pad)
-    y = ops.conv(_images(x), _images(w), window, group, effects.precision())
-    return _restored(biased(y, bias), x)
+    return _restored(products.conv(_images(x), _images(w), bias, window, group), x)
 
 
 def conv_transpose(
@@ -113,30 +114,28 @@ def conv_transpose(
     _check_filters(x, w, group, kernel_shape, w.shape[0])
     output_shape = output_shape[2:] if len(output_shape) == x.rank else output_shape
     _check_axes(x.shape[2:], pads, strides, dilations, output_padding, output_shape)
-    places, size, stride, dilation = map(_pair, (x.shape[2:], w.shape[2:], strides, dilations))
-    axes = zip(places, size, stride, dilation, _pair(output_padding, 0), strict=True)
+    given = x.shape[2:], w.shape[2:], strides, dilations
+    places, size, stride, dilation = (_axes(each, x.shape[2:]) for each in given)
+    axes = zip(places, size, stride, dilation, _axes(output_padding, places, 0), strict=True)
     full = [(n - 1) * s + d * (k - 1) + 1 + extra for n, k, s, d, extra in axes]
-    before, after = _halves(pads, auto_pad)
-    image = _pair([full[axis] - before[axis] - after[axis] for axis in range(2)])
+    before, after = _halves(pads, places, auto_pad)
+    image = tuple(n - a - b for n, a, b in zip(full, before, after, strict=True))
     if output_shape or auto_pad.startswith("SAME"):
-        image = _pair(output_shape or [places[axis] * stride[axis] for axis in range(2)])
-        before = _pair(_evenly([max(0, full[a] - image[a]) for a in range(2)], auto_pad)[:2])
+        image = _axes(output_shape or [n * s for n, s in zip(places, stride, strict=True)], places)
+        totals = [max(0, n - wanted) for n, wanted in zip(full, image, strict=True)]
+        before = tuple(_evenly(totals, auto_pad)[: len(image)])
     if min(*image, *stride, *dilation) < 1 or min(before) < 0:
         raise ValueError(f"its strides, dilations and output {list(image)} must be positive")
-    window = ops.Window(size, stride, before, dilation, places)
-    y = ops.conv_transpose(_images(x), _images(w), window, image, group, effects.precision())
-    return _restored(biased(y, bias), x)
+    window = Sliding(size, stride, before, dilation, places)
+    return _restored(products.conv_transpose(_images(x), _images(w), bias, window, image, group), x)
 
 
-def _winners(x: Node, window: ops.Window, storage_order: int) -> Node:
-    """Where each window's largest element lies in the flattened input."""
-    tap = ops.reduce("argmax", ops.patches(detach(x), window, -math.inf), [4])
-    n, c, h, w = (ops.iota(x.shape, axis) for axis in range(4))
-    _, channels, height, width = x.shape
-    pixel = w * height + h if storage_order else h * width + w
-    seen = ops.patches((n * channels + c) * height * width + pixel, window)
-    chosen = ops.reduce("sum", seen * apply("eq", ops.iota(seen.shape, 4), tap), [4])
-    return reshape(chosen, chosen.shape[:4])
+def _element_numbers(shape: Shape, storage_order: int) -> Node:
+    """Each element's place in the flattened input. `storage_order` reverses an image's axes."""
+    pixels = range(2, len(shape))
+    order = [0, 1, *(reversed(pixels) if storage_order else pixels)]
+    numbers = reshape(ops.iota([math.prod(shape)], 0), [shape[axis] for axis in order])
+    return ops.permute(numbers, ops.inverse(order))
 
 
 def max_pool(
@@ -152,10 +151,12 @@ def max_pool(
     strides: Ints = (),
 ) -> list[Node]:
     window, _ = _slide(x.shape[2:], kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
-    results = [ops.max_pool(_images(x), window)]
-    if scope.output_count > 1:
-        results.append(_winners(cast(_images(x), DType.float32), window, storage_order))
-    return [_restored(each, x) for each in results]
+    images = _images(x)
+    if scope.output_count == 1:
+        return [_restored(sliding.max_pool(images, window), x)]
+    numbers = _element_numbers(images.shape, storage_order)
+    largest, places = sliding.max_pool_with_places(images, window, numbers)
+    return [_restored(largest, x), _restored(cast(places, DType.int64), x)]
 
 
 def average_pool(
@@ -170,20 +171,20 @@ def average_pool(
     strides: Ints = (),
 ) -> Node:
     window, after = _slide(x.shape[2:], kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
-    counts = []
-    for axis, length in enumerate(_pair(x.shape[2:])):
+    counts, last = [], len(window.size)
+    for axis, length in enumerate(_images(x).shape[2:]):
         shape = (*window.positions, window.size[axis])
         pixels = ops.iota(shape, axis) * window.stride[axis] - window.padding[axis]
-        pixels += ops.iota(shape, 2) * window.dilation[axis]
+        pixels += ops.iota(shape, last) * window.dilation[axis]
         inside = (
             pixels < length + after[axis]
             if count_include_pad
             else (pixels >= 0) & (pixels < length)
         )
-        counts.append(reshape(ops.reduce("sum", inside, [2]), window.positions))
+        counts.append(reshape(ops.reduce("sum", inside, [last]), window.positions))
     all_count = not ceil_mode and (count_include_pad or not any(window.padding + after))
-    divisor = constant(window.taps) if all_count else counts[0] * counts[1]
-    return _restored(ops.avg_pool(_images(x), window, divisor), x)
+    divisor = constant(window.taps) if all_count else functools.reduce(operator.mul, counts)
+    return _restored(sliding.avg_pool(_images(x), window, divisor), x)
 
 
 def col2im(
@@ -197,7 +198,8 @@ def col2im(
 ) -> Node:
     window, _ = _slide(image_shape, block_shape, strides, pads, dilations, "NOTSET")
     seen = reshape(x, (x.shape[0], x.shape[1] // window.taps, window.taps, *window.positions))
-    y = ops.fold(ops.permute(seen, (0, 1, 3, 4, 2)), window, _pair(image_shape))
+    terms = ops.permute(seen, (0, 1, *range(3, seen.rank), 2))
+    y = sliding.fold(terms, window, _axes(image_shape, image_shape))
     return reshape(y, (*y.shape[:2], *image_shape))
 
 
