@@ -77,6 +77,7 @@ from tilegrad._trace.compiled import compile
 if TYPE_CHECKING:
     from tilegrad import (
         accelerator,
+        autograd,
         backends,
         blas,
         cuda,
@@ -241,6 +242,7 @@ __all__ = [
     "atan2",
     "atanh",
     "autocast",
+    "autograd",
     "backends",
     "bernoulli",
     "bfloat16",
@@ -410,7 +412,7 @@ __all__ = [
 
 
 _LOADED_ON_USE = (
-    "accelerator backends blas cuda darknet data distributed distributions "
+    "accelerator autograd backends blas cuda darknet data distributed distributions "
     "models nn onnx optim utils"
 )
 

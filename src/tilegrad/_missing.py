@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from typing import NoReturn
 
-_BACKWARD = "call backward(), and read each leaf's grad"
 _RANKS = "run one process for each device, with tg.distributed"
 _ADVICE = {
     "tilegrad": {
         "amp GradScaler": "use tg.autocast with bfloat16, which needs no scaling of the loss",
-        "autograd": _BACKWARD,
         "jit": "use tg.compile, or tg.onnx.export to take a model elsewhere",
         "linalg": "use tg.norm for norms, and NumPy on .numpy() for the rest",
         "fft unique bincount histc median quantile searchsorted": "use NumPy on .numpy()",
@@ -33,7 +31,12 @@ _ADVICE = {
     },
     "tilegrad.nn.functional": {"ctc_loss": ""},
     "tilegrad.optim": {"Adamax NAdam RAdam SparseAdam Adafactor LBFGS ASGD": "use Adam or SGD"},
-    "tilegrad.utils": {"checkpoint": "use tg.compile(memory_limit=...)", "tensorboard": ""},
+    "tilegrad.utils": {"tensorboard": ""},
+    "tilegrad.autograd": {
+        "functional": "call autograd.grad for each row of a Jacobian",
+        "detect_anomaly set_detect_anomaly": "check gradients with a hook and isfinite",
+        "gradcheck gradgradcheck forward_ad graph profiler": "",
+    },
     "tilegrad.cuda": {
         "amp": "use tg.autocast with bfloat16, which needs no scaling of the loss",
         "FloatTensor LongTensor": "use tg.tensor(data, dtype=..., device='cuda')",

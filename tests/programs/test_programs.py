@@ -5,6 +5,7 @@ A program starts at a line `## name`, and leaves its result in `r`. It may use `
 """
 
 import copy
+import importlib
 import math
 import random
 import sys
@@ -48,6 +49,7 @@ def result(library, source):
     names = vars(module)
     names.update(torch=library, nn=library.nn, F=library.nn.functional)
     names.update(np=np, copy=copy, math=math, random=random, time=time)
+    importlib.import_module(f"{library.__name__}.utils.checkpoint")
     names["compiled"] = tg.compile if library is tg else lambda function, **_: function
     try:
         exec(compile(source, "program.py", "exec"), names)

@@ -16,7 +16,7 @@ from tests.beside_pytorch import eagerly
 from tilegrad import nn, optim
 from tilegrad._runtime import cuts, tape
 from tilegrad._runtime.programs import TapeProgram
-from tilegrad._tensor import autograd
+from tilegrad._tensor.autograd import whole
 
 both_ways = pytest.mark.parametrize("wrap", [eagerly, tg.compile], ids=["plain", "compiled"])
 X, LABELS = np.linspace(-1, 1, 96, dtype=np.float32).reshape(4, 2, 4, 3), np.arange(4) % 3
@@ -65,8 +65,8 @@ def len_of_shape(x):
 
 
 def test_a_loop_that_reads_its_loss_first_runs_each_forward_pass_once(monkeypatch):
-    again, real = [], autograd._subgraph_pass
-    monkeypatch.setattr(autograd, "_subgraph_pass", lambda *x: again.append(1) or real(*x))
+    again, real = [], whole.subgraph_pass
+    monkeypatch.setattr(whole, "subgraph_pass", lambda *x: again.append(1) or real(*x))
 
     def trained(between):
         model, step, batch = trainer(dropout=0.5)

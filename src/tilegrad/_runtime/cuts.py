@@ -9,7 +9,7 @@ one at a time for a while.
 from collections import deque
 from collections.abc import Sequence
 
-from tilegrad._runtime.entries import FURTHER, Entry
+from tilegrad._runtime.entries import Entry, is_result
 from tilegrad._runtime.operations import Operation
 
 VARIANTS = 6
@@ -39,9 +39,7 @@ def note_new(entries: tuple[Entry, ...]) -> None:
     lengths = sorted((_shared(entries, other) for other in _recent), reverse=True)
     _recent.append(entries)
     length = lengths[VARIANTS - 2] if len(lengths) >= VARIANTS - 1 else 0
-    while length and not (
-        entries[length - 1][0] is FURTHER or isinstance(entries[length - 1][0], Operation)
-    ):
+    while length and not is_result(entries[length - 1]):
         length -= 1  # These inputs belong to the operation that differs.
     if SHORTEST <= length < len(entries):
         if sum(map(len, places.values())) >= MOST_CUTS:

@@ -35,8 +35,18 @@ def evaluate(
     return values
 
 
+def first_slot(entries: Sequence[Entry], slot: int) -> int:
+    """That of the operation whose result is in `slot`."""
+    first: int = entries[slot][1] if entries[slot][0] is FURTHER else slot
+    return first
+
+
+def is_result(entry: Entry) -> bool:
+    return entry[0] is FURTHER or isinstance(entry[0], Operation)
+
+
 def result_type(entries: Sequence[Entry], slot: int) -> TensorType:
-    first = entries[slot][1] if entries[slot][0] is FURTHER else slot
+    first = first_slot(entries, slot)
     operation: Operation = entries[first][0]
     return operation.results[slot - first]
 
@@ -53,7 +63,7 @@ def ancestors(entries: Sequence[Entry], slots: Iterable[int]) -> set[int]:
     return found
 
 
-def _gradient_targets(entries: Sequence[Entry], slot: int) -> list[int]:
+def gradient_targets(entries: Sequence[Entry], slot: int) -> list[int]:
     entry, index = entries[slot], 0
     if entry[0] is FURTHER:
         entry, index = entries[entry[1]], slot - entry[1]
@@ -87,7 +97,7 @@ def differentiable(entries: Sequence[Entry], slots: Iterable[int], freed: set[in
     if slots and freed:
         blocked = set(freed)
         for slot in sorted(gradient_path(entries, slots)):
-            if not blocked.isdisjoint(_gradient_targets(entries, slot)):
+            if not blocked.isdisjoint(gradient_targets(entries, slot)):
                 blocked.add(slot)
         slots -= blocked
     return slots

@@ -9,7 +9,7 @@ gradients at once instead, and the subgraph keeps them.
 import functools
 import itertools
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tilegrad._backends.interface import Device
@@ -22,7 +22,28 @@ from tilegrad._runtime.entries import Entry
 from tilegrad._runtime.operations import Number, Operation
 from tilegrad._runtime.storage import Snapshot
 
+FREED = "an earlier backward() freed this graph; give that call retain_graph=True"
+
 _serials = itertools.count()
+
+
+class Tap:
+    """A tracked value, as what hooks are put on and gradients are asked of.
+
+    `hooks` may replace its gradient, and a leaf's `later_hooks` run once that is in its `grad`.
+    A `retained` tensor gets it too. If it is a result of a `function` of the user's own, that
+    computes the operands' gradients. Most taps have none of these.
+    """
+
+    hooks: dict[int, Callable[..., Any]] | None = None
+    later_hooks: dict[int, Callable[..., Any]] | None = None
+    retained: "weakref.ref[Any] | None" = None
+    function: Any = None
+
+
+def calls_python(taps: Mapping[int, Tap], path: Container[int]) -> bool:
+    """Whether a backward pass along `path` has to stop on its way."""
+    return any(slot in path for slot, x in taps.items() if x.hooks or x.retained or x.function)
 
 
 class History:
@@ -40,10 +61,16 @@ class History:
 
 
 class Transfer:
-    """A move from `device`, where the gradient goes back to `source`, a history or a leaf."""
+    """A move from `device`, where the gradient goes back to `source`, a history or a leaf.
+
+    It is like a subgraph whose only slot is that source.
+    """
+
+    entries: Sequence[Entry] = ()
 
     def __init__(self, device: Device, source: Any) -> None:
-        self.device, self.source, self.serial = device, source, next(_serials)
+        self.device, self.sources, self.serial = device, {0: source}, next(_serials)
+        self.taps: dict[int, Tap] = {}
 
 
 class Expected(NamedTuple):
@@ -69,7 +96,7 @@ class Subgraph:
     """`given` holds the inputs and numbers by slot, and `sources` the histories and leaves.
 
     A gradient only flows to subgraphs with lower serials. `ahead` is a backward pass that has run
-    already, with its gradients.
+    already, with its gradients. `recomputations` are called before each backward pass.
     """
 
     def __init__(
@@ -78,24 +105,35 @@ class Subgraph:
         structure: Structure,
         given: Mapping[int, Snapshot | Number],
         sources: Mapping[int, Any],
+        taps: dict[int, Tap],
         random: Snapshot | None,
         histories: Collection[History],
     ) -> None:
         self.device, self.structure, self.serial = device, structure, next(_serials)
-        self.given, self.sources, self.random = given, sources, random
+        self.entries: Sequence[Entry] = structure.entries
+        self.given, self.sources, self.taps, self.random = given, sources, taps, random
+        self.recomputations: list[Callable[[], None]] = []
         self.options = DEFAULTS
         self.ahead: tuple[Expected, list[Cell]] | None = None
         self._histories = list(map(weakref.ref, histories))
         self._keep_for(histories)
 
+    def history(self, slot: int) -> History:
+        """A further one, for a slot that the others are computed from."""
+        history = History(None, slot)
+        history.subgraph = self
+        self._histories.append(weakref.ref(history))
+        return history
+
     def _keep_for(self, histories: Collection[History]) -> None:
-        needed = entries.ancestors(self.structure.entries, (each.slot for each in histories))
+        needed = entries.ancestors(self.entries, (each.slot for each in histories))
         self.given = {slot: x for slot, x in self.given.items() if slot in needed}
         self.sources = {slot: x for slot, x in self.sources.items() if slot in needed}
+        self.taps = {slot: x for slot, x in self.taps.items() if slot in needed}
 
     def free(self, path: Collection[int]) -> None:
         """After a backward pass along `path`, let go of all that no other pass can use."""
-        own, self.ahead = self.structure.entries, None
+        own, self.ahead, self.recomputations = self.entries, None, []
         alive = [x for each in self._histories if (x := each()) and x.subgraph is self]
         usable = entries.differentiable(own, (x.slot for x in alive), entries.saving(own, path))
         for history in alive:

@@ -112,6 +112,7 @@ class Operation:
         self.function: Callable[..., Any] = key[0]
         self.precision, self.arguments = key[1], key[2:]
         types = [each for each in self.arguments if isinstance(each, TensorType | NumberType)]
+        self.operand_types = types
         operands = [x.placeholder() if isinstance(x, TensorType) else x.example for x in types]
         with effects.collecting(effects.Effects(self.precision)) as seen:
             returned = self._call(operands)

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from tilegrad._runtime.calls import DEFAULTS, Call, Options
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.context import Context
 from tilegrad._runtime.entries import FURTHER, Entry
-from tilegrad._runtime.history import Expected, History, Subgraph, structure_of
+from tilegrad._runtime.history import Expected, History, Subgraph, Tap, structure_of
 from tilegrad._runtime.operations import Number, NumberType, Operation
 from tilegrad._runtime.programs import Key, TapeProgram, program_for
 from tilegrad._runtime.storage import Snapshot, Storage
@@ -53,7 +53,8 @@ class Job(NamedTuple):
 
 
 class Tape:
-    """`sources` are the leaves and earlier histories that gradients flow to, by slot.
+    """`sources` are the leaves and earlier histories that gradients flow to. They and the
+    `taps` go by slot.
 
     It is `tracking` while there is a forward pass on it that awaits its backward pass, and
     `differentiated` once there is such a backward pass. It is `due` if enough has piled up.
@@ -76,6 +77,7 @@ class Tape:
         self.cells: list[weakref.ref[Cell]] = []
         self.histories: list[weakref.ref[History]] = []
         self.sources: dict[int, Any] = {}
+        self.taps: dict[int, Tap] = {}
         self.freed: set[int] = set()
         self.shared: dict[Hashable, int] = {}
         self._counts: dict[Operation, int] = {}
@@ -98,6 +100,19 @@ class Tape:
         self.numbers.append(value)
         self.entries.append((type,))
         return len(self.entries) - 1
+
+    def numbers_by_slot(self) -> dict[int, Number]:
+        typed = ((n, x[0]) for n, x in enumerate(self.entries) if isinstance(x[0], NumberType))
+        return {n: Number(x, type) for (n, type), x in zip(typed, self.numbers, strict=True)}
+
+    def history(self, slot: int) -> History:
+        history = History(self, slot)
+        self.histories.append(weakref.ref(history))
+        return history
+
+    def free(self, path: Iterable[int]) -> None:
+        """After a backward pass along `path`, no other may need what that has used."""
+        self.freed |= entries.saving(self.entries, path)
 
     def add(self, operation: Operation, operands: Sequence[int]) -> int:
         """Returns the slot of the first result."""
@@ -249,13 +264,12 @@ class Tape:
         if not usable:
             return None
         given: dict[int, Snapshot | Number] = {slot: x for x, slot in self.inputs.items()}
-        typed = ((n, x[0]) for n, x in enumerate(self.entries) if isinstance(x[0], NumberType))
-        given |= {n: Number(x, type) for (n, type), x in zip(typed, self.numbers, strict=True)}
+        given |= self.numbers_by_slot()
         draws = any(isinstance(x[0], Operation) and x[0].draws for x in self.entries)
         random = self.context.random.snapshot() if draws else None
         alive = [each for each in alive if each.slot in usable]
         structure = structure_of(tuple(self.entries[:recorded]))
-        subgraph = Subgraph(self.device, structure, given, self.sources, random, alive)
+        subgraph = Subgraph(self.device, structure, given, self.sources, self.taps, random, alive)
         subgraph.options = self._options()
         for history in alive:
             history.subgraph = subgraph

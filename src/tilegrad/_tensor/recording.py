@@ -15,7 +15,7 @@ from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node, Shape, cast, custom_vjp, expand
 from tilegrad._runtime import effects
 from tilegrad._runtime.cell import Cell
-from tilegrad._runtime.history import History, Transfer
+from tilegrad._runtime.history import History, Tap, Transfer
 from tilegrad._runtime.operations import (
     DOUBLE,
     FLOAT,
@@ -34,7 +34,7 @@ from tilegrad._runtime.storage import Storage
 from tilegrad._runtime.tape import Tape, lock, needs_python, thread
 from tilegrad._tensor import views
 from tilegrad._tensor.arguments import HashableList, not_a_tensor
-from tilegrad._tensor.base import LEAF, TensorBase
+from tilegrad._tensor.base import LEAF, TensorBase, ViewLink
 from tilegrad._tensor.views import SliceView, ViewStep
 
 T = TypeVar("T", bound=TensorBase)
@@ -108,15 +108,18 @@ def _apply(tape: Tape, key: tuple[Any, ...], operands: Sequence[int]) -> int:
     return tape.add(known.get(key) or operation_for(key), operands)
 
 
-def _through(tape: Tape, slot: int, steps: Sequence[ViewStep], *, tracked: bool) -> int:
+def _viewed(tape: Tape, slot: int, step: ViewStep, *, tracked: bool) -> int:
+    view, starts = step
+    source = view.source.tracked if tracked else view.source
+    key = (views.viewed, None, view, source, *[INTEGER] * len(starts))
+    return _apply(tape, key, [slot, *[tape.number(start, INTEGER) for start in starts]])
+
+
+def _through(tape: Tape, slot: int, steps: Sequence[ViewStep]) -> int:
     for step in steps:
-        earlier = tape.shared.get(place := (slot, step, tracked))
+        earlier = tape.shared.get(place := (slot, step))
         if earlier is None:
-            view, starts = step
-            source = view.source.tracked if tracked else view.source
-            key = (views.viewed, None, view, source, *[INTEGER] * len(starts))
-            operands = [slot, *[tape.number(start, INTEGER) for start in starts]]
-            earlier = tape.shared[place] = _apply(tape, key, operands)
+            earlier = tape.shared[place] = _viewed(tape, slot, step, tracked=False)
         slot = earlier
     return slot
 
@@ -133,12 +136,12 @@ def _value(tensor: TensorBase, tape: Tape, shared: list[Storage]) -> int:
         slot = tape.input(rows)
         if watched is not None:
             watched.inputs[slot] = steps[0]
-        return _through(tape, slot, steps[1:], tracked=False)
+        return _through(tape, slot, steps[1:])
     is_shared = cell.exposure is not None and cell.device.name == "cpu" and cell.tape is None
     if is_shared and watched is None and 4 * tensor._type.nbytes < cell.type.nbytes:
         part = host_view(cell.exposure.array, steps)  # type: ignore[union-attr]
         return tape.input(Storage.of(part, cell.device))  # Not all of it need be copied.
-    return _through(tape, _whole(cell, tape, shared), steps, tracked=False)
+    return _through(tape, _whole(cell, tape, shared), steps)
 
 
 def _as_source(x: Node) -> Node:
@@ -151,37 +154,86 @@ def _with_history(value: Node, history: Node) -> Node:
     return custom_vjp(value, [history], lambda g, *_: [g])
 
 
+def _attached(tape: Tape, value: int, type: TensorType, origin: Any) -> int:
+    """A slot for `value`, whose gradient goes to `origin`: a history, or a leaf."""
+    is_history = origin.__class__ is History
+    if is_history and origin.tape is tape:
+        return _apply(tape, (_with_history, None, type, type.tracked), [value, origin.slot])
+    if is_history and origin.tape is not None:
+        origin.tape.flush()
+    if (slot := tape.shared.get(place := (value, id(origin)))) is None:
+        slot = tape.shared[place] = _apply(tape, (_as_source, None, type), [value])
+    tape.sources[slot] = origin
+    if is_history and origin.subgraph is None:
+        tape.freed.add(slot)
+    else:
+        tape.tracking = True
+    return slot
+
+
+def link_of(view: TensorBase) -> ViewLink:
+    """After a write to its base, a view starts a new history, straight from there."""
+    assert view._base is not None
+    link, (root, count) = view._link, view._base
+    if link is None or link.origin is not root._origin:
+        steps = view._views[count:] or (views.reshaping(view._type, view._type.shape),)
+        link = view._link = ViewLink(root._origin, None, steps)
+        _keep_retaining(view)
+    return link
+
+
+def _tracked_view(tensor: TensorBase, tape: Tape, shared: list[Storage]) -> int:
+    """Each view has a slot of its own, so that it has a gradient of its own."""
+    root, chain, type = tensor._root, [link_of(tensor)], tensor._type
+    while (parent := chain[-1].parent) is not None:
+        chain.append(parent)
+    slot = _tracked(root, tape, shared)
+    for link in reversed(chain):
+        if (place := (slot, link.tap)) not in tape.shared:
+            for step in link.steps:
+                slot = _viewed(tape, slot, step, tracked=True)
+            if link.history is None:
+                tape.taps[slot] = link.tap
+            else:
+                slot = _attached(tape, slot, link.steps[-1].view.type, link.history)
+            tape.shared[place] = slot
+        slot = tape.shared[place]
+    if root._cell is tensor._cell:
+        return slot
+    value = _value(tensor, tape, shared)  # The base was given other data since.
+    return _apply(tape, (_with_history, None, type, type.tracked), [value, slot])
+
+
 def _tracked(tensor: TensorBase, tape: Tape, shared: list[Storage]) -> int:
     """The slot of the tensor's values, from which a gradient finds its way back."""
-    type = tensor._type
     if tensor._base is not None:
-        root, count = tensor._base
-        slot = _through(tape, _tracked(root, tape, shared), tensor._views[count:], tracked=True)
-        if root._cell is tensor._cell:
-            return slot
-        value = _value(tensor, tape, shared)  # The base was given other data since.
-        return _apply(tape, (_with_history, None, type, type.tracked), [value, slot])
+        return _tracked_view(tensor, tape, shared)
     origin, cell = tensor._origin, tensor._cell
     if tensor._views:
         value = _value(tensor, tape, shared)
     else:
         value = cell.slot if cell.tape is tape else _whole(cell, tape, shared)
     if origin is LEAF:
-        origin = tensor
-    elif origin.tape is tape:
-        if origin.slot == value:
-            return value
-        return _apply(tape, (_with_history, None, type, type.tracked), [value, origin.slot])
-    elif origin.tape is not None:
-        origin.tape.flush()
-    if (place := (value, id(origin))) not in tape.shared:
-        tape.shared[place] = _apply(tape, (_as_source, None, type), [value])
-    tape.sources[slot := tape.shared[place]] = origin
-    if origin is not tensor and origin.is_freed:
-        tape.freed.add(slot)
-    else:
-        tape.tracking = True
-    return slot
+        return _attached(tape, value, tensor._type, tensor)
+    if origin.tape is tape and origin.slot == value:
+        return value
+    return _attached(tape, value, tensor._type, origin)
+
+
+def tap_of(tensor: TensorBase) -> Tap | None:
+    """That of a tracked tensor which is no leaf, or None if its history has been freed."""
+    if tensor._base is not None:
+        return link_of(tensor).tap
+    history = tensor._origin
+    graph = history.tape or history.subgraph
+    return None if graph is None else graph.taps.setdefault(history.slot, Tap())
+
+
+def _keep_retaining(tensor: TensorBase) -> None:
+    """A retained gradient is that of the tensor's latest values. Its hooks stay behind."""
+    if (earlier := tensor._tap) is not None and earlier.retained is not None:
+        tensor._tap = tap = tap_of(tensor) or Tap()
+        earlier.retained, tap.retained = None, earlier.retained
 
 
 def slot_of(tensor: TensorBase, tape: Tape, *, tracked: bool) -> int:
@@ -355,7 +407,7 @@ def fitted(x: Node, shape: Shape, dtype: DType) -> Node:
 
 def view(kind: type[T], tensor: TensorBase, step: ViewStep) -> T:
     """Nothing is recorded until the view is used."""
-    steps, base = tensor._views, tensor._base
+    steps, base, own = tensor._views, tensor._base, step
     if base is None:
         base = tensor, len(steps)
     may_merge = len(steps) > base[1] or (steps and not thread.grad_enabled)
@@ -368,6 +420,8 @@ def view(kind: type[T], tensor: TensorBase, step: ViewStep) -> T:
     seen = kind._over(tensor._cell, steps if changes_nothing else (*steps, step))
     if thread.grad_enabled:
         seen._base = base
+        if (origin := base[0]._origin) is not None:
+            seen._link = ViewLink(origin, tensor._base and link_of(tensor), (own,))
     return seen
 
 
@@ -436,6 +490,8 @@ def _assign(kind: type[TensorBase], target: TensorBase, source: TensorBase) -> N
     tape.write(cell, _whole(source._cell, tape, []))
     if history is not None:
         root._origin = history
+        if root._tap is not None:
+            _keep_retaining(root)
 
 
 def moved(kind: type[T], tensor: TensorBase, device: Device) -> T:

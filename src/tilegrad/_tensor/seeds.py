@@ -1,7 +1,8 @@
 """The seed, and the random numbers that are drawn on the host."""
 
+import contextlib
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import ClassVar, Self
 
 import numpy as np
@@ -50,6 +51,33 @@ class HostRandom:
         """Float32 numbers like a kernel's: uniform in [0, 1), or standard normal."""
         stream = cls.generator(own)
         return np.asarray((stream.standard_normal if normal else stream.random)(shape, np.float32))
+
+
+class RandomState:
+    """The states of the host's and the devices' streams, after all that has run so far."""
+
+    def __init__(self) -> None:
+        self._host = HostRandom.generator().bit_generator.state
+        self._devices = [(each.random, each.random.copy()) for each in Context.opened()]
+
+    def _restore(self) -> None:
+        with lock:
+            flush()
+            HostRandom.generator().bit_generator.state = self._host
+            for random, saved in self._devices:
+                random.prepare_to_write()
+                random.device.copy(random.allocation.memory, saved.allocation.memory, saved.nbytes)
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Draw from these states for a while, and then go on from the present ones."""
+        flush()
+        present = RandomState()
+        self._restore()
+        try:
+            yield
+        finally:
+            present._restore()
 
 
 def manual_seed(seed: int) -> Generator:

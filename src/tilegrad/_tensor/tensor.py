@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias, overload
 
 import numpy as np
@@ -26,6 +26,7 @@ from tilegrad._tensor.arguments import (
     integers,
     not_a_tensor,
 )
+from tilegrad._tensor.autograd.hooks import RemovableHandle
 from tilegrad._tensor.base import LEAF, TensorBase
 from tilegrad._tensor.operations import (
     arithmetic,
@@ -50,6 +51,10 @@ Float: TypeAlias = builtins.float
 class Extremes(NamedTuple):
     values: "Tensor"
     indices: "Tensor"
+
+
+class Computed:
+    """The `grad_fn` of a tensor that is no leaf."""
 
 
 def _unary(name: str) -> Callable[["Tensor"], "Tensor"]:
@@ -109,10 +114,9 @@ class Tensor(TensorBase):
 
     def __init__(self, *data: Any) -> None:
         """Float32 zeros of the sizes given, data as float32, or a view of another tensor."""
-        self._base = self._origin = self._grad = None
         if len(data) == 1 and isinstance(data[0], Tensor):
-            self._become(view := data[0].view_as(data[0]))
-            self._base = view._base
+            self._start_over(view := data[0].view_as(data[0]))
+            self._base, self._link = view._base, view._link
             return
         if len(data) == 1 and isinstance(data[0], tuple) and _are_sizes(data[0]):
             raise TypeError(
@@ -121,9 +125,9 @@ class Tensor(TensorBase):
         array = np.zeros(integers(data) or 0) if _are_sizes(data) else np.asarray(*data)
         device = devices.home(None)
         if data and array is data[0] and array.dtype == np.float32 and device.name == "cpu":
-            self._become(host.sharing(Tensor, array, device))
+            self._start_over(host.sharing(Tensor, array, device))
         else:
-            self._become(from_host(array.astype(np.float32), device))
+            self._start_over(from_host(array.astype(np.float32), device))
 
     # What the other methods share
 
@@ -260,10 +264,40 @@ class Tensor(TensorBase):
             gradient = gradient.to(self)
         autograd.set_gradient(self, gradient)
 
-    def backward(self, gradient: "Tensor | None" = None, retain_graph: Bool | None = None) -> None:
-        """Add this tensor's gradient to the `grad` of every leaf that it comes from."""
+    @property
+    def grad_fn(self) -> Computed | None:
+        """None for a leaf. For any other tensor it is only a mark, with nothing to look into."""
+        return None if self.is_leaf else Computed()
+
+    def backward(
+        self,
+        gradient: "Tensor | None" = None,
+        retain_graph: Bool | None = None,
+        create_graph: Bool = False,
+        inputs: "Tensor | Iterable[Tensor] | None" = None,
+    ) -> None:
+        """Add its gradient to the `grad` of `inputs`, or of every leaf that it comes from."""
         seed = None if gradient is None else checked_tensor(gradient)
-        autograd.backward(Tensor, self, seed, bool(retain_graph))
+        wanted = None if inputs is None else checked_tensors(inputs)
+        autograd.backward(Tensor, [(self, seed)], retain_graph, create_graph, wanted)
+
+    def register_hook(self, hook: Callable[["Tensor"], "Tensor | None"]) -> RemovableHandle:
+        """`hook(gradient)` may return another gradient."""
+        return autograd.register_hook(self, hook)
+
+    def register_post_accumulate_grad_hook(
+        self, hook: Callable[["Tensor"], None]
+    ) -> RemovableHandle:
+        """`hook(tensor)` is called once a backward pass has added to this leaf's `grad`."""
+        return autograd.register_later_hook(self, hook)
+
+    def retain_grad(self) -> None:
+        """Have backward passes fill this tensor's `grad`, though it is no leaf."""
+        autograd.retain_gradient(self)
+
+    @property
+    def retains_grad(self) -> Bool:
+        return self._tap is not None and self._tap.retained is not None
 
     def detach(self) -> "Tensor":
         """The same memory, without a gradient."""
@@ -1085,6 +1119,10 @@ def checked_tensor(tensor: object) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise not_a_tensor(tensor)
     return tensor
+
+
+def checked_tensors(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(map(checked_tensor, tensors))
 
 
 def _with_integers(key: object) -> object:

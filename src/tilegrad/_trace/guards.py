@@ -221,10 +221,12 @@ class Guards:
 
     def follow_tensor(self, tensor: TensorBase, name: str) -> None:
         """Its values are inputs of the program, and may change."""
-        for attribute in "_cell", "_views", "_origin":
+        for attribute in "_cell", "_views", "_origin", "_tap":
             self._insides.add(tensor, attribute, getattr(tensor, attribute), (self.line, name))
         self._instance_dict(tensor, name)
         self._follow(name, type(tensor))
+        if tensor._tap is not None:
+            self._follow("a hook", tensor._tap.hooks, tensor._tap.later_hooks)
         if tensor._base is not None:
             self._follow(name, tensor._base[0])
 
@@ -327,7 +329,7 @@ class Guards:
         return None
 
     def tensors_check(self) -> Callable[[], bool]:
-        """A function that says whether the tensors have the same memory, views and origins."""
+        """A function that says whether the tensors are made of what they were."""
         owners, names, held = self._insides.owners, self._insides.names, self._insides.held
         return lambda: all(map(operator.is_, map(getattr, owners, names), held))
 

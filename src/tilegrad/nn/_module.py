@@ -4,20 +4,22 @@ import copy
 import functools
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
 from tilegrad._graph.dtypes import Array, DType
 from tilegrad._runtime.tape import before_a_model, thread
 from tilegrad._tensor import hints, host
+from tilegrad._tensor.autograd.hooks import Hooks, RemovableHandle
 from tilegrad._tensor.devices import cuda_name
 from tilegrad._tensor.tensor import Tensor, destination
 from tilegrad._trace.compiled import Compiled, Settings, settings_for
-from tilegrad.nn._hooks import Hooks, RemovableHandle
+from tilegrad.nn._backward_hooks import BackwardHooks
 from tilegrad.nn._parameter import Parameter, state_dtype
 
 _REGISTRIES = "_parameters", "_buffers", "_modules"
+_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 _EXTRA = "_extra_state"
 
 
@@ -40,12 +42,12 @@ class Module:
     _non_persistent_buffers_set: set[str]
     _forward_pre_hooks: Hooks
     _forward_hooks: Hooks
+    _backward_pre_hooks: Hooks
+    _backward_hooks: Hooks
     _compiled_call: Compiled | None = None
 
     def __init__(self) -> None:
-        empty: dict[str, Any] = {
-            x: {} for x in (*_REGISTRIES, "_forward_pre_hooks", "_forward_hooks")
-        }
+        empty: dict[str, Any] = {x: {} for x in (*_REGISTRIES, *_HOOKS)}
         vars(self).update(empty, _non_persistent_buffers_set=set(), training=True)
 
     # Calling
@@ -68,15 +70,21 @@ class Module:
                 return Module._call_impl(self, *args, **kwargs)
             finally:
                 thread.in_model = False
-        if not (self._forward_pre_hooks or self._forward_hooks):
+        has_backward_hooks = self._backward_hooks or self._backward_pre_hooks
+        if not (self._forward_pre_hooks or self._forward_hooks or has_backward_hooks):
             return self.forward(*args, **kwargs)
         for hook in list(self._forward_pre_hooks.values()):
             if (changed := hook(self, args)) is not None:
                 args = changed if isinstance(changed, tuple) else (changed,)
+        backward = None
+        if has_backward_hooks and thread.grad_enabled:
+            hooks = list(self._backward_pre_hooks.values()), list(self._backward_hooks.values())
+            backward = BackwardHooks(self, *hooks)
+            args = backward.on_inputs(args)
         output = self.forward(*args, **kwargs)
         for hook in list(self._forward_hooks.values()):
             output = output if (changed := hook(self, args, output)) is None else changed
-        return output
+        return output if backward is None else backward.on_output(output)
 
     def register_forward_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
         """`hook(module, inputs)` may return other inputs."""
@@ -85,6 +93,20 @@ class Module:
     def register_forward_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
         """`hook(module, inputs, output)` may return another output."""
         return RemovableHandle(self._forward_hooks, hook)
+
+    def register_full_backward_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """`hook(module, outputs' gradients)` may return other gradients."""
+        return RemovableHandle(self._backward_pre_hooks, hook)
+
+    def register_full_backward_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """`hook(module, inputs' gradients, outputs' gradients)` may return the inputs' anew."""
+        return RemovableHandle(self._backward_hooks, hook)
+
+    def register_backward_hook(self, hook: Callable[..., Any]) -> NoReturn:
+        raise NotImplementedError(
+            "this kind of hook sees the gradients of PyTorch's own last kernel in a module; "
+            "use register_full_backward_hook"
+        )
 
     def compile(self, *, disable: bool = False, **options: Any) -> None:
         """Compile this module's calls from now on. It takes the options of `tg.compile`."""

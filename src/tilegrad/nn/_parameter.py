@@ -21,8 +21,7 @@ class Parameter(Tensor):
     __slots__ = ()
 
     def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
-        self._base = self._origin = self._grad = None
-        self._become(factories.zeros(0) if data is None else checked_tensor(data))
+        self._start_over(factories.zeros(0) if data is None else checked_tensor(data))
         host.keep_as_state(self)
         self.requires_grad = requires_grad
 
