@@ -9,6 +9,7 @@ import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 NAMES = "mnist", "resnet", "unet", "autoencoder", "gan", "transformer"
+LONG = [pytest.param(name, marks=pytest.mark.exhaustive) for name in ("wgan_gp", "diffusion")]
 TINY = "--samples", "40", "--batch-size", "8", "--width", "4", "--device", "cpu"
 
 
@@ -31,14 +32,14 @@ def losses(tmp_path, monkeypatch, capsys):
             runpy.run_path(str(tmp_path / f"{name}.py"), run_name="__main__")
         finally:
             sys.modules.pop("mnist", None)
-        found = re.findall(r"epoch (\d+): loss ([\d.]+)", capsys.readouterr().out)
+        found = re.findall(r"epoch (\d+): loss (-?[\d.]+)", capsys.readouterr().out)
         return {int(epoch): float(loss) for epoch, loss in found}
 
     return run
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, *LONG])
 @pytest.mark.parametrize(
     "library", ["tilegrad", pytest.param("torch", marks=pytest.mark.exhaustive)]
 )

@@ -187,6 +187,10 @@ class Tensor(TensorBase):
         return self.device.type == "cuda"
 
     @property
+    def is_sparse(self) -> Bool:
+        return False
+
+    @property
     def ndim(self) -> Int:
         return len(self._type.shape)
 

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from tilegrad._missing import explaining as _explaining
-from tilegrad.optim import lr_scheduler, swa_utils
+from tilegrad.optim import lr_scheduler, optimizer, swa_utils
 from tilegrad.optim._adam import Adam, AdamW
 from tilegrad.optim._adaptive import Adadelta, Adagrad, RMSprop
 from tilegrad.optim._muon import Muon
@@ -20,6 +20,7 @@ __all__ = [
     "Optimizer",
     "RMSprop",
     "lr_scheduler",
+    "optimizer",
     "swa_utils",
 ]
 

@@ -18,6 +18,15 @@ Parameters = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str
 Settings = Mapping[str, Any]
 
 
+class _Required:
+    def __repr__(self) -> str:
+        return "<required parameter>"
+
+
+required = _Required()
+"""The default of a setting that each group must then give."""
+
+
 class Optimizer:
     """The base of all optimizers. A subclass defines `step`.
 
@@ -41,6 +50,10 @@ class Optimizer:
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         raise NotImplementedError(f"{type(self).__name__} cannot take a step: define its step()")
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """After a copy or a load. A subclass may add settings that older states lack."""
+        vars(self).update(state)
+
     def _checked(self, group: dict[str, Any]) -> dict[str, Any]:
         """A new group, as it is to be kept."""
         return group
@@ -51,6 +64,8 @@ class Optimizer:
         parameters = [given] if isinstance(given, Tensor) else _in_order(given)
         group = {"params": parameters, **self.defaults, **param_group}
         group["params"] = parameters
+        if lacking := [name for name, value in group.items() if value is required]:
+            raise ValueError(f"the optimizer needs a value for {lacking[0]!r}")
         if parameters and all(isinstance(each, tuple) for each in parameters):
             group["param_names"], group["params"] = map(list, zip(*parameters, strict=True))
         group, known = self._checked(group), {id(each) for each in self._parameters()}
@@ -116,6 +131,7 @@ class Optimizer:
             kept = {name: x for name, x in group.items() if name in ("params", "param_names")}
             group.clear()
             group.update({**self.defaults, **kept, **settings, "params": kept["params"]})
+        self.__setstate__({"state": self.state, "param_groups": self.param_groups})
         self._loaded = [dict(group) for group in self.param_groups]
 
     def __repr__(self) -> str:
