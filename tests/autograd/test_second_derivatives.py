@@ -44,7 +44,7 @@ def compare_twice(expression, arrays, device, wrap=tg.compile):
 
 
 @pytest.mark.slow
-@pytest.mark.spread(3)
+@pytest.mark.spread(5)
 @pytest.mark.exhaustive_on("opencl")
 @table("""
     F.conv2d(x, w, b, stride=2, padding=1, groups=2)

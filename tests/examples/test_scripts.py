@@ -51,7 +51,9 @@ def test_a_script_follows_pytorch(name, wrap, device):
     pairs = zip(train(name, tg, device, wrap), with_pytorch(name), strict=True)
     for number, (ours, theirs) in enumerate(pairs):
         limit = 1e-4 * max(np.abs(theirs).max(), 0.1)
-        np.testing.assert_allclose(ours, theirs, rtol=0, atol=limit, err_msg=f"{number}", strict=True)
+        np.testing.assert_allclose(
+            ours, theirs, rtol=0, atol=limit, err_msg=f"{number}", strict=True
+        )
 
 
 @pytest.mark.slow

@@ -20,13 +20,14 @@ import tilegrad as tg
 from tests.beside_pytorch import torch
 
 SLOW = "long_loop", "compiled_causal_convolution"
+QUICK = "third_derivatives", "hooks_that_read_values", "a_function_is_differentiated_twice"
 
 
 def programs():
     for path in sorted(Path(__file__).parent.glob("*.txt")):
         for block in path.read_text().split("## ")[1:]:
             name, source = block.split("\n", 1)
-            is_slow = name in SLOW or path.stem == "training"
+            is_slow = name in SLOW or (path.stem in ("training", "autograd") and name not in QUICK)
             yield pytest.param(source, id=name, marks=[pytest.mark.slow] if is_slow else [])
 
 

@@ -9,7 +9,7 @@ one at a time for a while.
 from collections import deque
 from collections.abc import Sequence
 
-from tilegrad._runtime.entries import Entry, is_result
+from tilegrad._runtime.entries import Entry, first_slot
 from tilegrad._runtime.operations import Operation
 
 VARIANTS = 6
@@ -32,6 +32,11 @@ def _shared(first: Sequence[Entry], second: Sequence[Entry]) -> int:
     return next((n for n, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
+def _ends_an_operation(entries: Sequence[Entry], length: int) -> bool:
+    head = entries[first_slot(entries, length - 1)][0]
+    return isinstance(head, Operation) and head.is_users
+
+
 def note_new(entries: tuple[Entry, ...]) -> None:
     """Take note of a tape for which there was no program."""
     if len(entries) <= SHORTEST or entries in _recent:
@@ -39,8 +44,8 @@ def note_new(entries: tuple[Entry, ...]) -> None:
     lengths = sorted((_shared(entries, other) for other in _recent), reverse=True)
     _recent.append(entries)
     length = lengths[VARIANTS - 2] if len(lengths) >= VARIANTS - 1 else 0
-    while length and not is_result(entries[length - 1]):
-        length -= 1  # These inputs belong to the operation that differs.
+    while length and not _ends_an_operation(entries, length):
+        length -= 1  # These inputs and views belong to the operation that differs.
     if SHORTEST <= length < len(entries):
         if sum(map(len, places.values())) >= MOST_CUTS:
             places.clear()

@@ -106,6 +106,7 @@ class Operation:
 
     Results without any are not tracked. `is_single` says that the function returns a bare node.
     Otherwise its nodes may be followed by `details`: plain values that come from the shapes.
+    It `is_users` unless it only prepares an operand, as a view does.
     """
 
     def __init__(self, key: Sequence[Any]) -> None:
@@ -125,6 +126,7 @@ class Operation:
         self.flows = tuple(_flows(each, operands) for each in results)
         self.draws, self.saves, self.weight = seen.draws, seen.saves, seen.weight
         self.checks, self.was_compiled = bool(seen.checks), False
+        self.is_users = False
         self._widens = FLOAT_BESIDE_NARROW in types
 
     def _call(self, operands: Sequence[Operand]) -> Any:

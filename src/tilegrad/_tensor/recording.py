@@ -331,6 +331,7 @@ def record_on(
                 plain = [x if isinstance(x, TensorBase) else _made_plain(x) for x in arguments]
                 return record_on(kind, device, function, plain)
             operation = operation_for(key)
+            operation.is_users = True
         tensors = _results(kind, tape, operation, operands)
         tape.count(operation, call)
         if shared:

@@ -16,7 +16,9 @@ class _Intercept(Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, intercept: Callable[[Gradients], Gradients], fills: bool, *things: Any) -> Any:
+    def forward(
+        ctx: Any, intercept: Callable[[Gradients], Gradients], fills: bool, *things: Any
+    ) -> Any:
         ctx.intercept = intercept
         ctx.set_materialize_grads(fills)
         ctx.mark_non_differentiable(*(x for x in things if not _requires_grad(x)))

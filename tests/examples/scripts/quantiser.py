@@ -30,7 +30,9 @@ class QuantisedLinear(nn.Linear):
 
     def forward(self, x):
         coarse, fine = self.log_sizes.exp() / 4
-        return F.linear(Quantise.apply(x, coarse, 3), Quantise.apply(self.weight, fine, 1), self.bias)
+        return F.linear(
+            Quantise.apply(x, coarse, 3), Quantise.apply(self.weight, fine, 1), self.bias
+        )
 
 
 def train(prepare, draw, wrap):
