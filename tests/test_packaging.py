@@ -17,7 +17,7 @@ def test_the_wheel_has_every_file_of_the_package(tmp_path, monkeypatch):
         shipped = set(wheel.namelist())
     files = [path for path in (ROOT / "src").rglob("*") if path.is_file() and path.suffix != ".pyc"]
     assert {path.relative_to(ROOT / "src").as_posix() for path in files} <= shipped
-    assert {".ll", ".gz", ".typed"} <= {path.suffix for path in files}
+    assert {".ll", ".c", ".h", ".gz", ".typed"} <= {path.suffix for path in files}
 
 
 def test_no_advice_installs_tilegrad_by_name():

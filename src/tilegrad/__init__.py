@@ -84,6 +84,7 @@ if TYPE_CHECKING:
         data,
         distributions,
         models,
+        native,
         nn,
         optim,
         utils,
@@ -340,6 +341,7 @@ __all__ = [
     "mul",
     "multinomial",
     "nan",
+    "native",
     "ne",
     "neg",
     "nn",
@@ -413,7 +415,7 @@ __all__ = [
 
 _LOADED_ON_USE = (
     "accelerator autograd backends blas cuda darknet data distributed distributions "
-    "models nn onnx optim utils"
+    "models native nn onnx optim utils"
 )
 
 

@@ -3,13 +3,14 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from tilegrad import darknet
 from tilegrad._cli import networks, options, out_files
 from tilegrad._cli.output import say, say_json
 from tilegrad._errors import InputError, listed
 from tilegrad._tensor.files import write_whole
+from tilegrad._training.inference.native_export import TRAINING_BATCH, NativeOptions, export_run
 from tilegrad._training.inference.onnx_export import onnx_model
 from tilegrad._training.storage import folders, saved_run
 from tilegrad.darknet._network import Network
@@ -33,22 +34,81 @@ def _onnx(run: saved_run.Run, file: Path) -> dict[str, str]:
 
 _WRITERS = {".onnx": _onnx, ".weights": _darknet}
 _ENDINGS = " or ".join(_WRITERS)
+_NATIVE = "With --native"
+
+
+def _check_options(file: Path, library: NativeOptions, *, native: bool) -> None:
+    given = [f"--{name.replace('_', '-')}" for name, value in vars(library).items() if value]
+    if given and not native:
+        raise InputError(f"{given[0]} is for a C library; add --native, or leave it out")
+    if library.freeze and not library.train:
+        raise InputError("--freeze is for a library that trains; add --train, or leave it out")
+    if native and file.suffix.lower() in _WRITERS:
+        raise InputError(f"--native writes a folder of C sources, not {file}; give a folder's name")
+    if not native and file.suffix.lower() not in _WRITERS:
+        raise InputError(
+            f"cannot tell a format from the name {file}; end it in {_ENDINGS}, or add --native"
+        )
 
 
 def export(
     source: options.RunOrCfg,
-    file: Annotated[Path, Argument(help=f"The file to write. It ends in {_ENDINGS}.")],
+    file: Annotated[
+        Path, Argument(help=f"The file to write, ending in {_ENDINGS}. With --native, a folder.")
+    ],
     weights: options.CfgWeights = None,
     names: options.Names = None,
+    native: Annotated[
+        bool, Option("--native", help="Write the sources of a C library that needs no Python.")
+    ] = False,
+    train: Annotated[
+        bool, Option("--train", help="Let the library go on training.", rich_help_panel=_NATIVE)
+    ] = False,
+    target: Annotated[
+        str | None,
+        Option(
+            metavar="T",
+            help="linux-x86_64, linux-aarch64, android-aarch64, or host (the default).",
+            rich_help_panel=_NATIVE,
+        ),
+    ] = None,
+    device: Annotated[
+        str | None,
+        Option(metavar="D", help="cpu (the default) or opencl.", rich_help_panel=_NATIVE),
+    ] = None,
+    batch_size: Annotated[
+        int | None,
+        Option(
+            min=1,
+            metavar="N",
+            help=f"Samples to a training step (default {TRAINING_BATCH}) or, without --train, to a "
+            "prediction (default 1).",
+            rich_help_panel=_NATIVE,
+        ),
+    ] = None,
+    freeze: Annotated[
+        list[str] | None,
+        Option(
+            metavar="PREFIX",
+            help="With --train, keep these parameters fixed; backbone is all but the head.",
+            rich_help_panel=_NATIVE,
+        ),
+    ] = None,
+    memory_limit: options.MemoryLimit = None,
     overwrite: options.Overwrite = False,
     trust_code: options.TrustCode = False,
     json: options.Json = False,
 ) -> None:
-    """Write a run's model, or a cfg's, in another program's format."""
-    if not (write := _WRITERS.get(file.suffix.lower())):
-        raise InputError(f"cannot tell a format from the name {file}; end it in {_ENDINGS}")
-    out_files.check_writable(file := file.expanduser(), overwrite=overwrite)
-    notes = write(run := networks.load(source, weights, names, trust_code=trust_code), file)
+    """Write a run's model, or a cfg's, in another program's format or as a C library."""
+    library = NativeOptions(train, target, device, batch_size, freeze, memory_limit)
+    _check_options(file := file.expanduser(), library, native=native)
+    if not native:
+        out_files.check_writable(file, overwrite=overwrite)
+    run = networks.load(source, weights, names, trust_code=trust_code)
+    if native:
+        notes = export_run(run, file, library, overwrite=overwrite)
+    else:
+        notes = _WRITERS[file.suffix.lower()](run, file)
     if json:
         say_json({"file": str(file), "classes": run.classes, **notes})
         return

@@ -105,7 +105,7 @@ class _Text:
         return logits
 
 
-def _inputs(given: Preprocessing | Encoding) -> _Pictures | _Rows | _Text:
+def plain_inputs(given: Preprocessing | Encoding) -> _Pictures | _Rows | _Text:
     if not isinstance(given, Encoding):
         return _Pictures(given)
     return _Text(given) if given.texts else _Rows(given)
@@ -131,7 +131,7 @@ def _model(
     return model, metadata
 
 
-def _detector_metadata(network: Network) -> dict[str, str]:
+def detector_metadata(network: Network) -> dict[str, str]:
     channels, height, width = network.shape
     fitting = "centred on 0.5 and scaled to fit" if Frame.of(network).letterbox else "stretched to"
     return {
@@ -145,9 +145,9 @@ def _detector_metadata(network: Network) -> dict[str, str]:
 
 def onnx_model(run: Run) -> tuple[Any, dict[str, str]]:
     """The model, and the metadata that it holds."""
-    inputs, scale = _inputs(run.preprocessing), run.preprocessing.scale
+    inputs, scale = plain_inputs(run.preprocessing), run.preprocessing.scale
     if isinstance(network := run.model, Network) and network.heads:
-        metadata = _detector_metadata(network)
+        metadata = detector_metadata(network)
         return _model(run, partial(decoded, network), inputs, "candidates", metadata)
 
     def forward(x: Tensor) -> Tensor:
