@@ -77,6 +77,7 @@ from tilegrad._trace.compiled import compile
 if TYPE_CHECKING:
     from tilegrad import (
         accelerator,
+        amp,
         autograd,
         backends,
         blas,
@@ -232,6 +233,7 @@ __all__ = [
     "allclose",
     "amax",
     "amin",
+    "amp",
     "any",
     "arange",
     "argmax",
@@ -414,8 +416,13 @@ __all__ = [
 
 
 _LOADED_ON_USE = (
+<<<<<<< HEAD
     "accelerator autograd backends blas cuda darknet data distributed distributions "
     "models native nn onnx optim utils"
+=======
+    "accelerator amp autograd backends blas cuda darknet data distributed distributions "
+    "models nn onnx optim utils"
+>>>>>>> 12f21f5 (Add GradScaler, and scale the loss of a step that is compiled for float16)
 )
 
 

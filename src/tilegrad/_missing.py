@@ -6,7 +6,7 @@ from typing import NoReturn
 _RANKS = "run one process for each device, with tg.distributed"
 _ADVICE = {
     "tilegrad": {
-        "amp GradScaler": "use tg.autocast with bfloat16, which needs no scaling of the loss",
+        "GradScaler": "use tg.amp.GradScaler",
         "jit": "use tg.compile, or tg.onnx.export to take a model elsewhere",
         "linalg": "use tg.norm for norms, and NumPy on .numpy() for the rest",
         "fft unique bincount histc median quantile searchsorted": "use NumPy on .numpy()",
@@ -38,7 +38,6 @@ _ADVICE = {
         "gradcheck gradgradcheck forward_ad graph profiler": "",
     },
     "tilegrad.cuda": {
-        "amp": "use tg.autocast with bfloat16, which needs no scaling of the loss",
         "FloatTensor LongTensor": "use tg.tensor(data, dtype=..., device='cuda')",
         "Event Stream": "to time work, call tg.synchronize() and read a clock",
     },

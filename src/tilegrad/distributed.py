@@ -105,6 +105,8 @@ def average_gradients(parameters: Iterable[Tensor], samples: float | Tensor = 1)
     weight = _weight(samples)
     if not world():
         return
+    if thread.loss_scale is not None:  # A rank that overflowed adds zeros, and steps with the rest.
+        thread.loss_scale.overflowed = None
     found = (each.grad for each in reversed(list(parameters)))
     if gradients := [each for each in found if each is not None]:
         with no_grad():

@@ -297,7 +297,10 @@ def undo_later(storage: Storage | None, cell: Cell | None = None) -> None:
 
 
 class _Thread(threading.local):
-    """What each thread has to itself. It is `in_model` while a module's `forward` runs."""
+    """What each thread has to itself. It is `in_model` while a module's `forward` runs.
+
+    It has a `loss_scale` while a function runs that was compiled for float16.
+    """
 
     def __init__(self) -> None:
         self.grad_enabled = True
@@ -305,6 +308,7 @@ class _Thread(threading.local):
         self.tapes: dict[Device, Tape] = {}
         self.call: Call | None = None
         self.in_model = False
+        self.loss_scale: Any = None
 
     def tape(self, device: Device) -> Tape:
         if device not in self.tapes:

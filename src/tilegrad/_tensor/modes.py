@@ -97,10 +97,11 @@ def precision_named(name: str | DType, choices: tuple[str, ...]) -> Precision:
 
 
 class autocast:
-    """Within it, matrix products and convolutions take and give `dtype`, by default bfloat16.
+    """Within it, matrix products and convolutions take and give `dtype`.
 
-    Weights, sums, statistics and losses stay float32. It applies on every device, whichever
-    `device_type` names. It is a context manager and a decorator.
+    Weights, sums, statistics and losses stay float32. It applies on every device: `device_type`
+    only chooses the default, which is float16 for `cuda` and otherwise bfloat16. It is a context
+    manager and a decorator.
     """
 
     def __init__(
@@ -113,7 +114,8 @@ class autocast:
         if not isinstance(device_type, str):
             raise TypeError(f"autocast takes a device's type first, not {device_type!r}")
         choices = "bfloat16", "float16", "float32"
-        self._precision = precision_named(dtype or DType.bfloat16, choices) if enabled else FLOAT32
+        usual = DType.float16 if device_type == "cuda" else DType.bfloat16
+        self._precision = precision_named(dtype or usual, choices) if enabled else FLOAT32
         self._earlier: list[Precision] = []
 
     def __enter__(self) -> None:

@@ -21,6 +21,7 @@ from tilegrad._runtime import cuts, entries
 from tilegrad._runtime.calls import Call, Observations, Options
 from tilegrad._runtime.history import History
 from tilegrad._runtime.tape import ONE_AT_A_TIME, Job, Tape, flush, lock, thread
+from tilegrad._tensor.autograd.scaling import LossScale
 from tilegrad._tensor.modes import precision_named
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._trace.arguments import Arguments, StandIns, can_copy_rows
@@ -66,6 +67,8 @@ class Compiled(Wrapper):
         self._debt, self._unwatched = 0.0, 0
         self._gave_tracked = self._has_warned = False
         self._scratch: object = None
+        is_half = settings.precision is not None and settings.precision.operands is DType.float16
+        self._loss_scale = LossScale(Tensor) if is_half else None
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else _Bound(self, instance)
@@ -137,11 +140,15 @@ class Compiled(Wrapper):
     def _python(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._settings.precision is None:
             return self._wrapped(*args, **kwargs)
-        outer, thread.precision = thread.precision, self._settings.precision
+        outer = thread.precision, thread.loss_scale
+        thread.precision = self._settings.precision
+        thread.loss_scale = thread.loss_scale or self._loss_scale
         try:
             return self._wrapped(*args, **kwargs)
         finally:
-            thread.precision = outer
+            thread.precision, thread.loss_scale = outer
+            if self._loss_scale is not None:
+                self._loss_scale.overflowed = None
 
     def _may_watch(self) -> bool:
         self._unwatched += 1
@@ -375,7 +382,11 @@ def settings_for(
     ):
         raise ValueError(f"memory_limit is a positive number of bytes, not {memory_limit!r}")
     options = Options(bool(winograd), None if memory_limit is None else int(memory_limit))
-    chosen = None if precision is None else precision_named(precision, ("float32", "bfloat16"))
+    chosen = (
+        None
+        if precision is None
+        else precision_named(precision, ("float32", "bfloat16", "float16"))
+    )
     return Settings(chosen, options, fullgraph)
 
 
@@ -397,6 +408,7 @@ def compile(
     With `precision="bfloat16"`, matrix products and convolutions take and give bfloat16, while
     weights, sums, statistics and losses stay float32. Large convolutions with 3 to 5 taps may use
     Winograd's algorithm, which is good to about five digits; `winograd=False` keeps them direct.
+    With `precision="float16"`, backward passes within the function also scale their loss.
     To stay within `memory_limit` bytes, or within the device's memory, a step computes some
     activations twice instead of keeping them. That changes no result.
     """

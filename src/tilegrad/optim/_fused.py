@@ -11,7 +11,7 @@ import numpy as np
 
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, cast, reshape, widen
+from tilegrad._graph.node import Node, cast, reshape, where, widen
 from tilegrad._runtime.tape import flush, lock, thread
 from tilegrad._tensor import host
 from tilegrad._tensor.autograd import gradient_of
@@ -67,6 +67,12 @@ def _step(rule: Rule, value: Node, *operands: Node) -> list[Node]:
     state = State((name, cast(x, wide.dtype)) for name, x in zip(rule.state, held, strict=True))
     results = rule.updated(wide, gradient, state, numbers, switches), *state.values()
     return [cast(new, old.dtype) for new, old in zip(results, (value, *held), strict=True)]
+
+
+def _step_unless(rule: Rule, *operands: Node) -> list[Node]:
+    """A step that changes nothing if its last operand is true."""
+    *others, skips = operands
+    return [where(skips, old, new) for old, new in zip(others, _step(rule, *others), strict=False)]
 
 
 class FusedOptimizer(Optimizer):
@@ -138,11 +144,18 @@ class FusedOptimizer(Optimizer):
         if closure is not None:
             with enable_grad():
                 loss = closure()
+        self._step_unless(thread.loss_scale and thread.loss_scale.overflowed)
+        return loss
+
+    def _step_unless(self, skips: Tensor | None) -> None:
+        """`skips` is a flag on the device. It is only read if the next rule depends on it."""
         self._watch()
+        if skips is not None and self._takes_a_first_rule() and skips.item():
+            return
         if self._loaded:
             self._loaded = ()
         with lock, no_grad():
-            self._record_updates()
+            self._record_updates(skips)
         if thread.call is None:
             flush()
         elif (watched := thread.call.watched) is not None:
@@ -150,18 +163,28 @@ class FusedOptimizer(Optimizer):
                 self.state,
                 *(x for _, each in self._current for x in each.tensors.values()),
             )
-        return loss
 
-    def _record_updates(self) -> None:
+    def _takes_a_first_rule(self) -> bool:
+        return any(
+            gradient_of(parameter) is not None and not self.state.get(parameter)
+            for group, (rule, _) in zip(self.param_groups, self._current, strict=True)
+            if self._first_rule(rule) != rule
+            for parameter in group["params"]
+        )
+
+    def _record_updates(self, skips: Tensor | None) -> None:
+        function = _step if skips is None else _step_unless
         rest: list[tuple[Tensor, Tensor]] = []
         for group, (rule, coefficients) in zip(self.param_groups, self._current, strict=True):
             for parameter in group["params"]:
                 if (gradient := gradient_of(parameter)) is None:
                     continue
                 own, state = self._ready_state(parameter, rule)
-                targets, others = [parameter, *state], (gradient, coefficients.beside(parameter))
-                if not update(_step, own, targets, others):
-                    rest += zip(targets, record_many(_step, own, *targets, *others), strict=True)
+                targets, others = [parameter, *state], [gradient, coefficients.beside(parameter)]
+                if skips is not None:
+                    others.append(skips.to(parameter.device))
+                if not update(function, own, targets, others):
+                    rest += zip(targets, record_many(function, own, *targets, *others), strict=True)
         assign(*rest)  # Together, since a write that NumPy can see runs at once.
 
     def _ready_state(self, parameter: Tensor, rule: Rule) -> tuple[Rule, list[Tensor]]:

@@ -20,6 +20,7 @@ from tilegrad._tensor.autograd import whole
 from tilegrad._tensor.autograd.hooks import hooked, retain_gradient
 from tilegrad._tensor.autograd.leaves import accumulate
 from tilegrad._tensor.autograd.reach import Reach, key_of
+from tilegrad._tensor.autograd.scaling import LossScale
 from tilegrad._tensor.autograd.steps import BackwardStep, StepMaker
 from tilegrad._tensor.base import LEAF, TensorBase
 from tilegrad._tensor.modes import set_grad_enabled
@@ -34,7 +35,7 @@ class _Walk:
     """With a `reach`, it goes only where that says, and keeps the wanted gradients in `found`.
 
     Gradients that have reached the ends of subgraphs wait, and the latest subgraph goes first.
-    Those of leaves with hooks wait until they are whole.
+    Those of leaves with hooks wait until they are whole, and so do all under a loss scale.
     """
 
     def __init__(
@@ -49,6 +50,9 @@ class _Walk:
         self._kind, self._reach, self._accumulates = kind, reach, accumulates
         self._retain = bool(create_graph if retain_graph is None else retain_graph)
         self._create, self._may_be_whole = bool(create_graph), reach is None and not create_graph
+        self._scale: LossScale | None = (
+            thread.loss_scale if accumulates and not create_graph else None
+        )
         self._order: list[tuple[int, Subgraph | Transfer]] = []
         self._seeds: dict[Subgraph | Transfer, dict[History, TensorBase]] = {}
         self._leaves: dict[TensorBase, TensorBase] = {}
@@ -61,6 +65,8 @@ class _Walk:
             if self._reach and type(origin) is History and origin.is_freed:
                 raise RuntimeError(FREED)
         with lock, set_grad_enabled(self._create):
+            if scale := self._scale:
+                seeds = [(x, scale.rescaled(self._seed_for(x, g), is_up=True)) for x, g in seeds]
             self._through_tapes(seeds)
             is_first = True
             while self._order:
@@ -72,7 +78,9 @@ class _Walk:
                     thread.tape(subgraph.device).flush()
                 self._through_subgraph(subgraph)
                 is_first = False
-            for leaf, gradient in self._leaves.items():
+            totals = list(self._leaves.values())
+            totals = scale.finish_pass(totals) if scale and totals else totals
+            for leaf, gradient in zip(self._leaves, totals, strict=True):
                 self._finish_leaf(leaf, gradient)
 
     def _through_tapes(self, seeds: Seeds) -> None:
@@ -174,7 +182,11 @@ class _Walk:
 
     def _tapped(self, tap: Tap | None, gradient: TensorBase) -> TensorBase:
         if tap is not None:
-            gradient = hooked(self._kind, tap, gradient)
+            if self._scale is None:
+                gradient = hooked(self._kind, tap, gradient)
+            elif tap.hooks or tap.retained:
+                true = hooked(self._kind, tap, self._scale.rescaled(gradient, is_up=False))
+                gradient = self._scale.rescaled(true, is_up=True) if tap.hooks else gradient
             if self._reach is not None and tap in self._reach.wanted:
                 self._add(self.found, tap, record(self._kind, recording.cloned, gradient))
         return gradient
@@ -185,7 +197,7 @@ class _Walk:
             raise RuntimeError(FREED)
         for target, part in parts:
             if isinstance(target, TensorBase):
-                if target._tap is not None or not self._accumulates:
+                if target._tap is not None or self._scale or not self._accumulates:
                     self._add(self._leaves, target, part)
                 elif target._origin is LEAF:  # Otherwise it was frozen after the forward pass.
                     accumulate(self._kind, target, part)
@@ -199,7 +211,8 @@ class _Walk:
     def _finish_leaf(self, leaf: TensorBase, gradient: TensorBase) -> None:
         if leaf._origin is not LEAF:
             return
-        gradient = self._tapped(tap := leaf._tap, gradient)
+        if (tap := leaf._tap) is not None:
+            gradient = hooked(self._kind, tap, gradient)
         if not self._accumulates:
             self.found[leaf] = gradient
             return

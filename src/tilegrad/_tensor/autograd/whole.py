@@ -58,9 +58,9 @@ def first_pass(
     if any(type(each) is History and each.subgraph is None for each in sources):
         raise RuntimeError(FREED)
     tape.due |= len(path) > len(slots) and any(type(each) is History for each in sources)
-    parts = []
+    parts, is_scaled = [], thread.loss_scale is not None
     for place, (source, result) in enumerate(zip(sources, operation.results, strict=True), first):
-        if not took_first_gradient(kind, source, tape, place, result):
+        if is_scaled or not took_first_gradient(kind, source, tape, place, result):
             parts.append((source, recording.result(kind, tape, place, result, ())))
     return parts
 

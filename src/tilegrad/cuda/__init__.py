@@ -7,8 +7,10 @@ from tilegrad._backends import registry
 from tilegrad._backends.interface import DeviceError
 from tilegrad._missing import explaining as _explaining
 from tilegrad._tensor import devices, seeds
+from tilegrad.cuda import amp
 
 __all__ = [
+    "amp",
     "current_device",
     "device_count",
     "get_device_name",
