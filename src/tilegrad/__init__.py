@@ -416,13 +416,8 @@ __all__ = [
 
 
 _LOADED_ON_USE = (
-<<<<<<< HEAD
-    "accelerator autograd backends blas cuda darknet data distributed distributions "
-    "models native nn onnx optim utils"
-=======
     "accelerator amp autograd backends blas cuda darknet data distributed distributions "
-    "models nn onnx optim utils"
->>>>>>> 12f21f5 (Add GradScaler, and scale the loss of a step that is compiled for float16)
+    "models native nn onnx optim utils"
 )
 
 
