@@ -41,6 +41,12 @@ def run(command):  # noqa: F811
         ("[yolo]\nscale_x_y=2", [np.log(3), 0, np.log(2), 0, 0, np.log(4), -9], [4, 1, 4, 1], 0.4),
         ("[yolo]\nnew_coords=1", [0.75, 0.5, 1, 0.5, 0.5, 0.8, 0], [3.5, 1, 8, 1], 0.4),
         ("[region]\nsoftmax=1", [0, 0, 0, 0, 0, np.log(3), 0], [3, 1, 4, 2], 0.375),
+        (
+            "[Gaussian_yolo]\nyolo_point=left_top",
+            [np.log(3), 0, 0, 0, np.log(2), 0, 0, -99, 0, np.log(4), -9],
+            [5.5, 1.5, 4, 1],
+            0.4 * 5 / 8,
+        ),
     ],
 )
 def test_decoding(head, cell, box, score, tmp_path):

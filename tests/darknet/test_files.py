@@ -53,7 +53,11 @@ def test_a_cfg_as_people_save_it(cfg, content):
     ("layers", "message"),
     [
         ("[dropout] [convolutinal]", r"line 6: \[convolutinal\] .*did you mean convolutional"),
-        ("[conv] size=1 xnor=1", "line 7: xnor=1 is not supported"),
+        ("[conv] size=1 xnor=1", "line 7: xnor=1 is not supported.*use Darknet"),
+        ("[conv] [conv] share_index=0", "line 7: share_index=0 must name one convolution"),
+        ("[dropout] [avgpool] [sam] from=0", "line 8: from=0 needs factors of 4x6x6"),
+        ("[crop] crop_width=7", "line 6: crop_width=7 is out of range"),
+        ("[reorg3d] stride=4", "line 6: stride=4 must divide"),
         ("[conv] activation=lekay", "line 6: activation=lekay is not supported"),
         ("[softmax] tree=a.tree", "line 6: tree=a.tree is not supported"),
         ("[dropout] [shortcut] from=0 weights_type=per_channel", "line 8: weights_type"),

@@ -54,6 +54,13 @@ def in_two_groups(x):
     return (powers / powers.sum(2, keepdims=True)).reshape(2, -1)
 
 
+def local_means():
+    """Of windows of 4 at a stride of 2, with one pixel of padding before and two after."""
+    padded = np.pad(X, [(0, 0), (0, 0), (1, 2), (1, 2)], constant_values=np.nan)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (4, 4), (2, 3))
+    return np.nanmean(windows[:, :, ::2, ::2], (4, 5))
+
+
 @pytest.mark.oclgrind
 @pytest.mark.parametrize(
     ("layers", "expected"),
@@ -72,12 +79,36 @@ def in_two_groups(x):
         ),
         ("[maxpool] size=1 stride_x=2 stride_y=3", X[..., ::3, ::2]),
         ("[softmax] groups=2 temperature=2 [cost]", in_two_groups(X)),
+        ("[dropout] [upsample] stride=1 scale=2 [sam] from=0", 2 * X * X),
+        ("[local_avgpool] size=4 stride=2", local_means()),
+        (
+            "[reorg3d] stride=2",
+            np.concatenate([X[..., row::2, column::2] for row, column in np.ndindex(2, 2)], 1),
+        ),
+        ("[crop] crop_height=3 crop_width=4 flip=1", 2 * X[..., 1:4, 1:5] - 1),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_layers_without_weights(layers, expected, device, tmp_path):
     output = infer(tg.darknet.load(layers_cfg(tmp_path, layers)), X, device).numpy()
     np.testing.assert_allclose(output, expected, rtol=1e-5, atol=1e-6, strict=True)
+
+
+def test_in_training_a_crop_is_any_window_and_may_be_mirrored(tmp_path):
+    cfg = layers_cfg(tmp_path, "[crop] crop_height=5 crop_width=4 flip=1 noadjust=1")
+    found = tg.darknet.load(cfg)(tg.tensor(X[:1].repeat(200, 0))).numpy()
+    windows = [X[0, :, y : y + 5, x : x + 4] for y, x in np.ndindex(2, 3)]
+    expected = {each.tobytes() for window in windows for each in (window, window[..., ::-1])}
+    assert {each.tobytes() for each in found} == expected
+
+
+def test_a_shared_convolution_has_no_weights_of_its_own(tmp_path):
+    layer = "[conv] activation=linear "
+    cfg = layers_cfg(tmp_path, f"{layer}{layer}share_index=0 {layer}share_index=-1", (1, 6, 6))
+    (weights := tmp_path / "w").write_bytes(weights_bytes([1, 2]))
+    model = tg.darknet.load(cfg, weights)
+    assert list(model.state_dict()) == ["layers.0.bias", "layers.0.weight"]
+    np.testing.assert_allclose(infer(model, X[:, :1]).numpy(), 8 * X[:, :1] + 7, atol=1e-5)
 
 
 @pytest.mark.oclgrind

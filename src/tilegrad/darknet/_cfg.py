@@ -20,6 +20,7 @@ _SHORT_NAMES = {
     "max": "maxpool",
     "avg": "avgpool",
     "soft": "softmax",
+    "local_avg": "local_avgpool",
 }
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 
@@ -107,7 +108,10 @@ class Section(Immutable):
     def refuse(self, neutral: Mapping[str, float | str], doing: str = "") -> None:
         self._known.update(neutral)
         for key in self.changed(neutral):
-            raise self.error(f"is not supported{doing}, and would change results; remove it", key)
+            raise self.error(
+                f"is not supported{doing}, and the results depend on it; use Darknet for this cfg",
+                key,
+            )
 
     def warn_of_unknown_keys(self, harmless: Iterable[str]) -> None:
         """Darknet too passes over keys that it does not know."""

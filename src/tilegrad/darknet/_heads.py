@@ -14,8 +14,9 @@ from tilegrad._tensor.tensor import Tensor
 from tilegrad.darknet._cfg import Section
 from tilegrad.darknet._layer import Layer
 
-_LARGEST_EXPONENT = 40
+LARGEST_EXPONENT = 40
 """Keeps a box's size finite in float32."""
+_TO_CENTRE = {"center": 0, "left_top": 0.5, "right_bottom": -0.5}
 
 
 class Head(Layer):
@@ -27,8 +28,11 @@ class Head(Layer):
         *("focal_loss", "objectness_smooth", "counters_per_class", "show_details", "absolute"),
         *("bias_match", "rescore", "object_scale", "noobject_scale", "class_scale", "log"),
         *("coord_scale", "mask_scale", "classfix", "sqrt", "nms_kind", "beta_nms", "yolo_point"),
+        "uc_normalizer",
     )
     anchors: tuple[tuple[float, float], ...]
+    """This head's own, which `mask` picks from `all_anchors`."""
+    box_channels: ClassVar = 4
     stretch, is_activated, has_softmax = 1.0, False, False
 
     def _read_anchors(self, section: Section, mask: Sequence[int]) -> None:
@@ -40,14 +44,19 @@ class Head(Layer):
             )
         if not all(0 <= number < count for number in mask):
             raise section.error(f"is out of range; with num={count}, use 0 to {count - 1}", "mask")
-        self.anchors = tuple((sizes[2 * x], sizes[2 * x + 1]) for x in mask or range(count))
-        if (needed := len(self.anchors) * (5 + self.classes)) != self.shape[0]:
+        self.all_anchors = tuple((sizes[2 * x], sizes[2 * x + 1]) for x in range(count))
+        self.mask = tuple(mask or range(count))
+        self.anchors = tuple(self.all_anchors[number] for number in self.mask)
+        if (needed := self.channels_for(self.classes)) != self.shape[0]:
             raise section.error(
                 f"needs {needed} channels for {len(self.anchors)} anchors and {self.classes} "
                 f"classes, but layer {self.index - 1} gives {self.shape[0]}; "
                 f"set filters={needed} there, or correct classes",
                 "classes",
             )
+
+    def channels_for(self, classes: int) -> int:
+        return len(self.anchors) * (self.box_channels + 1 + classes)
 
     def forward(self, x: Tensor) -> Tensor:
         return x
@@ -68,9 +77,7 @@ class Head(Layer):
             tensor(np.asarray(each, np.float32), device=offsets.device)
             for each in (cells - (self.stretch - 1) / 2, (columns, rows), anchors[:, None, None])
         )
-        growth = (
-            4 * sides * sides if self.is_activated else sides.clamp(max=_LARGEST_EXPONENT).exp()
-        )
+        growth = 4 * sides * sides if self.is_activated else sides.clamp(max=LARGEST_EXPONENT).exp()
         return (origins + self._activated(offsets) * self.stretch) / spacing, growth * priors
 
     def _decoded(self, slots: Tensor, image: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
@@ -102,6 +109,27 @@ class Yolo(Head):
         self._read_anchors(section, section.integers("mask"))
         self.stretch = section.number("scale_x_y", 1)
         self.is_activated = section.flag("new_coords")
+
+
+class GaussianYolo(Head):
+    """Each of a box's four channels is followed by its uncertainty, which lowers the scores.
+
+    `yolo_point` says which point of the box the cell gives.
+    """
+
+    box_channels: ClassVar = 8
+    unsupported: ClassVar = {"map": ""}
+
+    def _read(self, section: Section, earlier: Sequence[Layer]) -> None:
+        self._read_anchors(section, section.integers("mask"))
+        self.stretch = section.number("scale_x_y", 1)
+        self.to_centre = _TO_CENTRE[section.choice("yolo_point", "center", _TO_CENTRE)]
+
+    def _decoded(self, slots: Tensor, image: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+        points, sizes = self._boxes(slots[..., 0:4:2], slots[..., 4:8:2], image)
+        certainty = 1 - slots[..., 1:8:2].sigmoid().mean(-1, keepdim=True)
+        scores = slots[..., 8:9].sigmoid() * slots[..., 9:].sigmoid() * certainty
+        return points + sizes * self.to_centre, sizes, scores
 
 
 class Region(Head):

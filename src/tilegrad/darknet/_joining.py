@@ -10,7 +10,7 @@ from tilegrad._tensor.tensor import Tensor, recorded
 from tilegrad.darknet._activations import ACTIVATIONS
 from tilegrad.darknet._cfg import Section
 from tilegrad.darknet._layer import Layer
-from tilegrad.data._images.images import spelled
+from tilegrad.data._images.images import ImageShape, spelled
 
 
 def _described(layers: Sequence[Layer]) -> str:
@@ -81,14 +81,16 @@ class Shortcut(Layer):
 class ScaleChannels(Layer):
     """The previous layer gives a factor for each channel or, with `scale_wh`, for each pixel."""
 
+    def _factors_for(self, shape: ImageShape) -> ImageShape:
+        channels, height, width = shape
+        return (1, height, width) if self.section.flag("scale_wh") else (channels, 1, 1)
+
     def _read(self, section: Section, earlier: Sequence[Layer]) -> None:
         source, *others = self._referenced("from", earlier)
         if others:
             raise section.error("must name one layer", "from")
         self._read_activation("linear")
-        channels, height, width = source.shape
-        needed = (1, height, width) if section.flag("scale_wh") else (channels, 1, 1)
-        if self.shape != needed:
+        if self.shape != (needed := self._factors_for(source.shape)):
             raise section.error(
                 f"needs factors of {spelled(needed)} from the previous layer, "
                 f"but {_described([source, earlier[-1]])}",
@@ -98,3 +100,10 @@ class ScaleChannels(Layer):
 
     def forward(self, factors: Tensor, x: Tensor) -> Tensor:
         return ACTIVATIONS[self.activation](x * factors)
+
+
+class SpatialAttention(ScaleChannels):
+    """[sam]: the previous layer gives a factor for each value."""
+
+    def _factors_for(self, shape: ImageShape) -> ImageShape:
+        return shape

@@ -24,7 +24,10 @@ _UNTRAINABLE_LAYER = {
     **dict.fromkeys(("assisted_excitation", "grad_centr", "reverse", "dropblock", "noloss"), 0),
     "learning_rate": 1,
 }
-_UNTRAINABLE_COST: dict[str, float | str] = {"type": "sse", "ratio": 0, "noobj": 1, "thresh": 0}
+_UNTRAINABLE_BY_KIND: dict[str, dict[str, float | str]] = {
+    "cost": {"type": "sse", "ratio": 0, "noobj": 1, "thresh": 0},
+    "crop": {"angle": 0, "saturation": 1, "exposure": 1, "shift": 0},
+}
 
 KNOWN_IN_NET = (
     *("inputs", "batch", "subdivisions", "learning_rate", "momentum", "decay", "max_batches"),
@@ -43,4 +46,4 @@ def untrainable(section: Section) -> dict[str, float | str]:
     """The keys that change only training, and in ways that tilegrad does not follow."""
     if section.kind == "net":
         return {**_UNTRAINABLE_NET}
-    return {**_UNTRAINABLE_LAYER, **(_UNTRAINABLE_COST if section.kind == "cost" else {})}
+    return {**_UNTRAINABLE_LAYER, **_UNTRAINABLE_BY_KIND.get(section.kind, {})}

@@ -8,7 +8,7 @@ from tilegrad import nn
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.darknet import _cfg, _joining, _keys, _plain, _weighted
 from tilegrad.darknet._cfg import Section
-from tilegrad.darknet._heads import Head, Region, Yolo
+from tilegrad.darknet._heads import GaussianYolo, Head, Region, Yolo
 from tilegrad.darknet._layer import Layer
 from tilegrad.data._images.images import ImageShape, spelled
 
@@ -21,15 +21,20 @@ _KINDS: dict[str, type[Layer]] = {
     "batchnorm": _weighted.BatchNorm,
     "maxpool": _plain.MaxPool,
     "avgpool": _plain.AveragePool,
+    "local_avgpool": _plain.LocalAveragePool,
     "dropout": _plain.Dropout,
     "softmax": _plain.Softmax,
     "cost": _plain.Cost,
     "upsample": _plain.Upsample,
     "reorg": _plain.Reorg,
+    "reorg3d": _plain.SpaceToDepth,
+    "crop": _plain.Crop,
     "route": _joining.Route,
     "shortcut": _joining.Shortcut,
     "scale_channels": _joining.ScaleChannels,
+    "sam": _joining.SpatialAttention,
     "yolo": Yolo,
+    "Gaussian_yolo": GaussianYolo,
     "region": Region,
 }
 
@@ -113,6 +118,10 @@ class Network(nn.Module):
         self.shape = _input_shape(self.net)
         self.net.warn_of_unknown_keys(_keys.KNOWN_IN_NET)
         self.layers = nn.ModuleList(_layers(sections, self.shape))
+        if self.heads:  # Detectors train as in AlexeyAB's fork.
+            for layer in self.layers:
+                if isinstance(layer, _weighted.Convolutional):
+                    layer.starts_uniform = True
 
     @property
     def heads(self) -> list[Head]:
@@ -131,6 +140,11 @@ class Network(nn.Module):
         ends = [head.index for head in self.heads] or [len(self.layers)]
         wide = [layer for layer in self.layers if layer.width_key]
         return [found for end in ends for found in [x for x in wide if x.index < end][-1:]]
+
+    @property
+    def head_names(self) -> list[str]:
+        """The parameters of the `class_layers`."""
+        return [f"layers.{x.index}.{name}" for x in self.class_layers for name, _ in x.stored]
 
     def _outputs(self, x: Tensor, count: int) -> dict[int, Tensor]:
         """The outputs of the first `count` layers by index, with the input as number -1."""

@@ -6,6 +6,8 @@ from typing import ClassVar
 
 import tilegrad.nn.functional as F
 from tilegrad._graph import ops
+from tilegrad._graph.dtypes import DType
+from tilegrad._tensor.factories import rand
 from tilegrad._tensor.tensor import Tensor, record
 from tilegrad.darknet._cfg import LARGEST, Section
 from tilegrad.darknet._layer import Layer
@@ -17,11 +19,15 @@ def _max_pool(x: ops.Node, *window: ops.Pair) -> ops.Node:
     return ops.max_pool(x, ops.slide(x.shape[2:], *window))
 
 
-class MaxPool(Layer):
-    """`padding` is the total on an axis, and its larger half comes after the image."""
+def _average_pool(x: ops.Node, *settings: ops.Pair) -> ops.Node:
+    """Padding does not count."""
+    window = ops.slide(x.shape[2:], *settings)
+    counts = ops.avg_pool(ops.constant(1, (1, 1, *x.shape[2:])), window, 1)
+    return ops.cast(ops.avg_pool(x, window, 1) / counts, x.dtype)
 
-    unsupported: ClassVar = {"maxpool_depth": 0, "antialiasing": 0, "maxpool_zero_nonmax": 0}
-    harmless: ClassVar = ("out_channels",)
+
+class _Pool(Layer):
+    """`padding` is the total on an axis, and its larger half comes after the image."""
 
     def _read(self, section: Section, earlier: Sequence[Layer]) -> None:
         self.stride = strides(section)
@@ -29,10 +35,23 @@ class MaxPool(Layer):
         self.padding = section.integer("padding", self.size - 1, 0, 2 * (self.size - 1))
         self.shape = self.shape[0], *positions(self, self.size, self.padding, self.stride)
 
-    def forward(self, x: Tensor) -> Tensor:
+    @property
+    def _window(self) -> tuple[ops.Pair, ...]:
         size, before, after = self.size, self.padding // 2, self.padding - self.padding // 2
-        margins = (before, before), (after, after)
-        return record(_max_pool, x, (size, size), self.stride, *margins, (1, 1))
+        return (size, size), self.stride, (before, before), (after, after), (1, 1)
+
+
+class MaxPool(_Pool):
+    unsupported: ClassVar = {"maxpool_depth": 0, "antialiasing": 0, "maxpool_zero_nonmax": 0}
+    harmless: ClassVar = ("out_channels",)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return record(_max_pool, x, *self._window)
+
+
+class LocalAveragePool(_Pool):
+    def forward(self, x: Tensor) -> Tensor:
+        return record(_average_pool, x, *self._window)
 
 
 class AveragePool(Layer):
@@ -118,3 +137,57 @@ class Reorg(Layer):
         (batch, _, height, width), stride = x.shape, self.stride
         shuffled = x.reshape(batch, -1, height, stride, width, stride).permute(0, 3, 5, 1, 2, 4)
         return shuffled.reshape(batch, -1, height // stride, width // stride)
+
+
+class SpaceToDepth(Layer):
+    """[reorg3d]: the pixels of each block of `stride` a side become channels."""
+
+    unsupported: ClassVar = {"reverse": 0}
+
+    def _read(self, section: Section, earlier: Sequence[Layer]) -> None:
+        self.stride = stride = section.integer("stride", 1)
+        channels, height, width = self.shape
+        if height % stride or width % stride:
+            raise section.error(f"must divide the height {height} and the width {width}", "stride")
+        self.shape = channels * stride**2, height // stride, width // stride
+
+    def forward(self, x: Tensor) -> Tensor:
+        (batch, channels, height, width), stride = x.shape, self.stride
+        blocks = x.reshape(batch, channels, height // stride, stride, width // stride, stride)
+        return blocks.permute(0, 3, 5, 1, 2, 4).flatten(1, 3)
+
+
+def _random_windows(x: ops.Node, draws: ops.Node, size: ops.Pair, flips: bool) -> ops.Node:
+    """A window of each image. Its three `draws`, from 0 to 1, place it and may mirror it."""
+    batch, channels, height, width = x.shape
+    down, across, coin = (ops.reshape(ops.narrow(draws, 1, n, 1), (batch, 1, 1)) for n in range(3))
+    rows = ops.iota((size[0], 1), 0) + ops.cast(down * (height - size[0] + 1), DType.int32)
+    columns = ops.iota(size[1:], 0) + ops.cast(across * (width - size[1] + 1), DType.int32)
+    if flips:
+        columns = ops.where(coin < 0.5, width - 1 - columns, columns)
+    pixels = ops.reshape(ops.permute(x, (0, 2, 3, 1)), (batch * height * width, channels))
+    places = (ops.iota((batch, 1, 1), 0) * height + rows) * width + columns
+    return ops.permute(ops.take(pixels, places), (0, 3, 1, 2))
+
+
+class Crop(Layer):
+    """The centre or, in training, a random window. Without `noadjust`, 0 to 1 becomes -1 to 1.
+
+    No gradient passes it.
+    """
+
+    def _read(self, section: Section, earlier: Sequence[Layer]) -> None:
+        channels, height, width = self.shape
+        rows = section.integer("crop_height", 1, most=height)
+        self.shape = channels, rows, section.integer("crop_width", 1, most=width)
+        self.flips, self.adjusts = section.flag("flip"), not section.flag("noadjust")
+
+    def forward(self, x: Tensor) -> Tensor:
+        _, height, width = self.shape
+        if self.training:
+            draws = rand(x.shape[0], 3, device=x.device)
+            x = record(_random_windows, x.detach(), draws, (height, width), self.flips)
+        else:
+            top, left = (x.shape[2] - height) // 2, (x.shape[3] - width) // 2
+            x = x.detach()[:, :, top : top + height, left : left + width]
+        return x * 2 - 1 if self.adjusts else x

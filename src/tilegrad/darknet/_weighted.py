@@ -22,12 +22,20 @@ def _normalised(layer: Layer, x: Tensor) -> Tensor:
     return F.batch_norm(x, *statistics, layer.scale, layer.bias, layer.training)
 
 
+def _start_uniform(weight: Tensor) -> None:
+    bound = math.sqrt(2 / math.prod(weight.shape[1:]))
+    nn.init.uniform_(weight, -bound, bound)
+
+
 class Convolutional(Layer):
+    """With `share_index`, it has no arrays of its own, and uses those of an earlier layer."""
+
+    starts_uniform = False
+    """As in AlexeyAB's fork. In pjreddie's, new weights are normal, with thrice the variance."""
     width_key: ClassVar = "filters"
     unsupported: ClassVar = {
         **dict.fromkeys(("binary", "xnor", "bin_output", "flipped", "antialiasing", "cbn"), 0),
         **dict.fromkeys(("sway", "rotate", "stretch", "stretch_sway", "coordconv"), 0),
-        "share_index": "",
     }
     harmless: ClassVar = ("dot", "angle", "stream", "wait_stream")
 
@@ -52,11 +60,30 @@ class Convolutional(Layer):
         normalisation = _normalisation(filters) if self.normalises else ()
         self.stored = ("bias", (filters,)), *normalisation, ("weight", kernel)
         self.operations = 2 * math.prod(kernel) * math.prod(self.shape[1:])
+        self._lenders: tuple[Layer, ...] = ()  # In a tuple, a layer does not become a child.
+        if section.integers("share_index"):
+            self._share(earlier)
+
+    def _share(self, earlier: Sequence[Layer]) -> None:
+        lender, *others = self._referenced("share_index", earlier)
+        if isinstance(lender, Convolutional) and lender._lenders:
+            (lender,) = lender._lenders
+        if others or lender.stored != self.stored:
+            problem = "must name one convolution with the same kernel and batch_normalize"
+            raise self.section.error(problem, "share_index")
+        self._lenders, self.stored = (lender,), ()
+
+    def _initialise(self) -> None:
+        if self.starts_uniform:
+            _start_uniform(self.weight)
+        else:
+            super()._initialise()
 
     def forward(self, x: Tensor) -> Tensor:
-        bias = None if self.normalises else self.bias
-        y = F.conv2d(x, self.weight, bias, self.stride, self.padding, self.dilation, self.groups)
-        return ACTIVATIONS[self.activation](_normalised(self, y) if self.normalises else y)
+        (owner,) = self._lenders or (self,)
+        bias = None if self.normalises else owner.bias
+        y = F.conv2d(x, owner.weight, bias, self.stride, self.padding, self.dilation, self.groups)
+        return ACTIVATIONS[self.activation](_normalised(owner, y) if self.normalises else y)
 
 
 class Connected(Layer):
@@ -72,8 +99,7 @@ class Connected(Layer):
         self.operations = 2 * math.prod(matrix)
 
     def _initialise(self) -> None:
-        bound = math.sqrt(2 / self.weight.shape[1])
-        nn.init.uniform_(self.weight, -bound, bound)
+        _start_uniform(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
         y = F.linear(x.flatten(1), self.weight, None if self.normalises else self.bias)

@@ -71,6 +71,8 @@ def _other_classes(network: Network, surplus: int) -> str | None:
     each = sum(
         x.weight_count // x.shape[0] * width for x, width in zip(layers, widths, strict=True)
     )
+    if not each:
+        return None
     more, rest = divmod(surplus, _FLOAT.itemsize * each)
     classes = network.heads[0].classes if network.heads else layers[0].shape[0]
     if rest or classes + more < 1:
