@@ -1,0 +1,38 @@
+"""What the detection layers learn from, computed on the device.
+
+A detection layer has no loss that is differentiated. It gives a *delta* for each of its inputs,
+which serves as minus the gradient. The rules are those of AlexeyAB's Darknet.
+"""
+
+from collections.abc import Sequence
+
+from tilegrad._tensor.tensor import Tensor, record
+from tilegrad.darknet._heads import Head, Region, Yolo
+from tilegrad.darknet._losses.region import RegionLoss
+from tilegrad.darknet._losses.slots import Coding
+from tilegrad.darknet._losses.yolo import YoloLoss
+
+Loss = YoloLoss | RegionLoss
+
+
+def loss_of(head: Head) -> Loss:
+    """Raises if the head, or one of its settings, cannot be trained."""
+    if isinstance(head, Region):
+        return RegionLoss.of(head)
+    if isinstance(head, Yolo):
+        return YoloLoss.of(head)
+    raise head.section.error("can be run and scored, but not trained; train a cfg with [yolo]")
+
+
+def deltas(
+    head: Head, loss: Loss, raw: Tensor, truths: Tensor, image: Sequence[int], is_early: Tensor
+) -> Tensor:
+    """The float32 deltas of `raw`, the head's input, for images of this height and width.
+
+    `truths` are [batch, boxes, 5]: centre x, centre y, width and height as shares of the image, and
+    the class. Rows of zeros fill up an image's list. `is_early` is for `RegionLoss`.
+    """
+    coding = Coding.of(head, raw.shape[2:], image)
+    if isinstance(loss, RegionLoss):
+        return record(loss.deltas, coding, raw.detach(), truths, is_early)
+    return record(loss.deltas, coding, raw.detach(), truths)
