@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 NAMES = ["dog", "cat"]
@@ -134,3 +135,22 @@ def roboflow_coco():
 
 ORDERED_FORMS = darknet, folders, ultralytics, roboflow, coco, roboflow_coco
 FORMS = *ORDERED_FORMS, voc, voc_beside_pictures
+
+
+def painted(folder, count, size=(32, 32)):
+    """Black pictures with a red box in one half and a green one in the other."""
+    random, (width, height) = np.random.default_rng(count), size
+    write(Path(folder, "classes.txt"), "red\ngreen\n")
+    for number in range(count):
+        pixels, lines = np.zeros((height, width, 3), np.uint8), []
+        for half, label in enumerate(random.permutation(2)):
+            sides = random.integers(np.divide(size, 4), np.divide(size, 2))
+            corner = random.integers((width // 2, height) - sides) + np.multiply(
+                half, (width // 2, 0)
+            )
+            (left, top), (right, bottom) = corner, corner + sides
+            pixels[top:bottom, left:right, label] = 255
+            lines.append(" ".join(map(str, [label, *(corner + sides / 2) / size, *sides / size])))
+        write(Path(folder, f"{number}.txt"), "\n".join(lines))
+        Image.fromarray(pixels).save(Path(folder, f"{number}.png"))
+    return folder

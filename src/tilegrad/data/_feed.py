@@ -33,13 +33,8 @@ Arguments = tuple[Any, ...]
 class Feed(ABC):
     """The host calls a step with what `serve` yields, and the step hands that to `unpack`.
 
-    Batches are those of `_sampler`. `augment` shifts images at random, and `flip` flips them.
+    Batches are those of `_sampler`.
     """
-
-    def __init__(
-        self, preprocessing: Preprocessing | Encoding, device: Device, augment: bool, flip: bool
-    ) -> None:
-        self._device, self._preparation = device, _Preparation(preprocessing, augment, flip)
 
     @abstractmethod
     def serve(self, batches: Sequence[Array]) -> Generator[Arguments, None, None]:
@@ -83,7 +78,16 @@ class _Preparation(Immutable):
         return [*self._batch(values, rows, picks, ops.take(labels, rows)), cursor + size]
 
 
-class ResidentFeed(Feed):
+class _PreparingFeed(Feed):
+    """`augment` shifts images at random, and `flip` flips them."""
+
+    def __init__(
+        self, preprocessing: Preprocessing | Encoding, device: Device, augment: bool, flip: bool
+    ) -> None:
+        self._device, self._preparation = device, _Preparation(preprocessing, augment, flip)
+
+
+class ResidentFeed(_PreparingFeed):
     """All samples stay on the device. So do an epoch's picks, through which each step advances a
     cursor: a step's only argument is its size, and it takes no data from the host.
     """
@@ -113,7 +117,7 @@ class ResidentFeed(Feed):
         return (inputs,), labels
 
 
-class StreamedFeed(Feed):
+class StreamedFeed(_PreparingFeed):
     """A step's arguments are a batch's values, picks and labels."""
 
     def __init__(self, values: Stream | LazyMatrix | Array, labels: Array, *settings: Any) -> None:
@@ -137,7 +141,7 @@ class StreamedFeed(Feed):
         return (inputs,), labels
 
 
-class TextFeed(Feed):
+class TextFeed(_PreparingFeed):
     """A step's arguments are a batch's labels, ragged tokens and any other features."""
 
     def __init__(self, rows: Rows, *settings: Any) -> None:
@@ -159,6 +163,11 @@ class TextFeed(Feed):
         return arguments[1:], arguments[0]
 
 
+def room_on(device: Device) -> float:
+    """The bytes of samples that may stay on the device. Most of it must remain free."""
+    return (device.capacity or math.inf) / 4
+
+
 def feed_for(
     samples: Samples,
     preprocessing: Preprocessing | Encoding,
@@ -169,16 +178,12 @@ def feed_for(
     length: int | None = None,
     memory_limit: int | None = None,
 ) -> Feed:
-    """`length` is the most picks that are served at once, if that is more than the samples.
-
-    Samples stay on the device only if they leave most of it free, and there is no `memory_limit`.
-    """
+    """`length` is the most picks that are served at once, if that is more than the samples."""
     assert isinstance(samples, Images | Rows)
     settings = preprocessing, device, augment, flip
     if isinstance(samples, Rows) and samples.tokens:
         return TextFeed(samples, *settings)
     values = samples.pixels if isinstance(samples, Images) else samples._matrix
-    room = 0 if memory_limit else (device.capacity or math.inf) / 4
-    if isinstance(values, Stream | LazyMatrix) or values.nbytes > room:
+    if isinstance(values, Stream | LazyMatrix) or memory_limit or values.nbytes > room_on(device):
         return StreamedFeed(values, samples.labels, *settings)
     return ResidentFeed(values, samples.labels, length or len(samples), *settings)

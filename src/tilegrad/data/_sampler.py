@@ -35,3 +35,13 @@ def in_order(sizes: Sequence[int]) -> list[Array]:
     picks = np.zeros((sum(sizes), 1 + DRAWS), np.int32)
     picks[:, 0] = np.arange(len(picks))
     return np.split(picks, np.cumsum(sizes[:-1], dtype=int))
+
+
+def uniforms(picks: Array, count: int) -> Array:
+    """`count` numbers from 0 to 1 for each pick, by SplitMix64 from its own random numbers."""
+    seeds = picks[:, 1 : 1 + DRAWS].astype(np.int64) @ DRAW_RANGE ** np.arange(DRAWS)
+    steps = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    state = seeds.astype(np.uint64)[:, None] + steps
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        state = (state ^ state >> shift) * np.uint64(factor)
+    return np.asarray(((state ^ state >> 31) >> 11) / 2**53)
