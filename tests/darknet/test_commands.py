@@ -93,7 +93,6 @@ def test_a_backbone_is_reported_and_stopbackward_keeps_it(command):
         ("flip=0", {"flip": True}, True),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*does not follow hue")
 def test_a_cfg_flips_only_if_it_or_the_user_says_so(tmp_path, key, given, flips):
     model = tg.darknet.load(write_cfg(tmp_path, CLASSIFIER.replace("[net]", f"[net]\n{key}")))
     assert configure(model, colour_images(5), colour_images(5), **given).flip == flips
@@ -115,7 +114,7 @@ def test_fit_follows_the_cfg(tmp_path):
         ("policy=poly\nmax_batches=40", "", ["max_batches", "--epochs"]),
         ("batch=8", "batch=900000000", ["line 2", "out of range"]),
         ("channels=3", "channels=4", ["line 6", "not a picture"]),
-        (CLASSIFIER, DETECTOR, ["a detector", "trains only classifiers"]),
+        (CLASSIFIER, DETECTOR, ["no picture in", "has labels"]),
     ],
     ids=range(8),
 )

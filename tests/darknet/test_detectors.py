@@ -3,6 +3,7 @@
 import itertools
 from pathlib import Path
 
+import av
 import numpy as np
 import onnxruntime
 import pytest
@@ -15,8 +16,8 @@ from tests.darknet.test_commands import LABELS, command, probabilities  # noqa: 
 from tests.data import made_up_boxes
 from tests.data.made_up_boxes import picture, write
 from tests.training.test_average_precision import assert_matches_pycocotools
-from tilegrad._cli.drawing import CaptionLayout
 from tilegrad._training.inference.detector import Detector
+from tilegrad._training.metrics.drawing import CaptionLayout
 from tilegrad._training.placement import Placement
 from tilegrad.darknet import _anchors
 from tilegrad.darknet._detection import Frame, Suppression
@@ -102,6 +103,24 @@ def test_detect_takes_a_list_of_pictures(run):
     assert [Path(x["image"]).resolve() for x in found[::4]] == listed
 
 
+@pytest.mark.parametrize(("rotation", "size"), [(0, (64, 32)), (90, (32, 64))])
+def test_detect_takes_a_video(run, rotation, size):
+    with av.open("clip.mov", "w") as container:
+        stream = container.add_stream("mpeg4", 10, width=64, height=32)
+        stream.set_display_rotation(rotation)
+        for frame in *(av.VideoFrame.from_image(Image.new("RGB", (64, 32))) for _ in "abc"), None:
+            container.mux(stream.encode(frame))
+    found = run("detect", *YOLO, "clip.mov", "--stretch", "--out", "seen", "--json").json
+    assert [(x["frame"], x["time"]) for x in found[::4]] == [(0, 0), (1, 0.1), (2, 0.2)]
+    assert found[0]["box"][:2] == [side / 4 for side in size]
+    with av.open("seen/clip.mp4") as container:
+        drawn = [frame.to_image() for frame in container.decode(video=0)]
+    assert [x.size for x in drawn] == [size] * 3 and np.asarray(drawn[2]).max() > 128
+
+    Path("clip.mov").write_bytes(Path("clip.mov").read_bytes()[:100])
+    assert run("detect", *YOLO, "clip.mov").refuses("cannot read clip.mov as a video")
+
+
 def test_captions_never_cover_each_other_or_leave_the_picture():
     layout = CaptionLayout((200, 100), 16)
     places = [layout.place((150, 5, 199, 40), 60) for _ in range(30)]
@@ -179,13 +198,15 @@ def test_anchors_are_in_the_heads_units(run, old, new, anchors):
     [
         ("eval yolo.cfg --data set", ["--weights"]),
         ("eval yolo.cfg --weights yolo.weights --data data", ["no picture in data has"]),
-        ("eval yolo.cfg --weights yolo.weights --data set --all", ["not for a detector"]),
+        ("eval yolo.cfg --weights yolo.weights --data set --label x", ["not for a detector"]),
         ("eval net.cfg --weights net.weights --data data", ["--names"]),
         ("predict yolo.cfg --weights yolo.weights data", ["tilegrad detect"]),
         (["predict", FORMAT_1, "data", "--weights", "net.weights"], ["go with a .cfg"]),
         ("detect yolo.cfg yolo.weights", ["at least one picture"]),
         ("detect yolo.cfg data/red/0.png", ["--weights"]),
         ("anchors yolo.cfg --data set --count 4", ["only 3 different sizes"]),
+        (["detect", FORMAT_1, "data"], ["tilegrad predict"]),
+        ("detect yolo.cfg yolo.weights gone.mp4", ["gone.mp4 does not exist"]),
         ("anchors net.cfg --data set", ["no [yolo]"]),
     ],
 )

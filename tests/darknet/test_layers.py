@@ -8,7 +8,7 @@ import pytest
 
 import tilegrad as tg
 from tests.darknet.files import infer, layers_cfg, material, weights_bytes, write_cfg
-from tilegrad._training.loop.cfg_trainer import DarknetSGD
+from tilegrad._training.loop.darknet_sgd import DarknetSGD
 from tilegrad._training.placement import Placement
 from tilegrad.darknet import _recipe
 from tilegrad.darknet._activations import ACTIVATIONS

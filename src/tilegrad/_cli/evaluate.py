@@ -18,7 +18,8 @@ from tilegrad._training.placement import Placement
 from tilegrad._training.storage import saved_run
 from tilegrad._training.storage.data_record import sample_hashes
 from tilegrad.darknet._detection import Frame
-from tilegrad.data._boxes.sources import KINDS
+from tilegrad.data._boxes.samples import BoxedPictures, subset
+from tilegrad.data._boxes.sources import KINDS, locate
 from tilegrad.data._images import darknet
 from tilegrad.data._samples import Samples
 from tilegrad.data._sources import load_held_out
@@ -82,11 +83,16 @@ def evaluate(
     """Score a run or a cfg on labelled data. Of a run's own data, the held-out part counts."""
     run = networks.load(source, weights, names, trust_code=trust_code)
     if network := networks.detector_in(run):
-        if label or encoding or everything:
-            raise InputError("--label, --encoding and --all are not for a detector; leave them out")
+        if label or encoding:
+            raise InputError("--label and --encoding are not for a detector; leave them out")
         placement = Placement.choose(device, precision or "float32")
-        wanted, frame = run.classes if names else len(run.classes), Frame.of(network, letterbox)
-        evaluate_detector(network, wanted, data, frame, placement, batch_size, json=json)
+        with messages.status("Reading the data"):
+            boxes = locate(data).held_out(
+                len(run.classes) if weights and not names else run.classes
+            )
+            rows = None if everything else _held_out_rows(run, BoxedPictures(boxes, network.shape))
+        boxes, frame = boxes if rows is None else subset(boxes, rows), Frame.of(network, letterbox)
+        evaluate_detector(network, boxes, frame, placement, batch_size, json=json)
         return
     if letterbox is not None:
         raise InputError("--letterbox and --stretch are for a detector; leave them out")

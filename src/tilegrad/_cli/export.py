@@ -16,13 +16,22 @@ from tilegrad._training.storage import folders, saved_run
 from tilegrad.darknet._network import Network
 
 
-def _darknet(run: saved_run.Run, file: Path) -> dict[str, str]:
+def _network(run: saved_run.Run, file: Path) -> Network:
     if not isinstance(run.model, Network):
         raise InputError(
-            f"this run's model is {run.name}, and only one trained from a .cfg has a .weights "
+            f"this run's model is {run.name}, and only one trained from a .cfg has a {file.suffix} "
             f"form; use its {folders.WEIGHTS}"
         )
-    darknet.save(run.model, file)
+    return run.model
+
+
+def _darknet(run: saved_run.Run, file: Path) -> dict[str, str]:
+    darknet.save(_network(run, file), file)
+    return {}
+
+
+def _cfg(run: saved_run.Run, file: Path) -> dict[str, str]:
+    write_whole(file, _network(run, file).text.encode())
     return {}
 
 
@@ -32,7 +41,7 @@ def _onnx(run: saved_run.Run, file: Path) -> dict[str, str]:
     return {key: metadata[key] for key in ("input", "output") if key in metadata}
 
 
-_WRITERS = {".onnx": _onnx, ".weights": _darknet}
+_WRITERS = {".onnx": _onnx, ".weights": _darknet, ".cfg": _cfg}
 _ENDINGS = " or ".join(_WRITERS)
 _NATIVE = "With --native"
 

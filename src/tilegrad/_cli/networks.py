@@ -6,12 +6,12 @@ from tilegrad._errors import InputError
 from tilegrad._training.storage import saved_run
 from tilegrad._training.storage.saved_run import Run
 from tilegrad.darknet import _files
-from tilegrad.darknet._detection import class_count
+from tilegrad.darknet._detection import check_takes_pictures, class_count
 from tilegrad.darknet._network import Network
-from tilegrad.darknet._recipe import check_takes_pictures
 from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._text import text_files
 from tilegrad.models._catalogue import is_cfg
+from tilegrad.models._yolo import NAME as DETECTOR
 
 
 def _classifier_outputs(network: Network) -> int:
@@ -49,6 +49,15 @@ def load(source: Path, weights: Path | None, names: Path | None, *, trust_code: 
             "a run has its own, so leave them out"
         )
     return saved_run.load(source, trust_code=trust_code)
+
+
+def load_detector(folder: Path, weights: Path | None, names: Path | None) -> Run:
+    """A run that is not from a cfg is refused before any code of its own is looked at."""
+    name, *_ = saved_run.describe(folder)
+    is_darknet = is_cfg(name) or name == DETECTOR
+    if is_darknet and detector_in(run := load(folder, weights, names, trust_code=False)):
+        return run
+    raise InputError(f"{folder} is not a detector's run; use `tilegrad predict`")
 
 
 def detector_in(run: Run) -> Network | None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tilegrad._errors import InputError
+from tilegrad.data._images.videos import is_video
 
 
 def check_writable(file: Path, *, overwrite: bool) -> None:
@@ -19,7 +20,8 @@ def check_writable(file: Path, *, overwrite: bool) -> None:
 
 
 def picture_paths(inputs: Sequence[Path], folder: Path, *, overwrite: bool) -> list[Path]:
-    """A different path for each input: NAME.jpg in `folder`, or NAME-2.jpg and so on.
+    """A different path for each input: NAME.jpg in `folder`, or NAME-2.jpg and so on, and
+    NAME.mp4 for a video.
 
     An input's own path is never chosen, nor that of any other file unless `overwrite`.
     """
@@ -29,9 +31,9 @@ def picture_paths(inputs: Sequence[Path], folder: Path, *, overwrite: bool) -> l
 
     taken, paths = set(map(key, inputs)), []
     numbers: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
-    for stem in (each.stem for each in inputs):
-        for number in numbers[stem]:
-            path = folder / (f"{stem}-{number}.jpg" if number > 1 else f"{stem}.jpg")
+    for stem, suffix in ((each.stem, ".mp4" if is_video(each) else ".jpg") for each in inputs):
+        for number in numbers[stem + suffix]:
+            path = folder / (f"{stem}-{number}{suffix}" if number > 1 else stem + suffix)
             if key(path) not in taken and (overwrite or not os.path.lexists(path)):
                 break
         taken.add(key(path))

@@ -3,10 +3,13 @@
 import itertools
 from collections.abc import Mapping
 
+from tilegrad._cli.evaluate_detector import described
+from tilegrad._errors import listed
 from tilegrad._training.config import TrainingConfig
 from tilegrad._training.jobs.setup import Setup
 from tilegrad._training.placement import Placement
 from tilegrad.darknet._recipe import CfgRecipe
+from tilegrad.data._boxes.samples import BoxedPictures
 from tilegrad.data._images.images import Images, spelled
 from tilegrad.data._images.stream import Stream
 from tilegrad.data._samples import Samples
@@ -14,6 +17,21 @@ from tilegrad.distributed import get_world_size
 from tilegrad.models._recipe import Recipe
 
 _MOST_COLUMNS_LISTED = 60
+
+
+def _changes(recipe: Recipe | CfgRecipe) -> dict[str, object]:
+    """The kinds of augmentation, each with a value that is true if it is in use."""
+    if isinstance(recipe, CfgRecipe) and (crops := recipe.crops):
+        crop = crops.zoom != (1, 1) or crops.aspect != 1
+        return {"crops": crop, "rotations": crops.angle, "colour changes": crops.colour}
+    if isinstance(recipe, CfgRecipe) and (jitter := recipe.jitter):
+        return {
+            "jitter": jitter.jitter or jitter.resize != 1,
+            "colour changes": jitter.colour,
+            "mosaics": jitter.mosaic,
+            "random sizes": recipe.sizes and recipe.sizes.limit,
+        }
+    return {"shifts": recipe.augment}
 
 
 def _recipe(config: TrainingConfig) -> str:
@@ -25,8 +43,8 @@ def _recipe(config: TrainingConfig) -> str:
     rate = f"peak rate {recipe.lr:.3g}"
     if isinstance(recipe, Recipe) and recipe.head_lr:
         rate += f" and {recipe.head_lr:.3g} for the head"
-    changes = [name for name, on in (("shifts", recipe.augment), ("flips", config.flip)) if on]
-    return ", ".join([batches, rate, *changes])
+    changes = {**_changes(recipe), "flips": config.flip}
+    return ", ".join([batches, rate, *(name for name, is_on in changes.items() if is_on)])
 
 
 def _samples(samples: Samples) -> str:
@@ -58,6 +76,13 @@ def overview(setup: Setup, placement: Placement) -> str:
         "Training": _samples(train),
         "Validation": f"{len(valid):,} {valid._noun}, from {valid.origin}",
     }
+    if isinstance(train, BoxedPictures) and isinstance(valid, BoxedPictures):
+        lines = {
+            "Training": described(train.annotations),
+            "Validation": described(valid.annotations),
+        }
+        lines["Classes"] = listed(train.classes)
+        lines["Input"] = spelled(train.shape)
     if train._column_uses:
         lines["Columns"] = _columns(train._column_uses)
     lines["Model"] = (

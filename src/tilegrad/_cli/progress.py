@@ -4,7 +4,7 @@ import time
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from tilegrad._cli.output import main_metric, messages, note
+from tilegrad._cli.output import main_metric, messages, note, percent
 from tilegrad._training.loop.epochs import Observer
 from tilegrad._training.metrics.scores import Score
 from tilegrad.data._samples import Samples
@@ -27,10 +27,21 @@ class ProgressDisplay(Observer):
         )
         self._task = self.bar.add_task("Compiling", total=None, score="")
 
+    def _headings(self) -> str:
+        return f"   Loss {self._metric_name:>9}  Held-out loss {self._metric_name:>9}"
+
+    def _columns(self, trained: Score, held_out: Score) -> str:
+        return (
+            f"{trained.loss:7.4f} {main_metric(trained)[1]:>9} "
+            f"{held_out.loss:14.4f} {main_metric(held_out)[1]:>9}"
+        )
+
+    def _status(self, so_far: Score) -> str:
+        return f"loss {so_far.loss:.4f}  {' '.join(main_metric(so_far)).lower()}"
+
     def compiled(self) -> None:
         note(f"Compiled in {time.perf_counter() - self._began:.1f} s")
-        scores = f"Loss {self._metric_name:>9}  Held-out loss {self._metric_name:>9}"
-        note(f"Epoch    {scores}   Seconds  Samples/s", style="bold")
+        note(f"Epoch {self._headings()}   Seconds  Samples/s", style="bold")
         self.bar.reset(self._task, total=self._epochs * self._samples)
 
     def advanced(self, epoch: int, so_far: Score) -> None:
@@ -38,12 +49,22 @@ class ProgressDisplay(Observer):
             self._task,
             description=f"Epoch {epoch}/{self._epochs}",
             completed=(epoch - 1) * self._samples + min(so_far.samples, self._samples),
-            score=f"loss {so_far.loss:.4f}  {' '.join(main_metric(so_far)).lower()}",
+            score=self._status(so_far),
         )
 
     def finished(self, epoch: int, trained: Score, held_out: Score) -> None:
         note(
-            f"{epoch:5} {trained.loss:7.4f} {main_metric(trained)[1]:>9} "
-            f"{held_out.loss:14.4f} {main_metric(held_out)[1]:>9} "
+            f"{epoch:5} {self._columns(trained, held_out)} "
             f"{trained.seconds:9.3f} {trained.samples / trained.seconds:10,.0f}"
         )
+
+
+class DetectorProgress(ProgressDisplay):
+    def _headings(self) -> str:
+        return "      Loss  Held-out mAP50  mAP50-95"
+
+    def _columns(self, trained: Score, held_out: Score) -> str:
+        return f"{trained.loss:10.3f} {percent(held_out.map50):>15} {percent(held_out.map):>9}"
+
+    def _status(self, so_far: Score) -> str:
+        return f"loss {so_far.loss:.3f}"

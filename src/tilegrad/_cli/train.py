@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from tilegrad._cli import options
 from tilegrad._cli.train_run import train_run
+from tilegrad.data._boxes.sources import KINDS
 
 
 def train(
@@ -15,7 +16,11 @@ def train(
     ] = None,
     data: Annotated[
         str | None,
-        Option(metavar="PATH", help=f"{options.DATA_KINDS} Default: a sample of Fashion-MNIST."),
+        Option(
+            metavar="PATH",
+            help=f"{options.DATA_KINDS} For a detector, {KINDS}. "
+            "Default: a sample of Fashion-MNIST.",
+        ),
     ] = None,
     valid: Annotated[
         str | None,
@@ -69,15 +74,18 @@ def train(
     ] = None,
     augment: Annotated[
         bool | None,
-        Option("--augment/--no-augment", help="Shift images at random. Default: the recipe."),
+        Option("--augment/--no-augment", help="Vary images at random. Default: the recipe or cfg."),
     ] = None,
     flip: Annotated[
         bool | None,
-        Option("--flip/--no-flip", help="Mirror half of the images left to right. Default: no."),
+        Option(
+            "--flip/--no-flip",
+            help="Mirror half of the images left to right. Default: only for detectors.",
+        ),
     ] = None,
     keep_last: Annotated[
         bool,
-        Option("--keep-last", help="Save the last epoch, not that with the lowest held-out loss."),
+        Option("--keep-last", help="Save the last epoch, not that with the best held-out score."),
     ] = False,
     resume: Annotated[
         bool, Option("--resume", help="Go on with the run in --out, or the last one in runs/.")
@@ -86,7 +94,7 @@ def train(
     trust_code: options.TrustCode = False,
     json: options.Json = False,
 ) -> None:
-    """Train a model on images, a table or text, and save it as a run."""
+    """Train a model on images, boxes, a table or text, and save it as a run."""
     choices = {
         "model": model,
         "data": data,

@@ -11,17 +11,19 @@ from typer import Exit
 
 from tilegrad._cli.output import main_metric, messages, note, say, say_json
 from tilegrad._cli.overview import overview
-from tilegrad._cli.progress import ProgressDisplay
-from tilegrad._cli.results import say_classes, say_comparison
+from tilegrad._cli.progress import DetectorProgress, ProgressDisplay
+from tilegrad._cli.results import say_classes, say_comparison, say_precisions
 from tilegrad._training.config import TrainingConfig
 from tilegrad._training.data_parallel import broadcast_object, failing_together
 from tilegrad._training.jobs.resuming import begin, checkpoint_to_resume
 from tilegrad._training.loop.epochs import Observer, train_epochs
+from tilegrad._training.metrics.average_precision import DetectionScore
 from tilegrad._training.metrics.baseline import baseline
 from tilegrad._training.metrics.evaluation import by_class
 from tilegrad._training.metrics.scores import History
 from tilegrad._training.storage import folders, reports, saved_run
 from tilegrad._training.storage.checkpointer import Checkpointer, Stopped
+from tilegrad.data._boxes.samples import BoxedPictures
 from tilegrad.distributed import get_rank
 
 MOST_CLASSES_SHOWN = 20
@@ -78,7 +80,8 @@ def train_run(
                 train_epochs(config, placement, start.job.seed, Observer(), checkpointer)
             return
         note(overview(setup, placement))
-        display = ProgressDisplay(config.recipe.epochs, config.train)
+        kind = DetectorProgress if isinstance(config.train, BoxedPictures) else ProgressDisplay
+        display = kind(config.recipe.epochs, config.train)
         with _resume_advice(checkpointer, folder):
             with display.bar:
                 history = train_epochs(config, placement, start.job.seed, display, checkpointer)
@@ -96,7 +99,7 @@ def train_run(
                 "precision": placement.precision,
                 **figures,
             }
-            files = reports.files(history, config.valid)
+            files = reports.files(history, config, placement, start.job.seed)
             run = saved_run.save(
                 setup.run, folder, record, overwrite=overwrite or resume, reports=files
             )
@@ -106,7 +109,17 @@ def train_run(
 def _report(
     config: TrainingConfig, history: History, figures: Mapping[str, Any], *, json: bool
 ) -> None:
-    valid, trivial = config.valid, baseline(config.train, config.valid)
+    valid, kept = config.valid, f"epoch {history.kept_epoch} of {len(history.epochs)}"
+    ending = f"{len(valid):,} held-out {valid._noun}, at {kept}. The run is in {figures['run']}"
+    if isinstance(valid, BoxedPictures):
+        score = DetectionScore.from_table(valid.classes, history.predictions)
+        if json:
+            say_json({**figures, **score.figures})
+        else:
+            say_precisions(score, MOST_CLASSES_SHOWN)
+            say(f"That is on {ending}")
+        return
+    trivial = baseline(config.train, valid)
     classes = by_class(valid.classes, valid.labels, history.predictions) if valid.classes else []
     if json:
         by_name = {"classes": [asdict(each) for each in classes]} if classes else {}
@@ -114,7 +127,4 @@ def _report(
         return
     say_classes(classes, MOST_CLASSES_SHOWN)
     say_comparison(history.held_out, trivial, classes)
-    say(
-        f"{' '.join(main_metric(history.held_out))} on {len(valid):,} held-out {valid._noun}, at "
-        f"epoch {history.kept_epoch} of {len(history.epochs)}. The run is in {figures['run']}"
-    )
+    say(f"{' '.join(main_metric(history.held_out))} on {ending}")

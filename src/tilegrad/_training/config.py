@@ -8,6 +8,7 @@ from tilegrad._errors import InputError, listed
 from tilegrad.darknet import _recipe as cfg
 from tilegrad.darknet._network import Network
 from tilegrad.darknet._recipe import CfgRecipe
+from tilegrad.data._boxes.samples import BoxedPictures
 from tilegrad.data._images.images import Images, spelled
 from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._samples import Samples
@@ -21,7 +22,7 @@ from tilegrad.models._recipe import Recipe
 class TrainingConfig:
     """`flip` mirrors half of the training images from left to right.
 
-    Training ends with the weights of the epoch with the lowest held-out loss, unless `keep_last`.
+    Training ends with the weights of the epoch with the best held-out score, unless `keep_last`.
     """
 
     model: nn.Module
@@ -35,8 +36,8 @@ class TrainingConfig:
 
 def configure(
     model: nn.Module,
-    train: Images | Rows,
-    valid: Images | Rows,
+    train: Images | Rows | BoxedPictures,
+    valid: Images | Rows | BoxedPictures,
     *,
     trained_with: Preprocessing | Encoding | None = None,
     fine_tuning: bool = False,
@@ -64,11 +65,17 @@ def configure(
         return TrainingConfig(model, train, valid, train._encoding, recipe, keep_last=keep_last)
     if isinstance(model, Network):
         cfg.check_trainable(model)
-        cfg.check_classes(model, train.classes)
+        if not model.heads:
+            cfg.check_classes(model, train.classes)
+        elif not isinstance(train, BoxedPictures):
+            raise model.heads[0].section.error(
+                "makes this a detector, which needs boxes; train it with `tilegrad train`"
+            )
         if flip is None:
             flip = cfg.asks_for_flips(model) and choices.get("augment") is not False
         plain, from_cfg = Preprocessing.plain(train.shape), cfg.recipe(model, len(train), **choices)
         return TrainingConfig(model, train, valid, plain, from_cfg, flip, keep_last)
+    assert isinstance(train, Images)
     if not (isinstance(trained_with, Preprocessing) and trained_with.shape == train.shape):
         trained_with = Preprocessing.measure(train)
     recipe = recipe_for(model).for_fine_tuning() if fine_tuning else recipe_for(model)

@@ -11,8 +11,8 @@ from tilegrad._graph.dtypes import Array
 from tilegrad._tensor.functions import cat
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.darknet._network import Network
-from tilegrad.darknet._recipe import check_takes_pictures
 from tilegrad.data._boxes import geometry
+from tilegrad.data._images.images import spelled
 
 OVERLAP = 0.45
 """Of two boxes of one class that overlap by more, the weaker one goes."""
@@ -27,6 +27,15 @@ class Detections(NamedTuple):
     boxes: Array
     labels: Array
     scores: Array
+
+
+def check_takes_pictures(network: Network) -> None:
+    if network.shape[0] not in (1, 3):
+        raise network.net.error(
+            f"gives an input of {spelled(network.shape)}, which is not a picture; "
+            "set width and height, and channels to 1 or 3",
+            "channels",
+        )
 
 
 def class_count(network: Network) -> int:
@@ -118,14 +127,23 @@ class Suppression:
 
     def _survivors(self, boxes: Array) -> Iterator[int]:
         """The indices of the boxes to keep, of boxes that come the best first."""
-        waiting = np.arange(len(boxes))
-        while waiting.size:
-            best, rest = waiting[0], waiting[1:]
+        (left, top), (right, bottom) = (each.T.copy() for each in geometry.corners(boxes))
+        areas, is_left = geometry.area(boxes), np.ones(len(boxes), bool)
+        for best in range(len(boxes)):
+            if not is_left[best]:
+                continue
             yield best
-            overlap = geometry.iou(boxes[best], others := boxes[rest])
-            if self.exponent is not None:
-                overlap -= geometry.centre_distance(boxes[best], others) ** self.exponent
-            waiting = rest[overlap <= OVERLAP]
+            rest = slice(best + 1, None)
+            width = np.minimum(right[rest], right[best]) - np.maximum(left[rest], left[best])
+            height = np.minimum(bottom[rest], bottom[best]) - np.maximum(top[rest], top[best])
+            shared = np.maximum(width, 0) * height
+            near = (
+                best + 1 + np.flatnonzero(shared > OVERLAP * (areas[rest] + areas[best] - shared))
+            )
+            if near.size and self.exponent is not None:
+                distance = geometry.centre_distance(boxes[best], boxes[near]) ** self.exponent
+                near = near[geometry.iou(boxes[best], boxes[near]) - distance > OVERLAP]
+            is_left[near] = False
 
     def apply(self, boxes: Array, scores: Array, threshold: float) -> Detections:
         """Each pair of a box and a class that passes `threshold`, less the suppressed ones."""

@@ -1,4 +1,4 @@
-"""How a cfg says that its classifier is trained."""
+"""How a cfg says that its network is trained."""
 
 import math
 import warnings
@@ -6,10 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilegrad._errors import InputError, listed
-from tilegrad.darknet import _keys
+from tilegrad.darknet import _augmentation, _keys
+from tilegrad.darknet._augmentation import InputSizes
+from tilegrad.darknet._detection import Suppression, class_count
+from tilegrad.darknet._layer import Layer
+from tilegrad.darknet._losses import loss_of
 from tilegrad.darknet._network import Network
 from tilegrad.darknet._schedule import schedule
-from tilegrad.data._images.images import spelled
+from tilegrad.data._boxes.augmentation import Jitter
+from tilegrad.data._images.crops import Crops
 
 LARGEST_BATCH = 1 << 16
 
@@ -18,7 +23,8 @@ LARGEST_BATCH = 1 << 16
 class CfgRecipe:
     """An update takes `batch_size` images, in `subdivisions` passes. Batches are always full.
 
-    The cfg's schedule is read at `pace` times the number of the update.
+    The cfg's schedule is read at `pace` times the number of the update. A detector has `jitter`
+    and `sizes`. A classifier that is to `augment` without `crops` shifts its images.
     """
 
     epochs: int
@@ -31,6 +37,9 @@ class CfgRecipe:
     weight_decay: float
     label_smoothing: float
     augment: bool
+    crops: Crops | None
+    jitter: Jitter | None
+    sizes: InputSizes | None
 
     @property
     def pass_size(self) -> int:
@@ -38,29 +47,24 @@ class CfgRecipe:
 
 
 def check_trainable(network: Network) -> None:
-    """Raise if the cfg is not a classifier that tilegrad can train. This needs no data."""
+    """Raise if the cfg is no classifier or detector that tilegrad can train. This needs no data."""
     if heads := network.heads:
-        raise heads[0].section.error(
-            "makes this a detector, and tilegrad trains only classifiers; "
-            "train it with Darknet, and run it with `tilegrad detect`"
-        )
-    if (softmax := network.softmax) is None:
-        raise network.layers[-1].section.error("is the last layer; to train, end with [softmax]")
+        class_count(network)
+        Suppression.of(network)
+        for head in heads:
+            loss_of(head)
+        last: Layer = heads[0]
+    elif softmax := network.softmax:
+        softmax.section.refuse({"groups": 1}, " in training")
+        last = softmax
+    else:
+        problem = "is the last layer; to train, end with [softmax] or [yolo]"
+        raise network.layers[-1].section.error(problem)
     if not network.class_layers:
-        raise softmax.section.error("has nothing to train; put a layer with weights before it")
+        raise last.section.error("has nothing to train; put a layer with weights before it")
     for section in network.net, *(layer.section for layer in network.layers):
         section.refuse(_keys.untrainable(section), " in training")
-    softmax.section.refuse({"groups": 1}, " in training")
     schedule(network.net)
-
-
-def check_takes_pictures(network: Network) -> None:
-    if network.shape[0] not in (1, 3):
-        raise network.net.error(
-            f"gives an input of {spelled(network.shape)}, which is not a picture; "
-            "set width and height, and channels to 1 or 3",
-            "channels",
-        )
 
 
 def check_classes(network: Network, classes: Sequence[str]) -> None:
@@ -75,8 +79,8 @@ def check_classes(network: Network, classes: Sequence[str]) -> None:
 
 
 def asks_for_flips(network: Network) -> bool:
-    """True only if the cfg sets `flip` itself. Darknet also flips when the key is absent."""
-    return network.net.flag("flip")
+    """If the key is absent, Darknet flips. Here only a detector then does."""
+    return network.net.flag("flip") if "flip" in network.net.entries else bool(network.heads)
 
 
 def batching(network: Network, batch_size: int | None) -> tuple[int, int]:
@@ -113,15 +117,10 @@ def recipe(
     updates = planned if epochs is None else epochs * per_epoch
     classes = max(2, network.layers[-1].shape[0])
     smoothing = net.number("label_smooth_eps", 0, most=0.5) * classes / (classes - 1)
-    distortions = net.changed(_keys.AUGMENTATION)
+    is_detector, asks_for_crops = bool(network.heads), _augmentation.asks_for_crops(network)
     if augment is None:
-        augment = bool(distortions)
-        if distortions:
-            warnings.warn(
-                f"{net.place(distortions[0])}: tilegrad does not follow {', '.join(distortions)}; "
-                "it shifts the images instead",
-                stacklevel=2,
-            )
+        augment = is_detector or asks_for_crops
+    has_crops = augment and asks_for_crops and not is_detector
     if size == 1 and batch_size is None:
         warnings.warn(
             f"{net.place('batch')}: a batch of 1 is the setting for prediction, and trains badly; "
@@ -139,4 +138,7 @@ def recipe(
         weight_decay=net.number("decay", 0.0001),
         label_smoothing=smoothing,
         augment=augment,
+        crops=_augmentation.crops_of(network) if has_crops else None,
+        jitter=_augmentation.jitter_of(network, augment=augment) if is_detector else None,
+        sizes=InputSizes.of(network, augment=augment) if is_detector else None,
     )

@@ -16,6 +16,7 @@ from tilegrad.models._recipe import FOR_TABLES, MLP_FOR_TABLES, Recipe
 from tilegrad.models._resnets import ResNet9, ResNet18, ResNet50
 from tilegrad.models._small import MLP, LeNet
 from tilegrad.models._text import TextCNN
+from tilegrad.models._yolo import NAME as DETECTOR
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,14 @@ CATALOGUE = {
         TextCNN, Recipe(epochs=7, batch_size=32), TextShape(20_000, 128, 0), 6, takes=("text",)
     ),
 }
-MODEL_NAMES = f"{', '.join(CATALOGUE)}, a Darknet .cfg, an .onnx file, or file.py:name"
+MODEL_NAMES = f"{', '.join(CATALOGUE)}, {DETECTOR}, a Darknet .cfg, an .onnx file, or file.py:name"
 
 
 def entry(name: str) -> Entry:
+    if name == DETECTOR:
+        raise InputError(
+            f"{name} is made to suit its boxes; use `tilegrad train --data` with those"
+        )
     if name not in CATALOGUE:
         raise InputError(f"no model is called {name!r}; use {MODEL_NAMES}")
     return CATALOGUE[name]

@@ -8,6 +8,7 @@ from pathlib import Path
 from tilegrad import nn
 from tilegrad._errors import InputError, extra
 from tilegrad._graph.ops import Shape
+from tilegrad.darknet._network import Network
 from tilegrad.data._images.images import ImageShape
 from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.models import _catalogue as catalogue
@@ -23,7 +24,7 @@ class Design:
     `images` is the shape that images must have, or the longest side that they should. `files` go
     into a run's folder, so that `stored` can find the design again. A design that comes with
     trained weights has the `preprocessing` that they need. `usual` are a shape and a number of
-    outputs to build with when there is no data.
+    outputs to build with when there is no data. A Darknet `network` does not depend on the data.
     """
 
     name: str
@@ -32,6 +33,7 @@ class Design:
     files: Mapping[str, bytes] = field(default_factory=dict)
     preprocessing: Preprocessing | None = None
     usual: tuple[Shape, int] = (1, 28, 28), 10
+    network: Network | None = None
 
 
 def named(model: str, kept: Mapping[str, bytes] | None = None) -> Design:

@@ -1,14 +1,16 @@
-"""Runs a Darknet detector on picture files."""
+"""Runs a Darknet detector on pictures."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
-from tilegrad import no_grad
 from tilegrad._errors import InputError
 from tilegrad._graph.dtypes import Array
+from tilegrad._tensor.modes import no_grad
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._training.placement import Placement, explaining_failures
 from tilegrad.darknet._detection import Detections, Frame, Suppression, decoded
@@ -16,6 +18,10 @@ from tilegrad.darknet._network import Network
 from tilegrad.data._images import pictures
 
 _THREADS = 4
+
+
+class NotFinite(InputError):
+    """The weights are damaged, or come from training that diverged."""
 
 
 class Detector:
@@ -31,12 +37,12 @@ class Detector:
 
         self._step = placement.compile(step)
 
-    def _read(self, path: Path) -> tuple[Array, tuple[int, ...]]:
+    def _fitted(self, picture: Path | Image.Image) -> tuple[Array, tuple[int, ...]]:
         """The network's input, and the picture's height and width."""
-        picture = pictures.upright(path)
-        if self._network.shape[0] == 1:
-            picture = picture.convert("L")
-        pixels = np.atleast_3d(np.asarray(picture))
+        if isinstance(picture, Path):
+            picture = pictures.upright(picture)
+        mode = "L" if self._network.shape[0] == 1 else "RGB"
+        pixels = np.atleast_3d(np.asarray(picture.convert(mode)))
         return self._frame.fill(pixels), pixels.shape[:2]
 
     def _candidates(self, inputs: Sequence[Array], batch_size: int) -> Array:
@@ -47,19 +53,19 @@ class Detector:
         with explaining_failures(batch_size):
             candidates: Array = self._step(batch).numpy()[: len(inputs)].astype(np.float64)
         if not np.isfinite(candidates).all():
-            raise InputError("the network gives values that are not finite; use other weights")
+            raise NotFinite("the network gives values that are not finite; use other weights")
         return candidates
 
     def find(
-        self, paths: Sequence[Path], threshold: float, batch_size: int = 1
+        self, sources: Iterable[Path | Image.Image], threshold: float, batch_size: int = 1
     ) -> Iterator[Detections]:
-        """What scores above `threshold` in each picture."""
-        size = min(batch_size, len(paths))
+        """What scores above `threshold` in each picture. The next batch is read meanwhile."""
+        waiting = iter(sources)
         with ThreadPoolExecutor(_THREADS, "tilegrad-decode") as threads:
-            ahead = threads.map(self._read, paths[:size])
-            for end in range(size, len(paths) + size, size):
-                inputs, shapes = zip(*ahead, strict=True)
-                ahead = threads.map(self._read, paths[end : end + size])
-                for each, shape in zip(self._candidates(inputs, size), shapes, strict=True):
+            ahead = threads.map(self._fitted, itertools.islice(waiting, batch_size))
+            while batch := list(ahead):
+                inputs, shapes = zip(*batch, strict=True)
+                ahead = threads.map(self._fitted, itertools.islice(waiting, batch_size))
+                for each, shape in zip(self._candidates(inputs, batch_size), shapes, strict=True):
                     boxes = self._frame.on_picture(each[:, :4], shape)
                     yield self._suppression.apply(boxes, each[:, 4:], threshold)

@@ -9,11 +9,18 @@ from tilegrad._errors import InputError
 from tilegrad._tensor.seeds import manual_seed
 from tilegrad._training.config import TrainingConfig, configure
 from tilegrad._training.jobs import pretrained
+from tilegrad._training.jobs.detection import read_boxes
 from tilegrad._training.jobs.freezing import freeze, frozen_share
 from tilegrad._training.jobs.pretrained import Pretrained
 from tilegrad._training.storage.saved_run import Run
 from tilegrad.darknet import _files
-from tilegrad.darknet._recipe import check_takes_pictures, check_trainable
+from tilegrad.darknet._detection import check_takes_pictures
+from tilegrad.darknet._network import Header, Network
+from tilegrad.darknet._recipe import check_trainable
+from tilegrad.data._boxes.recognition import holds_boxes
+from tilegrad.data._boxes.samples import BoxedPictures
+from tilegrad.data._boxes.sources import KINDS
+from tilegrad.data._images.images import Images
 from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._samples import Samples
 from tilegrad.data._sources import Reading, read
@@ -22,6 +29,7 @@ from tilegrad.data._tables.rows import Rows
 from tilegrad.data._text import word_vectors
 from tilegrad.models import _catalogue as catalogue
 from tilegrad.models import _designs as designs
+from tilegrad.models import _yolo
 from tilegrad.models._designs import Design
 from tilegrad.models._text import TextCNN
 
@@ -62,6 +70,10 @@ class Setup:
     notes: Mapping[str, str]
 
 
+def _of_network(name: str, network: Network) -> Design:
+    return Design(name, lambda shape, outputs: network, network.shape, network=network)
+
+
 def _from_cfg(cfg: str, weights: str | None, partial: bool, notes: dict[str, str]) -> Design:
     """A cfg's network does not depend on the data, so its mistakes show before that is read."""
     network = _files.describe(cfg)
@@ -70,7 +82,9 @@ def _from_cfg(cfg: str, weights: str | None, partial: bool, notes: dict[str, str
     report = _files.allocate(network, weights, partial=partial)
     if weights:
         notes["Weights"] = report
-    return Design(cfg, lambda shape, outputs: network, network.shape)
+    if network.heads:  # The version says how pictures are fitted, and that is as in this training.
+        network.header = Header()
+    return _of_network(cfg, network)
 
 
 def _design_and_weights(
@@ -82,10 +96,10 @@ def _design_and_weights(
         if job.weights and not pretrained.is_state_dict(job.weights):
             return _from_cfg(job.model, job.weights, job.partial_weights, notes), None
         design = _from_cfg(job.model, None, False, notes)
-    elif job.model:
+    elif job.model and job.model != _yolo.NAME:
         design = designs.named(job.model, kept)
     weights = pretrained.fetch(job.weights) if job.weights else None
-    if design or not (weights and weights.model):
+    if job.model or not (weights and weights.model) or weights.model == _yolo.NAME:
         return design, weights
     if weights.model not in catalogue.CATALOGUE:
         raise InputError(f"{job.weights} was trained from {weights.model}; give that as the model")
@@ -118,6 +132,29 @@ def _reading(job: Job, design: Design | None, weights: Pretrained | None) -> Rea
     return reading
 
 
+def _is_for_boxes(job: Job, design: Design | None, weights: Pretrained | None) -> bool:
+    if design:
+        return bool(design.network and design.network.heads)
+    if _yolo.NAME in (job.model, weights and weights.model):
+        return True
+    return job.data is not None and job.label is None and holds_boxes(job.data)
+
+
+def _with_boxes(job: Job, design: Design | None) -> tuple[Design, BoxedPictures, BoxedPictures]:
+    """Without a design, the built-in detector is made to suit the data."""
+    if job.data is None:
+        raise InputError(f"a detector needs boxes; give --data with {KINDS}")
+    for name in "label", "classify", "ignore", "categorical", "encoding", "fine_labels":
+        if getattr(job, name):
+            raise InputError(f"--{name.replace('_', '-')} is not for a detector; leave it out")
+    network = design.network if design else None
+    train, valid = read_boxes(job.data, job.valid, network, job.seed)
+    if network is None:
+        _files.allocate(network := Network(_yolo.cfg_for(train), _yolo.NAME))
+    design = design or _of_network(_yolo.NAME, network)
+    return design, BoxedPictures(train, network.shape), BoxedPictures(valid, network.shape)
+
+
 def _seed_embedding(model: nn.Module, train: Samples, vectors: Path) -> str:
     if not (isinstance(model, TextCNN) and isinstance(train, Rows)):
         raise InputError("--vectors are for textcnn; give that as the model, or leave them out")
@@ -147,7 +184,12 @@ def prepare(
     design, weights = _design_and_weights(job, kept, notes)
     if design:
         check(design)
-    train, valid = read(job.data, job.valid, _reading(job, design, weights))
+    train: Images | Rows | BoxedPictures
+    valid: Images | Rows | BoxedPictures
+    if _is_for_boxes(job, design, weights):
+        design, train, valid = _with_boxes(job, design)
+    else:
+        train, valid = read(job.data, job.valid, _reading(job, design, weights))
     design = design or designs.named(catalogue.name_for(train.shape))
     model = design.build(train.shape, train.outputs)
     if weights:

@@ -11,10 +11,11 @@ from tilegrad._graph.dtypes import Array
 from tilegrad._tensor.seeds import manual_seed
 from tilegrad._training.config import TrainingConfig
 from tilegrad._training.loop.cfg_trainer import CfgTrainer
+from tilegrad._training.loop.detector_trainer import DetectorTrainer
 from tilegrad._training.loop.recipe_trainer import RecipeTrainer
 from tilegrad._training.loop.trainer import Trainer
-from tilegrad._training.metrics.evaluation import Evaluator
-from tilegrad._training.metrics.scores import History, Score
+from tilegrad._training.metrics.evaluation import Scorer
+from tilegrad._training.metrics.scores import UNSCORED, History, Score
 from tilegrad._training.placement import Placement
 from tilegrad._training.storage.checkpointer import Checkpointer
 from tilegrad.darknet._recipe import CfgRecipe
@@ -42,9 +43,12 @@ class _Progress:
         self.history = History([], 0, np.empty(0))
         self.best_weights: dict[str, Array] | None = None
 
-    def add_epoch(self, trained: Score, held_out: Score, evaluator: Evaluator) -> None:
+    def add_epoch(self, trained: Score, held_out: Score, evaluator: Scorer) -> None:
         epochs = [*self.history.epochs, (trained, held_out)]
-        if self._keep_last or len(epochs) == 1 or held_out.loss < self.history.held_out.loss:
+        is_first = not self.history.kept_epoch
+        if held_out is not UNSCORED and (
+            self._keep_last or is_first or held_out.error < self.history.held_out.error
+        ):
             self.history = History(epochs, len(epochs), evaluator.predictions())
             self.best_weights = None if self._keep_last else self._trainer.weights()
         else:
@@ -71,8 +75,14 @@ class _Progress:
         self.history = History.from_table(
             saved["epochs"], saved["kept_epoch"], saved["predictions"]
         )
-        if self.history.epochs and not self._keep_last:
+        if self.history.kept_epoch and not self._keep_last:
             self.best_weights = best_weights or state["weights"]
+
+
+def trainer_for(config: TrainingConfig, placement: Placement) -> Trainer:
+    if not isinstance(config.recipe, CfgRecipe):
+        return RecipeTrainer(config, placement)
+    return (DetectorTrainer if config.recipe.jitter else CfgTrainer)(config, placement)
 
 
 def train_epochs(
@@ -84,8 +94,7 @@ def train_epochs(
 ) -> History:
     """Train `config.model` in place, from the checkpointer's earlier progress if it has any."""
     broadcast_state(config.model.to(placement.device.name))
-    kind = CfgTrainer if isinstance(config.recipe, CfgRecipe) else RecipeTrainer
-    trainer = kind(config, placement)
+    trainer = trainer_for(config, placement)
     progress = _Progress(trainer, config.keep_last)
     manual_seed(seed)
     if checkpointer and checkpointer.earlier:
@@ -97,21 +106,27 @@ def train_epochs(
             checkpointer.save(progress.state())
 
     if epochs := range(len(progress.history.epochs) + 1, config.recipe.epochs + 1):
-        trainer.compile(trainer.batches(seed, epochs[0]))
-        evaluator = Evaluator(
-            config.model, config.valid, config.preprocessing, placement, config.recipe.pass_size
-        )
+        trainer.compile(trainer.examples(seed, epochs[0]))
+        evaluator = trainer.evaluator(config, placement)
         with checkpointer.active() if checkpointer else contextlib.nullcontext():
             observer.compiled()
             for epoch in epochs:
-                trained = trainer.epoch(trainer.batches(seed, epoch), watch)
+                trained, held_out = trainer.epoch(trainer.batches(seed, epoch), watch), UNSCORED
                 broadcast_state(config.model)  # Each rank has its own running statistics.
-                held_out = evaluator.run()
-                if not math.isfinite(held_out.loss):
-                    raise trainer.diverged(f"the held-out loss is {held_out.loss}", trainer.steps)
+                if trainer.is_scored(epoch):
+                    held_out = evaluator.run()
+                    if not math.isfinite(error := held_out.error):
+                        raise trainer.diverged(f"the held-out loss is {error}", trainer.steps)
                 progress.add_epoch(trained, held_out, evaluator)
-                if checkpointer:
+                if checkpointer and (held_out is not UNSCORED or checkpointer.is_due()):
                     checkpointer.save(progress.state())
                 observer.finished(epoch, trained, held_out)
+    if not progress.history.kept_epoch:  # A resumed run was cut short before its first score.
+        evaluator, (*earlier, (trained, _)) = (
+            trainer.evaluator(config, placement),
+            progress.history.epochs,
+        )
+        progress.history = replace(progress.history, epochs=earlier)
+        progress.add_epoch(trained, evaluator.run(), evaluator)
     trainer.finish(progress.history.kept_epoch, progress.best_weights)
     return progress.history

@@ -13,7 +13,9 @@ from tilegrad._errors import InputError
 from tilegrad._graph.dtypes import Array
 from tilegrad._runtime.context import Context
 from tilegrad._trace.compiled import Compiled
+from tilegrad._training.config import TrainingConfig
 from tilegrad._training.data_parallel import Sharding
+from tilegrad._training.metrics.evaluation import Evaluator, Scorer
 from tilegrad._training.metrics.meter import Meter
 from tilegrad._training.metrics.scores import Score
 from tilegrad._training.placement import Placement, compile_ahead
@@ -74,6 +76,18 @@ class Trainer(ABC):
     def batches(self, seed: int, epoch: int) -> list[Array]:
         """The sampler's rows for each of an epoch's updates. Epochs count from 1."""
         return shuffled(self._count, self._sizes(epoch), seed, epoch)
+
+    def examples(self, seed: int, epoch: int) -> Sequence[Array]:
+        """Batches of every kind that training takes from this epoch on."""
+        return self.batches(seed, epoch)
+
+    def evaluator(self, config: TrainingConfig, placement: Placement) -> Scorer:
+        size = config.recipe.pass_size
+        return Evaluator(config.model, config.valid, config.preprocessing, placement, size)
+
+    def is_scored(self, epoch: int) -> bool:
+        """Whether a score on held-out data, and a checkpoint, follow this epoch."""
+        return True
 
     def compile(self, batches: Sequence[Array]) -> None:
         """Build the programs, so that epochs are timed without that."""

@@ -4,11 +4,12 @@ Both rank a class's detections by score, match them to true boxes, and measure t
 curve of precision over recall. They differ in the matching, and in where they read the curve.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, astuple, dataclass
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +23,7 @@ LEAST_SCORE = 0.005
 CONFIDENT = 0.25
 """The score above which detections count for `recall` and `precision`."""
 
-_COCO_IOUS, _COCO_RECALLS = np.linspace(0.5, 0.95, 10), np.linspace(0, 1, 101)
+_COCO_IOUS, RECALLS = np.linspace(0.5, 0.95, 10), np.linspace(0, 1, 101)
 _COCO_MOST_DETECTIONS = 100
 _FALSE, _TRUE, _IGNORED = 0, 1, 2
 
@@ -45,12 +46,44 @@ class ClassPrecision:
 
 @dataclass(frozen=True)
 class DetectionScore:
-    """The means over the classes. One without boxes is 0 for Darknet, and COCO leaves it out."""
+    """`curves` has a row for each class: its best precision at each of `RECALLS` or beyond.
 
-    map50: float
-    coco_map50: float
-    map: float
+    In the means, a class without boxes is 0 for Darknet, and COCO leaves it out.
+    """
+
     classes: Sequence[ClassPrecision]
+    curves: Array
+
+    @property
+    def map50(self) -> float:
+        return fmean(each.ap50 or 0 for each in self.classes)
+
+    @property
+    def coco_map50(self) -> float:
+        return fmean(each.coco_ap50 for each in self.classes if each.coco_ap50 is not None)
+
+    @property
+    def map(self) -> float:
+        return fmean(each.ap for each in self.classes if each.ap is not None)
+
+    @property
+    def figures(self) -> dict[str, Any]:
+        means = {"map50": self.map50, "coco_map50": self.coco_map50, "map": self.map}
+        return {**means, "classes": [asdict(each) for each in self.classes]}
+
+    def table(self) -> Array:
+        """A row for each class: its figures, with NaN for None, and then its curve."""
+        figures = np.array([astuple(each)[1:] for each in self.classes], np.float64)
+        return np.concatenate([figures, self.curves], 1)
+
+    @staticmethod
+    def from_table(labels: Sequence[str], table: Array) -> "DetectionScore":
+        figures, curves = np.split(table, [-len(RECALLS)], 1)
+        classes = [
+            ClassPrecision(label, int(boxes), *(None if math.isnan(x) else x for x in rest))
+            for label, (boxes, *rest) in zip(labels, figures.tolist(), strict=True)
+        ]
+        return DetectionScore(classes, curves)
 
 
 class _Matches(NamedTuple):
@@ -104,9 +137,9 @@ def _curve(outcomes: Array, boxes: int) -> tuple[Array, Array]:
     return found / boxes, np.maximum.accumulate(precision[::-1])[::-1]
 
 
-def _coco_ap(outcomes: Array, boxes: int) -> float:
+def _at_recalls(outcomes: Array, boxes: int) -> Array:
     recall, precision = _curve(outcomes, boxes)
-    return float(np.append(precision, 0)[np.searchsorted(recall, _COCO_RECALLS)].mean())
+    return np.asarray(np.append(precision, 0)[np.searchsorted(recall, RECALLS)])
 
 
 def _class_precision(label: str, boxes: int, darknet: _Matches, coco: _Matches) -> ClassPrecision:
@@ -117,7 +150,7 @@ def _class_precision(label: str, boxes: int, darknet: _Matches, coco: _Matches) 
         return ClassPrecision(label, 0, None, None, None, None, share_right)
     recall, precision = _curve(darknet.outcomes[:, 0], boxes)
     ap50 = float((np.diff(recall, prepend=0) * precision).sum())
-    aps = [_coco_ap(outcomes, boxes) for outcomes in coco.outcomes.T]
+    aps = [float(_at_recalls(outcomes, boxes).mean()) for outcomes in coco.outcomes.T]
     return ClassPrecision(label, boxes, ap50, aps[0], fmean(aps), right / boxes, share_right)
 
 
@@ -136,13 +169,11 @@ def score(data: Annotations, detections: Iterable[Detections]) -> DetectionScore
             coco[label].append(_Matches(scores[best], _match_as_coco(ious[best], truth)))
     labels = np.concatenate([truth.labels[~truth.ignored] for truth in data.truths])
     counts = np.bincount(labels, minlength=len(data.classes)).tolist()
-    classes = [
-        _class_precision(name, counts[n], _ranked(darknet[n], 1), _ranked(coco[n], len(_COCO_IOUS)))
-        for n, name in enumerate(data.classes)
-    ]
-    return DetectionScore(
-        fmean(each.ap50 or 0 for each in classes),
-        fmean(each.coco_ap50 for each in classes if each.coco_ap50 is not None),
-        fmean(each.ap for each in classes if each.ap is not None),
-        classes,
-    )
+    classes, curves = [], []
+    for number, (name, count) in enumerate(zip(data.classes, counts, strict=True)):
+        ranked = _ranked(darknet[number], 1)
+        classes.append(
+            _class_precision(name, count, ranked, _ranked(coco[number], len(_COCO_IOUS)))
+        )
+        curves.append(_at_recalls(ranked.outcomes[:, 0], max(count, 1)))
+    return DetectionScore(classes, np.array(curves))

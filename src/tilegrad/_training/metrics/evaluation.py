@@ -1,8 +1,10 @@
 """Scores a model on a set of samples, as a whole and class by class."""
 
+import math
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -10,14 +12,28 @@ from tilegrad import nn
 from tilegrad._graph.dtypes import Array
 from tilegrad._tensor.modes import no_grad
 from tilegrad._tensor.tensor import Tensor
+from tilegrad._training.inference.detector import Detector, NotFinite
+from tilegrad._training.metrics import average_precision
 from tilegrad._training.metrics.meter import Meter, loss_of
 from tilegrad._training.metrics.scores import Score
 from tilegrad._training.placement import Placement, compile_ahead
+from tilegrad.darknet._detection import Frame
+from tilegrad.darknet._network import Network
+from tilegrad.data._boxes.samples import BoxedPictures
 from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._sampler import batch_sizes, in_order
 from tilegrad.data._samples import Samples
 from tilegrad.data._tables.encoding import Encoding
 from tilegrad.models._catalogue import logits_of
+
+DETECTOR_BATCH_SIZE = 8
+
+
+class Scorer(Protocol):
+    def run(self) -> Score: ...
+
+    def predictions(self) -> Array:
+        """What a `History` keeps of the last `run`."""
 
 
 class Evaluator:
@@ -60,6 +76,31 @@ class Evaluator:
     def predictions(self) -> Array:
         """The label that the last `run` predicted for each sample."""
         return np.concatenate([each.numpy() for each in self._predictions])
+
+
+class DetectorEvaluator:
+    """Scores a detector that is being trained as `tilegrad eval` would, and so in float32."""
+
+    def __init__(
+        self, network: Network, samples: BoxedPictures, placement: Placement, pass_size: int
+    ) -> None:
+        self._data, self._size = samples.annotations, min(pass_size, DETECTOR_BATCH_SIZE)
+        placement = replace(placement, precision="float32")
+        self._detector = Detector(network, placement, Frame.of(network))
+        self._table = np.empty(0)
+
+    def run(self) -> Score:
+        start, count = time.perf_counter(), len(self._data.paths)
+        found = self._detector.find(self._data.paths, average_precision.LEAST_SCORE, self._size)
+        try:
+            score = average_precision.score(self._data, found)
+        except NotFinite:
+            return Score(math.nan, None, None, count, 0)
+        self._table = score.table()
+        return Score(0, None, None, count, time.perf_counter() - start, score.map50, score.map)
+
+    def predictions(self) -> Array:
+        return self._table
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from tilegrad._tensor.modes import no_grad
 from tilegrad._tensor.tensor import Tensor, new_state
 from tilegrad._training.data_parallel import Sharding, all_gather
 from tilegrad._training.metrics.scores import Score
+from tilegrad.data._boxes.samples import BoxedPictures
 from tilegrad.data._samples import Samples
 
 
@@ -39,7 +40,8 @@ class Meter:
     def __init__(self, device: Device, samples: Samples, sharding: Sharding | None = None) -> None:
         self._sharding, self._loss = sharding, new_state(device, (), DType.float32)
         self._correct, self._finite = (new_state(device, (), DType.int32) for _ in range(2))
-        self._classified, self._unit = bool(samples.classes), samples._label_unit
+        self._classified = bool(samples.classes) and not isinstance(samples, BoxedPictures)
+        self._unit = None if samples.classes else samples._label_unit
         self._began = 0.0
 
     def restart(self, loss: float = 0, correct: int = 0, seconds: float = 0) -> None:
@@ -61,10 +63,10 @@ class Meter:
         own = self._finite.item()
         return int(min(all_gather(own)) if self._sharding else own)
 
-    def add(self, mean_loss: Tensor, logits: Tensor, labels: Tensor) -> None:
+    def add(self, mean_loss: Tensor, logits: Tensor | None, labels: Tensor) -> None:
         with no_grad():
             parts = [(self._loss, mean_loss * labels.shape[0])]
-            if self._classified:
+            if self._classified and logits is not None:
                 parts.append((self._correct, (logits.argmax(1) == labels).sum()))
             for total, part in parts:
                 total.add_(self._sharding.counted(part) if self._sharding else part)
@@ -78,4 +80,5 @@ class Meter:
             loss, accuracy, seconds = sharding.total(loss, accuracy, seconds / sharding.size)
         if self._classified:
             return Score(loss, accuracy, None, samples, seconds)
-        return Score(loss, None, math.sqrt(loss) * self._unit, samples, seconds)
+        rmse = None if self._unit is None else math.sqrt(loss) * self._unit
+        return Score(loss, None, rmse, samples, seconds)

@@ -8,10 +8,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from tilegrad._graph.dtypes import Array
+from tilegrad._training.metrics.average_precision import RECALLS, DetectionScore
 from tilegrad._training.metrics.scores import History
 
 MOST_CLASSES_SHOWN, _LONGEST_NAME = 30, 24
 _TITLES = {"loss": "Loss", "accuracy": "Accuracy", "rmse": "Root mean squared error"}
+_TITLES |= dict.fromkeys(("map50", "map"), "Held-out mAP")
+_LINES = {"map50": "IoU 0.5", "map": "IoU 0.5 to 0.95"}
+_MOST_CURVES_NAMED = 10
 
 
 def _png(figure: Figure) -> bytes:
@@ -19,24 +23,70 @@ def _png(figure: Figure) -> bytes:
     return file.getvalue()
 
 
+def _series(history: History) -> dict[str, dict[str, dict[int, float]]]:
+    """By a panel's title and a line's label, the value at each epoch that has one."""
+    found: dict[str, dict[str, dict[int, float]]] = {"Loss": {}}
+    for epoch, scores in enumerate(history.epochs, 1):
+        for score, part in zip(scores, ("Training", "Held out"), strict=True):
+            for name, value in score.figures.items():
+                line = found.setdefault(_TITLES[name], {}).setdefault(_LINES.get(name, part), {})
+                line[epoch] = value
+    return found
+
+
 def curves(history: History) -> bytes:
-    """The loss and the accuracy or RMSE by epoch, with a mark at the epoch that was kept."""
-    figure, epochs = Figure((9, 3.6)), range(1, len(history.epochs) + 1)
+    """The loss and the accuracy, RMSE or mAP by epoch, with a mark at the epoch that was kept."""
+    figure, kept, is_detector = (
+        Figure((9, 3.6)),
+        history.kept_epoch,
+        "map" in history.held_out.figures,
+    )
     figure.subplots_adjust(left=0.08, right=0.98, bottom=0.14, top=0.9, wspace=0.24)
-    for axes, name in zip(figure.subplots(1, 2), reversed(history.held_out.figures), strict=True):
-        parts = zip(*history.epochs, strict=True)
-        for scores, label in zip(parts, ("Training", "Held out"), strict=True):
-            marker = "o" if len(epochs) <= 30 else ""
-            axes.plot(epochs, [x.figures[name] for x in scores], marker=marker, ms=4, label=label)
-        kept = history.kept_epoch
+    for axes, (title, lines) in zip(figure.subplots(1, 2), _series(history).items(), strict=True):
+        for label, values in lines.items():
+            marker = "o" if len(values) <= 30 else ""
+            axes.plot(list(values), list(values.values()), marker=marker, ms=4, label=label)
+            if label != "Training":
+                axes.plot(kept, values[kept], "o", ms=10, mec="black", mfc="none")
         axes.axvline(kept, color="grey", linestyle=":", label=f"Kept: epoch {kept}")
-        axes.plot(kept, history.held_out.figures[name], "o", ms=10, mec="black", mfc="none")
-        axes.set(title=_TITLES[name], xlabel="Epoch")
+        axes.set(title=title, xlabel="Epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        if name == "accuracy":
+        if title in (_TITLES["accuracy"], _TITLES["map"]):
             axes.yaxis.set_major_formatter(PercentFormatter(1))
+        elif is_detector:
+            axes.set_yscale("log")
         axes.grid(alpha=0.3)
         axes.legend(frameon=False)
+    return _png(figure)
+
+
+def _shortened(name: str) -> str:
+    name = repr(name)[1:-1]
+    return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"
+
+
+def precision_recall(score: DetectionScore) -> bytes:
+    """A curve for each class that has boxes, and their mean. Of many, the worst are named."""
+    axes = (figure := Figure((8, 4.8), layout="constrained")).subplots()
+    pairs = [pair for pair in zip(score.classes, score.curves, strict=True) if pair[0].boxes]
+    lines, labels = [], []
+    for rank, (each, curve) in enumerate(sorted(pairs, key=lambda pair: pair[0].ap50 or 0)):
+        if rank < _MOST_CURVES_NAMED:
+            lines += axes.plot(RECALLS, curve)
+            labels.append(f"{_shortened(each.label)}: {each.ap50:.1%}")
+        else:
+            axes.plot(RECALLS, curve, color="lightgrey", linewidth=0.7, zorder=1)
+    if len(pairs) > 1:
+        lines += axes.plot(RECALLS, np.mean([x for _, x in pairs], 0), color="black", linewidth=2.5)
+        labels.append(f"Mean: {np.mean([x.ap50 or 0 for x, _ in pairs]):.1%}")
+    title = "Held-out boxes, at IoU 0.5"
+    axes.set(title=title, xlabel="Recall", ylabel="Precision", xlim=(0, 1), ylim=(0, 1.02))
+    for axis in axes.xaxis, axes.yaxis:
+        axis.set_major_formatter(PercentFormatter(1))
+    axes.grid(alpha=0.3)
+    legend = figure.legend(lines, labels, loc="outside right upper", title="AP", frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
     return _png(figure)
 
 
@@ -60,8 +110,7 @@ def confusion_figure(classes: Sequence[str], labels: Array, predictions: Array) 
     )
     totals = counts.sum(1)
     shares = counts[:, shown] / np.maximum(1, totals)[:, None]
-    names = [repr(classes[x])[1:-1] for x in shown]
-    names = [x if len(x) <= _LONGEST_NAME else x[: _LONGEST_NAME - 1] + "…" for x in names]
+    names = [_shortened(classes[x]) for x in shown]
 
     side = 2.8 + 0.4 * len(shown) + 0.06 * max(map(len, names))
     axes = (figure := Figure((side + 1.6, side), layout="compressed")).subplots()

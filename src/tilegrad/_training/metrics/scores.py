@@ -13,7 +13,8 @@ from tilegrad._graph.dtypes import Array
 class Score:
     """The means over `samples` samples, and the time that they took.
 
-    There is an `accuracy` for classes and an `rmse`, in the user's units, for values.
+    There is an `accuracy` for classes and an `rmse`, in the user's units, for values. A detector
+    has only a `loss` in training, and only `map50` and `map` on held-out data.
     """
 
     loss: float
@@ -21,11 +22,26 @@ class Score:
     rmse: float | None
     samples: int
     seconds: float
+    map50: float | None = None
+    map: float | None = None
 
     @property
     def figures(self) -> dict[str, float]:
+        if self.map50 is not None and self.map is not None:
+            return {"map50": self.map50, "map": self.map}
         found = {"accuracy": self.accuracy, "rmse": self.rmse, "loss": self.loss}
-        return {name: x for name, x in found.items() if x is not None}
+        return {name: x for name, x in found.items() if x is not None and self.samples}
+
+    @property
+    def error(self) -> float:
+        """What the best epoch has the least of."""
+        if self.map50 is None or self.map is None:
+            return self.loss
+        return 1 - (self.map50 + self.map) / 2
+
+
+UNSCORED = Score(0, None, None, 0, 0)
+"""The held-out score of an epoch that got none."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +49,7 @@ class History:
     """Each epoch's scores in training and on held-out data.
 
     `kept_epoch`, counted from 1, is the one whose weights training ends with, and `predictions`
-    are its labels for the held-out data.
+    are its labels for the held-out data or, for a detector, the table of its `DetectionScore`.
     """
 
     epochs: Sequence[tuple[Score, Score]]
@@ -46,10 +62,10 @@ class History:
 
     @staticmethod
     def from_table(table: Array, kept_epoch: int, predictions: Array) -> "History":
-        def score(loss: float, accuracy: float, rmse: float, count: float, seconds: float) -> Score:
-            if math.isnan(rmse):
-                return Score(loss, accuracy, None, int(count), seconds)
-            return Score(loss, None, rmse, int(count), seconds)
+        def score(*fields: float) -> Score:
+            loss, _, _, count, seconds, *_ = fields
+            accuracy, rmse, *maps = (None if math.isnan(x) else x for x in fields[1:3] + fields[5:])
+            return Score(loss, accuracy, rmse, int(count), seconds, *maps)
 
         return History([(score(*a), score(*b)) for a, b in table.tolist()], kept_epoch, predictions)
 

@@ -6,9 +6,10 @@ import numpy as np
 
 from tilegrad._errors import InputError
 from tilegrad._tensor.modes import no_grad
-from tilegrad._training.loop.cfg_trainer import DarknetSGD
+from tilegrad._training.loop.darknet_sgd import DarknetSGD
 from tilegrad._training.placement import Placement, explaining_failures
 from tilegrad._training.planning.model_summary import LayerSummary
+from tilegrad._training.planning.synthetic_step import blank_targets
 from tilegrad.darknet import _recipe as cfg
 from tilegrad.darknet._files import allocate
 from tilegrad.darknet._network import Network
@@ -50,13 +51,13 @@ def _peak_bytes(
     with explaining_failures(size):
         if recipe:
             step = placement.compile(DarknetSGD(network, recipe, placement).learn)
-            return step.plan(inputs, np.zeros(size, np.int64)).peak_bytes
+            return step.plan(inputs, blank_targets(network, size)).peak_bytes
         with no_grad():
             return placement.compile(network.eval()).plan(inputs).peak_bytes
 
 
 def summarise_cfg(network: Network, batch_size: int | None, placement: Placement) -> CfgSummary:
-    """A classifier is planned for training, unless it is set up for one image at a time."""
+    """A cfg is planned for training, unless it is set up for one image at a time."""
     recipe, (size, _) = None, cfg.batching(network, batch_size)
     if size > 1 and _is_trainable(network):
         recipe = cfg.recipe(network, size, epochs=1, batch_size=batch_size, augment=False)

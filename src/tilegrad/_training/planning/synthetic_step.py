@@ -7,15 +7,18 @@ import numpy as np
 
 from tilegrad import nn
 from tilegrad._errors import InputError
+from tilegrad._graph.dtypes import Array
 from tilegrad._graph.ops import Shape
 from tilegrad._trace.compiled import Compiled
 from tilegrad._training.config import TrainingConfig
 from tilegrad._training.jobs.setup import Job, prepare
+from tilegrad._training.loop.darknet_sgd import DarknetSGD
 from tilegrad._training.loop.recipe_trainer import RecipeTrainer
 from tilegrad._training.placement import Placement
 from tilegrad.darknet._files import allocate, describe
 from tilegrad.darknet._network import Network
 from tilegrad.darknet._recipe import batching, check_trainable
+from tilegrad.darknet._recipe import recipe as cfg_recipe
 from tilegrad.data._feed import Arguments
 from tilegrad.data._images.images import Images, check_size
 from tilegrad.data._images.preprocessing import Preprocessing
@@ -26,6 +29,13 @@ from tilegrad.models import _designs as designs
 
 WORDS = 20
 """The length of each made-up text."""
+BOXES = 32
+"""The room for boxes in each made-up picture."""
+
+
+def blank_targets(network: Network, size: int) -> Array:
+    """A batch's labels or, for a detector, its empty lists of boxes."""
+    return np.zeros((size, BOXES, 5), np.float32) if network.heads else np.zeros(size, np.int64)
 
 
 def cfg_network(cfg: str, data: str | None, label: str | None) -> Network:
@@ -83,6 +93,12 @@ class SyntheticStep:
 
     def step(self, placement: Placement) -> tuple[Compiled, Arguments]:
         """A new step, and arguments to call it with."""
+        if isinstance(network := self.model, Network) and network.heads:
+            chosen = cfg_recipe(network, self.size, epochs=1, batch_size=self.size, lr=1e-6)
+            sgd = DarknetSGD(network.to(placement.device.name).train(), chosen, placement)
+            check_size(shape := (self.size, *self.shape), "a batch")
+            images = np.random.default_rng(0).random(shape, np.float32)
+            return placement.compile(sgd.learn), (images, blank_targets(network, self.size))
         noise, own = self._noise(), catalogue.recipe_for(self.model)
         given = noise._encoding if isinstance(noise, Rows) else Preprocessing.measure(noise)
         recipe = own.adapted(self.size, batch_size=self.size, lr=1e-6)

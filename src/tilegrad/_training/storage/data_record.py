@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilegrad._graph.dtypes import Array
+from tilegrad.data._boxes.samples import BoxedPictures
 from tilegrad.data._images.images import Images
 from tilegrad.data._images.stream import Stream
 from tilegrad.data._samples import Samples
@@ -26,6 +27,10 @@ _ROWS_AT_ONCE, _PROBES = 256, 16
 
 def _inputs(samples: Samples) -> Iterator[bytes]:
     """The bytes of each input. A streamed picture's are those of its file, to spare decoding it."""
+    if isinstance(samples, BoxedPictures):
+        for path, truth in zip(samples.annotations.paths, samples.annotations.truths, strict=True):
+            yield path.read_bytes() + b"".join(field.tobytes() for field in truth)
+        return
     assert isinstance(samples, Images | Rows)
     values = samples.pixels if isinstance(samples, Images) else samples._matrix
     if isinstance(values, Stream) and isinstance(values.keys[0], str):

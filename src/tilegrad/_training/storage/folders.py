@@ -14,7 +14,9 @@ from tilegrad._training.storage import checkpoints
 from tilegrad.models._designs import COPIES
 
 WEIGHTS, DESCRIPTION = "model.safetensors", "run.json"
-METRICS, CURVES, CONFUSION = REPORTS = "metrics.csv", "curves.png", "confusion.png"
+METRICS, CURVES, CONFUSION = "metrics.csv", "curves.png", "confusion.png"
+PRECISION_RECALL, BATCH = "precision-recall.png", "batch.jpg"
+REPORTS = METRICS, CURVES, CONFUSION, PRECISION_RECALL, BATCH
 STAGING = ".saving-"
 DEFAULT_PARENT = Path("runs")
 

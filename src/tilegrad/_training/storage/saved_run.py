@@ -24,6 +24,7 @@ from tilegrad._training.storage.folders import (
     holds_run,
     new_folder,
 )
+from tilegrad.darknet._detection import class_count
 from tilegrad.darknet._files import allocate
 from tilegrad.darknet._network import Header, Network
 from tilegrad.data._images.preprocessing import Preprocessing
@@ -160,7 +161,10 @@ def load(folder: Path, *, trust_code: bool = False) -> Run:
 def _network(name: str, given: Mapping[str, Any], shape: Shape, classes: int) -> Network:
     with warnings.catch_warnings(action="ignore"):  # Training has shown them.
         network = Network(str(given["cfg"]), name)
-    if not network.softmax or (network.shape, network.softmax.shape[0]) != (shape, classes):
+    outputs = (
+        class_count(network) if network.heads else network.softmax and network.softmax.shape[0]
+    )
+    if (network.shape, outputs) != (shape, classes):
         raise ValueError("its cfg does not suit its shape and classes")
     network.header = Header(seen=int(given["seen"]))
     allocate(network)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, cast, constant, sum_over, where
+from tilegrad._graph.node import Node, cast, sum_over, where
 from tilegrad._graph.ops import apply
 from tilegrad._trace.purity import Immutable
 from tilegrad.darknet._cfg import LARGEST

@@ -141,7 +141,7 @@ def _model_classes(own: Sequence[str], wanted: Classes, origin: str) -> Sequence
     if isinstance(wanted, int) and wanted != len(own):
         raise InputError(
             f"{origin} has {len(own)} classes ({listed(own)}), but the network has {wanted}; "
-            "give its own data, or --names with its classes in order"
+            "give its own data, or list the names of all its classes"
         )
     return own if wanted is None or isinstance(wanted, int) else wanted
 

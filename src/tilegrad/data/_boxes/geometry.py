@@ -7,7 +7,7 @@ from tilegrad._graph.dtypes import Array
 _TINY = np.finfo(np.float64).tiny
 
 
-def _corners(boxes: Array) -> tuple[Array, Array]:
+def corners(boxes: Array) -> tuple[Array, Array]:
     return boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., :2] + boxes[..., 2:] / 2
 
 
@@ -16,7 +16,7 @@ def area(boxes: Array) -> Array:
 
 
 def intersection(first: Array, second: Array) -> Array:
-    (low, high), (other_low, other_high) = _corners(first), _corners(second)
+    (low, high), (other_low, other_high) = corners(first), corners(second)
     sides = np.maximum(np.minimum(high, other_high) - np.maximum(low, other_low), 0)
     return np.asarray(sides[..., 0] * sides[..., 1])
 
@@ -34,7 +34,7 @@ def share_inside(first: Array, second: Array) -> Array:
 
 def centre_distance(first: Array, second: Array) -> Array:
     """The squared distance between the centres, over the enclosing box's squared diagonal."""
-    (low, high), (other_low, other_high) = _corners(first), _corners(second)
+    (low, high), (other_low, other_high) = corners(first), corners(second)
     diagonal = np.square(np.maximum(high, other_high) - np.minimum(low, other_low)).sum(-1)
     distance = np.square(first[..., :2] - second[..., :2]).sum(-1)
     return np.asarray(distance / np.maximum(diagonal, _TINY))

@@ -11,6 +11,7 @@ from tilegrad._graph.dtypes import Array
 from tilegrad.darknet._detection import Detections
 
 _GOLDEN_RATIO = 0.618034
+_SHEET_COLUMNS, _SHEET_SIDE, _GAP = 4, 416, 8
 
 Rectangle = tuple[int, int, int, int]
 """Left, top, right and bottom. The last two are the first pixels outside it."""
@@ -53,8 +54,15 @@ class CaptionLayout:
         return left, top, right, bottom
 
 
-def annotated(picture: Image.Image, found: Detections, names: Sequence[str]) -> bytes:
-    """A JPEG file. The best boxes' captions are placed first, and all lie over the boxes.
+def jpeg(picture: Image.Image) -> bytes:
+    picture.save(file := io.BytesIO(), "JPEG", quality=92)
+    return file.getvalue()
+
+
+def annotated(
+    picture: Image.Image, found: Detections, names: Sequence[str], *, with_scores: bool = True
+) -> Image.Image:
+    """A copy with the boxes. The best boxes' captions are placed first, and all lie over the boxes.
 
     A line leads from a caption that had to move to the top left corner of its box.
     """
@@ -68,7 +76,7 @@ def annotated(picture: Image.Image, found: Detections, names: Sequence[str]) -> 
         draw.rectangle(box, outline=_colour(label), width=line)
     captions = []
     for box, label, score in outlines:
-        text = f"{names[label]} {score:.0%}"
+        text = f"{names[label]} {score:.0%}" if with_scores else names[label]
         if place := layout.place(box, round(draw.textlength(text, font)) + 2 * line):
             captions.append((text, place, _colour(label)))
             left, top, right, bottom = place
@@ -78,5 +86,22 @@ def annotated(picture: Image.Image, found: Detections, names: Sequence[str]) -> 
     for text, (left, top, right, bottom), colour in captions:
         draw.rectangle((left, top, right - 1, bottom - 1), fill=colour)
         draw.text((left + line, (top + bottom) / 2), text, "black", font, anchor="lm")
-    picture.save(file := io.BytesIO(), "JPEG", quality=92)
-    return file.getvalue()
+    return picture
+
+
+def contact_sheet(images: Array, truths: Array, names: Sequence[str]) -> bytes:
+    """A JPEG file of a detector's inputs, side by side, with the boxes that it is to find."""
+    count, _, height, width = images.shape
+    scale = _SHEET_SIDE / max(height, width)
+    across, down = max(1, round(width * scale)), max(1, round(height * scale))
+    size = _SHEET_COLUMNS * (across + _GAP), -(-count // _SHEET_COLUMNS) * (down + _GAP)
+    sheet = Image.new("RGB", size, "white")
+    for number, (image, rows) in enumerate(zip(images, truths, strict=True)):
+        pixels = np.broadcast_to(np.rint(image * 255), (3, height, width)).transpose(1, 2, 0)
+        picture = Image.fromarray(pixels.astype(np.uint8)).resize((across, down))
+        rows = rows[rows[:, 2] > 0]
+        boxes = Detections(rows[:, :4], rows[:, 4].astype(int), np.ones(len(rows)))
+        row, column = divmod(number, _SHEET_COLUMNS)
+        corner = column * (across + _GAP) + _GAP // 2, row * (down + _GAP) + _GAP // 2
+        sheet.paste(annotated(picture, boxes, names, with_scores=False), corner)
+    return jpeg(sheet)
