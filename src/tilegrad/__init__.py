@@ -38,6 +38,7 @@ from tilegrad._tensor.files import load, save
 from tilegrad._tensor.functions import (
     allclose,
     cat,
+    cdist,
     einsum,
     equal,
     is_tensor,
@@ -146,6 +147,7 @@ floor = _function(Tensor.floor)
 gather = _function(Tensor.gather)
 ge = _function(Tensor.ge)
 gt = _function(Tensor.gt)
+index_add = _function(Tensor.index_add)
 index_select = _function(Tensor.index_select)
 isfinite = _function(Tensor.isfinite)
 isinf = _function(Tensor.isinf)
@@ -188,6 +190,7 @@ roll = _function(Tensor.roll)
 round = _function(Tensor.round)
 rsqrt = _function(Tensor.rsqrt)
 scatter = _function(Tensor.scatter)
+scatter_add = _function(Tensor.scatter_add)
 sigmoid = _function(Tensor.sigmoid)
 sign = _function(Tensor.sign)
 sin = _function(Tensor.sin)
@@ -253,6 +256,7 @@ __all__ = [
     "bmm",
     "bool",
     "cat",
+    "cdist",
     "ceil",
     "channels_last",
     "chunk",
@@ -303,6 +307,7 @@ __all__ = [
     "gt",
     "half",
     "iinfo",
+    "index_add",
     "index_select",
     "inf",
     "inference_mode",
@@ -378,6 +383,7 @@ __all__ = [
     "rsqrt",
     "save",
     "scatter",
+    "scatter_add",
     "set_float32_matmul_precision",
     "set_grad_enabled",
     "set_num_threads",

@@ -20,6 +20,8 @@ FUNCTIONS = ["acos", "asin", "atan", "atanh", "cosh", "erfinv", "sinh", "tan"]
     T.diff(x), x.diff(2, 0), x.diff(prepend=x[:, :1], append=x), k.diff(), (x > 0).diff(), y.diff(9)
     *T.meshgrid(y, x[:, 0], y[0], indexing="ij"), *T.meshgrid([y, x[:, 0]], indexing="xy")
     T.addcmul(x, x, y, value=2), T.addcdiv(x, x, y), x.new_tensor([1, 2]), k.new_empty(0, 2)
+    x.scatter_add(0, k, x[1:, 1:]), T.index_add(x, 1, k[0], x[:, 1:], alpha=2), T.cdist(x, x * y)
+    k.scatter_add(1, k, k + 2**40), k.int().index_add_(1, k[0], k.int()), T.cdist(x[None], x, 1)
     F.embedding(k, x, 1, None, 2.0, True, False)
     F.embedding(k[:, :1], w := x * 1, max_norm=1.5), w, F.embedding(k, x * 1, None, 3, 1)
     x[None, None].to(memory_format=T.channels_last).contiguous(memory_format=T.contiguous_format)

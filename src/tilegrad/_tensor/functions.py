@@ -67,6 +67,17 @@ def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
     )
 
 
+def cdist(x1: Tensor, x2: Tensor, p: float = 2.0) -> Tensor:
+    """The distances between the rows of [..., m, features] and those of [..., n, features]."""
+    first, second = checked_tensor(x1).shape, checked_tensor(x2).shape
+    if min(len(first), len(second)) < 2 or first[-1] != second[-1] or p < 0:
+        raise ValueError(
+            f"cdist takes [..., m, features], [..., n, features] and a p from 0 up, not "
+            f"{list(first)}, {list(second)} and {p}"
+        )
+    return (x1.unsqueeze(-2) - x2.unsqueeze(-3)).norm(p, -1)
+
+
 def einsum(equation: str, *operands: Tensor) -> Tensor:
     """Operands are multiplied from left to right."""
     if len(operands) == 1 and isinstance(operands[0], Sequence):

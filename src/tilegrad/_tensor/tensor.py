@@ -680,6 +680,16 @@ class Tensor(TensorBase):
         """The inverse of `gather`. `src` is a tensor or one number."""
         return record(indexing.scatter, self, dim, index, self._operand(src))
 
+    def scatter_add(self, dim: Int, index: "Tensor", src: "Tensor") -> "Tensor":
+        return record(indexing.scatter_add, self, dim, index, src)
+
+    def index_add(
+        self, dim: Int, index: "Tensor", source: "Tensor", *, alpha: Float = 1
+    ) -> "Tensor":
+        """Add the slices of `source` along `dim` to those that `index` names."""
+        terms = source if alpha == 1 else source * alpha
+        return record(indexing.index_add, self, dim, index, terms)
+
     def masked_fill(self, mask: "Tensor", value: Other) -> "Tensor":
         return record(arithmetic.masked, self, mask, self._operand(value))
 
@@ -931,6 +941,8 @@ class Tensor(TensorBase):
     neg_ = _in_place(neg)
     relu_ = _in_place(relu)
     scatter_ = _in_place(scatter)
+    scatter_add_ = _in_place(scatter_add)
+    index_add_ = _in_place(index_add)
     sigmoid_ = _in_place(sigmoid)
     sqrt_ = _in_place(sqrt)
     tanh_ = _in_place(tanh)

@@ -72,7 +72,8 @@ def gather(x: Node, dim: int, index: Node) -> Node:
     return gathered(x, axis, checked_indices(index, x.shape[axis]))
 
 
-def scatter(x: Node, dim: int, index: Node, source: Operand) -> Node:
+def _scattered(x: Node, dim: int, index: Node, source: Operand) -> tuple[Node, Node]:
+    """The places in flattened `x`, and the values for them."""
     axis = axis_of(dim, x.shape, scalar=False)
     places = _places(x, axis, checked_indices(index, x.shape[axis]))
     values = as_type_of(x, source)
@@ -83,7 +84,43 @@ def scatter(x: Node, dim: int, index: Node, source: Operand) -> Node:
                 f"indices of shape {list(index.shape)} do not fit values of {list(values.shape)}"
             )
         values = ops.strided(values, [0] * values.rank, [1] * values.rank, index.shape)
+    return places, values
+
+
+def scatter(x: Node, dim: int, index: Node, source: Operand) -> Node:
+    places, values = _scattered(x, dim, index, source)
     return reshape(_Rows(reshape(x, [x.size]), {0: places}).assigned(values), x.shape)
+
+
+def _added_to_rows(table: Node, rows: Node, values: Node) -> Node:
+    if not values.size:
+        return table
+    if table.dtype.is_floating_point:
+        return cast(table + ops.scatter_add(values, rows, table.shape), table.dtype)
+    shape = table.shape[0], values.size // rows.size
+    terms = reshape(cast(values, DType.int64), (rows.size, shape[1]))
+    sums = Node(ops.ScatterAdd(), (terms, reshape(rows, [rows.size])), shape, DType.int64)
+    return cast(table + reshape(sums, table.shape), table.dtype)
+
+
+def scatter_add(x: Node, dim: int, index: Node, source: Node) -> Node:
+    places, values = _scattered(x, dim, index, operand(source))
+    sums = _added_to_rows(reshape(x, [x.size]), places, expand(values, places.shape))
+    return reshape(sums, x.shape)
+
+
+def index_add(x: Node, dim: int, index: Node, source: Node) -> Node:
+    axis = axis_of(dim, x.shape, scalar=False)
+    wanted = (*x.shape[:axis], operand(index).size, *x.shape[axis + 1 :])
+    if index.rank > 1 or operand(source).shape != wanted:
+        raise ValueError(
+            f"index_add on {list(x.shape)} takes a vector of indices and a source of shape "
+            f"{list(wanted)}, not {list(index.shape)} and {list(source.shape)}"
+        )
+    order = [axis, *range(axis), *range(axis + 1, x.rank)]
+    table, values = ops.permute(x, order), ops.permute(as_type_of(x, source), order)
+    sums = _added_to_rows(table, checked_indices(index, x.shape[axis]), values)
+    return ops.permute(sums, ops.inverse(order))
 
 
 def fitted(values: Node, shape: Sequence[int]) -> Node:
