@@ -23,13 +23,10 @@ _ADVICE = {
     },
     "tilegrad.nn": {
         "DataParallel parallel SyncBatchNorm": _RANKS,
-        "ParameterList ParameterDict": "call register_parameter for each",
-        "LazyLinear LazyConv1d LazyConv2d": "give the plain layer its input's size",
-        "EmbeddingBag": "use Embedding on a tg.ragged batch, and F.mean_over_time",
-        "CosineSimilarity LogSigmoid": "use the function in nn.functional",
-        "CTCLoss Bilinear": "",
+        "LazyLinear LazyConv1d LazyConv2d LazyConv3d": "give the plain layer its input's size",
+        "FractionalMaxPool2d FractionalMaxPool3d RReLU AdaptiveLogSoftmaxWithLoss": "",
     },
-    "tilegrad.nn.functional": {"ctc_loss": ""},
+    "tilegrad.nn.functional": {"pdist": "use tg.cdist"},
     "tilegrad.optim": {"Adamax NAdam RAdam SparseAdam Adafactor LBFGS ASGD": "use Adam or SGD"},
     "tilegrad.utils": {"tensorboard": ""},
     "tilegrad.autograd": {

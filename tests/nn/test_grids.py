@@ -26,6 +26,7 @@ def test_a_spatial_transformer(device):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive_on("opencl")
+@pytest.mark.filterwarnings("ignore:.*unit-size grids")
 @table("""
     F.grid_sample(images, points, 'bilinear', 'border', True)
     F.grid_sample(images, ties, 'bilinear', 'reflection', True)

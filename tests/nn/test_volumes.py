@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import tilegrad as tg
@@ -93,6 +94,26 @@ def test_more_windows_and_sizes(expression, device):
 """)
 def test_layers(expression, device):
     compare_layer(expression, ARRAYS, device)
+
+
+@pytest.mark.exhaustive
+@table("""
+    F.conv3d(volumes, narrowing, None, 1, 1)
+    F.max_pool3d(F.instance_norm(F.conv_transpose3d(volumes, upward, None, 2)), 2)
+""")
+def test_a_gradient_can_be_differentiated(expression, device):
+    slope = f"T.autograd.grad({expression}.sin().sum(), volumes, create_graph=True)"
+    compare(f"*{slope}", ARRAYS, device, eagerly)
+
+
+@pytest.mark.slow
+def test_a_network_over_volumes_exports_for_any_batch(tmp_path):
+    layers = nn.Conv3d(6, 4, 3, padding=1), nn.BatchNorm3d(4), nn.MaxPool3d(2, 1)
+    model = nn.Sequential(*layers, nn.ConvTranspose3d(4, 2, 3, 2), nn.AvgPool3d(2)).eval()
+    tg.onnx.export(model, tg.tensor(ARRAYS["volumes"]), tmp_path / "volumes.onnx")
+    session, x = onnxruntime.InferenceSession(tmp_path / "volumes.onnx"), normal(3, 6, 5, 4, 7)
+    (theirs,) = session.run(None, {session.get_inputs()[0].name: x})
+    np.testing.assert_allclose(theirs, model(tg.tensor(x)).numpy(), atol=1e-6)
 
 
 def test_a_transposed_layer_takes_the_size_of_its_output():

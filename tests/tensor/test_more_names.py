@@ -94,7 +94,7 @@ def test_settings_are_accepted(monkeypatch):
     ("mistake", "message"),
     [
         (lambda: tg.jit, "PyTorch has it, and tilegrad does not; use tg.compile"),
-        (lambda: nn.CTCLoss, "PyTorch has it, and tilegrad does not$"),
+        (lambda: nn.RReLU, "PyTorch has it, and tilegrad does not$"),
         (lambda: nn.functional.rrelu, "only a part of PyTorch's names"),
         (lambda: tg.cuda.set_device(1), "cuda:1"),
         (lambda: nn.Embedding(1, 1, sparse=True), "leave out sparse"),

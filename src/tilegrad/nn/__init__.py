@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from tilegrad._missing import explaining as _explaining
-from tilegrad.nn import functional, init, utils
+from tilegrad.nn import common_types, functional, init, modules, parameter, utils
 from tilegrad.nn._containers import ModuleDict, ModuleList, Sequential
 from tilegrad.nn._layers.activations import (
     ELU,
@@ -22,16 +22,40 @@ from tilegrad.nn._layers.activations import (
     Tanh,
 )
 from tilegrad.nn._layers.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from tilegrad.nn._layers.distances import CosineSimilarity, PairwiseDistance
 from tilegrad.nn._layers.dropout import AlphaDropout, Dropout, Dropout1d, Dropout2d, Dropout3d
 from tilegrad.nn._layers.embedding import Embedding
+from tilegrad.nn._layers.embedding_bag import EmbeddingBag
 from tilegrad.nn._layers.instance_norm import InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
-from tilegrad.nn._layers.linear import Linear
+from tilegrad.nn._layers.linear import Bilinear, Linear
 from tilegrad.nn._layers.normalisation import GroupNorm, LayerNorm
 from tilegrad.nn._layers.prelu import PReLU
-from tilegrad.nn._layers.recurrent import GRU, LSTM, RNN
+from tilegrad.nn._layers.rarer_activations import (
+    CELU,
+    GLU,
+    SELU,
+    Hardshrink,
+    Hardtanh,
+    LogSigmoid,
+    Softmax2d,
+    Softmin,
+    Softshrink,
+    Softsign,
+    Tanhshrink,
+    Threshold,
+)
+from tilegrad.nn._layers.recurrent import GRU, LSTM, RNN, RNNBase
 from tilegrad.nn._layers.recurrent_cells import GRUCell, LSTMCell, RNNCell
-from tilegrad.nn._layers.shaping import Flatten, Identity, PixelShuffle, Unflatten
+from tilegrad.nn._layers.shaping import (
+    ChannelShuffle,
+    Flatten,
+    Identity,
+    PixelShuffle,
+    PixelUnshuffle,
+    Unflatten,
+)
 from tilegrad.nn._losses.classes import CrossEntropyLoss, NLLLoss
+from tilegrad.nn._losses.ctc import CTCLoss
 from tilegrad.nn._losses.elementwise import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -41,8 +65,20 @@ from tilegrad.nn._losses.elementwise import (
     MSELoss,
     SmoothL1Loss,
 )
+from tilegrad.nn._losses.likelihoods import GaussianNLLLoss, PoissonNLLLoss
+from tilegrad.nn._losses.margins import (
+    CosineEmbeddingLoss,
+    HingeEmbeddingLoss,
+    MarginRankingLoss,
+    MultiLabelSoftMarginLoss,
+    MultiMarginLoss,
+    SoftMarginLoss,
+    TripletMarginLoss,
+    TripletMarginWithDistanceLoss,
+)
 from tilegrad.nn._module import Module
-from tilegrad.nn._parameter import Parameter
+from tilegrad.nn._parameter import Buffer, Parameter
+from tilegrad.nn._parameter_containers import ParameterDict, ParameterList
 from tilegrad.nn._transformers.blocks import TransformerDecoderLayer, TransformerEncoderLayer
 from tilegrad.nn._transformers.multihead import MultiheadAttention
 from tilegrad.nn._transformers.rms_norm import RMSNorm
@@ -81,17 +117,21 @@ from tilegrad.nn._windows.pooling import (
     MaxPool2d,
     MaxPool3d,
 )
+from tilegrad.nn._windows.power_pooling import LocalResponseNorm, LPPool1d, LPPool2d, LPPool3d
 from tilegrad.nn._windows.resizing import Upsample, UpsamplingBilinear2d, UpsamplingNearest2d
 from tilegrad.nn._windows.transposed import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from tilegrad.nn._windows.unfolding import Fold, Unfold
 from tilegrad.nn._windows.unpooling import MaxUnpool1d, MaxUnpool2d, MaxUnpool3d
 
 __all__ = [
+    "CELU",
     "ELU",
     "GELU",
+    "GLU",
     "GRU",
     "LSTM",
     "RNN",
+    "SELU",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
     "AdaptiveAvgPool3d",
@@ -107,6 +147,10 @@ __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "Bilinear",
+    "Buffer",
+    "CTCLoss",
+    "ChannelShuffle",
     "CircularPad1d",
     "CircularPad2d",
     "CircularPad3d",
@@ -119,18 +163,25 @@ __all__ = [
     "ConvTranspose1d",
     "ConvTranspose2d",
     "ConvTranspose3d",
+    "CosineEmbeddingLoss",
+    "CosineSimilarity",
     "CrossEntropyLoss",
     "Dropout",
     "Dropout1d",
     "Dropout2d",
     "Dropout3d",
     "Embedding",
+    "EmbeddingBag",
     "Flatten",
     "Fold",
     "GRUCell",
+    "GaussianNLLLoss",
     "GroupNorm",
+    "Hardshrink",
     "Hardsigmoid",
     "Hardswish",
+    "Hardtanh",
+    "HingeEmbeddingLoss",
     "HuberLoss",
     "Identity",
     "InstanceNorm1d",
@@ -138,12 +189,18 @@ __all__ = [
     "InstanceNorm3d",
     "KLDivLoss",
     "L1Loss",
+    "LPPool1d",
+    "LPPool2d",
+    "LPPool3d",
     "LSTMCell",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
+    "LocalResponseNorm",
+    "LogSigmoid",
     "LogSoftmax",
     "MSELoss",
+    "MarginRankingLoss",
     "MaxPool1d",
     "MaxPool2d",
     "MaxPool3d",
@@ -154,12 +211,20 @@ __all__ = [
     "Module",
     "ModuleDict",
     "ModuleList",
+    "MultiLabelSoftMarginLoss",
+    "MultiMarginLoss",
     "MultiheadAttention",
     "NLLLoss",
     "PReLU",
+    "PairwiseDistance",
     "Parameter",
+    "ParameterDict",
+    "ParameterList",
     "PixelShuffle",
+    "PixelUnshuffle",
+    "PoissonNLLLoss",
     "RMSNorm",
+    "RNNBase",
     "RNNCell",
     "ReLU",
     "ReLU6",
@@ -173,14 +238,23 @@ __all__ = [
     "SiLU",
     "Sigmoid",
     "SmoothL1Loss",
+    "SoftMarginLoss",
     "Softmax",
+    "Softmax2d",
+    "Softmin",
     "Softplus",
+    "Softshrink",
+    "Softsign",
     "Tanh",
+    "Tanhshrink",
+    "Threshold",
     "Transformer",
     "TransformerDecoder",
     "TransformerDecoderLayer",
     "TransformerEncoder",
     "TransformerEncoderLayer",
+    "TripletMarginLoss",
+    "TripletMarginWithDistanceLoss",
     "Unflatten",
     "Unfold",
     "Upsample",
@@ -189,8 +263,11 @@ __all__ = [
     "ZeroPad1d",
     "ZeroPad2d",
     "ZeroPad3d",
+    "common_types",
     "functional",
     "init",
+    "modules",
+    "parameter",
     "utils",
 ]
 

@@ -36,6 +36,16 @@ class _Ordered(Module):
     def __iadd__(self, modules: Iterable[Module]) -> Self:
         return self.extend(modules)
 
+    def __add__(self, other: Iterable[Module]) -> "_Ordered":
+        return (Sequential if isinstance(self, Sequential) else ModuleList)().extend(
+            [*self, *other]
+        )
+
+    def pop(self, key: int) -> Module:
+        module: Module = list(self)[key]
+        del self[key]
+        return module
+
     def append(self, module: Module) -> Self:
         number = len(self)
         while str(number) in self._modules:  # A slice of a Sequential keeps its names.
@@ -109,6 +119,12 @@ class ModuleDict(Module):
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._modules)
+
+    def pop(self, key: str) -> Any:
+        return self._modules.pop(key)
+
+    def clear(self) -> None:
+        self._modules.clear()
 
     def keys(self) -> KeysView[str]:
         return self._modules.keys()

@@ -16,7 +16,7 @@ from tilegrad._tensor.devices import cuda_name
 from tilegrad._tensor.tensor import Tensor, destination
 from tilegrad._trace.compiled import Compiled, Settings, settings_for
 from tilegrad.nn._backward_hooks import BackwardHooks
-from tilegrad.nn._parameter import Parameter, state_dtype
+from tilegrad.nn._parameter import Buffer, Parameter, state_dtype
 
 _REGISTRIES = "_parameters", "_buffers", "_modules"
 _HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
@@ -136,6 +136,9 @@ class Module:
             self._register("_parameters", name, value, Parameter)
         elif isinstance(value, Module) or name in own.get("_modules", ()):
             self._register("_modules", name, value, Module)
+        elif isinstance(value, Buffer):
+            own.pop(name, None)
+            self.register_buffer(name, value.detach(), value.persistent)
         elif name in own.get("_buffers", ()):
             self._register("_buffers", name, value, Tensor)
         else:
@@ -171,6 +174,9 @@ class Module:
     def add_module(self, name: str, module: "Module | None") -> None:
         self._refuse_taken(name, "_modules")
         self._register("_modules", name, module, Module)
+
+    def register_module(self, name: str, module: "Module | None") -> None:
+        self.add_module(name, module)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """State that is not learned. It moves with the module and, if `persistent`, is saved."""
@@ -216,6 +222,20 @@ class Module:
         if target not in found:
             raise AttributeError(f"{type(self).__name__} has no module {target!r}")
         return found[target]
+
+    def _member(self, registry: str, target: str) -> Any:
+        path, _, name = target.rpartition(".")
+        if (member := vars(self.get_submodule(path))[registry].get(name)) is None:
+            raise AttributeError(f"{target!r} is none of {type(self).__name__}'s {registry[1:]}")
+        return member
+
+    def get_parameter(self, target: str) -> Parameter:
+        parameter: Parameter = self._member("_parameters", target)
+        return parameter
+
+    def get_buffer(self, target: str) -> Tensor:
+        buffer: Tensor = self._member("_buffers", target)
+        return buffer
 
     def _named_members(
         self, registry: str, prefix: str, recurse: bool, remove_duplicate: bool

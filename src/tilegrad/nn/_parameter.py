@@ -1,4 +1,4 @@
-"""Parameters: the tensors that a module learns."""
+"""Parameters, the tensors that a module learns, and buffers, those that it only keeps."""
 
 from typing import Self, TypeVar, cast
 
@@ -40,6 +40,17 @@ class Parameter(Tensor):
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"
+
+
+class Buffer(Tensor):
+    """A tensor in the memory of `data`. Assigning it to a Module is as `register_buffer`."""
+
+    __slots__ = ("persistent",)
+
+    def __init__(self, data: Tensor | None = None, *, persistent: bool = True) -> None:
+        self._base = self._origin = self._grad = None
+        self._become(factories.zeros(0) if data is None else checked_tensor(data))
+        self.persistent = persistent
 
 
 def state_dtype(dtype: object) -> DType:

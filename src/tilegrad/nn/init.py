@@ -28,7 +28,11 @@ __all__ = [
     "zeros_",
 ]
 
-_LINEAR = ("linear", "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "sigmoid")
+_LINEAR = (
+    "linear",
+    "sigmoid",
+    *(f"{kind}{n}d" for kind in ("conv", "conv_transpose") for n in "123"),
+)
 _GAINS = {**dict.fromkeys(_LINEAR, 1.0), "tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4}
 
 
@@ -37,7 +41,7 @@ def _set(tensor: Tensor, values: Array) -> Tensor:
     return tensor
 
 
-def _fans(tensor: Tensor) -> tuple[int, int]:
+def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, int]:
     """How many inputs feed one output, and how many outputs one input feeds."""
     if tensor.ndim < 2:
         raise ValueError(
@@ -122,18 +126,22 @@ def trunc_normal_(
 def xavier_uniform_(
     tensor: Tensor, gain: float = 1.0, generator: Generator | None = None
 ) -> Tensor:
-    bound = gain * math.sqrt(6 / sum(_fans(tensor)))
+    bound = gain * math.sqrt(6 / sum(_calculate_fan_in_and_fan_out(tensor)))
     return uniform_(tensor, -bound, bound, generator)
 
 
 def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Generator | None = None) -> Tensor:
-    return normal_(tensor, 0, gain * math.sqrt(2 / sum(_fans(tensor))), generator)
+    return normal_(
+        tensor, 0, gain * math.sqrt(2 / sum(_calculate_fan_in_and_fan_out(tensor))), generator
+    )
 
 
 def _kaiming_deviation(tensor: Tensor, a: float, mode: str, nonlinearity: str) -> float:
     if mode not in ("fan_in", "fan_out"):
         raise ValueError(f"mode must be 'fan_in' or 'fan_out', not {mode!r}")
-    return calculate_gain(nonlinearity, a) / math.sqrt(_fans(tensor)[mode == "fan_out"])
+    return calculate_gain(nonlinearity, a) / math.sqrt(
+        _calculate_fan_in_and_fan_out(tensor)[mode == "fan_out"]
+    )
 
 
 def kaiming_uniform_(
@@ -159,7 +167,7 @@ def kaiming_normal_(
 
 def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:
     """Orthonormal rows or columns, whichever are fewer, with trailing dimensions flattened."""
-    rows, columns = tensor.size(0), _fans(tensor)[0]
+    rows, columns = tensor.size(0), _calculate_fan_in_and_fan_out(tensor)[0]
     draws = HostRandom.generator(generator).standard_normal(
         (max(rows, columns), min(rows, columns))
     )
@@ -170,7 +178,7 @@ def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = N
 
 def _reset_weighted(weight: Tensor, bias: Tensor | None) -> None:
     """The default for dense and convolutional layers."""
-    bound = 1 / math.sqrt(_fans(weight)[0])
+    bound = 1 / math.sqrt(_calculate_fan_in_and_fan_out(weight)[0])
     uniform_(weight, -bound, bound)
     if bias is not None:
         uniform_(bias, -bound, bound)

@@ -25,6 +25,11 @@ def relu(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 @stepwise
+def relu_(input: Tensor) -> Tensor:
+    return checked_tensor(input).relu_()
+
+
+@stepwise
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     return _activated("relu6", input, inplace=inplace)
 

@@ -145,13 +145,16 @@ class WithStatistics(Affine):
 class _BatchNorm(WithStatistics):
     _ranks: ClassVar[tuple[int, ...]]
 
-    def forward(self, input: Tensor) -> Tensor:
-        if (rank := checked_tensor(input).ndim) not in self._ranks:
+    def _check_input_dim(self, input: Tensor) -> None:
+        if (rank := input.ndim) not in self._ranks:
             raise ValueError(
                 f"{type(self).__name__} takes {' or '.join(map(str, self._ranks))} dimensions, "
                 f"not shape {list(input.shape)}; "
                 f"use BatchNorm{min(max(rank - 2, 1), 3)}d or reshape"
             )
+
+    def forward(self, input: Tensor) -> Tensor:
+        self._check_input_dim(checked_tensor(input))
         running, affine = (self.running_mean, self.running_var), (self.weight, self.bias)
         input = for_weight(input, running[0] if affine[0] is None else affine[0])
         if not self.training and running[0] is not None:

@@ -8,6 +8,7 @@ from tilegrad._tensor.arguments import floats
 from tilegrad._tensor.ragged import Batch, stepwise
 from tilegrad._tensor.recording import number
 from tilegrad._tensor.tensor import Tensor, checked_tensor, record
+from tilegrad.nn._layers.rarer_activations import SELU_ALPHA, SELU_SCALE
 from tilegrad.nn._module import Layer
 
 
@@ -16,7 +17,7 @@ def check_probability(p: float) -> None:
         raise ValueError(f"a dropout probability lies between 0 and 1, unlike {p}")
 
 
-_SELU_FLOOR = -1.7580993408473766
+_SELU_FLOOR = -SELU_ALPHA * SELU_SCALE
 """What SELU gives for minus infinity, and alpha dropout for a dropped element."""
 
 

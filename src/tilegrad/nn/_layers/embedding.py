@@ -16,7 +16,7 @@ from tilegrad.nn._module import Layer
 from tilegrad.nn._parameter import Parameter
 
 
-def _padding_row(padding_idx: int | None, rows: int) -> int | None:
+def padding_row(padding_idx: int | None, rows: int) -> int | None:
     if padding_idx is not None and not -rows <= padding_idx < rows:
         raise ValueError(f"padding_idx {padding_idx} is not one of the table's {rows} rows")
     return None if padding_idx is None else padding_idx % rows
@@ -71,7 +71,7 @@ def _embedding(input: Node, weight: Node, padding_idx: int | None, by_frequency:
     if by_frequency:
         uses = cast(apply("maximum", _uses(tokens, rows), 1), widen(table).dtype)
         table = custom_vjp(table, [table, uses], lambda g, y, x, n: [cast(g / n, x.dtype), None])
-    y = ops.embedding(table, tokens, _padding_row(padding_idx, rows))
+    y = ops.embedding(table, tokens, padding_row(padding_idx, rows))
     effects.check(
         (tokens < 0) | (tokens >= rows),
         f"a token is outside the embedding table's range, 0 to {rows - 1}; "
@@ -99,7 +99,9 @@ def _one_hot(labels: Node, classes: int) -> Node:
     return cast(hot, DType.int64)
 
 
-class Embedding(Layer):
+class Table(Layer):
+    """A layer with a vector for each token."""
+
     def __init__(
         self,
         num_embeddings: int,
@@ -115,13 +117,22 @@ class Embedding(Layer):
     ) -> None:
         super().__init__()
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
-        self.padding_idx = _padding_row(padding_idx, num_embeddings)
+        self.padding_idx = padding_row(padding_idx, num_embeddings)
         _refuse_sparse(sparse)
         self.max_norm, self.norm_type = max_norm, norm_type
         self.scale_grad_by_freq = scale_grad_by_freq
         self.weight = Parameter._filled(0, (num_embeddings, embedding_dim), device, dtype)
         self.reset_parameters()
 
+    def reset_parameters(self) -> None:
+        init.normal_(self.weight)
+        if self.padding_idx is not None:
+            table = self.weight._values()
+            table[self.padding_idx] = 0
+            self.weight._load(table)
+
+
+class Embedding(Table):
     @classmethod
     def from_pretrained(
         cls,
@@ -137,13 +148,6 @@ class Embedding(Layer):
         layer = cls(rows, features, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
         layer.weight = Parameter(embeddings, requires_grad=not freeze)
         return layer
-
-    def reset_parameters(self) -> None:
-        init.normal_(self.weight)
-        if self.padding_idx is not None:
-            table = self.weight._values()
-            table[self.padding_idx] = 0
-            self.weight._load(table)
 
     def forward(self, input: Batch) -> Batch:
         settings = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq

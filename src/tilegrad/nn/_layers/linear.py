@@ -1,4 +1,4 @@
-"""The dense layer."""
+"""The dense layer, and its form for two inputs."""
 
 import math
 
@@ -8,7 +8,7 @@ from tilegrad._graph.node import Node, reshape
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import operand
 from tilegrad._tensor.ragged import Batch, Ragged
-from tilegrad._tensor.tensor import Tensor, record
+from tilegrad._tensor.tensor import Tensor, checked_tensor, record
 from tilegrad.nn import init
 from tilegrad.nn._module import Layer
 from tilegrad.nn._parameter import Parameter, for_weight
@@ -41,6 +41,19 @@ def _linear(input: Node, weight: Node, bias: Node | None) -> Node:
     return reshape(y, (*x.shape[:-1], w.shape[0]))
 
 
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """[..., in1] and [..., in2] with a weight [out, in1, in2], to [..., out]."""
+    first, second, shape = (checked_tensor(x).shape for x in (input1, input2, weight))
+    if len(shape) != 3 or first[:-1] != second[:-1] or first[-1:] + second[-1:] != shape[1:]:
+        raise ValueError(
+            f"a bilinear layer with weight {list(shape)} ([out, in1, in2]) takes [..., in1] and "
+            f"[..., in2], not {list(first)} and {list(second)}"
+        )
+    halves = linear(input2, weight.flatten(0, 1)).unflatten(-1, shape[:2])
+    y = (halves * for_weight(input1, weight).unsqueeze(-2)).sum(-1)
+    return y if bias is None else y + bias
+
+
 class Linear(Layer):
     def __init__(
         self,
@@ -63,3 +76,32 @@ class Linear(Layer):
 
     def forward(self, input: Batch) -> Batch:
         return linear(input, self.weight, self.bias)
+
+
+class Bilinear(Layer):
+    def __init__(
+        self,
+        in1_features: int,
+        in2_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: str | None = None,
+        dtype: DType | None = None,
+    ) -> None:
+        super().__init__()
+        self.in1_features, self.in2_features = in1_features, in2_features
+        self.out_features = out_features
+        shape = out_features, in1_features, in2_features
+        self.weight = Parameter._filled(0, shape, device, dtype)
+        self.register_parameter(
+            "bias", Parameter._filled(0, (out_features,), device, dtype) if bias else None
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(max(self.in1_features, 1))
+        for parameter in self.parameters(recurse=False):
+            init.uniform_(parameter, -bound, bound)
+
+    def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        return bilinear(input1, input2, self.weight, self.bias)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, broadcast_shapes, cast, constant, widen
+from tilegrad._graph.node import Node, cast, constant, widen
 from tilegrad._graph.ops import clamped
 from tilegrad._tensor.arguments import Dims, axes_of, floats, integers, operand
 from tilegrad._tensor.operations.reductions import vector_norm
@@ -90,12 +90,6 @@ def normalize(input: Node, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) ->
     x = floats(input, "normalize")
     length = clamped(vector_norm(x, p, axes_of(dim, x.shape)), eps, None)
     return cast(widen(x) / length, x.dtype)
-
-
-def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
-    shape = broadcast_shapes(x1.shape, x2.shape)
-    a, b = (normalize(x.expand(shape), 2, dim, eps) for x in (x1, x2))
-    return (a * b).sum(dim)
 
 
 class Affine(Layer):

@@ -47,7 +47,7 @@ def _direction(
     return list(ops.recur(*operands, reverse=reverse, precision=effects.precision()))
 
 
-class _Recurrent(Layer):
+class RNNBase(Layer):
     """Takes [length, batch, features], or with `batch_first` [batch, length, features]; one
     sequence [length, features]; or a ragged or packed batch of such. Gives (outputs, last states).
     """
@@ -79,6 +79,7 @@ class _Recurrent(Layer):
         self.bias, self.batch_first = bias, batch_first
         self.dropout, self.bidirectional = dropout, bidirectional
         shares = self._cell.gates * hidden_size
+        self._all_weights: list[list[str]] = []
         for layer in range(num_layers):
             inputs = hidden_size * (1 + bidirectional) if layer else input_size
             sizes = {"weight_ih": (shares, inputs), "weight_hh": (shares, hidden_size)}
@@ -86,7 +87,13 @@ class _Recurrent(Layer):
             for suffix in self._suffixes(layer):
                 for name, shape in [*sizes.items(), *biases.items()]:
                     setattr(self, name + suffix, Parameter._filled(0, shape, device, dtype))
+                self._all_weights.append([name + suffix for name in (*sizes, *biases)])
         self.reset_parameters()
+
+    @property
+    def all_weights(self) -> list[list[Tensor]]:
+        """For each layer and direction."""
+        return [[getattr(self, name) for name in names] for names in self._all_weights]
 
     def reset_parameters(self) -> None:
         bound = 1 / math.sqrt(self.hidden_size)
@@ -174,7 +181,7 @@ class _Recurrent(Layer):
         return x, stack(finals)
 
 
-class RNN(_Recurrent):
+class RNN(RNNBase):
     def __init__(
         self,
         input_size: int,
@@ -191,9 +198,9 @@ class RNN(_Recurrent):
         self.nonlinearity = nonlinearity
 
 
-class GRU(_Recurrent):
+class GRU(RNNBase):
     _cell = ops.GRU_CELL
 
 
-class LSTM(_Recurrent):
+class LSTM(RNNBase):
     _cell, _states = ops.LSTM_CELL, "a pair (h, c), each"

@@ -19,6 +19,45 @@ def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
     return blocks.reshape(*batch, channels // factor**2, height * factor, width * factor)
 
 
+def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
+    """The inverse of `pixel_shuffle`."""
+    shape, factor = input.shape, downscale_factor
+    if len(shape) < 3 or factor < 1 or shape[-2] % factor or shape[-1] % factor:
+        raise ValueError(f"to unshuffle {list(shape)}, {factor} must divide its height and width")
+    *batch, channels, height, width = shape
+    rows, columns = height // factor, width // factor
+    blocks = input.reshape(-1, rows, factor, columns, factor).permute(0, 2, 4, 1, 3)
+    return blocks.reshape(*batch, channels * factor**2, rows, columns).clone()
+
+
+def channel_shuffle(input: Tensor, groups: int) -> Tensor:
+    """The channels of [batch, channels, ...], taken from each group in turn."""
+    if input.ndim < 3 or groups < 1 or input.shape[1] % groups:
+        raise ValueError(
+            f"to shuffle [batch, channels, ...], {groups} groups must divide the channels "
+            f"of {list(input.shape)}"
+        )
+    return input.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2).clone()
+
+
+class ChannelShuffle(Layer):
+    def __init__(self, groups: int) -> None:
+        super().__init__()
+        self.groups = groups
+
+    def forward(self, input: Tensor) -> Tensor:
+        return channel_shuffle(input, self.groups)
+
+
+class PixelUnshuffle(Layer):
+    def __init__(self, downscale_factor: int) -> None:
+        super().__init__()
+        self.downscale_factor = downscale_factor
+
+    def forward(self, input: Tensor) -> Tensor:
+        return pixel_unshuffle(input, self.downscale_factor)
+
+
 class PixelShuffle(Layer):
     def __init__(self, upscale_factor: int) -> None:
         super().__init__()

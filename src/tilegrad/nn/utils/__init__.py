@@ -11,16 +11,19 @@ from tilegrad.nn.utils._norm_hooks import (
     spectral_norm,
     weight_norm,
 )
+from tilegrad.nn.utils._vectors import parameters_to_vector, vector_to_parameters
 
 __all__ = [
     "clip_grad_norm_",
     "clip_grad_value_",
+    "parameters_to_vector",
     "parametrizations",
     "parametrize",
     "remove_spectral_norm",
     "remove_weight_norm",
     "rnn",
     "spectral_norm",
+    "vector_to_parameters",
     "weight_norm",
 ]
 
