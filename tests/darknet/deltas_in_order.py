@@ -78,7 +78,7 @@ def yolo(raw, truths, anchors, mask, keys):
         get("objectness_smooth"),
         get("counters_per_class"),
     )
-    most = get("max_delta", 100)
+    most = get("max_delta", math.inf)
     q = np.minimum(max(counts) / np.array(counts), most) if counts else np.ones(raw.shape[1] - 5)
     u = raw.transpose(0, 2, 3, 1).astype(float)
     if not is_new:

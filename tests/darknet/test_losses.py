@@ -118,4 +118,4 @@ def test_a_box_that_has_run_away_gets_a_bounded_delta(tmp_path):
     cfg, raw, truths = case(tmp_path, "[yolo] mask=1,2", {"iou_loss": "ciou"}, 2, 9)
     raw[1, 2::8], raw[2, 2::8], raw[:, 3::8] = 12, 1000, 10
     found = np.abs(deltas(cfg, raw, truths, "cpu"))
-    assert 100 <= found.max() <= 100 * truths.shape[1]
+    assert 0.75 * 100 <= found.max() <= 0.75 * 100 * truths.shape[1]

@@ -28,8 +28,11 @@ from tilegrad.darknet._losses.slots import (
     looked_up,
 )
 
-LARGEST_DELTA = 100
-"""Stands in for `max_delta`. CIoU's delta grows with a box's area, and can otherwise run away."""
+STEEPEST_SIDE = 100
+"""Without `max_delta`, this bounds an IoU loss's gradient for a box's width and height.
+
+CIoU's grows with the box's area, so that one box that has become too large can wreck the weights.
+"""
 _SURE_OF_A_CLASS = 0.25
 
 
@@ -64,7 +67,7 @@ class YoloLoss(Immutable):
     obj_normalizer: float
     cls_normalizer: float
     delta_normalizer: float
-    max_delta: float
+    max_delta: float | None
     label_smooth_eps: float
     class_weights: tuple[float, ...]
     focal_loss: bool
@@ -73,6 +76,7 @@ class YoloLoss(Immutable):
     @staticmethod
     def of(head: Yolo) -> "YoloLoss":
         section = head.section
+        max_delta = section.number("max_delta", LARGEST)
         return YoloLoss(
             anchors=head.all_anchors,
             mask=head.mask,
@@ -85,9 +89,9 @@ class YoloLoss(Immutable):
             obj_normalizer=section.number("obj_normalizer", 1),
             cls_normalizer=section.number("cls_normalizer", 1),
             delta_normalizer=section.number("delta_normalizer", 1),
-            max_delta=section.number("max_delta", LARGEST_DELTA),
+            max_delta=max_delta if "max_delta" in section.entries else None,
             label_smooth_eps=section.number("label_smooth_eps", 0, most=1),
-            class_weights=_class_weights(head, section.number("max_delta", LARGEST)),
+            class_weights=_class_weights(head, max_delta),
             focal_loss=section.flag("focal_loss"),
             objectness_smooth=section.flag("objectness_smooth"),
         )
@@ -115,8 +119,11 @@ class YoloLoss(Immutable):
         slopes = overlaps.iou_gradient(slots.boxes, truths.boxes, self.iou_loss)
         if not slots.coding.is_activated:
             slopes[2:] = (x * growth for x, growth in zip(slopes[2:], slots.growths, strict=True))
-        finite = (where(apply("abs", x) < math.inf, x * weight, 0) for x in slopes)
-        return [ops.clamped(x, -self.max_delta, self.max_delta) for x in finite]
+        slopes = [where(apply("abs", x) < math.inf, x, 0) for x in slopes]
+        if self.max_delta is not None:
+            return [ops.clamped(x * weight, -self.max_delta, self.max_delta) for x in slopes]
+        slopes[2:] = (ops.clamped(x, -STEEPEST_SIDE, STEEPEST_SIDE) for x in slopes[2:])
+        return [x * weight for x in slopes]
 
     def _first_class_deltas(self, scores: Node, label: Node) -> Node:
         is_true = apply("eq", counting(scores.shape[3], 3, DType.float32), label)
