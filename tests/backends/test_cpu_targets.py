@@ -16,6 +16,7 @@ from tilegrad import nn, optim
 from tilegrad._backends import registry
 from tilegrad._backends.cpu import jit, pool, registers
 from tilegrad._backends.cpu.device import CpuDevice, CpuTarget
+from tilegrad._graph.precision import BFLOAT16
 
 SETS = {"avx512": jit.AVX512, "avx2": jit.AVX2, "neon": jit.NEON}
 MULTIPLY_ADD = {
@@ -97,7 +98,7 @@ def other_cpu(request):
 
 @pytest.mark.parametrize("name", ["conv_odd_stem_bfloat16", "conv_stem_bfloat16"])
 def test_stems_restated_for_tensor_cores_are_the_same_convolutions(name, monkeypatch):
-    monkeypatch.setattr(registry.device("cpu").target, "tensor_cores", True)
+    monkeypatch.setattr(registry.device("cpu").target, "tensor_cores", (BFLOAT16,))
     harness.check(CASES[name].graph(), "cpu")
 
 

@@ -4,6 +4,7 @@ import functools
 import itertools
 import re
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,10 +18,12 @@ from tilegrad._compiler.program import compile_graph, fuse
 from tilegrad._diagnostics import self_test
 from tilegrad._diagnostics.choices import choosing, main_loop
 from tilegrad._graph import ops
+from tilegrad._graph.precision import PRECISIONS
 from tilegrad._kernels.matmul import simt
+from tilegrad._trace.compiled import Compiled, settings_for
 
 pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
-from tilegrad._backends.cuda import mma, wgmma
+from tilegrad._backends.cuda import mma, ptx, wgmma
 from tilegrad._backends.cuda.target import CudaTarget
 
 CARDS = {
@@ -52,16 +55,16 @@ def training_step(precision):
     model = tg.models.build("resnet18", (3, 224, 224), 10)
     optimizer = optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=5e-4)
 
-    @tg.compile(precision=precision, winograd=False)
     def step(images, labels):
         optimizer.zero_grad()
         F.cross_entropy(model(images), labels).backward()
         optimizer.step()
         optimizer.zero_grad()
 
+    settings = replace(settings_for(winograd=False), precision=PRECISIONS[precision])
     batch = np.zeros((32, 3, 224, 224), np.float32), np.zeros(32, np.int64)
     with warnings.catch_warnings(action="ignore"):
-        return step._jobs(*batch)[0].program.executable.graph
+        return Compiled(step, settings)._jobs(*batch)[0].program.executable.graph
 
 
 @functools.cache
@@ -79,9 +82,9 @@ def heaviest(card, precision, kind):
     return group, lowering
 
 
-def matrix_kernel(card, loop, tile, kind):
+def matrix_kernel(card, loop, tile, kind, precision="bfloat16"):
     """With `tile` None, the cost model's. Only a weight gradient's sum is split."""
-    group, lowering = heaviest(card, "float32" if loop == "simt" else "bfloat16", kind)
+    group, lowering = heaviest(card, "float32" if loop == "simt" else precision, kind)
     (product,), target = lowering.products(group), lowering.target
     plans = [
         plan
@@ -101,6 +104,17 @@ def test_the_heaviest_epilogue_compiles_cleanly_on_the_usual_tile(card, loop):
     assert faults(*matrix_kernel(card, loop, None, ops.ConvInputGrad)) == []
 
 
+@pytest.mark.slow
+@pytest.mark.spread(2)
+@pytest.mark.parametrize("kind", PASSES)
+@pytest.mark.parametrize(
+    ("card", "precision"), [("T4", "float16"), ("RTX3090", "tf32"), ("H100", "tf32")]
+)
+def test_the_other_precisions_compile_cleanly(card, precision, kind):
+    loop = "wgmma" if card == "H100" and kind is not ops.ConvWeightGrad else "mma"
+    assert faults(*matrix_kernel(card, loop, None, kind, precision)) == []
+
+
 def _cases():
     """The cards that have room for a tile take turns at its three passes."""
     for loop, tiles in ("simt", simt.TILES), ("mma", mma.TILES), ("wgmma", wgmma.TILES):
@@ -109,7 +123,8 @@ def _cases():
             roomy = [
                 card
                 for card in cards[loop]
-                if loop != "mma" or tile.stages * tile.stage_bytes <= CARDS[card][2]
+                if loop != "mma"
+                or tile in mma.tiles(ptx.Mma(tg.bfloat16), CudaTarget(*CARDS[card]).machine)
             ]
             turns = itertools.islice(itertools.cycle(roomy), number, None)
             shape = "x".join(map(str, tile if loop == "wgmma" else vars(tile).values()))
@@ -134,10 +149,10 @@ def test_every_other_family_compiles(card, monkeypatch):
     others = [each for each in self_test.families(device) if each.split or not each.loop]
     kernels = []
     for family in {each.build: each for each in others}.values():
-        request, _ = self_test.frozen_graph(
+        frozen, _ = self_test.frozen_graph(
             family.build(self_test.Graph(device, family.precision, 0))
         )
-        kernels += [step.kernel for step in compile_graph(request, target).steps]
+        kernels += [step.kernel for step in compile_graph(frozen, target).steps]
     assert len(kernels) > len(others)
     assert [fault for kernel in kernels for fault in faults(kernel, target)] == []
 

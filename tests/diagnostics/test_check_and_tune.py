@@ -150,10 +150,10 @@ def test_a_wrong_plan_is_reported_and_never_chosen(run, cpu, monkeypatch):
     assert tunings.load(cpu) == {}
 
 
-def contests_of(name, device):
+def autotuners_of(name, device):
     outputs = harness._on_device(CASES[name].graph(), device)
-    request, _ = freeze(outputs, [], lambda data: data.order)
-    return list(tune.contests(request, device, lambda _: None).values())
+    frozen, _ = freeze(outputs, [], lambda data: data.order)
+    return list(tune.autotuners(frozen, device, lambda _: None).values())
 
 
 @pytest.mark.exhaustive_on("opencl")
@@ -164,7 +164,7 @@ def test_the_sampled_reference_agrees_with_right_kernels(name, device, monkeypat
     """Through groups, padding, dilation, phases and transposed operands."""
     monkeypatch.setattr(autotune, "SECONDS", 0)
     monkeypatch.setattr(autotune.shortlist, "__defaults__", (1,))
-    outcomes = [each.run() for each in contests_of(name, registry.device(device))]
+    outcomes = [each.run() for each in autotuners_of(name, registry.device(device))]
     assert len(outcomes) >= 3
     assert all(list(each.seconds) == [each.default] and not each.wrong for each in outcomes)
 
@@ -178,7 +178,7 @@ def test_wrong_column_totals_are_noticed(cpu, monkeypatch):
         return kernels(plan, epilogue)
 
     monkeypatch.setattr(CpuPlan, "kernels", spoilt)
-    outcome = contests_of("block", cpu)[0].run()
+    outcome = autotuners_of("block", cpu)[0].run()
     assert outcome.default in outcome.seconds
     assert outcome.wrong
 

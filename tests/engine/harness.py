@@ -108,8 +108,8 @@ def run(graph, device, *, winograd=False):
     """The outputs, from one program. `device` is a device or its name."""
     device = registry.device(device) if isinstance(device, str) else device
     with dirty_memory(device):
-        request, inputs = freeze(_on_device(graph, device), [], lambda data: data.order)
-        executable = Executable(request._replace(winograd=winograd), device)
+        frozen, inputs = freeze(_on_device(graph, device), [], lambda data: data.order)
+        executable = Executable(frozen._replace(winograd=winograd), device)
         return [each.download() for each in executable.run_once(inputs)]
 
 

@@ -1,6 +1,7 @@
 """float16 and float64, and functions at the far ends of float32."""
 
 import functools
+import platform
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,8 @@ import pytest
 
 from tests.engine import harness, table
 from tilegrad._backends import registry
+from tilegrad._backends.cpu import jit
+from tilegrad._backends.cpu.device import CpuDevice
 from tilegrad._backends.interface import DeviceError
 from tilegrad._graph import ops, reference
 from tilegrad._graph.dtypes import DType
@@ -28,6 +31,17 @@ def test_sine_and_cosine_are_right_for_any_float(device):
 
 
 def test_every_float16_converts_both_ways_as_in_numpy(device):
+    _convert_every_float16(device)
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs x86")
+def test_float16_converts_on_a_processor_without_f16c(monkeypatch):
+    plain = replace(jit.host(), processor="x86-64-v2", features="", converts_float16=False)
+    monkeypatch.setattr(jit, "host", lambda: plain)
+    _convert_every_float16(CpuDevice())
+
+
+def _convert_every_float16(device):
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
     with np.errstate(all="ignore"):
         exact = halves.astype(np.float32)

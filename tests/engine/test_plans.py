@@ -156,7 +156,7 @@ def test_a_driver_that_turns_down_one_thread_is_an_error(opencl, monkeypatch):
 
 @pytest.mark.slow
 def test_a_stem_by_blocks_of_pixels_is_right_on_a_gpu_kernel(opencl, monkeypatch):
-    monkeypatch.setattr(opencl.target, "tensor_cores", True)
+    monkeypatch.setattr(opencl.target, "tensor_cores", (BF16,))
     restated = mock.Mock(wraps=convolution.space_to_depth)
     monkeypatch.setattr(convolution, "space_to_depth", restated)
     graph = CASES["conv_odd_stem_bfloat16"].graph()

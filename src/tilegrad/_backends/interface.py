@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilegrad._graph.precision import BFLOAT16, Precision
+from tilegrad._graph.precision import Precision
 from tilegrad._kernels.machine import Machine, round_up
 from tilegrad._kernels.scan import ScanPlan, ScanProblem, ScanTile
 
@@ -46,20 +46,21 @@ class Target(ABC):
     """The half of a back end that generates code. It needs no hardware.
 
     `pads_images`: its convolutions cannot test for the border, so images come padded, as float32.
-    `tensor_cores`: it has matrix instructions for bfloat16.
+    `tensor_cores`: the precisions for which it has matrix instructions.
     `most_tile_sums`: the columns of sums for which its tile products have registers.
     """
 
     pads_images = False
-    tensor_cores = False
+    tensor_cores: tuple[Precision, ...] = ()
     most_tile_sums = 256
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.tuned: dict[str, str] = {}
 
-    def has_tensor_cores_for(self, precision: Precision) -> bool:
-        return self.tensor_cores and precision is BFLOAT16
+    def reads_along_k(self, precision: Precision) -> bool:
+        """Whether its fastest products in `precision` need both operands contiguous along k."""
+        return False
 
     @abstractmethod
     def plans(self, product: Product) -> Sequence[MatmulPlan]:

@@ -52,7 +52,8 @@ def environment(device: Device) -> dict[str, Any]:
 
 def _plan(family: Family, product: Product, target: Target) -> MatmulPlan:
     """Plans are listed with the largest tiles first, and those ask the most of a driver."""
-    plans = [plan for plan in target.plans(product) if main_loop(plan) == family.loop]
+    offered = target.plans(product)
+    plans = [plan for plan in offered if main_loop(plan) == family.loop] or offered
     if not family.split:
         return next(plan for plan in plans if plan.splits == 1)
     return min((plan for plan in plans if plan.splits > 1), key=lambda plan: plan.cycles())
@@ -70,11 +71,11 @@ class _Run:
         self.family, self.target = family, device.target
         self.graph = Graph(device, family.precision, seed)
         self.outputs = family.build(self.graph)
-        request, self.inputs = frozen_graph(self.outputs)
-        products = products_of(request, self.target) if family.loop else []
+        frozen, self.inputs = frozen_graph(self.outputs)
+        products = products_of(frozen, self.target) if family.loop else []
         self.labels = {each.key: _plan(family, each, self.target).label for each in products}
         with choosing(self.target, self.labels):
-            self.executable = Executable(request, device)
+            self.executable = Executable(frozen, device)
 
     def verdict(self) -> Verdict:
         with choosing(self.target, self.labels):

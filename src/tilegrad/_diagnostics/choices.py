@@ -10,8 +10,8 @@ from tilegrad._kernels.matmul.epilogue import MatmulPlan
 from tilegrad._kernels.matmul.problem import Product
 
 
-def products_of(request: FrozenGraph, target: Target) -> list[Product]:
-    groups, lowering, _ = fuse(request, target)
+def products_of(graph: FrozenGraph, target: Target) -> list[Product]:
+    groups, lowering, _ = fuse(graph, target)
     return [product for group in groups for product in lowering.products(group)]
 
 

@@ -22,7 +22,7 @@ from tilegrad._runtime.storage import Storage, leaf
 class Graph:
     """Random inputs on a device. `meant` holds what the reference computes in an output's place.
 
-    For bfloat16 the numbers are small integers, whose sums round alike in any order.
+    In lower precisions the numbers are small integers, whose sums round alike in any order.
     """
 
     def __init__(self, device: Device, precision: Precision, seed: int) -> None:
@@ -38,7 +38,7 @@ class Graph:
 
     def new(self, *shape: int, order: ops.Shape | None = None) -> Node:
         """A float32 input that gets a gradient."""
-        whole = self.precision.is_mixed
+        whole = self.precision is not FLOAT32
         values = self.random.integers(-2, 3, shape) if whole else self.random.normal(size=shape)
         node = self.fixed(
             values, DType.float32, order or (CHANNELS_LAST * (len(shape) == 4) or None)
@@ -128,7 +128,7 @@ def _passes(g: Graph, weights: ops.Shape, *, stride: int = 1, groups: int = 1) -
 
 def _convolution(g: Graph) -> list[Node]:
     """With batch normalisation's sums in both directions. The copy engine wants 64 channels."""
-    wide = g.device.target.has_tensor_cores_for(g.precision)
+    wide = g.precision in g.device.target.tensor_cores
     y, dx, dw = _passes(g, (128, 64, 3, 3) if wide else (20, 12, 3, 3))
     return [y, dx, dw, *ops.moments(y, (0, 2, 3)), ops.reduce("sum", dx, (0, 2, 3))]
 
@@ -220,10 +220,12 @@ def families(device: Device) -> list[Family]:
     ]
     if not device.target.machine.gpu:
         found.append(Family("sparse gradients", _sparse_gradients))
-    if device.target.tensor_cores:
-        found.append(Family("stem", _stem, BFLOAT16))
-        found.append(Family("attention (tensor cores)", _attention, BFLOAT16, tolerance=2**-6))
-    for precision in FLOAT32, BFLOAT16:
+    for half in (each for each in device.target.tensor_cores if each.is_mixed):
+        found.append(Family(f"stem ({half})", _stem, half))
+        found.append(
+            Family(f"attention ({half})", _attention, half, tolerance=2.0 ** (2 - half.digits))
+        )
+    for precision in dict.fromkeys([FLOAT32, BFLOAT16, *device.target.tensor_cores]):
         family = functools.partial(Family, precision=precision)
         for loop in _main_loops(device, precision):
             kind = f"{loop}, {precision.name}"

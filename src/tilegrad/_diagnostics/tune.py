@@ -32,11 +32,11 @@ class Tuning:
     products: list[Outcome]
 
 
-def contests(
-    request: FrozenGraph, device: Device, report: Callable[[str], None]
+def autotuners(
+    graph: FrozenGraph, device: Device, report: Callable[[str], None]
 ) -> dict[str, Autotuner]:
     """One for each product's key. A product that recurs is tried with its heaviest epilogue."""
-    groups, lowering, _ = fuse(request, device.target)
+    groups, lowering, _ = fuse(graph, device.target)
     uses = {
         product.key: (product, group)
         for group in sorted(groups, key=lambda group: len(group.reads) + len(group.members))
@@ -54,12 +54,12 @@ class _Step:
     """A model's training step on noise, under one choice of plans."""
 
     def __init__(
-        self, rehearsal: SyntheticStep, placement: Placement, labels: dict[str, str]
+        self, synthetic: SyntheticStep, placement: Placement, labels: dict[str, str]
     ) -> None:
-        self.step, self.arguments = rehearsal.step(placement)
-        self.size, self.device, self.labels = rehearsal.size, placement.device, labels
+        self.step, self.arguments = synthetic.step(placement)
+        self.size, self.device, self.labels = synthetic.size, placement.device, labels
 
-    def request(self) -> FrozenGraph:
+    def graph(self) -> FrozenGraph:
         with choosing(self.device.target, self.labels), explaining_failures(self.size):
             return self.step._jobs(*self.arguments)[-1].program.executable.graph
 
@@ -80,20 +80,20 @@ def _compare(steps: list[_Step]) -> list[float]:
     return [float(each) for each in np.median(rounds, axis=0)]
 
 
-def tune(rehearsal: SyntheticStep, placement: Placement, report: Callable[[str], None]) -> Tuning:
+def tune(synthetic: SyntheticStep, placement: Placement, report: Callable[[str], None]) -> Tuning:
     """The model is trained on noise. Choices that were stored for other products stay."""
-    device, usual = placement.device, _Step(rehearsal, placement, {})
-    entered = contests(usual.request(), device, report)
-    steps = [x for each in entered.values() for steps in each.candidates.values() for x in steps]
+    device, usual = placement.device, _Step(synthetic, placement, {})
+    tuners = autotuners(usual.graph(), device, report)
+    steps = [x for each in tuners.values() for steps in each.candidates.values() for x in steps]
     report(f"Compiling {len({each.source for each in steps})} kernels")
     outcomes: dict[str, Outcome] = {}
     with compiled_together(device, steps):
-        for key, contest in entered.items():
-            report(f"Timing product {len(outcomes) + 1} of {len(entered)}")
-            outcomes[key] = contest.run()
+        for key, tuner in tuners.items():
+            report(f"Timing product {len(outcomes) + 1} of {len(tuners)}")
+            outcomes[key] = tuner.run()
         winners = {key: x.chosen for key, x in outcomes.items() if x.chosen != x.default}
         report("Timing the whole step")
-        seconds = _compare([usual, _Step(rehearsal, placement, winners)] if winners else [usual])
+        seconds = _compare([usual, _Step(synthetic, placement, winners)] if winners else [usual])
 
     if seconds[-1] >= seconds[0]:
         winners = {

@@ -36,6 +36,10 @@ class DType(Enum):
         return self in _FLOATS
 
 
+HALVES = DType.float16, DType.bfloat16
+"""The floats of 16 bits. Kernels hold them as float32."""
+
+
 _ITEMSIZE = {"bool": 1, "uint8": 1, "int32": 4, "int64": 8}
 _ITEMSIZE |= {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 _FLOATS = frozenset({DType.float16, DType.bfloat16, DType.float32, DType.float64})

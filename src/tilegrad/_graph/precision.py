@@ -19,15 +19,17 @@ class Precision:
 
     @property
     def is_mixed(self) -> bool:
-        """Whether operands are rounded to fewer digits than their sums have."""
-        return self.digits < PRECISIONS[self.accumulator.value].digits
+        """Whether operands are held in a narrower type than their sums."""
+        return self.operands is not self.accumulator
 
 
 FLOAT32 = Precision("float32", DType.float32, 24)
 BFLOAT16 = Precision("bfloat16", DType.bfloat16, 8)
 FLOAT16 = Precision("float16", DType.float16, 11)
+TF32 = Precision("tf32", DType.float32, 11)
+"""Tensor cores round its operands as they load them. Everything else keeps all their digits."""
 FLOAT64 = Precision("float64", DType.float64, 53, DType.float64)
-PRECISIONS = {each.name: each for each in (FLOAT32, BFLOAT16, FLOAT16, FLOAT64)}
+PRECISIONS = {each.name: each for each in (FLOAT32, BFLOAT16, FLOAT16, TF32, FLOAT64)}
 
 
 def for_operands(asked: Precision, what: str, *types: DType) -> Precision:

@@ -13,7 +13,7 @@ from typing import Any
 
 from tilegrad import _lang as tl
 from tilegrad._graph import ops
-from tilegrad._graph.dtypes import DType
+from tilegrad._graph.dtypes import HALVES, DType
 from tilegrad._graph.node import Node, toposort
 from tilegrad._graph.ops import dense_strides
 from tilegrad._kernels import random, scatter
@@ -49,10 +49,8 @@ SEGMENT_LOADS = 8
 def narrowed(value: tl.Value, dtype: DType) -> tl.Value:
     """`value` as memory of `dtype` would return it, so that fusion never changes a result."""
     value = value.to(tl.REGISTER[dtype])
-    if dtype is DType.bfloat16:
-        return tl.round_to_bfloat16(value)
-    if dtype is DType.float16:
-        return tl.round_to_float16(value)
+    if dtype in HALVES:
+        return tl.round_to(dtype, value)
     return value & 255 if dtype is DType.uint8 else value
 
 

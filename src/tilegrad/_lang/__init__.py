@@ -14,7 +14,6 @@ from tilegrad._lang.control import (
     thread_index,
     when,
 )
-from tilegrad._lang.float16 import round_to_float16
 from tilegrad._lang.index import ZERO, Index, Integer, as_index, dot, lane, symbol, unravel
 from tilegrad._lang.ir import REGISTER, Buffer, Kernel, Type
 from tilegrad._lang.memory import assembly, load, local, prefetch, reusing_local_memory, store
@@ -30,7 +29,7 @@ from tilegrad._lang.values import (
     memoize,
     memoized,
     pack,
-    round_to_bfloat16,
+    round_to,
     shuffle,
     where,
     zeros,
@@ -73,8 +72,7 @@ __all__ = [
     "prefetch",
     "rebound",
     "reusing_local_memory",
-    "round_to_bfloat16",
-    "round_to_float16",
+    "round_to",
     "shuffle",
     "store",
     "symbol",

@@ -12,7 +12,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from tilegrad._graph.dtypes import DType
+from tilegrad._graph.dtypes import HALVES, DType
 from tilegrad._lang import ir
 from tilegrad._lang.ir import Buffer, Register, Type
 
@@ -34,6 +34,7 @@ _TEMPLATES = {
     "maximum": "maximum({0}, {1})",
     "multiply_high": "mul_hi({0}, {1})",
     "bfloat16": "as_float(pack_bfloat16(0.0f, {0}))",
+    "float16": "from_float16(pack_float16({0}, 0.0f))",
 }
 _TYPES = {
     Type.BOOL: "bool",
@@ -57,7 +58,7 @@ ELEMENTS = {
 
 
 class CPrinter(ABC):
-    """The dialect's prelude supplies OpenCL's names, `int64`, `maximum` and `pack_bfloat16`."""
+    """The dialect's prelude supplies OpenCL's names, `int64`, `maximum` and 16-bit conversions."""
 
     prelude: ClassVar[str]
     barrier: ClassVar[str]
@@ -222,14 +223,16 @@ class CPrinter(ABC):
 def _unpack(word: str, dtype: DType, count: int) -> list[str]:
     if dtype is DType.bfloat16:
         return [f"as_float((uint){word} << 16)", f"as_float({word} & 0xffff0000u)"][:count]
+    if dtype is DType.float16:
+        return [f"from_float16({word})", f"from_float16({word} >> 16)"][:count]
     bits = 8 * dtype.itemsize
     parts = (f"({word} >> {bits * n} & {2**bits - 1})" for n in range(count))
     return [word] if count == 1 else list(parts)
 
 
 def _pack(lanes: Sequence[str], dtype: DType) -> str:
-    if dtype is DType.bfloat16:
-        return f"pack_bfloat16({lanes[0]}, {lanes[1] if len(lanes) > 1 else '0.0f'})"
+    if dtype in HALVES:
+        return f"pack_{dtype.value}({lanes[0]}, {lanes[1] if len(lanes) > 1 else '0.0f'})"
     if len(lanes) == 1:
         return lanes[0]
     element, bits = ELEMENTS[dtype], 8 * dtype.itemsize

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from tilegrad._graph.dtypes import DType
-from tilegrad._lang import float16, ir
+from tilegrad._graph.dtypes import HALVES, DType
+from tilegrad._lang import ir
 from tilegrad._lang.control import when
 from tilegrad._lang.index import Index, Integer, as_index
 from tilegrad._lang.ir import REGISTER, Buffer
@@ -57,11 +57,11 @@ def load(buffer: Buffer, offset: Integer, guard: Condition = True) -> Value:
         lanes = max(offset.lanes, 1 if guard is True else guard.lanes)
         return pack([load(buffer, offset.at_lane(n), _lane_of(guard, n)) for n in range(lanes)])
     use(buffer)
-    result = Value(ir.Type.I32 if buffer.dtype is DType.float16 else kind, offset.lanes)
-    if buffer.dtype is DType.bfloat16:
-        building.get().unrounded[result] = result
+    result = Value(kind, offset.lanes)
+    if buffer.dtype in HALVES:
+        building.get().unrounded[result, buffer.dtype] = result
     emit(ir.Load(result, buffer, start.value(), start.alignment, None if guard is True else guard))
-    return float16.from_bits(result) if buffer.dtype is DType.float16 else result
+    return result
 
 
 def store(buffer: Buffer, offset: Integer, value: Value, guard: Condition = True) -> None:
@@ -75,10 +75,7 @@ def store(buffer: Buffer, offset: Integer, value: Value, guard: Condition = True
         return
     assert value.type is REGISTER[buffer.dtype]
     use(buffer, written=True)
-    if buffer.dtype is DType.bfloat16:
-        value = building.get().unrounded.get(value, value)
-    elif buffer.dtype is DType.float16:
-        value = float16.to_bits(value)
+    value = building.get().unrounded.get((value, buffer.dtype), value)
     value, address = value.spread(offset.lanes), start.value()
     with when(guard):
         emit(ir.Store(value, buffer, address, start.alignment))

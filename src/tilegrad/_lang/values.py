@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar, Union
 
+from tilegrad._graph.dtypes import DType
 from tilegrad._lang import ir
 from tilegrad._lang.ir import Type
 
@@ -22,7 +23,7 @@ class Builder:
         self.kernel = kernel
         self.block = kernel.body
         self.local_end = 0
-        self.unrounded: dict[Value, Value] = {}
+        self.unrounded: dict[tuple[Value, DType], Value] = {}
         self.known: dict[Hashable, Any] = {}
         self.literals: dict[Hashable, Value] = {}
 
@@ -139,8 +140,9 @@ _COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": o
 _NEUTRAL = {"add": 0, "sub": 0, "or": 0, "xor": 0, "shl": 0, "shr": 0, "mul": 1}
 
 
-def compute(op: str, *given: Operand, detail: Any = None) -> Value:
-    """The operation `op`. Python numbers take the type of the values beside them."""
+def compute(op: str, *given: Operand, detail: Any = None, kind: Type | None = None) -> Value:
+    """The operation `op`. Python numbers take the values' type, as by default does the result."""
+    result = Type.BOOL if op in _COMPARISONS else kind
     kind = next(each.type for each in given if isinstance(each, Value))
     operands = [literal(each, kind) for each in given]
     assert all(each.type is kind for each in operands), f"{op} of mixed types"
@@ -156,7 +158,7 @@ def compute(op: str, *given: Operand, detail: Any = None) -> Value:
             return a
     lanes = max(each.lanes for each in operands)
     spread = tuple(each.spread(lanes) for each in operands)
-    return _pure(op, Type.BOOL if op in _COMPARISONS else kind, lanes, spread, detail)
+    return _pure(op, result or kind, lanes, spread, detail)
 
 
 def settled(condition: Condition) -> Condition:
@@ -191,13 +193,13 @@ def fma(a: Operand, b: Operand, c: Operand) -> Value:
     return compute("fma", a, b, c)
 
 
-def round_to_bfloat16(x: Value) -> Value:
-    """The nearest bfloat16, still as a float32. Nothing is rounded twice, not even by a store."""
+def round_to(half: DType, x: Value) -> Value:
+    """The nearest 16-bit float, still as a float32. Nothing is rounded twice, even by a store."""
     unrounded = building.get().unrounded
-    if x in unrounded:
+    if (x, half) in unrounded:
         return x
-    result = compute("bfloat16", x)
-    unrounded[result] = x
+    result = compute(half.value, x)
+    unrounded[result, half] = x
     return result
 
 

@@ -25,7 +25,7 @@ from tilegrad._runtime.storage import Layout, Storage, leaf, stamps
 MOST_PROGRAMS = 512
 MOST_REVISIONS = 3
 """After so many changes in which of its numbers vary, a program takes them all as inputs."""
-LARGEST_UNSTEADY = 16
+LARGEST_UNFROZEN = 16
 """Tiny state, such as an optimizer's settings, changes often and costs nothing to read."""
 
 
@@ -112,11 +112,11 @@ class TapeProgram:
         state = {slot: n for slot, n in given.items() if listed[n].is_state}
         written = set(self.written)
         unwritten = [slot for slot, n in state.items() if n not in written]
-        steady = {slot for slot in unwritten if leaf(used[slot]).size > LARGEST_UNSTEADY}
+        frozen = {slot for slot in unwritten if leaf(used[slot]).size > LARGEST_UNFROZEN}
         graph, originals = with_low_precision_weights(
-            graph._replace(winograd=key.options.winograd, frozen_weights=frozenset(steady))
+            graph._replace(winograd=key.options.winograd, frozen_weights=frozenset(frozen))
         )
-        self._rounded = [self._positions[slot] for slot in originals]
+        self._rounded = [(self._positions[slot], half) for slot, half in originals]
         self._anchor = next(iter(state.values()), None)
         self.state_bytes = sum(leaf(used[slot]).nbytes for slot in state)
         self.limit = (key.options & Options(memory_limit=self.device.capacity)).memory_limit
@@ -124,7 +124,7 @@ class TapeProgram:
         graph = graph._replace(memory_limit=self.limit)
         self.executable = shared_executable(graph, self.device, (*tuned.items(), *others))
         prepares = bool(self.executable.program.constant_folding)
-        self._watched = self._rounded + [state[slot] for slot in steady if prepares]
+        self._watched = [n for n, _ in self._rounded] + [state[n] for n in frozen if prepares]
 
     def _number_operands(self, key: Key, numbers: Sequence[float]) -> dict[int, Operand]:
         types = {n: x[0] for n, x in enumerate(key.entries) if isinstance(x[0], NumberType)}
@@ -203,7 +203,7 @@ class TapeProgram:
         stale = self._watched and workspace.stamps != [inputs[n].stamp for n in self._watched]
         if stale and self._rounded:
             workspace.rounded = []
-            nodes = [cast(leaf(inputs[n]), DType.bfloat16) for n in self._rounded]
+            nodes = [cast(leaf(inputs[n]), half) for n, half in self._rounded]
             workspace.rounded = compute(nodes, self.device)
         executable.bind_inputs(bound + workspace.rounded)
         scratch = workspace.scratch

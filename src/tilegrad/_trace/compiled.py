@@ -16,7 +16,7 @@ from typing import Any, overload
 from tilegrad._backends import registry
 from tilegrad._backends.interface import Device
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.precision import Precision
+from tilegrad._graph.precision import BFLOAT16, Precision
 from tilegrad._runtime import cuts, entries
 from tilegrad._runtime.calls import Call, Observations, Options
 from tilegrad._runtime.history import History
@@ -167,11 +167,12 @@ class Compiled(Wrapper):
 
     def _warn_of_precision(self, device: Device) -> None:
         target, precision = device.target, self._settings.precision
-        helps = target.tensor_cores or target.machine.pair_speedup > 1
-        if precision and precision.operands is DType.bfloat16 and not (helps or self._has_warned):
+        in_pairs = precision is BFLOAT16 and target.machine.pair_speedup > 1
+        helps = precision in target.tensor_cores or in_pairs
+        if precision and precision.is_mixed and not (helps or self._has_warned):
             self._has_warned = True
             warnings.warn(
-                f"{device.name} has no bfloat16 matrix instructions that tilegrad uses: the "
+                f"{device.name} has no {precision} matrix instructions that tilegrad uses: the "
                 "results are those of mixed precision, but float32 will be as fast or faster",
                 stacklevel=5,
             )
@@ -382,11 +383,8 @@ def settings_for(
     ):
         raise ValueError(f"memory_limit is a positive number of bytes, not {memory_limit!r}")
     options = Options(bool(winograd), None if memory_limit is None else int(memory_limit))
-    chosen = (
-        None
-        if precision is None
-        else precision_named(precision, ("float32", "bfloat16", "float16"))
-    )
+    names = "float32", "tf32", "bfloat16", "float16"
+    chosen = None if precision is None else precision_named(precision, names)
     return Settings(chosen, options, fullgraph)
 
 
@@ -406,7 +404,8 @@ def compile(
     `dynamic` are accepted, and change nothing.
 
     With `precision="bfloat16"`, matrix products and convolutions take and give bfloat16, while
-    weights, sums, statistics and losses stay float32. Large convolutions with 3 to 5 taps may use
+    weights, sums, statistics and losses stay float32. With `"tf32"` they take and give float32,
+    which tensor cores round to 11 digits. Large convolutions with 3 to 5 taps may use
     Winograd's algorithm, which is good to about five digits; `winograd=False` keeps them direct.
     With `precision="float16"`, backward passes within the function also scale their loss.
     To stay within `memory_limit` bytes, or within the device's memory, a step computes some

@@ -9,6 +9,7 @@ from tilegrad._backends import registry
 from tilegrad._backends.interface import Device, OutOfMemory
 from tilegrad._errors import InputError
 from tilegrad._graph.dtypes import Array
+from tilegrad._graph.precision import BFLOAT16
 from tilegrad._trace.arguments import Arguments
 from tilegrad._trace.compiled import Compiled, settings_for
 from tilegrad.data._feed import Feed, feed_for
@@ -30,7 +31,7 @@ class Placement:
         if precision not in (None, "float32", "bfloat16"):
             raise InputError(f"no precision is called {precision!r}; use float32 or bfloat16")
         opened = registry.device(get_device(device))
-        best = "bfloat16" if opened.target.tensor_cores else "float32"
+        best = "bfloat16" if BFLOAT16 in opened.target.tensor_cores else "float32"
         return Placement(opened, precision or best, memory_limit)
 
     def feed(self, samples: Samples, how: Preprocessing | Encoding, **options: Any) -> Feed:

@@ -6,6 +6,7 @@ import os
 import sys
 import weakref
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -28,6 +29,7 @@ class InstructionSet:
     lanes: int
     registers: int
     pair_speedup: float = 0
+    converts_float16: bool = True
 
 
 AVX512 = InstructionSet("x86_64-unknown-linux-gnu", "x86-64-v4", "", 16, 32)
@@ -51,7 +53,8 @@ def host() -> InstructionSet:
     name, speedup = llvm.get_host_cpu_name(), 0
     if features.get("avx512bf16"):  # Intel's cores take as long over it as over two multiply-adds.
         speedup = 2 if name.startswith("znver") else 1
-    return InstructionSet(triple, name, features.flatten(), lanes, registers, speedup)
+    f16c = bool(features.get("f16c"))
+    return InstructionSet(triple, name, features.flatten(), lanes, registers, speedup, f16c)
 
 
 @functools.cache
@@ -79,6 +82,8 @@ def _passes() -> Any:
 def prepared(source: str, instructions: InstructionSet) -> Any:
     """The module with its variables in registers. The kernels need no other optimisation."""
     generator = code_generator(instructions)
+    if not instructions.converts_float16 and " half" in source:
+        source += Path(__file__).with_name("float16.ll").read_text()
     module = llvm.parse_assembly(source)
     module.triple, module.data_layout = instructions.triple, str(generator.target_data)
     builder = llvm.create_pass_builder(generator, llvm.create_pipeline_tuning_options())

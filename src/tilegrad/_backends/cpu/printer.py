@@ -23,7 +23,7 @@ _TYPES = {
 _ELEMENTS = {
     DType.bool: "i8",
     DType.uint8: "i8",
-    DType.float16: "i16",
+    DType.float16: "half",
     DType.bfloat16: "i16",
     DType.int32: "i32",
     DType.int64: "i64",
@@ -213,6 +213,8 @@ class LlvmPrinter:
             return self.emit(f"icmp ne {stored} {value}, zeroinitializer")
         if dtype.itemsize >= 4:
             return value
+        if dtype is DType.float16:
+            return self.emit(f"fpext {stored} {value} to {_type(load.result)}")
         words = _vector("i32", lanes)
         value = self.emit(f"zext {stored} {value} to {words}")
         if dtype is not DType.bfloat16:
@@ -228,7 +230,7 @@ class LlvmPrinter:
                 f"trunc {_vector('i32', lanes)} {self.upper_half(store.value)} to {stored}"
             )
         elif dtype.itemsize < 4:
-            change = "zext" if dtype is DType.bool else "trunc"
+            change = {DType.bool: "zext", DType.uint8: "trunc", DType.float16: "fptrunc"}[dtype]
             value = self.emit(f"{change} {self.typed(store.value)} to {stored}")
         address = self.address(store.buffer, store.offset)
         whole_lines = math.gcd(lanes, store.alignment) * dtype.itemsize % 64 == 0
@@ -286,6 +288,10 @@ class LlvmPrinter:
                 return self.dot_pairs(*operands)
             case "multiply_high":
                 return self.multiply_high(*operands)
+            case "float16":
+                halves = _vector("half", result.lanes)
+                rounded = self.emit(f"fptrunc {self.typed(first)} to {halves}")
+                return self.emit(f"fpext {halves} {rounded} to {kind}")
             case "bfloat16":
                 words, shift = _vector("i32", result.lanes), _repeated("i32", 16, result.lanes)
                 bits = self.emit(f"shl {words} {self.upper_half(first)}, {shift}")

@@ -14,6 +14,9 @@ from tilegrad._backends.cuda.graph import CudaReplay, Function
 from tilegrad._backends.cuda.target import CudaTarget, nvrtc_version
 from tilegrad._backends.interface import Device, DeviceError, Replay, Step
 
+_OLDER = {"mma": (80, 1 << 20), "turing": (75, 64 << 10)}
+"""The capability whose instructions are used, and the most shared memory."""
+
 
 def _attribute(handle: Any, name: str) -> int:
     attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -26,7 +29,7 @@ def _capability(handle: Any) -> int:
 
 
 class CudaDevice(Device):
-    """TILEGRAD_CUDA=mma holds a Hopper card to the kernels of older ones."""
+    """TILEGRAD_CUDA holds a card to older kernels: those of sm_80 (`mma`) or of `turing`."""
 
     target: CudaTarget
     DRIVER_BYTES = 512 << 20  # About what a context takes for itself.
@@ -36,12 +39,10 @@ class CudaDevice(Device):
             raise DeviceError(
                 f"CUDA 13 needs sm_75 or later, and this is sm_{capability}; use opencl"
             )
-        target = CudaTarget(
-            capability,
-            _attribute(handle, "MULTIPROCESSOR_COUNT"),
-            _attribute(handle, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-            warpgroups=os.environ.get("TILEGRAD_CUDA") != "mma",
-        )
+        shared = _attribute(handle, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        older, room = _OLDER.get(os.environ.get("TILEGRAD_CUDA", ""), (None, shared))
+        units = _attribute(handle, "MULTIPROCESSOR_COUNT")
+        target = CudaTarget(capability, units, min(shared, room), older=older)
         super().__init__(name, target)
         self.context = checked(cu.cuDevicePrimaryCtxRetain(handle))
         checked(cu.cuCtxSetCurrent(self.context))

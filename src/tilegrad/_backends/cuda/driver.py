@@ -5,7 +5,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from tilegrad._backends.cuda.tensor_maps import BOX, Im2colMap, TiledMap
+from tilegrad._backends.cuda.tensor_maps import Im2colMap, TiledMap, box_width
 from tilegrad._backends.interface import DeviceError
 
 cu: Any = driver
@@ -29,8 +29,10 @@ def is_pinned(address: int) -> bool:
 
 def encode(source: TiledMap | Im2colMap, address: int) -> bytes:
     """The 128 bytes that describe an operand, at its buffer's `address`, to the copy engine."""
-    kind = cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
-    address += 2 * source.offset
+    size, box_columns = source.buffer.dtype.itemsize, box_width(source.buffer)
+    name = "UINT16" if size == 2 else "TFLOAT32"  # The engine rounds float32 on its way.
+    kind = getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{name}")
+    address += size * source.offset
     manner = (
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
@@ -44,17 +46,17 @@ def encode(source: TiledMap | Im2colMap, address: int) -> bytes:
     def narrow(*numbers: int) -> list[Any]:
         return [cu.cuuint32_t(each) for each in numbers]
 
-    pitches = wide(*(2 * each for each in source.pitches))
+    pitches = wide(*(size * each for each in source.pitches))
     if isinstance(source, TiledMap):
         rank = len(source.sizes)
         layout = wide(*source.sizes), pitches
-        box = narrow(BOX, source.rows, *[1] * (rank - 2)), narrow(*[1] * rank)
+        box = narrow(box_columns, source.rows, *[1] * (rank - 2)), narrow(*[1] * rank)
         encoded = checked(cu.cuTensorMapEncodeTiled(kind, rank, address, *layout, *box, *manner))
     else:
         images, channels, height, width = source.windows.shape
         layout = wide(channels, width, height, images), pitches
         steps = narrow(1, *source.windows.window.stride[::-1], 1)
-        walk = *source.corners, BOX, source.rows, steps
+        walk = *source.corners, box_columns, source.rows, steps
         encoded = checked(cu.cuTensorMapEncodeIm2col(kind, 4, address, *layout, *walk, *manner))
     words = bytearray(ctypes.string_at(encoded.getPtr(), 128))
     if source.buffer.nbytes < 128 << 10 and checked(cu.cuDriverGetVersion()) <= 13010:

@@ -1,25 +1,30 @@
-"""bfloat16 products on the tensor cores of sm_80 and later, by `mma.sync`.
+"""Products on any card's tensor cores, by `mma.sync`.
 
 A group computes one tile of C, and each warp a part of it. Slices of A and B travel through a ring
 of stages in shared memory, by asynchronous copies that fill the padding with zeros. A slice keeps
-the orientation that it has in global memory: `ldmatrix` turns it if need be. An operand whose rows
-are not runs of 16 aligned bytes, such as an image with three channels, is gathered instead.
+the orientation that it has in global memory, and is turned on its way to the registers.
+
+An operand whose rows are not runs of 4 aligned bytes cannot be copied that way, and on sm_75 none
+can. Those wait in registers while a step multiplies, and are stored after it.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilegrad import _lang as tl
 from tilegrad._backends.cuda import ptx
 from tilegrad._backends.cuda.staging import ROW_PADDING, Sweep
-from tilegrad._graph.dtypes import DType
 from tilegrad._kernels.machine import Machine
 from tilegrad._kernels.matmul.epilogue import Epilogue, Site, TiledPlan, split_choices
 from tilegrad._kernels.matmul.problem import Product
 from tilegrad._kernels.reduce import Team
 
 Locate = Callable[[tl.Index, tl.Index], tuple[tl.Index, tl.Condition]]
+Share = tuple[tl.Index, tl.Index, tl.Condition]
+"""A thread's piece of a slice: its place in the ring, its offset, and whether it is present."""
+Store = Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -37,9 +42,11 @@ class MmaTile:
     def threads(self) -> int:
         return 32 * (self.m // self.warp_m) * (self.n // self.warp_n)
 
-    @property
-    def stage_bytes(self) -> int:
-        return 2 * (self.m + self.n) * (self.k + ROW_PADDING)
+    def local_bytes(self, mma: ptx.Mma, stages: int) -> int:
+        """Of the ring or, if that is more, of the finished tile."""
+        size = mma.dtype.itemsize
+        ring = stages * (self.m + self.n) * (size * self.k + 16)
+        return max(ring, size * self.m * (self.n + ROW_PADDING))
 
 
 TILES = (
@@ -58,13 +65,22 @@ TILES = (
     MmaTile(32, 32, 128, 16, 16, 5),
     MmaTile(32, 32, 32, 16, 16, 4),
 )
+"""For 16-bit floats, and asynchronous copies."""
 
 
-def plans(product: Product, machine: Machine) -> list["MmaPlan"]:
+def tiles(mma: ptx.Mma, machine: Machine) -> list[MmaTile]:
+    """tf32 takes as many bytes of k. Turing has two stages, and 32 registers for the next one."""
+    own = [replace(tile, k=tile.k * mma.depth // 16) for tile in TILES]
+    if mma.turing:
+        own = [replace(x, stages=2) for x in own if (x.m + x.n) * x.k <= 80 * x.threads]
+    return [tile for tile in own if tile.local_bytes(mma, tile.stages) <= machine.local_bytes]
+
+
+def plans(product: Product, mma: ptx.Mma, machine: Machine) -> list["MmaPlan"]:
     return [
-        MmaPlan(product, tile, splits, machine)
-        for tile in TILES
-        if tile.stages * tile.stage_bytes <= machine.local_bytes
+        MmaPlan(product, tile, splits, machine, mma)
+        for tile in tiles(mma, machine)
+        if product.dtype.itemsize * tile.m * (tile.n + ROW_PADDING) <= machine.local_bytes
         for splits in split_choices(product, 2 * tile.k, 4 * machine.units)
     ]
 
@@ -82,16 +98,16 @@ class _Stream:
         self,
         source: tl.Buffer,
         locate: Locate,
+        plan: "MmaPlan",
         *,
-        tile: MmaTile,
         extent: int,
         along_k: bool,
-        stages: int,
     ) -> None:
-        self.source, self.locate, self.tile, self.along_k = source, locate, tile, along_k
-        self.lines, self.length = (extent, tile.k) if along_k else (tile.k, extent)
-        self.pitch = self.length + ROW_PADDING
-        self.ring = tl.local(DType.bfloat16, stages * self.lines * self.pitch, "ring")
+        self.source, self.locate, self.along_k = source, locate, along_k
+        self.tile, self.mma, self.vector = plan.tile, plan.mma, plan.mma.depth // 2
+        self.lines, self.length = (extent, plan.tile.k) if along_k else (plan.tile.k, extent)
+        self.pitch = self.length + (self.vector if along_k else ROW_PADDING)
+        self.ring = tl.local(plan.mma.dtype, plan.stages * self.lines * self.pitch, "ring")
 
     def _place(self, stage: tl.Integer, position: tl.Index, k: tl.Index) -> tl.Index:
         line, along = (position, k) if self.along_k else (k, position)
@@ -102,42 +118,59 @@ class _Stream:
             line, along = divmod(tl.thread_index() * lanes + tl.lane(lanes) + first, self.length)
             yield (line, along) if self.along_k else (along, line)
 
-    def fetch(self, stage: tl.Integer, step: tl.Index) -> list[tuple[tl.Index, tl.Value]]:
-        """Start the widest copies that are aligned. What had to be gathered is returned instead."""
+    def fetch(self, stage: tl.Integer, step: tl.Index, wanted: tl.Condition) -> list[Store]:
+        """Start the widest copies or loads that are aligned. Loads must be stored later."""
 
-        def located(lanes: int) -> list[tuple[tl.Index, tl.Index, tl.Condition]]:
+        def located(lanes: int) -> list[Share]:
             return [
                 (self._place(stage, position, k), *self.locate(position, step * self.tile.k + k))
                 for position, k in self._shares(lanes)
             ]
 
-        widest = min(8, self.lines * self.length // self.tile.threads)
-        for lanes in (each for each in (8, 4, 2) if each <= widest):
-            shares = located(lanes)
-            if all(_is_one_piece(offset, present, lanes) for _, offset, present in shares):
-                for target, offset, present in shares:
-                    ends = (self.ring, target.at_lane(0)), (self.source, offset.at_lane(0))
-                    ptx.copy_async(*ends, 2 * lanes, present)
-                return []
-        return [(to, tl.load(self.source, at, present)) for to, at, present in located(widest)]
+        widest = min(self.vector, self.lines * self.length // self.tile.threads)
+        for nbytes in 16, 8, 4:
+            if (lanes := nbytes // self.ring.dtype.itemsize) <= widest:
+                shares = located(lanes)
+                if all(_is_one_piece(offset, present, lanes) for _, offset, present in shares):
+                    return self._move(shares, nbytes, wanted)
+        loaded = [
+            (to, tl.load(self.source, at, tl.all_of(wanted, x))) for to, at, x in located(widest)
+        ]
+        return [functools.partial(tl.store, self.ring, *each) for each in loaded]
 
-    def stash(self, gathered: list[tuple[tl.Index, tl.Value]]) -> None:
-        for target, value in gathered:
-            tl.store(self.ring, target, value)
+    def _move(self, shares: list[Share], nbytes: int, wanted: tl.Condition) -> list[Store]:
+        stores: list[Store] = []
+        with tl.when(self.mma.turing or wanted):
+            for to, at, present in shares:
+                target, source = (self.ring, to.at_lane(0)), (self.source, at.at_lane(0))
+                if self.mma.turing:
+                    words = ptx.load_piece(source, nbytes, tl.all_of(wanted, present))
+                    stores.append(functools.partial(ptx.store_piece, target, words))
+                else:
+                    self.mma.copy(target, source, nbytes, present)
+        return stores
 
     def fragment(self, stage: tl.Index, position: tl.Index, k: int, *, k_first: bool) -> tl.Value:
-        """A 16x16 block as four 8x8, which step first along k (for B) or the other way (for A)."""
+        """16 positions by 32 bytes, in quarters that step first along k (B) or across it (A)."""
+        is_tf32 = self.ring.dtype.itemsize == 4
+        if is_tf32 and not self.along_k:  # ldmatrix cannot turn these.
+            across, deep = divmod(tl.thread_index() % 32, 4)
+            quarters = [(a, d) if k_first else (d, a) for a in range(2) for d in range(2)]
+            places = [(position + across + 8 * a, k + deep + 4 * d) for a, d in quarters]
+            values = [tl.load(self.ring, self._place(stage, *each)) for each in places]
+            return ptx.to_tf32(tl.pack(values).bits_as(tl.Type.U32))
         high, low, row = tl.unravel(tl.thread_index() % 32, (2, 2, 8))
-        across, deep = (high, low) if k_first else (low, high)
-        across, deep = (
-            (across * 8 + row, deep * 8) if self.along_k else (across * 8, deep * 8 + row)
-        )
+        across, deep = (high * 8, low * self.vector) if k_first else (low * 8, high * self.vector)
+        across, deep = (across + row, deep) if self.along_k else (across, deep + row)
         address = self.ring, self._place(stage, position + across, deep + k)
-        return ptx.load_matrices(address, transposed=not self.along_k)
+        words = ptx.load_matrices(address, transposed=not self.along_k)
+        return ptx.to_tf32(words) if is_tf32 else words
 
 
 @dataclass(frozen=True)
 class MmaPlan(TiledPlan[MmaTile]):
+    mma: ptx.Mma
+
     @property
     def stages(self) -> int:
         return max(1, min(self.tile.stages, self.steps + 1 if self.steps > 1 else 1))
@@ -145,17 +178,18 @@ class MmaPlan(TiledPlan[MmaTile]):
     @property
     def residents(self) -> int:
         registers = self.tile.threads * (self.tile.warp_m * self.tile.warp_n // 32 + 64)
-        by_memory = self.machine.local_bytes // (self.stages * self.tile.stage_bytes)
+        by_memory = self.machine.local_bytes // self.tile.local_bytes(self.mma, self.stages)
         return max(1, min(65536 // registers, by_memory, 512 // self.tile.threads))
 
     def cycles(self) -> float:
         """A step takes as long as its products, its reads of shared memory, or its copies."""
         tile, product = self.tile, self.product
-        volume = tile.m * tile.n * tile.k
+        depth = tile.k * 16 / self.mma.depth
+        volume = tile.m * tile.n * depth
         shared = volume * (1 / tile.warp_m + 1 / tile.warp_n) / 64
-        pieces = 8 // math.gcd(product.a.shape[1], 8)
+        pieces = 16 // math.gcd(product.a.shape[1] * self.mma.dtype.itemsize, 16)
         gathers = pieces == 8
-        copies = tile.k * (tile.m * min(pieces, 6) + tile.n) / 18
+        copies = depth * (tile.m * min(pieces, 6) + tile.n) / 18
         step = max(volume / 1000, shared + copies / 3, copies) + 300 * (not product.transposed)
         alone = max(1.5 * step + 100, (900 if gathers else 700 / (tile.stages - 1)))
         ending = tile.m * tile.n / 4
@@ -199,25 +233,23 @@ class MmaPlan(TiledPlan[MmaTile]):
         a = _Stream(
             product.a.buffer,
             lambda m, k: product.locate_a(corner.group, corner.row + m, k),
-            tile=tile,
+            self,
             extent=tile.m,
             along_k=not product.transposed,
-            stages=self.stages,
         )
         b = _Stream(
             product.b.buffer,
             lambda n, k: product.locate_b(corner.group, corner.column + n, k),
-            tile=tile,
+            self,
             extent=tile.n,
             along_k=product.b_along_k,
-            stages=self.stages,
         )
         return a, b
 
     def _multiply(
         self, corner: Site, top: tl.Index, left: tl.Index
     ) -> dict[tuple[int, int], tl.Variable]:
-        tile, stages = self.tile, self.stages
+        tile, stages, mma = self.tile, self.stages, self.mma
         rows, columns = range(0, tile.warp_m, 16), range(0, tile.warp_n, 8)
         sums = {(row, column): tl.zeros(4, "sum") for row in rows for column in columns}
         if not self.product.k:
@@ -225,28 +257,33 @@ class MmaPlan(TiledPlan[MmaTile]):
         a, b = self._streams(corner)
         first, ahead = corner.split * self.steps, max(1, stages - 1)
 
+        def fetch(step: tl.Index, wanted: tl.Condition) -> list[Store]:
+            stores = [x for each in (a, b) for x in each.fetch(step % stages, first + step, wanted)]
+            mma.commit_copies()
+            return stores
+
         tl.comment("Fill the ring")
         with tl.loop("stage", ahead, unroll=0) as stage:
-            for stream, gathered in [(each, each.fetch(stage, first + stage)) for each in (a, b)]:
-                stream.stash(gathered)
-            ptx.commit_copies()
+            for store in fetch(stage, True):
+                store()
 
         with tl.loop("step", self.steps) as step:
-            ptx.wait_for_copies(ahead - 1)
+            mma.wait_for_copies(ahead - 1)
             tl.barrier()
-            for k in range(0, tile.k, 16):
+            for k in range(0, tile.k, mma.depth):
                 lefts = [a.fragment(step % stages, top + row, k, k_first=False) for row in rows]
                 for column in columns[::2]:
                     both = b.fragment(step % stages, left + column, k, k_first=True)
                     for half in range(2):
                         right = tl.shuffle([both], [2 * half, 2 * half + 1])
                         for row, fragment in zip(rows, lefts, strict=True):
-                            ptx.multiply_16x8x16(sums[row, column + 8 * half], fragment, right)
+                            mma.multiply(sums[row, column + 8 * half], fragment, right)
                 if k == 0:
                     tl.comment("With the tensor cores busy, refill the stage of the last step")
-                    with tl.when(step + ahead < self.steps):
-                        for each in a, b:
-                            each.stash(each.fetch((step + ahead) % stages, first + step + ahead))
-                    ptx.commit_copies()
+                    is_wanted = step + ahead < self.steps
+                    stores = fetch(step + ahead, is_wanted)
+            with tl.when(is_wanted):
+                for store in stores:
+                    store()
         tl.barrier()
         return sums

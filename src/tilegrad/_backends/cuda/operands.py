@@ -1,7 +1,8 @@
 """How Hopper's copy engine fetches the operands of a product.
 
-A stage holds 64 steps of k. An operand that is contiguous along k comes as one box, of all the
-tile's rows. One that is not comes as boxes of 64 by 64, and the tensor cores turn them.
+A stage holds 128 bytes of k. An operand that is contiguous along k comes as one box, of all the
+tile's rows. One that is not comes as squares of 64 by 64, which the tensor cores turn. They can do
+that only for 16-bit floats.
 """
 
 from collections.abc import Callable
@@ -9,10 +10,11 @@ from dataclasses import dataclass, replace
 
 from tilegrad import _lang as tl
 from tilegrad._backends.cuda import ptx
-from tilegrad._backends.cuda.tensor_maps import BOX, Im2colMap, TiledMap
+from tilegrad._backends.cuda.tensor_maps import Im2colMap, TiledMap, box_width
 from tilegrad._kernels.machine import ceil_div
 from tilegrad._kernels.matmul.problem import Product, Windows, overhang
 
+SQUARE = 64
 CopyBox = Callable[[ptx.Address, tl.Index, tl.Index, tl.Index, ptx.Address], None]
 """Starts the copy to a place of the box at (group, contiguous coordinate, other coordinate)."""
 
@@ -32,10 +34,10 @@ class Operand:
         if self.along_k:
             self.copy_box(target, group, k, first, done)
             return
-        for box in range(self.extent // BOX):
+        for box in range(self.extent // SQUARE):
             # Boxes past the edge repeat the last one. The epilogue drops their results.
-            number = tl.minimum(first // BOX + box, ceil_div(self.size, BOX) - 1)
-            self.copy_box((target[0], target[1] + box * BOX * BOX), group, number * BOX, k, done)
+            number = tl.minimum(first // SQUARE + box, ceil_div(self.size, SQUARE) - 1)
+            self.copy_box((target[0], target[1] + box * SQUARE**2), group, number * SQUARE, k, done)
 
 
 def _from_matrix(source: TiledMap) -> CopyBox | None:
@@ -55,7 +57,8 @@ def _from_windows(windows: Windows, rows: int) -> CopyBox | None:
         return _from_matrix(TiledMap(windows.buffer, windows.corner, *matrix))
     if windows.groups.size > 1:
         return None
-    if unpadded and windows.shape[1] % BOX and run.shape[-1] % BOX == 0 and run.strides[-1] == 1:
+    box = box_width(windows.buffer)
+    if unpadded and windows.shape[1] % box and run.shape[-1] % box == 0 and run.strides[-1] == 1:
         windows = _row_as_channels(windows)
         window = windows.window
     source = Im2colMap(windows, rows)
@@ -83,7 +86,7 @@ def _row_as_channels(windows: Windows) -> Windows:
 
 
 def operand_a(product: Product, extent: int) -> Operand | None:
-    copy = _from_windows(product.a, BOX if product.transposed else extent)
+    copy = _from_windows(product.a, SQUARE if product.transposed else extent)
     return Operand(copy, not product.transposed, extent, product.m) if copy else None
 
 
@@ -93,7 +96,7 @@ def operand_b(product: Product, extent: int) -> Operand | None:
     copy, batch = None, b.groups.merged()
     if pitch == 1 and len(depth.shape) == 1:
         copy = _from_matrix(
-            TiledMap(b.buffer, b.offset, product.n, product.k, depth.strides[0], BOX, batch)
+            TiledMap(b.buffer, b.offset, product.n, product.k, depth.strides[0], SQUARE, batch)
         )
     elif depth.strides == (1,):
         copy = _from_matrix(
@@ -108,7 +111,8 @@ def _from_taps(product: Product, extent: int) -> CopyBox | None:
     """Weights for an input gradient: each tap is a band of rows in one matrix, in any order."""
     b, depth = product.b, product.b.rows.merged()
     (pitch,), run = b.columns.strides, depth.shape[-1]
-    if run % BOX or pitch < run or any(each % pitch for each in (b.offset, *depth.strides[:-1])):
+    bands = b.offset, *depth.strides[:-1]
+    if run % box_width(b.buffer) or pitch < run or any(each % pitch for each in bands):
         return None
     source = TiledMap(b.buffer, 0, run, b.buffer.size // pitch, pitch, extent)
 

@@ -8,6 +8,38 @@ from tilegrad._lang.c_printer import ELEMENTS, CPrinter
 from tilegrad._lang.ir import Buffer, Register, Type
 
 _CONSTRAINTS = {Type.F32: "f", Type.I64: "l"}
+_SINCE_AMPERE = """\
+__device__ inline float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+__device__ inline uint pack_bfloat16(float low, float high) {
+  uint both;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  return both;
+}
+__device__ inline uint pack_float16(float low, float high) {
+  uint both;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  return both;
+}
+"""
+_ON_TURING = """\
+__device__ inline float maximum(float a, float b) { return a < b || b != b ? b : a; }
+__device__ inline uint to_bfloat16(float x) {
+  const uint bits = as_int(x);
+  return x != x ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
+}
+__device__ inline uint pack_bfloat16(float low, float high) {
+  return to_bfloat16(low) | to_bfloat16(high) << 16;
+}
+__device__ inline uint pack_float16(float low, float high) {
+  uint both;
+  asm("{ .reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+      : "=r"(both) : "f"(low), "f"(high));
+  return both;
+}
+"""
 
 
 class CudaPrinter(CPrinter):
@@ -30,30 +62,16 @@ __device__ inline float rough_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
-#if __CUDA_ARCH__ >= 800
-__device__ inline float maximum(float a, float b) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
+__device__ inline float from_float16(ushort bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
 }
-__device__ inline uint pack_bfloat16(float low, float high) {
-  uint both;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
-  return both;
-}
-#else
-__device__ inline float maximum(float a, float b) { return a < b || b != b ? b : a; }
-__device__ inline uint to_bfloat16(float x) {
-  const uint bits = as_int(x);
-  return x != x ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
-}
-__device__ inline uint pack_bfloat16(float low, float high) {
-  return to_bfloat16(low) | to_bfloat16(high) << 16;
-}
-#endif
 """
 
-    def __init__(self, kernel: ir.Kernel) -> None:
+    def __init__(self, kernel: ir.Kernel, *, turing: bool) -> None:
         super().__init__(kernel)
+        self.turing = turing
         self.maps = {x: self.fresh("map") for x in kernel.arguments if not isinstance(x, Buffer)}
 
     def opening(self) -> Iterator[str]:
@@ -65,6 +83,7 @@ __device__ inline uint pack_bfloat16(float low, float high) {
             for x in kernel.arguments
         ]
         bounds = f"{kernel.threads}, {kernel.residents}" if kernel.residents else kernel.threads
+        yield _ON_TURING if self.turing else _SINCE_AMPERE
         yield f'extern "C" __global__ void __launch_bounds__({bounds}) run('
         yield "    " + ",\n    ".join(parameters) + ") {"
         yield "  const int group = blockIdx.x, thread = threadIdx.x;"
@@ -79,6 +98,8 @@ __device__ inline uint pack_bfloat16(float low, float high) {
         match statement.op, statement.detail:
             case "from_lane", None:
                 return "__shfl_sync(0xffffffffu, {0}, {1})"
+            case "rounded_pair", half:
+                return f"pack_{half.value}({{0}}, {{1}})"
             case "exp2", None:
                 return "rough_exp2({0})"
             case "div", "fast":

@@ -1,12 +1,14 @@
 """The PTX instructions that the tensor-core kernels use, each wrapped once."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tilegrad import _lang as tl
 from tilegrad._backends.cuda.tensor_maps import Im2colMap, TiledMap
-from tilegrad._graph.dtypes import DType
+from tilegrad._graph.dtypes import HALVES, DType
 
 Address = tuple[tl.Buffer, tl.Integer]
+_OPERANDS = {DType.bfloat16: "bf16", DType.float16: "f16", DType.float32: "tf32"}
 
 # On every card: groups of a cooperative launch that wait for each other.
 
@@ -39,23 +41,24 @@ def load_words(source: Address) -> tl.Value:
     return words
 
 
-# Since sm_80: asynchronous copies, and matrix products by one warp.
+def load_piece(source: Address, nbytes: int, present: tl.Condition) -> tl.Value:
+    """4, 8 or 16 bytes of global memory, as words; zeros, unless `present`."""
+    words = tl.zeros(nbytes // 4, "words", tl.Type.U32)
+    text = "{{ .reg .pred there; setp.ne.b32 there, {2}, 0; "
+    text += f"@there ld.global.nc{_vector(nbytes // 4)}.u32 {{0}}, [{{1}}]; " + "}}"
+    tl.assembly(text, source, tl.literal(present, tl.Type.BOOL), updates=[words.register])
+    return words.get()
 
 
-def copy_async(target: Address, source: Address, nbytes: int, present: tl.Condition) -> None:
-    """Start a copy of 4, 8 or 16 bytes to shared memory; of zeros, unless `present`."""
-    count = tl.literal(present, tl.Type.BOOL).to(tl.Type.I32) * nbytes
-    cache = "cg" if nbytes == 16 else "ca"
-    text = f"cp.async.{cache}.shared.global [{{0}}], [{{1}}], {nbytes}, {{2}};"
-    tl.assembly(text, target, source, count)
+def store_piece(target: Address, words: tl.Value) -> None:
+    tl.assembly(f"st.shared{_vector(words.lanes)}.u32 [{{0}}], {{1}};", target, words)
 
 
-def commit_copies() -> None:
-    tl.assembly("cp.async.commit_group;")
+def _vector(words: int) -> str:
+    return f".v{words}" if words > 1 else ""
 
 
-def wait_for_copies(unfinished: int) -> None:
-    tl.assembly(f"cp.async.wait_group {unfinished};")
+# Matrix products by one warp, and the copies that feed them.
 
 
 def load_matrices(row: Address, *, transposed: bool) -> tl.Value:
@@ -66,9 +69,57 @@ def load_matrices(row: Address, *, transposed: bool) -> tl.Value:
     return fragments
 
 
-def multiply_16x8x16(sums: tl.Variable, a: tl.Value, b: tl.Value) -> None:
-    text = "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {0}, {1}, {2}, {0};"
-    tl.assembly(text, a, b, updates=[sums.register], orders_memory=False)
+@dataclass(frozen=True)
+class Mma:
+    """A warp's product of 16 rows by 8 columns, 32 bytes deep. float32 operands are tf32.
+
+    `turing` (sm_75) takes that in two halves, and its copies finish before they return.
+    """
+
+    dtype: DType
+    turing: bool = False
+
+    @property
+    def depth(self) -> int:
+        return 32 // self.dtype.itemsize
+
+    def multiply(self, sums: tl.Variable, a: tl.Value, b: tl.Value) -> None:
+        parts = [(a, b)]
+        if self.turing:
+            parts = [(tl.shuffle([a], [2 * n, 2 * n + 1]), b[n]) for n in range(2)]
+        kind, right = _OPERANDS[self.dtype], "{{{2}}}" if self.turing else "{2}"
+        text = f"mma.sync.aligned.m16n8k{self.depth // len(parts)}.row.col.f32.{kind}.{kind}.f32"
+        for part in parts:
+            operands = f" {{0}}, {{1}}, {right}, {{0}};"
+            tl.assembly(text + operands, *part, updates=[sums.register], orders_memory=False)
+
+    def copy(self, target: Address, source: Address, nbytes: int, present: tl.Condition) -> None:
+        """Start a copy of 4, 8 or 16 bytes to shared memory; of zeros, unless `present`."""
+        if self.turing:
+            store_piece(target, load_piece(source, nbytes, present))
+            return
+        count = tl.literal(present, tl.Type.BOOL).to(tl.Type.I32) * nbytes
+        cache = "cg" if nbytes == 16 else "ca"
+        text = f"cp.async.{cache}.shared.global [{{0}}], [{{1}}], {nbytes}, {{2}};"
+        tl.assembly(text, target, source, count)
+
+    def commit_copies(self) -> None:
+        if not self.turing:
+            tl.assembly("cp.async.commit_group;")
+
+    def wait_for_copies(self, unfinished: int) -> None:
+        if not self.turing:
+            tl.assembly(f"cp.async.wait_group {unfinished};")
+
+
+def to_tf32(words: tl.Value) -> tl.Value:
+    """The tensor cores would only cut the low bits off, which shrinks every product."""
+    rounded = [tl.Value(tl.Type.U32, name="tf32") for _ in range(words.lanes)]
+    for lane, result in enumerate(rounded):
+        tl.assembly(
+            "cvt.rna.tf32.f32 {0}, {1};", words[lane], results=[result], orders_memory=False
+        )
+    return tl.pack(rounded)
 
 
 def uniform(index: tl.Index) -> tl.Index:
@@ -79,13 +130,10 @@ def uniform(index: tl.Index) -> tl.Index:
     return tl.symbol(result, index.high + 1)
 
 
-def rounded_pairs(values: Sequence[tl.Value]) -> tl.Value:
-    """Floats as bfloat16, two to a register."""
-    pairs = [tl.Value(tl.Type.U32, name="pair") for _ in values[::2]]
-    for pair, low, high in zip(pairs, values[::2], values[1::2], strict=True):
-        text = "cvt.rn.bf16x2.f32 {0}, {1}, {2};"
-        tl.assembly(text, high, low, results=[pair], orders_memory=False)
-    return tl.pack(pairs)
+def rounded_pairs(half: DType, values: Sequence[tl.Value]) -> tl.Value:
+    """Floats in 16 bits, two to a register."""
+    pairs = zip(values[::2], values[1::2], strict=True)
+    return tl.pack([tl.compute("rounded_pair", *x, detail=half, kind=tl.Type.U32) for x in pairs])
 
 
 def warp_barrier() -> None:
@@ -167,7 +215,7 @@ def set_registers(count: int, *, grow: bool) -> None:
 
 
 def matrix_descriptor(start: Address, *, along_k: bool, box_size: int = 64 * 64) -> tl.Value:
-    """Describes boxes 64 wide, with the 128-byte swizzle. Its low bits count 16 bytes."""
+    """Describes boxes 128 bytes wide, with their swizzle. Its low bits count 16 bytes."""
     leading = 1 if along_k else box_size // 8
     descriptor = tl.Value(tl.Type.I64, name="descriptor")
     tl.assembly(
@@ -194,16 +242,25 @@ def begin_products(changed: Sequence[tl.Variable] = ()) -> None:
     tl.assembly("wgmma.fence.sync.aligned;", updates=[each.register for each in changed])
 
 
-def multiply_64xNx16(
-    sums: tl.Variable, a: tl.Value, b: tl.Value, *, add: tl.Condition, along_k: tuple[bool, bool]
+def wgmma(
+    dtype: DType,
+    sums: tl.Variable,
+    a: tl.Value,
+    b: tl.Value,
+    *,
+    add: tl.Condition,
+    along_k: tuple[bool, bool],
 ) -> None:
-    """Start sums = a b, plus the old sums if `add`. `a` is a descriptor, or four registers."""
-    shape = f"m64n{2 * sums.register.lanes}k16"
-    turns = ", ".join(str(int(not each)) for each in (along_k if a.lanes == 1 else along_k[1:]))
+    """Start sums = a b for 64 rows and 32 bytes of k, plus the old sums if `add`.
+
+    `a` is a descriptor, or four registers. Only 16-bit operands may lie other than `along_k`.
+    """
+    shape, kind = f"m64n{2 * sums.register.lanes}k{32 // dtype.itemsize}", _OPERANDS[dtype]
     text = "{{ .reg .pred add; setp.ne.b32 add, {3}, 0; "
-    text += f"wgmma.mma_async.sync.aligned.{shape}.f32.bf16.bf16 {{0}}, {{1}}, {{2}}, add, 1, 1, "
-    add = tl.literal(add, tl.Type.BOOL)
-    tl.assembly(text + turns + "; }}", a, b, add, updates=[sums.register])
+    text += f"wgmma.mma_async.sync.aligned.{shape}.f32.{kind}.{kind} {{0}}, {{1}}, {{2}}, add, 1, 1"
+    if dtype in HALVES:
+        text += "".join(f", {int(not each)}" for each in (along_k if a.lanes == 1 else along_k[1:]))
+    tl.assembly(text + "; }}", a, b, tl.literal(add, tl.Type.BOOL), updates=[sums.register])
 
 
 def commit_products() -> None:
@@ -216,6 +273,6 @@ def wait_for_products(unfinished: int, results: Sequence[tl.Variable] = ()) -> N
 
 
 def store_matrices(row: Address, sums: tl.Value) -> None:
-    """A warp's 16x16 sums, eight to a lane, as bfloat16. Lanes name rows as in `load_matrices`."""
-    pairs = rounded_pairs([sums[lane] for lane in range(8)])
+    """A warp's 16x16 sums, eight to a lane, in 16 bits. Lanes name rows as in `load_matrices`."""
+    pairs = rounded_pairs(row[0].dtype, [sums[lane] for lane in range(8)])
     tl.assembly("stmatrix.sync.aligned.m8n8.x4.shared.b16 [{0}], {1};", row, pairs)

@@ -31,13 +31,17 @@ LEAST_HIDDEN = 64
 
 @dataclass(frozen=True)
 class TeamScanPlan:
-    """A member has `columns` of each gate. Its operands are `dtype`."""
+    """A member has `columns` of each gate. Without `mma`, it multiplies in float32."""
 
     problem: ScanProblem
-    dtype: DType
+    mma: ptx.Mma | None
     columns: int
     machine: Machine
     width = 32
+
+    @property
+    def dtype(self) -> DType:
+        return self.mma.dtype if self.mma else DType.float32
 
     @property
     def padded(self) -> int:
@@ -92,9 +96,9 @@ class TeamScanPlan:
         return [clear, kernel]
 
 
-def scan_plan(problem: ScanProblem, dtype: DType, machine: Machine) -> TeamScanPlan | None:
+def scan_plan(problem: ScanProblem, mma: ptx.Mma | None, machine: Machine) -> TeamScanPlan | None:
     """There is none if the weights do not fit in the card's shared memory."""
-    plans = [TeamScanPlan(problem, dtype, columns, machine) for columns in (16, 8)]
+    plans = [TeamScanPlan(problem, mma, columns, machine) for columns in (16, 8)]
     if plans[1].tiles * plans[1].members <= machine.units:
         plans.reverse()
     fitting = (x for x in plans if x.local_bytes <= machine.local_bytes and x.teams)
@@ -114,7 +118,7 @@ class _Member:
         self.table = tl.local(DType.float32, WARPS * ROWS * plan.pitch, "sums")
         self.warp, self.lane = divmod(tl.thread_index(), 32)
         self.down, self.pair = divmod(self.lane, 4)
-        self.chunk = 32 if plan.dtype is DType.bfloat16 else 4
+        self.chunk = 32 if plan.mma else 4
         chunks = plan.k // self.chunk
         self.warps = max(n for n in range(1, WARPS + 1) if chunks % n == 0)
         self.share = chunks // self.warps
@@ -183,15 +187,15 @@ class _Member:
 
     def _multiply(self, first: tl.Index) -> None:
         """The warp's share of the sum, from the rows published at `first`, into the table."""
-        plan, on_tensor_cores = self.plan, self.plan.dtype is DType.bfloat16
+        plan = self.plan
         sums = [tl.zeros(4, "sum") for _ in range(plan.n // 8)]
         together = math.gcd(self.share, 8)
-        first += self.down * plan.k + (self.pair * 8 if on_tensor_cores else 0)
+        first += self.down * plan.k + (self.pair * 8 if plan.mma else 0)
         with tl.loop("batch", self.share // together) as batch:
             chunks = [self.warp * self.share + batch * together + n for n in range(together)]
             places = [[first + x * self.chunk + row * plan.k for row in (0, 8)] for x in chunks]
             rows = [[ptx.load_from_l2((self.published, at)) for at in each] for each in places]
-            advance = self._on_tensor_cores if on_tensor_cores else self._in_float32
+            advance = self._on_tensor_cores if plan.mma else self._in_float32
             for chunk, (upper, lower) in zip(chunks, rows, strict=True):
                 for number, total in enumerate(sums):
                     advance(total, upper, lower, (chunk * plan.n + 8 * number) * self.chunk)
@@ -205,10 +209,11 @@ class _Member:
         self, total: tl.Variable, upper: tl.Value, lower: tl.Value, first: tl.Index
     ) -> None:
         """Both operands take their k in the same shuffled order, which needs no `ldmatrix`."""
+        assert self.plan.mma
         weights = ptx.load_words((self.weights, first + self.lane * 8))
         for n in 0, 2:
             left = tl.pack([upper[n], lower[n], upper[n + 1], lower[n + 1]])
-            ptx.multiply_16x8x16(total, left, tl.shuffle([weights], [n, n + 1]))
+            self.plan.mma.multiply(total, left, tl.shuffle([weights], [n, n + 1]))
 
     def _in_float32(
         self, total: tl.Variable, upper: tl.Value, lower: tl.Value, first: tl.Index

@@ -8,12 +8,12 @@ from cuda.bindings import nvrtc as bindings
 
 from tilegrad import _lang as tl
 from tilegrad._backends import cache
-from tilegrad._backends.cuda import mma, scan, wgmma
+from tilegrad._backends.cuda import mma, ptx, scan, wgmma
 from tilegrad._backends.cuda.printer import CudaPrinter
 from tilegrad._backends.cuda.tiles import mma as mma_tiles
 from tilegrad._backends.cuda.tiles import wgmma as wgmma_tiles
 from tilegrad._backends.interface import DeviceError, Places, Target
-from tilegrad._graph.dtypes import DType
+from tilegrad._graph.precision import BFLOAT16, FLOAT16, TF32, Precision
 from tilegrad._kernels.attention import simt as simt_tiles
 from tilegrad._kernels.attention.tiles import Job, TilePlan
 from tilegrad._kernels.machine import Machine
@@ -26,21 +26,22 @@ nvrtc: Any = bindings
 
 
 class CudaTarget(Target):
-    """`capability` is as in sm_80. Without `warpgroups`, Hopper runs the kernels of sm_80.
+    """`capability` is as in sm_80. A card uses only the instructions of an `older` one, if given.
 
     For a card that NVRTC does not know, kernels are compiled to PTX, which the driver finishes.
     """
 
     def __init__(
-        self, capability: int, units: int, shared_bytes: int, *, warpgroups: bool = True
+        self, capability: int, units: int, shared_bytes: int, *, older: int | None = None
     ) -> None:
         known = max(each for each in nvrtc_capabilities() if each <= capability)
-        self.emits_ptx = known != capability
+        self.capability, self.emits_ptx = capability, known != capability
         self.architecture = f"compute_{known}" if self.emits_ptx else f"sm_{known}"
         if self.architecture == "sm_90":
             self.architecture = "sm_90a"
-        self.tensor_cores = known >= 80
-        self.warpgroups = warpgroups and self.architecture == "sm_90a"
+        self.turing = min(known, older or known) < 80
+        self.tensor_cores = (FLOAT16,) if self.turing else (BFLOAT16, FLOAT16, TF32)
+        self.warpgroups = self.architecture == "sm_90a" and not older
         super().__init__(
             Machine(
                 gpu=True,
@@ -61,24 +62,33 @@ class CudaTarget(Target):
     def plans(self, product: Product) -> Sequence[MatmulPlan]:
         if small_groups.suits(product):
             return small_groups.plans(product, self.machine)
-        if not self.has_tensor_cores_for(product.precision):
+        if product.precision not in self.tensor_cores:
             return simt.plans(product, self.machine)
+        instruction = ptx.Mma(product.precision.operands, self.turing)
         by_warpgroups = wgmma.plans(product, self.machine) if self.warpgroups else []
-        return [*by_warpgroups, *mma.plans(product, self.machine)]
+        return [*by_warpgroups, *mma.plans(product, instruction, self.machine)]
 
     def tile_plan(self, job: Job) -> TilePlan | None:
-        if not self.has_tensor_cores_for(job.precision):
+        if not (instruction := self._for_halves(job.precision)):
             return simt_tiles.tile_plan(job, self.machine)
         if self.warpgroups:
             return wgmma_tiles.tile_plan(job, self.machine)
-        return mma_tiles.tile_plan(job, self.machine)
+        return mma_tiles.tile_plan(job, instruction, self.machine)
 
     def scan_plan(self, problem: ScanProblem) -> ScanPlan:
-        dtype = DType.bfloat16 if self.has_tensor_cores_for(problem.precision) else DType.float32
-        return scan.scan_plan(problem, dtype, self.machine) or super().scan_plan(problem)
+        by_teams = scan.scan_plan(problem, self._for_halves(problem.precision), self.machine)
+        return by_teams or super().scan_plan(problem)
+
+    def _for_halves(self, precision: Precision) -> ptx.Mma | None:
+        """Attention and recurrences use the tensor cores only for 16-bit floats."""
+        usable = precision.is_mixed and precision in self.tensor_cores
+        return ptx.Mma(precision.operands, self.turing) if usable else None
+
+    def reads_along_k(self, precision: Precision) -> bool:
+        return self.warpgroups and precision is TF32
 
     def source(self, kernel: tl.Kernel, places: Places) -> str:
-        return CudaPrinter(kernel).source()
+        return CudaPrinter(kernel, turing=self.turing).source()
 
     def binary(self, source: str) -> bytes:
         key = source, self.architecture, str(nvrtc_version())

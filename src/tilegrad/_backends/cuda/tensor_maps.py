@@ -1,5 +1,6 @@
-"""Descriptions of bfloat16 operands for Hopper's copy engine. Boxes are 64 elements wide."""
+"""Descriptions of operands for Hopper's copy engine."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -7,11 +8,20 @@ from typing import TypeVar
 from tilegrad import _lang as tl
 from tilegrad._kernels.matmul.problem import Axes, Windows
 
-BOX = 64
-"""128 bytes: the width of the swizzle."""
+BOX_BYTES = 128
+"""The width of a box, which is that of the swizzle."""
 
 T = TypeVar("T")
 _ALONE = Axes((), ())
+
+
+def box_width(buffer: tl.Buffer) -> int:
+    return BOX_BYTES // buffer.dtype.itemsize
+
+
+def _is_aligned(source: "TiledMap | Im2colMap") -> bool:
+    common = math.gcd(source.offset, *source.pitches) * source.buffer.dtype.itemsize
+    return common % 16 == 0 and min(source.pitches) > 0
 
 
 @dataclass(frozen=True)
@@ -47,8 +57,7 @@ class TiledMap:
 
     @property
     def is_valid(self) -> bool:
-        aligned = self.offset % 8 == 0 and all(each % 8 == 0 and each > 0 for each in self.pitches)
-        return aligned and len(self.sizes) <= 5
+        return _is_aligned(self) and len(self.sizes) <= 5
 
 
 @dataclass(frozen=True)
@@ -92,10 +101,7 @@ class Im2colMap:
     @property
     def is_valid(self) -> bool:
         windows, window = self.windows, self.windows.window
-        aligned = all(each % 8 == 0 and each > 0 for each in self.pitches)
         near = all(-128 <= each < 128 for corner in self.corners for each in corner)
         reach = max(window.size[axis] * window.dilation[axis] for axis in range(2))
-        contiguous = (
-            windows.strides[1] == 1 and windows.shape[1] % BOX == 0 and self.offset % 8 == 0
-        )
-        return aligned and near and contiguous and reach < 256 and max(window.stride) <= 8
+        whole = windows.strides[1] == 1 and windows.shape[1] % box_width(self.buffer) == 0
+        return _is_aligned(self) and near and whole and reach < 256 and max(window.stride) <= 8

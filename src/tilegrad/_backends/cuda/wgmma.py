@@ -1,9 +1,9 @@
-"""bfloat16 products on Hopper: the copy engine feeds `wgmma`, and the epilogue runs alongside.
+"""Products on Hopper: the copy engine feeds `wgmma`, and the epilogue runs alongside.
 
 There is one persistent group on each multiprocessor. It keeps to one band of columns and walks
 down the rows, so that column totals stay in registers until the end. Its warpgroups have roles:
 
-    producer       one thread has the copy engine fill a ring of stages, each 64 steps of k deep
+    producer       one thread has the copy engine fill a ring of stages, each 128 bytes of k deep
     2 consumers    each multiplies half the tile's rows, then leaves them in shared memory
     finishers      run the epilogue from there, while the consumers multiply the next tile
 
@@ -19,7 +19,7 @@ from tilegrad import _lang as tl
 from tilegrad._backends.cuda import ptx
 from tilegrad._backends.cuda.operands import Operand, operand_a, operand_b
 from tilegrad._backends.cuda.staging import ROW_PADDING, Sweep
-from tilegrad._backends.cuda.tensor_maps import BOX
+from tilegrad._backends.cuda.tensor_maps import BOX_BYTES, box_width
 from tilegrad._graph.dtypes import DType
 from tilegrad._kernels.accumulators import Running
 from tilegrad._kernels.machine import Machine, ceil_div
@@ -41,8 +41,10 @@ def plans(product: Product, machine: Machine) -> list["WgmmaPlan"]:
     """There are none if the copy engine cannot fetch the operands."""
     if (product.groups > 1 and not product.batch) or product.n % 8 or not product.k:
         return []
+    if not product.precision.is_mixed and (product.transposed or not product.b_along_k):
+        return []
     operands = [(operand_a(product, m), operand_b(product, n)) for m, n in TILES]
-    choices = split_choices(product, 4 * BOX, machine.units)
+    choices = split_choices(product, 4 * box_width(product.a.buffer), machine.units)
     return [WgmmaPlan(product, a, b, n, machine) for a, b in operands if a and b for n in choices]
 
 
@@ -95,8 +97,12 @@ class WgmmaPlan:
         return ceil_div(self.row_tiles, ceil_div(self.row_tiles, most))
 
     @property
+    def depth(self) -> int:
+        return box_width(self.product.a.buffer)
+
+    @property
     def steps(self) -> int:
-        return ceil_div(self.product.k, BOX * self.splits)
+        return ceil_div(self.product.k, self.depth * self.splits)
 
     @property
     def finishers(self) -> int:
@@ -109,7 +115,7 @@ class WgmmaPlan:
         The epilogue takes as long as its bytes, and a lone finisher also waits for each load.
         """
         m, n, product = self.a.extent, self.b.extent, self.product
-        step = max(m * n / 32 * (1.15 if n == 64 else 1), (m + n) * 2 * BOX / 60)
+        step = max(m * n / 32 * (1.15 if n == 64 else 1), (m + n) * BOX_BYTES / 60)
         groups = self.splits * self.slots * self.bands
         tiles = ceil_div(self.row_tiles, self.slots) * ceil_div(groups, self.machine.units)
         multiplying = self.steps * step + 300 + m * n / 60
@@ -163,16 +169,16 @@ class _Group:
             tl.group_index(), (plan.splits, plan.slots, plan.bands)
         )
         self.left = band * self.n
-        self.steps = tl.minimum(ceil_div(plan.product.k, BOX) - self.split * plan.steps, plan.steps)
+        self.steps = tl.minimum(
+            ceil_div(plan.product.k, plan.depth) - self.split * plan.steps, plan.steps
+        )
 
         staged_size = self.m * (self.n + ROW_PADDING) * self.finishes
-        self.stage_size = (self.m + self.n) * BOX
-        self.stages = min(
-            8,
-            (plan.machine.local_bytes - 256 - epilogue.dtype.itemsize * staged_size)
-            // (2 * self.stage_size),
-        )
-        self.ring = tl.local(DType.bfloat16, self.stages * self.stage_size, "ring", align=1024)
+        self.stage_size = (self.m + self.n) * plan.depth
+        self.stage_bytes = (self.m + self.n) * BOX_BYTES
+        room = plan.machine.local_bytes - 256 - epilogue.dtype.itemsize * staged_size
+        self.stages, dtype = min(8, room // self.stage_bytes), plan.product.precision.operands
+        self.ring = tl.local(dtype, self.stages * self.stage_size, "ring", align=1024)
         self.staged = tl.local(epilogue.dtype, staged_size, "staged")
         self.full = ptx.Barriers(self.stages, 1, "full")
         self.empty = ptx.Barriers(self.stages, 4 * CONSUMERS, "empty")
@@ -196,11 +202,12 @@ class _Group:
         with self._tiles() as (_, corner), tl.loop("step", self.steps) as step:
             parity, stage = cursor.take()
             self.empty.wait(stage, 1 - parity)
-            self.full.arrive_expecting(stage, 2 * self.stage_size)
-            k, start = (self.split * plan.steps + step) * BOX, stage * self.stage_size
+            self.full.arrive_expecting(stage, self.stage_bytes)
+            k, start = (self.split * plan.steps + step) * plan.depth, stage * self.stage_size
             done = self.full.buffer, stage
             plan.a.fetch((self.ring, start), corner.group, corner.row, k, done)
-            plan.b.fetch((self.ring, start + self.m * BOX), corner.group, corner.column, k, done)
+            start += self.m * plan.depth
+            plan.b.fetch((self.ring, start), corner.group, corner.column, k, done)
 
     def consume(self, role: tl.Index) -> None:
         tl.comment("Consumer")
@@ -237,16 +244,18 @@ class _Group:
         self, sums: Sums, stage: tl.Index, first_row: tl.Index, *, add: tl.Condition
     ) -> None:
         a, b, start = self.plan.a, self.plan.b, stage * self.stage_size
-        rows = ptx.matrix_descriptor((self.ring, start + first_row * BOX), along_k=a.along_k)
-        columns = ptx.matrix_descriptor((self.ring, start + self.m * BOX), along_k=b.along_k)
+        depth, dtype = self.plan.depth, self.ring.dtype
+        rows = ptx.matrix_descriptor((self.ring, start + first_row * depth), along_k=a.along_k)
+        columns = ptx.matrix_descriptor((self.ring, start + self.m * depth), along_k=b.along_k)
         ptx.begin_products()
-        for k in range(0, BOX, 16):
-            a_step, b_step = (k if each.along_k else k * BOX for each in (a, b))
+        for k in range(0, BOX_BYTES, 32):
+            a_step, b_step = (k if each.along_k else k * depth for each in (a, b))
             for (top, left), total in sums.items():
-                ptx.multiply_64xNx16(
+                ptx.wgmma(
+                    dtype,
                     total,
-                    rows + (top * BOX + a_step) // 8,
-                    columns + (left * BOX + b_step) // 8,
+                    rows + (top * BOX_BYTES + a_step) // 16,
+                    columns + (left * BOX_BYTES + b_step) // 16,
                     add=True if k else add,
                     along_k=(a.along_k, b.along_k),
                 )

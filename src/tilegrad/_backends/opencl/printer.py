@@ -8,6 +8,14 @@ from tilegrad._lang.c_printer import ELEMENTS, CPrinter
 from tilegrad._lang.ir import Buffer, Compute, Kernel, Type
 
 _DOUBLES = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n"
+_HALVES = """\
+float from_float16(ushort bits) { return vload_half(0, (const half*)&bits); }
+uint pack_float16(float low, float high) {
+  uint both;
+  vstore_half2_rte((float2)(low, high), 0, (half*)&both);
+  return both;
+}
+"""
 _HARDWARE_FMA = """\
 float exact_fma(float a, float b, float c) { return fma(a, b, c); }
 """
@@ -74,6 +82,7 @@ uint pack_bfloat16(float low, float high) { return to_bfloat16(low) | to_bfloat1
     def source(self) -> str:
         """A device without doubles refuses even the pragma, so only their users get it."""
         text = super().source()
+        text = _HALVES + text if "_float16(" in text else text
         return _DOUBLES + text if re.search(r"\bdouble\b", text) else text
 
     def opening(self) -> Iterator[str]:

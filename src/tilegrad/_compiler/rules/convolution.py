@@ -33,7 +33,7 @@ def select_convolution(node: Node, options: Options) -> Node:
         dense_op = replace(op, window=replace(window, stride=(1, 1)))
         dense = Node(dense_op, node.inputs, node.shape[:2] + window.positions, node.dtype)
         return ops.pad(dense, (0, 0, 0, 0), node.shape, steps=(1, 1, *window.stride))
-    if options.target.has_tensor_cores_for(op.precision):
+    if op.precision in options.target.tensor_cores:
         return space_to_depth(node, op) if is_stem(node, op) else with_even_channels(node, op)
     if is_worth_skipping_zeros(node, op, machine):
         return cast(skipping_zeros(widened(node, op), machine), node.dtype)

@@ -49,11 +49,21 @@ class Arranger:
 
 
 def for_matmul(node: Node, arranger: Arranger) -> Node:
+    assert isinstance(node.op, ops.MatMul)
     a, b = map(arranger.matrix, node.inputs)
+    if arranger.target.reads_along_k(node.op.precision) and _is_worth_turning(b, a, arranger):
+        b = arranger.copied(b, (*range(b.rank - 2), b.rank - 1, b.rank - 2))
     if not _is_better_turned(node, arranger.target.machine):
         return node.over([a, b])
     turned = ops.transposed(b), ops.transposed(a)
     return ops.transposed(Node(node.op, turned, node.shape[::-1], node.dtype))
+
+
+def _is_worth_turning(b: Node, a: Node, arranger: Arranger) -> bool:
+    """Whether the second operand alone lies across k, and has many rows to serve."""
+    left, right = (arranger.layouts.strided(each) for each in (a, b))
+    assert left and right
+    return left.strides[-1] == 1 and right.strides[-2] != 1 and a.shape[-2] >= 1024
 
 
 def _is_better_turned(product: Node, machine: Machine) -> bool:
@@ -105,6 +115,8 @@ def for_convolution(node: Node, arranger: Arranger) -> Node:
     first = arranger.images(first)
     if isinstance(op, ops.ConvWeightGrad):
         return node.over([first, arranger.bordered.get(second) or arranger.images(second)], op)
+    if isinstance(op, ops.Conv) and op.groups == 1 and arranger.target.reads_along_k(op.precision):
+        return node.over([first, arranger.packed(second, CHANNELS_LAST)], op)
     return node.over([first, arranger.weights(second)], op)
 
 

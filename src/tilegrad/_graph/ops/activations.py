@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from tilegrad._graph import dtypes
 from tilegrad._graph.composite import Composite
-from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import (
     Constant,
     Gradients,
@@ -87,7 +86,7 @@ FORMULAS: dict[str, Callable[..., Node]] = {
 }
 """Each takes widened floats, and then its settings as scalars."""
 
-_FOR_BFLOAT16: dict[str, Callable[..., Node]] = {
+_FOR_HALVES: dict[str, Callable[..., Node]] = {
     "gelu": lambda x: custom_vjp(x * _normal(x)[0], [x], _gelu_slope),
     "gelu_tanh": lambda x: _gelu_tanh(x, "rough_sigmoid"),
     "silu": lambda x: x * apply("rough_sigmoid", x),
@@ -103,7 +102,7 @@ class Activation(Composite):
 
     def decompose(self, node: Node) -> Node:
         x, *settings = node.inputs
-        cheaper = _FOR_BFLOAT16.get(self.name) if x.dtype is DType.bfloat16 else None
+        cheaper = _FOR_HALVES.get(self.name) if x.dtype in dtypes.HALVES else None
         return cast((cheaper or FORMULAS[self.name])(widen(x), *settings), node.dtype)
 
     def gradients(self, node: Node, given: Gradients) -> Gradients:

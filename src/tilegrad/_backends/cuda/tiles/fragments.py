@@ -36,8 +36,8 @@ class WarpTiles(Tiles):
 
     lanes = 2
 
-    def __init__(self, slabs: int, block: int, warps: int) -> None:
-        self.slabs, self.block, self.warps = slabs, block, warps
+    def __init__(self, dtype: DType, slabs: int, block: int, warps: int) -> None:
+        self.dtype, self.slabs, self.block, self.warps = dtype, slabs, block, warps
         self.warp, self.lane = divmod(tl.thread_index(), 32)
         self.warp_top, self.pair = self.warp * (16 * slabs), self.lane % 4
         self.rows = [self.warp_top + self.lane // 4 + 8 * slot for slot in range(2 * slabs)]
@@ -52,7 +52,7 @@ class WarpTiles(Tiles):
             sums = piece.sums.get()
             values[piece.slab] += [sums[lane] for lane in range(sums.lanes)]
         return {
-            (slab, 2 * first): ptx.rounded_pairs(own[first : first + 8])
+            (slab, 2 * first): ptx.rounded_pairs(self.dtype, own[first : first + 8])
             for slab, own in values.items()
             for first in range(0, len(own), 8)
         }

@@ -11,7 +11,6 @@ from tilegrad import _lang as tl
 from tilegrad._backends.cuda import ptx
 from tilegrad._backends.cuda.staging import ROW_PADDING
 from tilegrad._backends.cuda.tiles.fragments import Piece, Pieces, WarpTiles
-from tilegrad._graph.dtypes import DType
 from tilegrad._kernels.attention.tiles import Corner, Heads, Job, Stream, Tiles
 from tilegrad._kernels.machine import Machine, ceil_div, round_up
 
@@ -19,6 +18,7 @@ from tilegrad._kernels.machine import Machine, ceil_div, round_up
 @dataclass(frozen=True)
 class MmaTilePlan:
     job: Job
+    mma: ptx.Mma
     warps: int
     slabs: int
     block: int
@@ -46,13 +46,13 @@ def _pitch(size: int) -> int:
     return round_up(size, 16) + ROW_PADDING
 
 
-def tile_plan(job: Job, machine: Machine) -> MmaTilePlan | None:
+def tile_plan(job: Job, mma: ptx.Mma, machine: Machine) -> MmaTilePlan | None:
     """Two slabs halve the reads of shared memory, if there are registers for them."""
     sums = sum(job.sizes[n] for n in job.sums) // 2
     slabs = 2 if sums <= 64 else 1
     longest = 64 if job.held == 1 or sums == 128 else 32
     for block, warps in itertools.product((longest, 32, 16), (4, 2)):
-        plan = MmaTilePlan(job, warps, slabs, block, 3 if sums <= 32 and block <= 32 else 2)
+        plan = MmaTilePlan(job, mma, warps, slabs, block, 3 if sums <= 32 and block <= 32 else 2)
         if plan.local_bytes <= machine.local_bytes:
             return plan
     return None
@@ -61,23 +61,18 @@ def tile_plan(job: Job, machine: Machine) -> MmaTilePlan | None:
 class _Rows:
     """Room for `copies` times `rows` rows of a matrix."""
 
-    def __init__(self, source: Heads, rows: int, copies: int, threads: int, name: str) -> None:
-        self.source, self.rows, self.threads, self.pitch = (
-            source,
-            rows,
-            threads,
-            _pitch(source.size),
-        )
-        self.buffer = tl.local(DType.bfloat16, copies * rows * self.pitch, name)
+    def __init__(self, source: Heads, rows: int, copies: int, plan: MmaTilePlan, name: str) -> None:
+        self.source, self.rows, self.plan, self.pitch = source, rows, plan, _pitch(source.size)
+        self.buffer = tl.local(plan.mma.dtype, copies * rows * self.pitch, name)
 
     def fetch(self, copy: tl.Integer, at: Corner) -> None:
-        runs = self.pitch // 8 - 1
-        for turn in range(ceil_div(self.rows * runs, self.threads)):
-            row, run = divmod(tl.thread_index() + turn * self.threads, runs)
+        runs, threads = self.pitch // 8 - 1, self.plan.threads
+        for turn in range(ceil_div(self.rows * runs, threads)):
+            row, run = divmod(tl.thread_index() + turn * threads, runs)
             offset, present = self.source.locate(at, row, run * 8)
             with tl.when(row < self.rows):
                 target = self.buffer, (copy * self.rows + row) * self.pitch + run * 8
-                ptx.copy_async(target, (self.source.view.buffer, offset), 16, present)
+                self.plan.mma.copy(target, (self.source.view.buffer, offset), 16, present)
 
     def square(
         self, copy: tl.Integer, top: tl.Integer, left: int, *, down_first: bool, transposed: bool
@@ -93,11 +88,11 @@ class _MmaTiles(WarpTiles):
     def __init__(
         self, plan: MmaTilePlan, held: Sequence[Heads], at: Corner, streamed: Sequence[Heads]
     ) -> None:
-        super().__init__(plan.slabs, plan.block, plan.warps)
+        super().__init__(plan.mma.dtype, plan.slabs, plan.block, plan.warps)
         self.plan, self.at = plan, at
         self.team_top, self.team_rows = ptx.uniform(self.warp) * (16 * plan.slabs), 16 * plan.slabs
-        self.held = [_Rows(each, plan.rows, 1, plan.threads, "held") for each in held]
-        self.ring = [_Rows(each, plan.block, 2, plan.threads, "ring") for each in streamed]
+        self.held = [_Rows(each, plan.rows, 1, plan, "held") for each in held]
+        self.ring = [_Rows(each, plan.block, 2, plan, "ring") for each in streamed]
 
     def steps(self, stream: Stream) -> Iterator[Corner]:
         count = stream.count(self.at.row, self.plan.rows)
@@ -107,19 +102,19 @@ class _MmaTiles(WarpTiles):
             with tl.when(step < count):
                 for each in self.ring:
                     each.fetch(step % 2, stream.block(step))
-            ptx.commit_copies()
+            self.plan.mma.commit_copies()
 
         for each in self.held:
             each.fetch(0, self.at)
         fetch(tl.ZERO)
         with tl.loop("step", count) as step:
-            ptx.wait_for_copies(0)
+            self.plan.mma.wait_for_copies(0)
             tl.barrier()
             fetch(step + 1)
             self.stage = step % 2
             with tl.when(step < own):
                 yield stream.block(step)
-        ptx.wait_for_copies(0)
+        self.plan.mma.wait_for_copies(0)
 
     def zeros(self, size: int) -> Pieces:
         places = itertools.product(range(self.slabs), range(0, round_up(size, 16), 8))
@@ -133,7 +128,7 @@ class _MmaTiles(WarpTiles):
             if first <= piece.left < first + 16:
                 half = (piece.left - first) // 8
                 right = tl.shuffle([both], [2 * half, 2 * half + 1])
-                ptx.multiply_16x8x16(piece.sums, lefts[piece.slab], right)
+                self.plan.mma.multiply(piece.sums, lefts[piece.slab], right)
 
     def scores(self) -> list[Pieces]:
         results = [self.zeros(self.block) for _ in self.held]

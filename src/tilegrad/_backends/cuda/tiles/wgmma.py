@@ -13,14 +13,13 @@ from dataclasses import dataclass
 
 from tilegrad import _lang as tl
 from tilegrad._backends.cuda import ptx
-from tilegrad._backends.cuda.tensor_maps import BOX, TiledMap
+from tilegrad._backends.cuda.tensor_maps import TiledMap
 from tilegrad._backends.cuda.tiles.fragments import Piece, Pieces, WarpTiles
-from tilegrad._graph.dtypes import DType
 from tilegrad._kernels.attention.tiles import Corner, Heads, Job, Stream, Tiles
 from tilegrad._kernels.machine import Machine, ceil_div, round_up
 from tilegrad._kernels.matmul.problem import Axes
 
-WARPGROUP = 128
+WARPGROUP, BOX = 128, 64
 
 
 @dataclass(frozen=True)
@@ -92,9 +91,8 @@ class _Boxes:
         pitch = view.strides[2] if length > 1 else BOX
         self.map = TiledMap(view.buffer, view.offset, source.size, length, pitch, rows, batch)
         self.size, self.count, self.box_size = source.size, ceil_div(source.size, BOX), rows * BOX
-        self.buffer = tl.local(
-            DType.bfloat16, copies * self.count * self.box_size, name, align=1024
-        )
+        size = copies * self.count * self.box_size
+        self.buffer = tl.local(view.buffer.dtype, size, name, align=1024)
         self.nbytes = 2 * self.count * self.box_size
 
     def fetch(self, copy: tl.Integer, at: Corner, done: ptx.Address) -> None:
@@ -117,7 +115,7 @@ class _WarpgroupTiles(WarpTiles):
     def __init__(
         self, plan: WgmmaTilePlan, held: Sequence[Heads], at: Corner, streamed: Sequence[Heads]
     ) -> None:
-        super().__init__(1, plan.block, 4 * plan.warpgroups)
+        super().__init__(plan.job.precision.operands, 1, plan.block, 4 * plan.warpgroups)
         self.plan, self.at = plan, at
         self.team_top = (
             ptx.uniform(tl.thread_index() // WARPGROUP) * 64 if plan.warpgroups > 1 else tl.ZERO
@@ -180,7 +178,7 @@ class _WarpgroupTiles(WarpTiles):
         for n, (sums, ring, block) in enumerate(zip(results, self.ring, blocks, strict=False)):
             for k in range(0, ring.size, 16):
                 left, right = held[n] + self.held[n].skip(0, k), block + ring.skip(0, k)
-                ptx.multiply_64xNx16(sums, left, right, add=k > 0, along_k=(True, True))
+                ptx.wgmma(self.dtype, sums, left, right, add=k > 0, along_k=(True, True))
         ptx.commit_products()
         ptx.wait_for_products(0, [*results, *self.under_way])
         self.refill(self.step)
@@ -202,7 +200,7 @@ class _WarpgroupTiles(WarpTiles):
                 for piece in sums:
                     right = block + self.ring[n].skip(k, piece.left)
                     add = True if k else self.step >= 1
-                    ptx.multiply_64xNx16(piece.sums, left, right, add=add, along_k=(True, False))
+                    ptx.wgmma(self.dtype, piece.sums, left, right, add=add, along_k=(True, False))
         ptx.commit_products()
         if self.plan.drains:
             ptx.wait_for_products(0, self.under_way)
