@@ -1,6 +1,7 @@
 """Overrules the cost model's choice of plans, and compiles many programs at once."""
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from tilegrad._backends.interface import Device, Step, Target
@@ -16,8 +17,8 @@ def products_of(graph: FrozenGraph, target: Target) -> list[Product]:
 
 
 def main_loop(plan: MatmulPlan) -> str:
-    """cpu, simt, direct, mma or wgmma."""
-    return type(plan).__name__.removesuffix("Plan").lower()
+    """The last word of its kind: cpu, simt, direct, groups, mma, halo or wgmma."""
+    return str(re.findall("[A-Z][a-z]+", type(plan).__name__)[-2]).lower()
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ thread has 16 consecutive bytes, always of the same columns, whose totals it can
 """
 
 import math
+from collections.abc import Callable
 
 from tilegrad import _lang as tl
 from tilegrad._kernels.accumulators import Partials, Running
@@ -27,7 +28,8 @@ class Sweep:
         self.column = vector * lanes + tl.lane(lanes)
         self.running = Running(epilogue.totals, lanes)
 
-    def run(self, staged: tl.Buffer, corner: Site) -> None:
+    def run(self, staged: tl.Buffer, site: Callable[[tl.Index, tl.Index], Site]) -> None:
+        """`site` says where a (row, column) of the tile belongs."""
         turns = self.rows // self.down
         together = min(turns, 2 if self.epilogue.is_heavy else 4)
         with tl.loop("turn", turns // together) as turn:
@@ -35,7 +37,7 @@ class Sweep:
             for each in range(together):
                 row = (turn * together + each) * self.down + self.row
                 value = tl.load(staged, row * (self.columns + ROW_PADDING) + self.column)
-                elements.append((corner.moved(row, self.column), value))
+                elements.append((site(row, self.column), value))
             self.epilogue.run(elements, self.running)
 
     def save_totals(self, slot: tl.Index, corner: Site) -> None:

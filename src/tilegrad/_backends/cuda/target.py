@@ -8,7 +8,7 @@ from cuda.bindings import nvrtc as bindings
 
 from tilegrad import _lang as tl
 from tilegrad._backends import cache
-from tilegrad._backends.cuda import mma, ptx, scan, wgmma
+from tilegrad._backends.cuda import halo, mma, ptx, scan, wgmma
 from tilegrad._backends.cuda.printer import CudaPrinter
 from tilegrad._backends.cuda.tiles import mma as mma_tiles
 from tilegrad._backends.cuda.tiles import wgmma as wgmma_tiles
@@ -66,7 +66,10 @@ class CudaTarget(Target):
             return simt.plans(product, self.machine)
         instruction = ptx.Mma(product.precision.operands, self.turing)
         by_warpgroups = wgmma.plans(product, self.machine) if self.warpgroups else []
-        return [*by_warpgroups, *mma.plans(product, instruction, self.machine)]
+        by_warps = (
+            x for loop in (mma, halo) for x in loop.plans(product, instruction, self.machine)
+        )
+        return [*by_warpgroups, *by_warps]
 
     def tile_plan(self, job: Job) -> TilePlan | None:
         if not (instruction := self._for_halves(job.precision)):

@@ -285,7 +285,7 @@ class _Group:
         sweep = Sweep(self.epilogue, team, self.m, self.n)
         with self._tiles() as (number, corner):
             self.ready.wait(0, number % 2)
-            sweep.run(self.staged, corner)
+            sweep.run(self.staged, corner.moved)
             self.drained.arrive()
         sweep.save_totals(self.slot, Site(self.split, tl.ZERO, tl.ZERO, self.left))
 
