@@ -428,6 +428,7 @@ CONVOLUTIONS = {
     "depth_multiplier": ((2, 3, 6, 6), (6, 1, 3, 3), {}),
     "pointwise_stride": ((2, 16, 7, 8), (24, 16, 1, 1), {"stride": 2}),
     "odd_stem": ((2, 2, 14, 17), (5, 2, 5, 6), {"stride": (3, 2), "padding": (1, 4)}),
+    "patches": ((2, 8, 6, 9), (10, 8, 2, 3), {"stride": (2, 3)}),
     "one_position": ((5, 6, 3, 4), (10, 6, 3, 4), {}),
 }
 WIDE_CONVOLUTIONS = {
@@ -436,6 +437,7 @@ WIDE_CONVOLUTIONS = {
     "256": ((32, 128, 8, 8), (256, 128, 3, 3), {"padding": 1}),
     "256_pointwise": ((11, 256, 14, 14), (128, 256, 1, 1), {"stride": 2}),
     "stem": ((4, 3, 48, 48), (64, 3, 7, 7), {"stride": 2, "padding": 3}),
+    "96_to_200": ((7, 96, 17, 19), (200, 96, 3, 3), {"padding": 1}),
     "72_groups": ((3, 144, 17, 15), (80, 72, 3, 3), {"padding": 2, "dilation": 2}),
 }
 for name, arguments in (CONVOLUTIONS | WIDE_CONVOLUTIONS).items():

@@ -100,14 +100,19 @@ def test_other_operands_are_right_without_local_memory(name, opencl):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("split", [False, True], ids=["whole", "split"])
-@pytest.mark.parametrize("loop", ["simt", "mma", "wgmma"])
-def test_every_tile_is_right_on_cuda(loop, split):
+@pytest.mark.parametrize(
+    ("loop", "channels"), [("simt", 128), ("mma", 128), ("wgmma", 128), ("wgmma", 104)]
+)
+def test_every_tile_is_right_on_cuda(loop, channels, split):
     try:
         device = registry.device("cuda")
     except DeviceError as error:
         pytest.skip(str(error))
     build = functools.partial(
-        with_moments, (3, 128, 15, 13), (320, 128, 3, 3), F32 if loop == "simt" else BF16
+        with_moments,
+        (3, channels, 15, 13),
+        (channels + 192, channels, 3, 3),
+        F32 if loop == "simt" else BF16,
     )
     graph, offered = harness.Graph(build, whole=True), []
     plan_product = device.target.plan_product

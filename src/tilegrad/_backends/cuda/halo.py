@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 from tilegrad import _lang as tl
 from tilegrad._backends.cuda import ptx
@@ -27,7 +28,7 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._graph.ops import Shape
 from tilegrad._kernels.accumulators import Running
 from tilegrad._kernels.machine import Machine, ceil_div, power_of_two_above, round_up
-from tilegrad._kernels.matmul.epilogue import Epilogue, Site
+from tilegrad._kernels.matmul.epilogue import MOST_FIELDS, Epilogue, Site
 from tilegrad._kernels.matmul.problem import Product, Windows
 from tilegrad._kernels.reduce import Team
 
@@ -131,6 +132,8 @@ class HaloPlan(ABC):
     mma: ptx.Mma
     machine: Machine
 
+    fuses: ClassVar[bool]
+
     @property
     def label(self) -> str:
         return f"HaloPlan {self.windows} by {self.warps}x{self.slabs}"
@@ -154,7 +157,9 @@ class HaloPlan(ABC):
     @property
     def residents(self) -> int:
         by_memory = (self.machine.local_bytes + 1024) // (self.local_bytes + 1280)
-        registers = self.slabs * self.columns // 2 + 96 + 32 * self.mma.turing
+        registers = (
+            self.slabs * self.columns // 2 + (96 if self.fuses else 56) + 32 * self.mma.turing
+        )
         return min(by_memory, 65536 // (self.threads * registers))
 
     @property
@@ -233,7 +238,11 @@ class ForwardHaloPlan(HaloPlan):
     @property
     def local_bytes(self) -> int:
         staged = self.product.dtype.itemsize * self.windows * (self.swept + ROW_PADDING)
-        return STAGES * self.patch_bytes + 2 * math.prod(x + 8 for x in self.weights) + staged
+        weights, totals = (
+            2 * math.prod(x + 8 for x in self.weights),
+            32 * MOST_FIELDS * self.threads,
+        )
+        return max(STAGES * self.patch_bytes + weights + staged, totals)
 
     @property
     def other_bytes(self) -> int:

@@ -3,6 +3,8 @@
 A stage holds 128 bytes of k. An operand that is contiguous along k comes as one box, of all the
 tile's rows. One that is not comes as squares of 64 by 64, which the tensor cores turn. They can do
 that only for 16-bit floats.
+
+A box never spans two taps. Where a tap's channels do not fill its last box, the engine adds zeros.
 """
 
 from collections.abc import Callable
@@ -11,7 +13,7 @@ from dataclasses import dataclass, replace
 from tilegrad import _lang as tl
 from tilegrad._backends.cuda import ptx
 from tilegrad._backends.cuda.tensor_maps import Im2colMap, TiledMap, box_width
-from tilegrad._kernels.machine import ceil_div
+from tilegrad._kernels.machine import round_up
 from tilegrad._kernels.matmul.problem import Product, Windows, overhang
 
 SQUARE = 64
@@ -20,13 +22,44 @@ CopyBox = Callable[[ptx.Address, tl.Index, tl.Index, tl.Index, ptx.Address], Non
 
 
 @dataclass(frozen=True)
+class Boxes:
+    """An axis of `size`, in runs that each begin a new box of `width`."""
+
+    size: int
+    run: int
+    width: int
+
+    @property
+    def padded_run(self) -> int:
+        return round_up(self.run, self.width)
+
+    @property
+    def count(self) -> int:
+        return self.size // self.run * self.padded_run // self.width
+
+    def unpadded(self, position: tl.Index) -> tl.Index:
+        """For a position among the zeros, at least `size`."""
+        if self.run in (self.size, self.padded_run):
+            return position
+        number, within = divmod(position, self.padded_run)
+        real = tl.where(within < self.run, (number * self.run + within).value(), self.size)
+        return tl.symbol(real, max(position.high, self.size) + 1)
+
+    def start(self, box: tl.Index) -> tl.Index:
+        if self.run in (self.size, self.padded_run):
+            return box * self.width
+        number, within = divmod(box, self.padded_run // self.width)
+        return number * self.run + within * self.width
+
+
+@dataclass(frozen=True)
 class Operand:
-    """The tile takes `extent` of the operand's `size` positions along m or n."""
+    """The tile takes `extent` of the operand's positions, which are `across` k."""
 
     copy_box: CopyBox
     along_k: bool
     extent: int
-    size: int
+    across: Boxes
 
     def fetch(
         self, target: ptx.Address, group: tl.Index, first: tl.Index, k: tl.Index, done: ptx.Address
@@ -36,8 +69,9 @@ class Operand:
             return
         for box in range(self.extent // SQUARE):
             # Boxes past the edge repeat the last one. The epilogue drops their results.
-            number = tl.minimum(first // SQUARE + box, ceil_div(self.size, SQUARE) - 1)
-            self.copy_box((target[0], target[1] + box * SQUARE**2), group, number * SQUARE, k, done)
+            number = tl.minimum(first // SQUARE + box, self.across.count - 1)
+            square = target[0], target[1] + box * SQUARE**2
+            self.copy_box(square, group, self.across.start(number), k, done)
 
 
 def _from_matrix(source: TiledMap) -> CopyBox | None:
@@ -49,19 +83,50 @@ def _from_matrix(source: TiledMap) -> CopyBox | None:
     return copy if source.is_valid else None
 
 
+def _is_matrix(windows: Windows) -> bool:
+    lines, run = windows.rows.merged(), windows.columns.merged()
+    return _is_unpadded(windows) and len(lines.shape) == 1 and run.strides == (1,)
+
+
+def _is_unpadded(windows: Windows) -> bool:
+    return overhang(windows.window, windows.shape[2:]) == [(0, 0), (0, 0)]
+
+
+def _in_long_runs(windows: Windows) -> Windows:
+    """If it fills boxes better, the same matrix from pixels that each hold a row of the window."""
+    window, (images, channels, height, width) = windows.window, windows.shape
+    run, box = windows.columns.merged(), box_width(windows.buffer)
+    if (
+        not _is_unpadded(windows)
+        or not channels % box
+        or run.shape[-1] % box
+        or run.strides[-1] != 1
+    ):
+        return windows
+    return replace(
+        windows,
+        shape=(images, channels * window.size[1], height, width - window.size[1] + 1),
+        window=replace(window, size=(window.size[0], 1)),
+    )
+
+
+def _run_of(windows: Windows) -> int:
+    """How many of its columns follow each other in one box after another."""
+    return windows.columns.size if _is_matrix(windows) else _in_long_runs(windows).shape[1]
+
+
+def boxes_along_k(product: Product) -> Boxes:
+    run = product.k if product.transposed else _run_of(product.a)
+    return Boxes(product.k, run, box_width(product.a.buffer))
+
+
 def _from_windows(windows: Windows, rows: int) -> CopyBox | None:
-    window, lines, run = windows.window, windows.rows.merged(), windows.columns.merged()
-    unpadded = overhang(window, windows.shape[2:]) == [(0, 0), (0, 0)]
-    if unpadded and len(lines.shape) == 1 and run.strides == (1,):
-        matrix = run.size, lines.size, lines.strides[0], rows, windows.groups.merged()
+    if _is_matrix(windows):
+        lines = windows.rows.merged()
+        matrix = windows.columns.size, lines.size, lines.strides[0], rows, windows.groups.merged()
         return _from_matrix(TiledMap(windows.buffer, windows.corner, *matrix))
-    if windows.groups.size > 1:
-        return None
-    box = box_width(windows.buffer)
-    if unpadded and windows.shape[1] % box and run.shape[-1] % box == 0 and run.strides[-1] == 1:
-        windows = _row_as_channels(windows)
-        window = windows.window
-    source = Im2colMap(windows, rows)
+    windows = _in_long_runs(windows)
+    window, source = windows.window, Im2colMap(windows, rows)
 
     def copy(
         target: ptx.Address, _: tl.Index, column: tl.Index, row: tl.Index, done: ptx.Address
@@ -72,22 +137,13 @@ def _from_windows(windows: Windows, rows: int) -> CopyBox | None:
         tap = s * window.dilation[1], r * window.dilation[0]
         ptx.copy_windows(target, source, (channel, w, h, image), tap, done)
 
-    return copy if source.is_valid else None
-
-
-def _row_as_channels(windows: Windows) -> Windows:
-    """The same matrix, from overlapping pixels that each hold a whole row of the window."""
-    window, (images, channels, height, width) = windows.window, windows.shape
-    return replace(
-        windows,
-        shape=(images, channels * window.size[1], height, width - window.size[1] + 1),
-        window=replace(window, size=(window.size[0], 1)),
-    )
+    return copy if source.is_valid and windows.groups.size == 1 else None
 
 
 def operand_a(product: Product, extent: int) -> Operand | None:
     copy = _from_windows(product.a, SQUARE if product.transposed else extent)
-    return Operand(copy, not product.transposed, extent, product.m) if copy else None
+    across = Boxes(product.m, _run_of(product.a) if product.transposed else product.m, SQUARE)
+    return Operand(copy, not product.transposed, extent, across) if copy else None
 
 
 def operand_b(product: Product, extent: int) -> Operand | None:
@@ -104,7 +160,8 @@ def operand_b(product: Product, extent: int) -> Operand | None:
         )
     elif product.b_along_k and product.groups == 1:
         copy = _from_taps(product, extent)
-    return Operand(copy, product.b_along_k, extent, product.n) if copy else None
+    across = Boxes(product.n, product.n, SQUARE)
+    return Operand(copy, product.b_along_k, extent, across) if copy else None
 
 
 def _from_taps(product: Product, extent: int) -> CopyBox | None:
@@ -112,7 +169,8 @@ def _from_taps(product: Product, extent: int) -> CopyBox | None:
     b, depth = product.b, product.b.rows.merged()
     (pitch,), run = b.columns.strides, depth.shape[-1]
     bands = b.offset, *depth.strides[:-1]
-    if run % box_width(b.buffer) or pitch < run or any(each % pitch for each in bands):
+    is_cut_alike = run % box_width(b.buffer) == 0 or run == _run_of(product.a)
+    if not is_cut_alike or pitch < run or any(each % pitch for each in bands):
         return None
     source = TiledMap(b.buffer, 0, run, b.buffer.size // pitch, pitch, extent)
 

@@ -103,5 +103,6 @@ class Im2colMap:
         windows, window = self.windows, self.windows.window
         near = all(-128 <= each < 128 for corner in self.corners for each in corner)
         reach = max(window.size[axis] * window.dilation[axis] for axis in range(2))
-        whole = windows.strides[1] == 1 and windows.shape[1] % box_width(self.buffer) == 0
-        return _is_aligned(self) and near and whole and reach < 256 and max(window.stride) <= 8
+        wide = 2 * windows.shape[1] >= box_width(self.buffer) and windows.shape[1] % 8 == 0
+        usable = windows.strides[1] == 1 and _is_aligned(self) and wide
+        return usable and near and reach < 256 and max(window.stride) <= 8

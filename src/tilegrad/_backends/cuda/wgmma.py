@@ -10,14 +10,15 @@ down the rows, so that column totals stay in registers until the end. Its warpgr
 The pieces of a split sum have no epilogue to hide, so the consumers store those themselves.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilegrad import _lang as tl
 from tilegrad._backends.cuda import ptx
-from tilegrad._backends.cuda.operands import Operand, operand_a, operand_b
+from tilegrad._backends.cuda.operands import Operand, boxes_along_k, operand_a, operand_b
 from tilegrad._backends.cuda.staging import ROW_PADDING, Sweep
 from tilegrad._backends.cuda.tensor_maps import BOX_BYTES, box_width
 from tilegrad._graph.dtypes import DType
@@ -44,7 +45,9 @@ def plans(product: Product, machine: Machine) -> list["WgmmaPlan"]:
     if not product.precision.is_mixed and (product.transposed or not product.b_along_k):
         return []
     operands = [(operand_a(product, m), operand_b(product, n)) for m, n in TILES]
-    choices = split_choices(product, 4 * box_width(product.a.buffer), machine.units)
+    boxes = boxes_along_k(product)
+    choices = split_choices(product, 4 * boxes.width, machine.units)
+    choices = [n for n in choices if (n - 1) * ceil_div(boxes.count, n) < boxes.count]
     return [WgmmaPlan(product, a, b, n, machine) for a, b in operands if a and b for n in choices]
 
 
@@ -84,7 +87,9 @@ class WgmmaPlan:
     @property
     def row_tiles(self) -> int:
         """Of all the matrices in a batch."""
-        return self.product.groups * ceil_div(self.product.m, self.a.extent)
+        return self.product.groups * ceil_div(
+            self.a.across.count * self.a.across.width, self.a.extent
+        )
 
     @property
     def bands(self) -> int:
@@ -102,7 +107,7 @@ class WgmmaPlan:
 
     @property
     def steps(self) -> int:
-        return ceil_div(self.product.k, self.depth * self.splits)
+        return ceil_div(boxes_along_k(self.product).count, self.splits)
 
     @property
     def finishers(self) -> int:
@@ -168,10 +173,8 @@ class _Group:
         self.split, self.slot, band = tl.unravel(
             tl.group_index(), (plan.splits, plan.slots, plan.bands)
         )
-        self.left = band * self.n
-        self.steps = tl.minimum(
-            ceil_div(plan.product.k, plan.depth) - self.split * plan.steps, plan.steps
-        )
+        self.left, self.boxes = band * self.n, boxes_along_k(plan.product)
+        self.steps = tl.minimum(self.boxes.count - self.split * plan.steps, plan.steps)
 
         staged_size = self.m * (self.n + ROW_PADDING) * self.finishes
         self.stage_size = (self.m + self.n) * plan.depth
@@ -203,7 +206,7 @@ class _Group:
             parity, stage = cursor.take()
             self.empty.wait(stage, 1 - parity)
             self.full.arrive_expecting(stage, self.stage_bytes)
-            k, start = (self.split * plan.steps + step) * plan.depth, stage * self.stage_size
+            k, start = self.boxes.start(self.split * plan.steps + step), stage * self.stage_size
             done = self.full.buffer, stage
             plan.a.fetch((self.ring, start), corner.group, corner.row, k, done)
             start += self.m * plan.depth
@@ -275,8 +278,12 @@ class _Group:
                 ptx.store_matrices((self.staged, first + 2 * start), block)
 
     def _store(self, sums: Sums, corner: Site, warp_top: tl.Index) -> None:
-        elements = [(corner.moved(m, n), pair) for m, n, pair in _pairs(sums, warp_top)]
+        elements = [(self._site(corner, m, n), pair) for m, n, pair in _pairs(sums, warp_top)]
         self.epilogue.run(elements, Running(self.epilogue.totals, 2))
+
+    def _site(self, corner: Site, row: tl.Index, column: tl.Index) -> Site:
+        site = corner.moved(row, column)
+        return replace(site, row=self.plan.a.across.unpadded(site.row))
 
     def finish(self) -> None:
         tl.comment("Finisher")
@@ -285,7 +292,7 @@ class _Group:
         sweep = Sweep(self.epilogue, team, self.m, self.n)
         with self._tiles() as (number, corner):
             self.ready.wait(0, number % 2)
-            sweep.run(self.staged, corner.moved)
+            sweep.run(self.staged, functools.partial(self._site, corner))
             self.drained.arrive()
         sweep.save_totals(self.slot, Site(self.split, tl.ZERO, tl.ZERO, self.left))
 

@@ -33,6 +33,8 @@ def select_convolution(node: Node, options: Options) -> Node:
         dense_op = replace(op, window=replace(window, stride=(1, 1)))
         dense = Node(dense_op, node.inputs, node.shape[:2] + window.positions, node.dtype)
         return ops.pad(dense, (0, 0, 0, 0), node.shape, steps=(1, 1, *window.stride))
+    if isinstance(op, ops.ConvInputGrad) and machine.gpu and is_patchwise(node, op):
+        return depth_to_space(node, op)
     if op.precision in options.target.tensor_cores:
         return space_to_depth(node, op) if is_stem(node, op) else with_even_channels(node, op)
     if is_worth_skipping_zeros(node, op, machine):
@@ -113,6 +115,26 @@ def with_even_channels(node: Node, op: ops.ConvPass) -> Node:
         return node.over([padded(images), padded(second)])
     wide = Node(op, (padded(images), second), padded(node).shape, node.dtype)
     return ops.narrow(wide, 1, 0, node.shape[1])
+
+
+def is_patchwise(node: Node, op: ops.ConvPass) -> bool:
+    """Whether its windows lie edge to edge, as those of most transposed convolutions do."""
+    window = op.window
+    covered = tuple(size * count for size, count in zip(window.size, window.positions, strict=True))
+    plain = op.groups == 1 and window.padding == (0, 0) and window.dilation == (1, 1)
+    return plain and window.taps > 1 and window.size == window.stride and covered == node.shape[2:]
+
+
+def depth_to_space(node: Node, op: ops.ConvPass) -> Node:
+    """One product gives all of a window's pixels, where one for each would read the input again."""
+    (gradient, weights), (count, channels, _, _), window = node.inputs, node.shape, op.window
+    depth = window.taps * channels
+    weights = reshape(ops.permute(weights, (0, 2, 3, 1)), (weights.shape[0], depth, 1, 1))
+    pointwise = replace(op, window=replace(window, size=(1, 1), stride=(1, 1)))
+    deep = Node(pointwise, (gradient, weights), (count, depth, *window.positions), node.dtype)
+    blocks = reshape(deep, (count, *window.size, channels, *window.positions))
+    pixels = reshape(ops.permute(blocks, (0, 4, 1, 5, 2, 3)), (count, *node.shape[2:], channels))
+    return ops.permute(pixels, (0, 3, 1, 2))
 
 
 def is_stem(node: Node, op: ops.ConvPass) -> bool:
