@@ -64,11 +64,11 @@ def test_kernels_keep_within_what_a_device_reports(name, monkeypatch):
     monkeypatch.setattr(device, "target", target)
     loops = set()
     for family in self_test.families(device):
-        request, _ = self_test.frozen_graph(
+        frozen, _ = self_test.frozen_graph(
             family.build(self_test.Graph(device, family.precision, 0))
         )
-        loops |= {main_loop(target.plan_product(each)) for each in products_of(request, target)}
-        for step in compile_graph(request, target).steps:
+        loops |= {main_loop(target.plan_product(each)) for each in products_of(frozen, target)}
+        for step in compile_graph(frozen, target).steps:
             assert step.kernel.threads <= (64 if name == "mali" else properties.max_work_group_size)
             assert step.kernel.local_bytes <= properties.local_mem_size
             assert 16 * len(step.kernel.buffers) <= 1024

@@ -100,11 +100,21 @@ def test_a_residual_block_takes_its_norms_sums_in_the_convolutions():
     }
 
 
-def test_a_depthwise_block_takes_them_in_its_sums_over_taps_too():
-    depthwise = {"patches_sum_variance_mean": 1, "fold_sum": 1, "patches_sum": 1}
-    pointwise = {"conv": 1, "conv_input_grad": 1, "conv_weight_grad": 1}
+def test_a_depthwise_block_takes_them_there_too():
     found = added_by_a_block(depthwise_block, tg.zeros(32, 16, 32, 32))
-    assert found == {**depthwise, **pointwise, "map": 4}
+    assert found == {"conv": 2, "conv_input_grad": 2, "conv_weight_grad": 2, "map": 4}
+
+
+class Densely(nn.Sequential):
+    def forward(self, x):
+        return tg.cat([x, super().forward(x)], 1)
+
+
+def test_a_concatenation_takes_its_statistics_from_its_parts():
+    layers = [Densely(nn.BatchNorm2d(n), nn.ReLU(), nn.Conv2d(n, 8, 1)) for n in (8, 16, 24)]
+    inputs = tg.zeros(32, 8, 32, 32)
+    found = passes_over(inputs.numel(), training_graph(nn.Sequential(*layers), inputs))
+    assert sum("variance" in name for name in found) == 1
 
 
 def test_a_transformer_block_has_no_pass_for_activations_sums_or_heads():

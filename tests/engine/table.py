@@ -467,6 +467,14 @@ def conv_transpose(g):
     return ops.conv_transpose(x, g.weights(6, 2, 3, 3), window, (10, 9), 2, F32)
 
 
+@case(whole=True)
+def norm_of_a_concatenation(g):
+    x = ops.concat([g.images(3, channels, 5, 4) for channels in (12, 4, 8)], 1)
+    weight, bias = (ops.per_channel(g.between(0.5, 1.5, 24), 4) for _ in range(2))
+    normed, mean, variance = ops.norm(x, (0, 2, 3), weight, bias, 1e-5)
+    return [normed, detach(mean), detach(variance)]
+
+
 def residual_block(images, precision, g):
     """Convolution, batch norm, a residual sum, ReLU and pooling, with the running statistics."""
     channels = images[1]

@@ -74,6 +74,7 @@ _DECOMPOSED = Rule(select=choices.decompose)
 _VIEW = Rule(order=orders.of_view, cost=_no_cost)
 _GENERATED = Rule(order=orders.indifferent, cost=_no_cost)
 _REDUCTION = Rule(stored=True)
+_MOMENT = Rule(select=choices.moments_by_parts, stored=True)
 _CONVOLUTION = Rule(
     select=select_convolution,
     order=orders.channels_last,
@@ -159,8 +160,8 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Sum: _REDUCTION,
     ops.Max: _REDUCTION,
     ops.ArgMax: _REDUCTION,
-    ops.Variance: _REDUCTION,
-    ops.WelfordMean: _REDUCTION,
+    ops.Variance: _MOMENT,
+    ops.WelfordMean: _MOMENT,
     ops.SegmentReduce: Rule(order=orders.row_major, stored=True),
     SumRows: Rule(order=orders.row_major, stored=True),
     # Elements that are computed where they are read

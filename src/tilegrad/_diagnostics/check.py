@@ -55,7 +55,7 @@ def _plan(family: Family, product: Product, target: Target) -> MatmulPlan:
     offered = target.plans(product)
     plans = [plan for plan in offered if main_loop(plan) == family.loop] or offered
     if not family.split:
-        return next(plan for plan in plans if plan.splits == 1)
+        return min(plans, key=lambda plan: plan.splits)
     return min((plan for plan in plans if plan.splits > 1), key=lambda plan: plan.cycles())
 
 

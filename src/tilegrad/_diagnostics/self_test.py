@@ -140,24 +140,31 @@ def _split_sums(g: Graph) -> list[Node]:
 
 def _batched_products(g: Graph) -> list[Node]:
     """Heads that lie side by side, against keys that they share."""
-    heads = ops.permute(g.new(2, 136, 3, 72), (0, 2, 1, 3))
-    keys = cast(g.new(2, 1, 72, 200), g.precision.operands)
+    m, k, n = (136, 72, 200) if g.precision in g.device.target.tensor_cores else (19, 12, 21)
+    heads = ops.permute(g.new(2, m, 3, k), (0, 2, 1, 3))
+    keys = cast(g.new(2, 1, k, n), g.precision.operands)
     return g.with_gradients(ops.matmul(cast(heads, keys.dtype), keys, g.precision))
 
 
 def _rows(g: Graph) -> list[Node]:
     """A norm whose rows stay in registers, and a loss whose rows are read again."""
-    labels = g.fixed(g.random.integers(0, 9000, (5, 1)), DType.int64)
-    normed, *_ = ops.norm(g.new(70, 200), [1], g.new(1, 200), g.new(1, 200), 1e-5)
-    results = normed, ops.cross_entropy(g.new(5, 9000), labels, 1)
+    labels = g.fixed(g.random.integers(0, 9000, (2, 1)), DType.int64)
+    normed, *_ = ops.norm(g.new(21, 200), [1], g.new(1, 200), g.new(1, 200), 1e-5)
+    results = normed, ops.cross_entropy(g.new(2, 9000), labels, 1)
     return [node for result in results for node in g.with_gradients(result)]
 
 
 def _attention(g: Graph) -> list[Node]:
     """Causal, with two heads to each key head."""
-    heads = (g.new(1, n, 150, 32, order=(0, 2, 1, 3)) for n in (4, 2, 2))
+    length, size = (150, 32) if g.precision.is_mixed else (70, 16)
+    heads = (g.new(1, n, length, size, order=(0, 2, 1, 3)) for n in (2, 1, 1))
     q, k, v = (cast(each, g.precision.operands) for each in heads)
     return g.with_gradients(ops.scaled_attention(q, k, v, g.precision, scale=0.1, causal=True))
+
+
+def _thin_layers(g: Graph) -> list[Node]:
+    y, dx, dw = _passes(g, (24, 12, 3, 3))
+    return [y, dx, dw, *ops.moments(y, (0, 2, 3))]
 
 
 def _winograd(g: Graph) -> list[Node]:
@@ -222,6 +229,7 @@ def families(device: Device) -> list[Family]:
         found.append(Family("sparse gradients", _sparse_gradients))
     for half in (each for each in device.target.tensor_cores if each.is_mixed):
         found.append(Family(f"stem ({half})", _stem, half))
+        found.append(Family(f"thin layers ({half})", _thin_layers, half, loop="halo"))
         found.append(
             Family(f"attention ({half})", _attention, half, tolerance=2.0 ** (2 - half.digits))
         )

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tilegrad import _lang as tl
-from tilegrad._graph.node import Node
-from tilegrad._graph.ops import Shape, squeezed
+from tilegrad._graph.node import Node, toposort
+from tilegrad._graph.ops import Concat, Shape, squeezed
 from tilegrad._kernels.accumulators import Totals
 from tilegrad._kernels.machine import Machine, power_of_two_below
 from tilegrad._kernels.pointwise import Evaluator
@@ -64,13 +64,29 @@ class Fused:
     def totals(self) -> Totals:
         return Totals(self.reductions)
 
+    @cached_property
+    def seam(self) -> int:
+        """The most lanes, from 4 to 64, that never span two parts of a concatenation's rows."""
+        computed = [*(each.node for each in self.outputs), *self.reductions]
+        nodes = toposort(computed, lambda x: () if x in self.sources else x.inputs)
+        sizes = [
+            part.shape[x.op.axis]
+            for x in nodes
+            if isinstance(x.op, Concat) and x not in self.sources
+            if x.shape[x.op.axis] == self.inner
+            for part in x.inputs
+        ]
+        return common if (common := math.gcd(64, *sizes)) >= 4 else 64
+
     def most_lanes(self, machine: Machine) -> int:
         """A CPU's register. On a GPU, 16 bytes of the narrowest floats, if threads are left."""
         if not machine.gpu:
-            return machine.lanes
+            return min(machine.lanes, self.seam)
         views = [*self.sources.values(), *(each.view for each in self.outputs)]
         most = 8 if any(view.buffer.dtype.itemsize == 2 for view in views) else 4
-        return min(most, power_of_two_below(4 * self.size // (machine.units * machine.threads)))
+        return min(
+            most, self.seam, power_of_two_below(4 * self.size // (machine.units * machine.threads))
+        )
 
     def coordinates(self, *positions: tuple[tl.Index, Sequence[int]]) -> Coordinates:
         """Coordinates from flat positions, each of which runs over some axes in memory order."""

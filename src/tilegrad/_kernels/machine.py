@@ -44,6 +44,10 @@ class Machine:
     most_arguments: int = 1 << 20
     largest_allocation: int = 1 << 62
 
+    def memory_cycles(self, nbytes: float) -> float:
+        """Of a GPU with tensor cores, each of whose units gets about 12 bytes a cycle."""
+        return nbytes / (12 * self.units)
+
     @property
     def launch_cycles(self) -> int:
         return 12000 if self.in_order else 4000

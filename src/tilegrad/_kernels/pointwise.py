@@ -40,7 +40,7 @@ _ON_TRUTH_VALUES = {"add": "or", "mul": "and"}
 _EXACT = {"neg", "abs", "relu", "maximum", "minimum", "where"}
 
 UNROLLED_COST = 256
-"""A short reduction is a loop if its terms' costly functions take more instructions than this."""
+"""A short reduction is a loop if its terms' costly functions, or gathers, take more instructions than this."""
 
 SEGMENT_LOADS = 8
 """A segment has one thread, which must have many rows on their way to hide the memory's latency."""
@@ -292,8 +292,9 @@ class Evaluator:
 
         behind = toposort([x], lambda each: () if each in self.sources else each.inputs)
         costs = (getattr(each.op, "cost", 1) - 1 for each in behind if each not in self.sources)
-        unrolled = min(32, UNROLLED_COST // max(1, sum(costs)))
         lanes = max(each.lanes for each in at)
+        gathers = lanes if axes[-1] == x.rank - 1 and x.rank < 5 else 1  # Each lane has a row.
+        unrolled = min(32, UNROLLED_COST // max(gathers, sum(costs)))
         state = tl.fold(math.prod(shape), start, advance, lanes=lanes, unrolled=unrolled)
         return totals.results(state)[node]
 

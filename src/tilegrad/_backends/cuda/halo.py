@@ -32,9 +32,7 @@ from tilegrad._kernels.matmul.epilogue import MOST_FIELDS, Epilogue, Site
 from tilegrad._kernels.matmul.problem import Product, Windows
 from tilegrad._kernels.reduce import Team
 
-MOST_COLUMNS, MOST_SUMS, STAGES = 96, 96, 2
-MEMORY_BYTES = 12
-"""What a multiprocessor gets from memory in a cycle, while all the others ask too."""
+MOST_SUMS, STAGES = 96, 2
 
 
 @dataclass(frozen=True)
@@ -47,9 +45,13 @@ class Patch:
     @staticmethod
     def choose(a: Windows, windows: int) -> "Patch":
         """Of the tiles with so many windows, the one that has the least fetched and multiplied."""
-        sides = [1 << n for n in range(windows.bit_length())]
+        sides = [n for n in range(1, windows + 1) if windows % n == 0]
+        widths = [n for n in sides if n % 8 == 0 or n & (n - 1) == 0]
         shapes = [
-            (windows // (p * q), p, q) for p in sides for q in sides[::-1] if p * q <= windows
+            (windows // (p * q), p, q)
+            for p in sides
+            for q in widths[::-1]
+            if windows % (p * q) == 0
         ]
         return min((Patch(a, x) for x in shapes), key=lambda x: x.count * (x.pixels + windows))
 
@@ -171,22 +173,16 @@ class HaloPlan(ABC):
     @abstractmethod
     def local_bytes(self) -> int: ...
 
-    @property
-    @abstractmethod
-    def other_bytes(self) -> int:
-        """For each window, what it moves besides the images."""
-
     def cycles(self) -> float:
         """Memory, the tensor cores and shared memory overlap, as far as there are warps."""
         patch, columns = self.patch, self.columns
         squares = self.windows / 16 * ceil_div(patch.runs, 2)
         multiplying = squares * max(columns / 5, 4 + 4 * ceil_div(columns, 16) / self.slabs)
         multiplying += patch.pixels * patch.channels / 32 + self.windows * columns / 16
-        images = 2 * patch.a.shape[1] * self.windows * math.prod(patch.a.window.stride)
-        moving = (images + self.windows * self.other_bytes) / MEMORY_BYTES
+        multiplying *= ceil_div(patch.count, self.machine.units)
+        moving = self.machine.memory_cycles(self.product.nbytes)
         exposed = min(1, 3 / (self.residents * self.warps))
-        tile = max(multiplying, moving) + exposed * min(multiplying, moving)
-        return 4000 + tile * ceil_div(patch.count, self.machine.units)
+        return 6000 + max(multiplying, moving) + exposed * min(multiplying, moving)
 
     def shared(
         self, source: tl.Buffer, shape: tuple[int, int], along_k: bool, stages: int = STAGES
@@ -233,7 +229,9 @@ class ForwardHaloPlan(HaloPlan):
 
     @property
     def swept(self) -> int:
-        return power_of_two_above(self.columns)
+        """The columns that the epilogue sweeps, which its threads must share evenly."""
+        odd = self.warps // math.gcd(self.warps, 16)
+        return 8 * odd * power_of_two_above(ceil_div(self.columns, 8 * odd))
 
     @property
     def local_bytes(self) -> int:
@@ -244,9 +242,11 @@ class ForwardHaloPlan(HaloPlan):
         )
         return max(STAGES * self.patch_bytes + weights + staged, totals)
 
-    @property
-    def other_bytes(self) -> int:
-        return self.product.n * (self.product.epilogue_reads + self.product.epilogue_writes)
+    def cycles(self) -> float:
+        """The epilogue takes longer if threads idle, or if there are few to wait for its loads."""
+        places = self.patch.count * self.windows * self.swept / self.machine.units
+        busy = min(512, self.residents * self.threads)
+        return super().cycles() + places * (8 + 4 * self.product.epilogue_reads) / busy
 
     def kernels(self, epilogue: Epilogue) -> list[tl.Kernel]:
         product, patch = self.product, self.patch
@@ -314,10 +314,6 @@ class WeightGradientHaloPlan(HaloPlan):
         gradients = 2 * self.windows * (round_up(self.columns, 16) + 8)
         table = 64 * self.slabs * self.columns * (self.warps - self.members)
         return max(STAGES * (self.patch_bytes + gradients), table)
-
-    @property
-    def other_bytes(self) -> int:
-        return 2 * self.product.n
 
     def cycles(self) -> float:
         pieces = self.splits * self.product.m * self.product.n
@@ -392,22 +388,22 @@ def _site(rows: int, row: tl.Index, inside: tl.Condition, column: tl.Index) -> S
 
 def plans(product: Product, mma: ptx.Mma, machine: Machine) -> list[HaloPlan]:
     a, columns = product.a, round_up(product.n, 8)
-    is_thin = columns <= MOST_COLUMNS and 0 < a.columns.size <= 1024
+    is_thin = columns <= 2 * MOST_SUMS and 0 < a.columns.size <= 1024
     if not is_thin or product.groups > 1 or not product.precision.is_mixed or not product.k:
         return []
-    patches = {windows: Patch.choose(a, windows) for windows in (128, 256)}
     found: list[HaloPlan] = []
     if product.transposed:
-        squares = ceil_div(patches[128].runs, 2)
-        for patch, teams in itertools.product(patches.values(), (1, 2, 4, 8)):
+        for windows, teams in itertools.product((128, 256), (1, 2, 4, 8)):
+            patch = Patch.choose(a, windows)
+            squares = ceil_div(patch.runs, 2)
             members = ceil_div(squares, min(4, 2 * MOST_SUMS // columns))
             if 4 <= (warps := teams * members) <= 12:
                 slabs = ceil_div(squares, members)
                 found.append(WeightGradientHaloPlan(product, patch, warps, slabs, mma, machine))
     else:
-        for warps, slabs in (4, 2), (4, 4), (8, 2), (8, 1):
-            if slabs * columns <= 2 * MOST_SUMS:
-                patch = patches[16 * slabs * warps]
+        for warps, slabs in itertools.product((4, 5, 6, 8, 9, 12), (1, 2, 4)):
+            if slabs * columns <= 2 * MOST_SUMS and 96 <= 16 * slabs * warps <= 384:
+                patch = Patch.choose(a, 16 * slabs * warps)
                 found.append(ForwardHaloPlan(product, patch, warps, slabs, mma, machine))
     most = 160 if mma.turing or a.shape[1] % 2 else 512  # Bytes a thread may have on their way.
     return [x for x in found if x.residents and x.patch_bytes <= most * x.threads]

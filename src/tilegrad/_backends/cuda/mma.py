@@ -103,14 +103,10 @@ class MmaPlan(TiledPlan[MmaTile]):
         alone = max(1.5 * step + 100, (900 if gathers else 700 / (tile.stages - 1)))
         ending = tile.m * tile.n / 4
         elements = product.groups * product.m * product.n / self.machine.units
-        return (
-            self.split_cycles()
-            + elements * product.epilogue_cycles
-            + sum(
-                waves * (self.steps * max(groups * step, alone) + groups * ending + 2500)
-                for waves, groups in self.waves(self.residents)
-            )
-        )
+        cycles = self.split_cycles() + elements * product.epilogue_cycles
+        for waves, groups in self.waves(self.residents):
+            cycles += waves * (self.steps * max(groups * step, alone) + groups * ending + 2500)
+        return math.hypot(cycles, self.machine.memory_cycles(product.nbytes))
 
     def kernels(self, epilogue: Epilogue) -> list[tl.Kernel]:
         tile, groups = self.tile, math.prod(self.grid)

@@ -21,8 +21,12 @@ class Sweep:
 
     def __init__(self, epilogue: Epilogue, team: Team, rows: int, columns: int) -> None:
         self.epilogue, self.team, self.rows, self.columns = epilogue, team, rows, columns
-        widest = min(16 // epilogue.dtype.itemsize, rows * columns // team.size)
-        lanes = math.gcd(epilogue.product.n, widest)
+        lanes = math.gcd(
+            epilogue.product.n,
+            epilogue.most_lanes,
+            16 // epilogue.dtype.itemsize,
+            rows * columns // team.size,
+        )
         self.down = team.size // (columns // lanes)
         self.row, vector = divmod(team.member, columns // lanes)
         self.column = vector * lanes + tl.lane(lanes)
@@ -31,7 +35,9 @@ class Sweep:
     def run(self, staged: tl.Buffer, site: Callable[[tl.Index, tl.Index], Site]) -> None:
         """`site` says where a (row, column) of the tile belongs."""
         turns = self.rows // self.down
-        together = min(turns, 2 if self.epilogue.is_heavy else 4)
+        is_narrow = self.column.lanes * staged.dtype.itemsize < 16
+        most = (2 if self.epilogue.is_heavy else 4) * (2 if is_narrow else 1)
+        together = max(n for n in range(1, most + 1) if turns % n == 0)
         with tl.loop("turn", turns // together) as turn:
             elements = []
             for each in range(together):

@@ -12,6 +12,7 @@ The pieces of a split sum have no epilogue to hide, so the consumers store those
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -115,12 +116,23 @@ class WgmmaPlan:
         return 2 if self.a.extent * self.b.extent <= 128 * 128 else 1
 
     def cycles(self) -> float:
-        """A step takes as long as its products, or as its bytes take to come from L2.
+        return math.hypot(self._cycles_from_l2(), self.machine.memory_cycles(self.product.nbytes))
+
+    @property
+    def _part_filled(self) -> float:
+        """The share of steps with a box that overhangs its rows, which takes twice as long."""
+        across = self.a.across if self.product.transposed else boxes_along_k(self.product)
+        is_narrow = self.product.n < self.depth and not self.b.along_k
+        return max(is_narrow, (across.run != across.padded_run) * across.width / across.padded_run)
+
+    def _cycles_from_l2(self) -> float:
+        """A step takes as long as its products, or as its bytes take to come.
 
         The epilogue takes as long as its bytes, and a lone finisher also waits for each load.
         """
         m, n, product = self.a.extent, self.b.extent, self.product
         step = max(m * n / 32 * (1.15 if n == 64 else 1), (m + n) * BOX_BYTES / 60)
+        step *= 1 + self._part_filled
         groups = self.splits * self.slots * self.bands
         tiles = ceil_div(self.row_tiles, self.slots) * ceil_div(groups, self.machine.units)
         multiplying = self.steps * step + 300 + m * n / 60

@@ -7,7 +7,7 @@ from tilegrad._backends.interface import Target
 from tilegrad._compiler.rules.float64 import matmul_as_sums
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node
+from tilegrad._graph.node import Node, cast
 from tilegrad._graph.precision import FLOAT64
 from tilegrad._kernels.scatter import SortByRow, SumRows
 
@@ -43,6 +43,18 @@ def concat_in_stages(node: Node, _: Options) -> Node:
         return node
     starts = range(0, len(parts), MOST_READS)
     return ops.concat([ops.concat(parts[n : n + MOST_READS], axis) for n in starts], axis)
+
+
+def moments_by_parts(node: Node, _: Options) -> Node:
+    """A concatenation's statistics are those of its parts, which are then found only once."""
+    assert isinstance(node.op, ops.Reduce)
+    (x,) = node.inputs
+    whole = x.inputs[0] if x.op == ops.CAST else x
+    if not isinstance(whole.op, ops.Concat) or whole.op.axis in node.op.axes:
+        return node
+    parts = [ops.moments(cast(part, x.dtype), node.op.axes) for part in whole.inputs]
+    own = [variance if isinstance(node.op, ops.Variance) else mean for mean, variance in parts]
+    return ops.concat(own, whole.op.axis)
 
 
 def sort_and_gather(node: Node, _: Options) -> Node:

@@ -40,13 +40,14 @@ class Epilogue(ABC):
 
     It saves each column's state once in every one of its plan's `slots`. It may first round the
     elements to `dtype`. An epilogue that `is_heavy` reads so much that a GPU thread has registers
-    for only half as many elements at a time.
+    for only half as many elements at a time. Vectors of up to `most_lanes` need no gathers.
     """
 
     product: Product
     dtype: DType
     totals: Totals
     is_heavy = False
+    most_lanes = 64
 
     @abstractmethod
     def evaluate(self, site: Site, value: tl.Value, guard: tl.Condition = True) -> Element: ...
@@ -82,7 +83,7 @@ class FusedEpilogue(Epilogue):
         self, product: Product, node: Node, fused: Fused, partials: Partials, first_slot: int
     ) -> None:
         self.product, self.dtype, self.totals = product, node.dtype, fused.totals
-        self.is_heavy = len(fused.sources) > 11
+        self.is_heavy, self.most_lanes = len(fused.sources) > 11, fused.seam
         self.node, self.fused, self.partials, self.first_slot = node, fused, partials, first_slot
 
     def evaluate(self, site: Site, value: tl.Value, guard: tl.Condition = True) -> Element:

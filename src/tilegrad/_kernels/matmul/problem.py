@@ -151,6 +151,13 @@ class Product:
         """What an element's bytes cost a GPU's unit, beyond those of a bare bfloat16 result."""
         return 0.1 * max(0, self.epilogue_reads + self.epilogue_writes - 2)
 
+    @property
+    def nbytes(self) -> int:
+        """What must come from memory and go there, whatever the plan."""
+        operands = self.groups * (math.prod(self.a.shape) + self.k * self.n)
+        result = self.groups * self.m * self.n * (self.epilogue_reads + self.epilogue_writes)
+        return operands * self.precision.operands.itemsize + result
+
     @cached_property
     def groups(self) -> int:
         return self.a.groups.size
