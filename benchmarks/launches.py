@@ -39,16 +39,21 @@ def training_step(name: str, device: str, precision: str) -> tuple[Any, tuple[An
     return step, tuple(tg.tensor(array, device=device) for array in batch)
 
 
-def median_seconds(run: Callable[[], object], device: str) -> float:
+def median_seconds(
+    run: Callable[[], object], finish: Callable[[], object], each: float = 0.05
+) -> float:
+    """Of five rounds that take about `each` seconds. `finish` waits for the device."""
+
     def seconds(repeats: int) -> float:
-        tg.synchronize(device)
+        finish()
         start = time.perf_counter()
         for _ in range(repeats):
             run()
-        tg.synchronize(device)
+        finish()
         return (time.perf_counter() - start) / repeats
 
-    repeats = max(1, int(0.05 / seconds(3)))
+    seconds(2)
+    repeats = max(1, int(each / seconds(3)))
     return statistics.median(seconds(repeats) for _ in range(5))
 
 
@@ -57,7 +62,7 @@ def report(name: str, options: argparse.Namespace) -> None:
     start = time.perf_counter()
     step(*batch).item()
     first = time.perf_counter() - start
-    seconds = median_seconds(lambda: step(*batch), options.device)
+    seconds = median_seconds(lambda: step(*batch), lambda: tg.synchronize(options.device))
     plan = step.profile(*batch)
     floors = [
         max(each.operations / (options.tflops * 1e12), each.bytes / (options.gbps * 1e9))
@@ -82,7 +87,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument(
+        "--precision", choices=["float32", "tf32", "bfloat16", "float16"], default="float32"
+    )
     parser.add_argument("--tflops", type=float, default=0.2, help="the device's measured peak")
     parser.add_argument("--gbps", type=float, default=30, help="its measured copy bandwidth")
     parser.add_argument("--list", action="store_true", help="print every launch")

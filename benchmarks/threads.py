@@ -18,7 +18,7 @@ def main() -> None:
     first = None
     for threads in options.threads:
         tg.set_num_threads(threads)
-        seconds = median_seconds(lambda: step(*batch), "cpu")
+        seconds = median_seconds(lambda: step(*batch), tg.synchronize)
         first = first or seconds
         print(f"{threads:3} threads: {seconds * 1e3:8.2f} ms a step, {first / seconds:5.2f}x")
 

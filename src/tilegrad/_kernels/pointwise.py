@@ -40,7 +40,7 @@ _ON_TRUTH_VALUES = {"add": "or", "mul": "and"}
 _EXACT = {"neg", "abs", "relu", "maximum", "minimum", "where"}
 
 UNROLLED_COST = 256
-"""A short reduction is a loop if its terms' costly functions, or gathers, take more instructions than this."""
+"""A short reduction is a loop if its costly functions or gathers take more instructions."""
 
 SEGMENT_LOADS = 8
 """A segment has one thread, which must have many rows on their way to hide the memory's latency."""
