@@ -14,6 +14,7 @@ import versus
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilegrad as tg
+import tilegrad.nn.functional as F
 
 SHAPES = [  # batch, heads, length, size, causal
     (8, 12, 1024, 64, True),
@@ -32,7 +33,7 @@ def ours(batch: int, heads: int, length: int, size: int, causal: bool) -> Callab
     @tg.compile(fullgraph=True)
     def passes() -> Any:
         q, k, v = (each.transpose(1, 2) for each in projection.unbind(2))
-        out = tg.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=causal)
         out.transpose(1, 2).backward(gradient)
         result, projection.grad = projection.grad, None
         return result

@@ -6,6 +6,7 @@ With --cudnn, PyTorch's kernel for the same pass is timed too, in a CUDA graph, 
 """
 
 import argparse
+import copy
 import functools
 import math
 import statistics
@@ -73,22 +74,23 @@ def tilegrad_passes(layer: Layer, device: str, dtype: Any) -> tuple[list[Any], i
     """The passes, and the operations and bytes of each. Unused results are never computed."""
     module = layer.module(tg.nn).to(device).to(dtype)
     x = tg.randn(layer.batch, layer.side, layer.side, layer.inputs, device=device).to(dtype)
-    x.requires_grad_()
     _, _, *image = module(x.permute(0, 3, 1, 2)).shape
     gradient = tg.randn(layer.batch, *image, layer.outputs, device=device).to(dtype)
 
-    @tg.compile(fullgraph=True)
-    def run(name: str) -> Any:
-        y = module(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-        y.backward(gradient)
-        results = y.detach(), x.grad, module.weight.grad
-        x.grad = module.weight.grad = None
-        return results[PASSES.index(name)]
+    def compiled(name: str) -> Any:
+        own = copy.deepcopy(module).requires_grad_(name == "weight_grad")
+        images = x.detach().requires_grad_(name == "input_grad")
+
+        def run() -> Any:
+            images.grad = own.weight.grad = None
+            y = own(images.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+            return y if name == "forward" else y.backward(gradient)
+
+        return tg.compile(run, fullgraph=True)
 
     windows = layer.batch * (layer.side**2 if layer.transposed else math.prod(image))
     nbytes = sum(each.numel() for each in (x, gradient, module.weight)) * dtype.itemsize
-    passes = [functools.partial(run, name) for name in PASSES]
-    return passes, 2 * windows * module.weight.numel(), nbytes
+    return list(map(compiled, PASSES)), 2 * windows * module.weight.numel(), nbytes
 
 
 def cudnn_seconds(layer: Layer, precision: str) -> list[float]:
