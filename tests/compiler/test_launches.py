@@ -195,6 +195,14 @@ def test_identical_blocks_are_generated_once():
     assert generated(3) == generated(6)
 
 
+def test_a_result_that_is_only_rearranged_is_not_copied():
+    a, b = tg.arange(24.0).view(6, 4), tg.arange(32.0).view(4, 8)
+    turned = tg.compile(lambda a, b: (a @ b).view(2, 3, 8).permute(2, 0, 1).clone())
+    assert [each.name for each in turned.plan(a, b).launches] == ["matmul_6x8x4"]
+    expected = (a.numpy() @ b.numpy()).reshape(2, 3, 8).transpose(2, 0, 1)
+    assert turned(a, b).tolist() == expected.tolist()
+
+
 def test_a_loop_of_two_thousand_steps_compiles_and_differentiates():
     rewards = tg.linspace(-1, 1, 2000).requires_grad_()
 

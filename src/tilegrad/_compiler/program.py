@@ -2,15 +2,16 @@
 
 import gc
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import NamedTuple
 
 from tilegrad import _lang as tl
 from tilegrad._backends.interface import Place, Places, Step, Target
 from tilegrad._compiler.frozen import FrozenGraph
+from tilegrad._compiler.layouts import Layouts
 from tilegrad._compiler.passes.fusion import Fuser, FusionGroup
 from tilegrad._compiler.passes.layout import arrange_operands, layouts_of
 from tilegrad._compiler.passes.lowering import Lowering
@@ -61,7 +62,26 @@ class Program:
     peak_bytes: int
 
 
-def fuse(frozen: FrozenGraph, target: Target) -> tuple[list[FusionGroup], Lowering, list[Node]]:
+class Outputs(NamedTuple):
+    """The graph's outputs, and for each distinct one the node that is stored in its memory."""
+
+    nodes: Sequence[Node]
+    stored: dict[Node, Node]
+
+
+def _outputs(graph: Graph, layouts: Layouts) -> Outputs:
+    """An output that only rearranges the whole of some other value needs no copy of its own."""
+    taken, stored = set(graph.ends), {}
+    for node in dict.fromkeys(graph.outputs):
+        view = layouts.strided(node)
+        base = view.base if view and layouts.is_packed(node, layouts.order(node)) else node
+        has_own_memory = isinstance(base.op, ops.Input | ops.AllReduce | ops.AllReduceBuffer)
+        stored[node] = node if base in taken or base.size != node.size or has_own_memory else base
+        taken.add(stored[node])
+    return Outputs(graph.outputs, stored)
+
+
+def fuse(frozen: FrozenGraph, target: Target) -> tuple[list[FusionGroup], Lowering, Outputs]:
     """The graph's fusion groups, what turns them into kernels, and its outputs."""
     graph = simplify(mark_sparse_gradients(Graph.thaw(frozen)), target.machine)
     graph = select_kernels(graph, Options(target, frozen.winograd))
@@ -69,12 +89,13 @@ def fuse(frozen: FrozenGraph, target: Target) -> tuple[list[FusionGroup], Loweri
     graph = arrange_operands(graph, target)
     if target.machine.gpu:
         graph = recompute_activations(graph)
-    layouts, wanted = layouts_of(graph.nodes()), [each for each in graph.ends if each.size]
+    outputs = _outputs(graph, layouts := layouts_of(graph.nodes()))
+    results = list(outputs.stored.values())
+    wanted = [each for each in replace(graph, outputs=results).ends if each.size]
     nodes = toposort(wanted)
     groups = Fuser(materialize(nodes, wanted)).run(nodes, graph.writes)
     groups, row_plans = fuse_rows(groups, layouts, target.machine)
-    results = list(dict.fromkeys(graph.outputs))
-    return groups, Lowering(groups, row_plans, results, layouts, target), list(graph.outputs)
+    return groups, Lowering(groups, row_plans, results, layouts, target), outputs
 
 
 @contextmanager
@@ -92,7 +113,7 @@ def _no_collection() -> Iterator[None]:
 @_no_collection()
 def compile_graph(graph: FrozenGraph, target: Target) -> Program:
     groups, lowering, outputs = fuse(graph, target)
-    results = {node: number for number, node in enumerate(dict.fromkeys(outputs))}
+    results = {node: number for number, node in enumerate(outputs.stored)}
     inputs = [entry for entry in graph.nodes if isinstance(entry.op, ops.Input)]
     first_kept = len(inputs) + len(results)
     slots = {
@@ -100,7 +121,8 @@ def compile_graph(graph: FrozenGraph, target: Target) -> Program:
         for node, view in lowering.views.items()
         if isinstance(node.op, ops.Input)
     }
-    slots |= {lowering.views[x].buffer: slot for slot, x in enumerate(results, len(inputs))}
+    stored = enumerate(outputs.stored.values(), len(inputs))
+    slots |= {lowering.views[x].buffer: slot for slot, x in stored}
 
     frozen = (buffer for buffer, slot in slots.items() if slot in graph.frozen_weights)
     folding = ConstantFolding(frozen, {*slots, *lowering.all_reduced, *lowering.overwritten})
@@ -133,7 +155,7 @@ def compile_graph(graph: FrozenGraph, target: Target) -> Program:
         constant_folding=once,
         inputs=len(inputs),
         results=[Result(x.shape, x.dtype, lowering.layouts.order(x), x.nbytes) for x in results],
-        outputs=[results[each] for each in outputs],
+        outputs=[results[each] for each in outputs.nodes],
         kept=[buffer.nbytes for buffer in best.kept],
         arenas=best.arenas,
         peak_bytes=best.peak_bytes,
