@@ -14,13 +14,15 @@ from tilegrad._graph.precision import BFLOAT16, FLOAT16, TF32
 pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
 from tests.engine.simulator import Simulator
 
-CARDS = {"ampere": (86, 3, 101376), "turing": (75, 3, 65536)}
+CARDS = {"ampere": (80, 3, 166912), "turing": (75, 3, 65536)}
 THIN = {
     "whole_tiles": ((5, 16, 16, 32), (32, 16, 3, 3), {"padding": 1}),
     "odd_runs": ((3, 24, 21, 13), (12, 24, 3, 3), {"padding": 1}),
     "picture": ((4, 3, 30, 27), (24, 3, 3, 3), {"padding": 1, "stride": 2}),
     "gathered": ((3, 5, 19, 14), (7, 5, 2, 3), {"stride": (3, 1)}),
     "pointwise": ((37, 36, 5, 6), (60, 36, 1, 1), {}),
+    "groups": ((3, 60, 11, 13), (36, 20, 3, 3), {"padding": 1}),
+    "long_window": ((2, 24, 13, 12), (8, 24, 7, 5), {"padding": 2}),
     "dilated": ((3, 40, 1, 300), (8, 40, 1, 3), {"dilation": (1, 9), "padding": (0, 9)}),
 }
 

@@ -1,126 +1,41 @@
 """Thin layers on the tensor cores, at the speed of memory: all three passes.
 
-With few channels, a product over windows would spend its time fetching each pixel once for every
-tap. Here a group fetches a patch of the image once, with the halo that its windows reach into, as
-[pixel][channel]. Each lane gives `ldmatrix` an address of its own, so a tap is only an offset.
+With few channels to a group, a product over windows would spend its time fetching each pixel once
+for every tap. Here a patch of the image is fetched once, with its halo. Each lane gives `ldmatrix`
+an address of its own, so a tap is only an offset.
 
-Channels are padded with zeros to whole runs of 8, and k counts through (r, s, run). Groups are
-persistent, and fetch their next patch while they multiply this one:
+Groups of threads are persistent. Each keeps to one group of channels, and fetches its next patch
+while it multiplies this one:
 
     forward, input gradient    all the weights stay in shared memory, and warps share the pixels
     weight gradient            all the sums stay in registers, and warps share the taps
 """
 
+import functools
 import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
 from tilegrad import _lang as tl
 from tilegrad._backends.cuda import ptx
+from tilegrad._backends.cuda.patches import Patch
 from tilegrad._backends.cuda.shared_tiles import Locate, SharedTile, Store, WarpSums, pitch_for
 from tilegrad._backends.cuda.staging import ROW_PADDING, Sweep
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.ops import Shape
 from tilegrad._kernels.accumulators import Running
 from tilegrad._kernels.machine import Machine, ceil_div, power_of_two_above, round_up
 from tilegrad._kernels.matmul.epilogue import MOST_FIELDS, Epilogue, Site
-from tilegrad._kernels.matmul.problem import Product, Windows
+from tilegrad._kernels.matmul.problem import Product
 from tilegrad._kernels.reduce import Team
 
-MOST_SUMS, STAGES = 96, 2
-
-
-@dataclass(frozen=True)
-class Patch:
-    """The pixels under a tile of `shape` (images, rows, columns) of the windows of `a`."""
-
-    a: Windows
-    shape: Shape
-
-    @staticmethod
-    def choose(a: Windows, windows: int) -> "Patch":
-        """Of the tiles with so many windows, the one that has the least fetched and multiplied."""
-        sides = [n for n in range(1, windows + 1) if windows % n == 0]
-        widths = [n for n in sides if n % 8 == 0 or n & (n - 1) == 0]
-        shapes = [
-            (windows // (p * q), p, q)
-            for p in sides
-            for q in widths[::-1]
-            if windows % (p * q) == 0
-        ]
-        return min((Patch(a, x) for x in shapes), key=lambda x: x.count * (x.pixels + windows))
-
-    @cached_property
-    def extent(self) -> Shape:
-        window = self.a.window
-        steps = zip(self.shape[1:], window.stride, window.size, window.dilation, strict=True)
-        return self.shape[0], *((n - 1) * s + (size - 1) * d + 1 for n, s, size, d in steps)
-
-    @property
-    def pixels(self) -> int:
-        return math.prod(self.extent)
-
-    @property
-    def grid(self) -> Shape:
-        return tuple(map(ceil_div, self.a.rows.shape, self.shape))
-
-    @property
-    def count(self) -> int:
-        return math.prod(self.grid)
-
-    @property
-    def channels(self) -> int:
-        return round_up(self.a.shape[1], 8)
-
-    @property
-    def runs(self) -> int:
-        return self.a.window.taps * self.channels // 8
-
-    def _corner(self, tile: tl.Index) -> list[tl.Index]:
-        return [x * size for x, size in zip(tl.unravel(tile, self.grid), self.shape, strict=True)]
-
-    def window(self, tile: tl.Index, row: tl.Index) -> tuple[tl.Index, tl.Condition]:
-        """The number of a tile's window among all, and whether there is such a one."""
-        whole = self.a.rows.shape
-        at = [x + y for x, y in zip(self._corner(tile), tl.unravel(row, self.shape), strict=True)]
-        inside = tl.all_of(*(x < size for x, size in zip(at, whole, strict=True)))
-        return tl.dot(at, (whole[1] * whole[2], whole[2], 1)), inside
-
-    def locator(self, tile: tl.Index) -> Locate:
-        """Pixels that no window covers are absent, since they may hold anything."""
-        a, window, (image, *first) = self.a, self.a.window, self._corner(tile)
-
-        def locate(pixel: tl.Index, channel: tl.Index) -> tuple[tl.Index, tl.Condition]:
-            own, *place = tl.unravel(pixel, self.extent)
-            tests = [image + own < a.shape[0], channel < a.shape[1]]
-            for axis in range(2):
-                place[axis] += first[axis] * window.stride[axis] - window.padding[axis]
-                reach = (window.positions[axis] - 1) * window.stride[axis] - window.padding[axis]
-                reach += (window.size[axis] - 1) * window.dilation[axis]
-                tests.append(place[axis].within(min(a.shape[2 + axis], reach + 1)))
-            return a.offset + tl.dot((image + own, channel, *place), a.strides), tl.all_of(*tests)
-
-        return locate
-
-    def element(self, row: tl.Index, run: tl.Integer) -> tuple[tl.Index, tl.Index]:
-        """The (pixel, channel) at which one of a window's runs begins."""
-        window, (_, height, width) = self.a.window, self.extent
-        image, p, q = tl.unravel(row, self.shape)
-        r, s, part = tl.unravel(run, (*window.size, self.channels // 8))
-        h = p * window.stride[0] + r * window.dilation[0]
-        w = q * window.stride[1] + s * window.dilation[1]
-        return (image * height + h) * width + w, part * 8
-
-    def unpadded(self, k: tl.Index) -> tuple[tl.Index, tl.Condition]:
-        """The column of `a` that is column `k` here, and whether there is one."""
-        tap, channel = divmod(k, self.channels)
-        inside = tl.all_of(tap < self.a.window.taps, channel < self.a.shape[1])
-        return tap * self.a.shape[1] + channel, inside
+MOST_SUMS, MOST_WARPS, STAGES = 96, 12, 2
+UNROLLED_RUNS = 72
+"""The runs of a longer window are multiplied in a loop."""
 
 
 @dataclass(frozen=True)
@@ -159,15 +74,21 @@ class HaloPlan(ABC):
     @property
     def residents(self) -> int:
         by_memory = (self.machine.local_bytes + 1024) // (self.local_bytes + 1280)
-        registers = (
-            self.slabs * self.columns // 2 + (96 if self.fuses else 56) + 32 * self.mma.turing
-        )
+        sums = self.slabs * self.columns // 2
+        registers = (max(128, sums + 96) if self.fuses else sums + 56) + 32 * self.mma.turing
         return min(by_memory, 65536 // (self.threads * registers))
 
     @property
-    def groups(self) -> int:
-        turns = ceil_div(self.patch.count, self.residents * self.machine.units)
-        return ceil_div(self.patch.count, turns)
+    def bands(self) -> int:
+        """Into how many the rows of C are cut, if one group's warps cannot hold them all."""
+        return 1
+
+    @cached_property
+    def grid(self) -> tuple[int, int, int]:
+        """(the groups of threads that share the tiles, groups of channels, bands)"""
+        room = max(1, self.residents * self.machine.units // (self.product.groups * self.bands))
+        turns = ceil_div(self.patch.count, room)
+        return ceil_div(self.patch.count, turns), self.product.groups, self.bands
 
     @property
     @abstractmethod
@@ -176,13 +97,28 @@ class HaloPlan(ABC):
     def cycles(self) -> float:
         """Memory, the tensor cores and shared memory overlap, as far as there are warps."""
         patch, columns = self.patch, self.columns
-        squares = self.windows / 16 * ceil_div(patch.runs, 2)
+        squares = self.windows / 16 * ceil_div(patch.runs, 2 * self.bands)
         multiplying = squares * max(columns / 5, 4 + 4 * ceil_div(columns, 16) / self.slabs)
-        multiplying += patch.pixels * patch.channels / 32 + self.windows * columns / 16
-        multiplying *= ceil_div(patch.count, self.machine.units)
+        multiplying += (
+            patch.pixels * patch.channels / (4 * math.gcd(patch.a.shape[1], 8))
+            + self.windows * columns / 16
+        )
+        multiplying *= ceil_div(patch.count, self.grid[0])
+        multiplying *= ceil_div(math.prod(self.grid), self.machine.units)
         moving = self.machine.memory_cycles(self.product.nbytes)
         exposed = min(1, 3 / (self.residents * self.warps))
         return 6000 + max(multiplying, moving) + exposed * min(multiplying, moving)
+
+    def corner(self) -> Site:
+        """The running group's place in the grid, with its slot as `split` and its band as `row`."""
+        slot, group, band = tl.unravel(tl.group_index(), self.grid)
+        return Site(slot, group, band, tl.ZERO)
+
+    def site(self, corner: Site, row: tl.Index, inside: tl.Condition, column: tl.Index) -> Site:
+        """An element that is not `inside` gets a row past the last, where an epilogue drops it."""
+        if inside is not True:
+            row = tl.symbol(tl.where(inside, row.value(), self.product.m), self.product.m + 1)
+        return Site(corner.split, corner.group, row, column)
 
     def shared(
         self, source: tl.Buffer, shape: tuple[int, int], along_k: bool, stages: int = STAGES
@@ -192,26 +128,36 @@ class HaloPlan(ABC):
         )
 
     @contextmanager
+    def kernel(self) -> Iterator[tl.Kernel]:
+        name, groups = self.product.name, math.prod(self.grid)
+        with tl.kernel(name, groups, self.threads, residents=self.residents) as kernel:
+            kernel.operations = self.product.operations
+            yield kernel
+
+    @contextmanager
     def tiles(
-        self, streams: Sequence[tuple[SharedTile, Callable[[tl.Index], Locate]]]
+        self, streams: Sequence[tuple[SharedTile, Callable[[tl.Index, tl.Index], Locate]]]
     ) -> Iterator[tuple[tl.Index, tl.Index]]:
-        """Loop over the group's (tile, stage). Each stream has what locates a tile's elements."""
-        count, mma = self.patch.count, self.mma
+        """Loop over the group's (tile, stage). Each stream has a locator by (group, tile)."""
+        count, mma, sharers = self.patch.count, self.mma, self.grid[0]
+        slot, group, _ = tl.unravel(tl.group_index(), self.grid)
 
         def fetch(turn: tl.Index) -> list[Store]:
-            tile = turn * self.groups + tl.group_index()
+            tile = turn * sharers + slot
             stage, last = turn % STAGES, tl.minimum(tile, count - 1)
-            stores = [x for to, at in streams for x in to.fetch(stage, at(last), tile < count)]
+            stores = [
+                x for to, at in streams for x in to.fetch(stage, at(group, last), tile < count)
+            ]
             mma.commit_copies()
             return stores
 
         for store in fetch(tl.ZERO):
             store()
-        with tl.loop("turn", (count + self.groups - 1 - tl.group_index()) // self.groups) as turn:
+        with tl.loop("turn", (count + sharers - 1 - slot) // sharers) as turn:
             mma.wait_for_copies(0)
             tl.barrier()
             stores = fetch(turn + 1)
-            yield tl.symbol((turn * self.groups + tl.group_index()).value(), count), turn % STAGES
+            yield tl.symbol((turn * sharers + slot).value(), count), turn % STAGES
             for store in stores:
                 store()
 
@@ -221,7 +167,7 @@ class ForwardHaloPlan(HaloPlan):
 
     @property
     def slots(self) -> int:
-        return self.groups
+        return self.grid[0]
 
     @property
     def weights(self) -> tuple[int, int]:
@@ -236,26 +182,27 @@ class ForwardHaloPlan(HaloPlan):
     @property
     def local_bytes(self) -> int:
         staged = self.product.dtype.itemsize * self.windows * (self.swept + ROW_PADDING)
-        weights, totals = (
-            2 * math.prod(x + 8 for x in self.weights),
-            32 * MOST_FIELDS * self.threads,
-        )
+        weights = 2 * math.prod(each + 8 for each in self.weights)
+        totals = 32 * MOST_FIELDS * self.threads
         return max(STAGES * self.patch_bytes + weights + staged, totals)
 
     def cycles(self) -> float:
         """The epilogue takes longer if threads idle, or if there are few to wait for its loads."""
-        places = self.patch.count * self.windows * self.swept / self.machine.units
+        places = (
+            self.product.groups * self.patch.count * self.windows * self.swept / self.machine.units
+        )
         busy = min(512, self.residents * self.threads)
         return super().cycles() + places * (8 + 4 * self.product.epilogue_reads) / busy
 
     def kernels(self, epilogue: Epilogue) -> list[tl.Kernel]:
         product, patch = self.product, self.patch
-        with tl.kernel(product.name, self.groups, self.threads, residents=self.residents) as kernel:
+        with self.kernel() as kernel:
+            corner = self.corner()
             images = self.shared(product.a.buffer, (patch.pixels, patch.channels), True)
             weights = self.shared(product.b.buffer, self.weights, product.b_along_k, stages=1)
             staged = tl.local(epilogue.dtype, self.windows * (self.swept + ROW_PADDING), "staged")
             sweep = Sweep(epilogue, Team(tl.thread_index(), self.threads), self.windows, self.swept)
-            for store in weights.fetch(0, self._locate_weight):
+            for store in weights.fetch(0, functools.partial(self._locate_weight, corner.group)):
                 store()
             with self.tiles([(images, patch.locator)]) as (tile, stage):
                 top = tl.thread_index() // 32 * (16 * self.slabs)
@@ -263,15 +210,16 @@ class ForwardHaloPlan(HaloPlan):
                     tl.store(staged, (top + row) * (self.swept + ROW_PADDING) + column, pair)
                 tl.barrier()
                 sweep.run(
-                    staged, lambda row, column: _site(product.m, *patch.window(tile, row), column)
+                    staged, lambda row, column: self.site(corner, *patch.window(tile, row), column)
                 )
-            sweep.save_totals(tl.group_index(), Site(tl.ZERO, tl.ZERO, tl.ZERO, tl.ZERO))
-        kernel.operations = product.operations
+            sweep.save_totals(corner.split, corner)
         return [kernel]
 
-    def _locate_weight(self, n: tl.Index, k: tl.Index) -> tuple[tl.Index, tl.Condition]:
+    def _locate_weight(
+        self, group: tl.Index, n: tl.Index, k: tl.Index
+    ) -> tuple[tl.Index, tl.Condition]:
         k, inside = self.patch.unpadded(k)
-        return self.product.b.locate(tl.ZERO, k, n), tl.all_of(inside, n < self.product.n)
+        return self.product.b.locate(group, k, n), tl.all_of(inside, n < self.product.n)
 
     def _multiply(
         self, images: SharedTile, stage: tl.Index, weights: SharedTile, top: tl.Index
@@ -279,16 +227,25 @@ class ForwardHaloPlan(HaloPlan):
         """Half of a warp's lanes name the rows of one run, and half those of the next."""
         patch, sums = self.patch, WarpSums(self.mma, self.slabs, self.columns)
         second, row = divmod(tl.thread_index() % 32, 16)
-        for run in range(0, patch.runs, 2):
-            is_alone, lefts = run + 1 == patch.runs, []
-            for slab in range(self.slabs):
-                places = [patch.element(top + 16 * slab + row, n) for n in (run, run + 1)]
-                first, following = (images.address(stage, *x)[1] for x in places)
-                step = 0 if is_alone else (following - first).constant
-                words = ptx.load_matrices((images.ring, first + second * step), transposed=False)
-                zero = tl.literal(0, tl.Type.U32)
-                lefts.append(tl.pack([words[0], words[1], zero, zero]) if is_alone else words)
-            sums.add(lefts, weights.columns(0, 0, 8 * run))
+
+        def place(slab: int, run: tl.Integer) -> tl.Index:
+            return images.address(stage, *patch.element(top + 16 * slab + row, run))[1]
+
+        def fragments(run: tl.Integer, skip: tl.Integer = 0) -> list[tl.Value]:
+            addresses = ((images.ring, place(slab, run) + skip) for slab in range(self.slabs))
+            return [ptx.load_matrices(each, transposed=False) for each in addresses]
+
+        if patch.runs > UNROLLED_RUNS:
+            with tl.loop("pair", patch.runs // 2, unroll=4) as pair:
+                sums.add(fragments(2 * pair + second), weights.columns(0, 0, 16 * pair))
+        else:
+            for run in range(0, patch.runs - 1, 2):
+                step = (place(0, run + 1) - place(0, run)).constant
+                sums.add(fragments(run, second * step), weights.columns(0, 0, 8 * run))
+        if patch.runs % 2:
+            zero, last = tl.literal(0, tl.Type.U32), patch.runs - 1
+            halves = [tl.pack([each[0], each[1], zero, zero]) for each in fragments(last)]
+            sums.add(halves, weights.columns(0, 0, 8 * last))
         return sums
 
 
@@ -299,11 +256,15 @@ class WeightGradientHaloPlan(HaloPlan):
 
     @property
     def splits(self) -> int:
-        return self.groups
+        return self.grid[0]
+
+    @property
+    def bands(self) -> int:
+        return ceil_div(self.patch.runs, 2 * self.slabs * MOST_WARPS)
 
     @property
     def members(self) -> int:
-        return ceil_div(self.patch.runs, 2 * self.slabs)
+        return ceil_div(self.patch.runs, 2 * self.slabs * self.bands)
 
     @property
     def teams(self) -> int:
@@ -316,16 +277,18 @@ class WeightGradientHaloPlan(HaloPlan):
         return max(STAGES * (self.patch_bytes + gradients), table)
 
     def cycles(self) -> float:
-        pieces = self.splits * self.product.m * self.product.n
+        pieces = self.splits * self.product.groups * self.product.m * self.product.n
         return super().cycles() + self.machine.launch_cycles + 0.7 * pieces / self.machine.units
 
     def kernels(self, epilogue: Epilogue) -> list[tl.Kernel]:
         product, patch = self.product, self.patch
-        with tl.kernel(product.name, self.groups, self.threads, residents=self.residents) as kernel:
+        with self.kernel() as kernel:
+            corner = self.corner()
             images = self.shared(product.a.buffer, (patch.pixels, patch.channels), True)
             shape = round_up(self.columns, 16), self.windows
             gradients = self.shared(product.b.buffer, shape, False)
             team, member = divmod(tl.thread_index() // 32, self.members)
+            member += corner.row * self.members
             sums = WarpSums(self.mma, self.slabs, self.columns)
             half, second, row = tl.unravel(tl.thread_index() % 32, (2, 2, 8))
             runs = [(member * self.slabs + n) * 2 + second for n in range(self.slabs)]
@@ -341,14 +304,13 @@ class WeightGradientHaloPlan(HaloPlan):
                     sums.add(lefts, gradients.columns(stage, 0, k))
             self._gather(sums, team)
             with tl.when(team.equals(0)):
-                self._store(sums, member * (16 * self.slabs), epilogue)
-        kernel.operations = product.operations
+                self._store(sums, corner, member * (16 * self.slabs), epilogue)
         return [kernel]
 
-    def _locator(self, tile: tl.Index) -> Locate:
+    def _locator(self, group: tl.Index, tile: tl.Index) -> Locate:
         def locate(n: tl.Index, row: tl.Index) -> tuple[tl.Index, tl.Condition]:
             k, inside = self.patch.window(tile, row)
-            return self.product.b.locate(tl.ZERO, k, n), tl.all_of(inside, n < self.product.n)
+            return self.product.b.locate(group, k, n), tl.all_of(inside, n < self.product.n)
 
         return locate
 
@@ -369,37 +331,30 @@ class WeightGradientHaloPlan(HaloPlan):
             for place, total in zip(own, sums.sums.values(), strict=True):
                 total.set(total.get() + tl.load(table, place + other * (4 * size)))
 
-    def _store(self, sums: WarpSums, top: tl.Index, epilogue: Epilogue) -> None:
+    def _store(self, sums: WarpSums, corner: Site, top: tl.Index, epilogue: Epilogue) -> None:
         elements = []
         for row, columns, pair in sums.pairs():
-            corner = _site(self.product.m, *self.patch.unpadded(top + row), tl.ZERO)
+            first = self.site(corner, *self.patch.unpadded(top + row), tl.ZERO)
             parts = [(columns.at_lane(n), pair[n]) for n in range(2)]
             for column, value in parts if self.product.n % 2 else [(columns, pair)]:
-                elements.append((Site(tl.group_index(), tl.ZERO, corner.row, column), value))
+                elements.append((first.moved(0, column), value))
         epilogue.run(elements, Running(epilogue.totals, 1))
-
-
-def _site(rows: int, row: tl.Index, inside: tl.Condition, column: tl.Index) -> Site:
-    """An element that is not `inside` gets a row past the last, where an epilogue drops it."""
-    if inside is not True:
-        row = tl.symbol(tl.where(inside, row.value(), rows), rows + 1)
-    return Site(tl.ZERO, tl.ZERO, row, column)
 
 
 def plans(product: Product, mma: ptx.Mma, machine: Machine) -> list[HaloPlan]:
     a, columns = product.a, round_up(product.n, 8)
-    is_thin = columns <= 2 * MOST_SUMS and 0 < a.columns.size <= 1024
-    if not is_thin or product.groups > 1 or not product.precision.is_mixed or not product.k:
+    is_thin = columns <= 2 * MOST_SUMS and a.shape[1] <= 2 * MOST_SUMS and product.k
+    if not is_thin or (product.batch and product.groups > 1) or not product.precision.is_mixed:
         return []
     found: list[HaloPlan] = []
     if product.transposed:
         for windows, teams in itertools.product((128, 256), (1, 2, 4, 8)):
             patch = Patch.choose(a, windows)
             squares = ceil_div(patch.runs, 2)
-            members = ceil_div(squares, min(4, 2 * MOST_SUMS // columns))
-            if 4 <= (warps := teams * members) <= 12:
-                slabs = ceil_div(squares, members)
-                found.append(WeightGradientHaloPlan(product, patch, warps, slabs, mma, machine))
+            slabs = ceil_div(squares, ceil_div(squares, min(4, 2 * MOST_SUMS // columns)))
+            plan = WeightGradientHaloPlan(product, patch, 0, slabs, mma, machine)
+            if 4 <= (warps := teams * plan.members) <= MOST_WARPS:
+                found.append(replace(plan, warps=warps))
     else:
         for warps, slabs in itertools.product((4, 5, 6, 8, 9, 12), (1, 2, 4)):
             if slabs * columns <= 2 * MOST_SUMS and 96 <= 16 * slabs * warps <= 384:

@@ -136,7 +136,11 @@ class MmaPlan(TiledPlan[MmaTile]):
         ring = functools.partial(SharedTile, stages=stages, threads=tile.threads, mma=mma)
         a = ring(product.a.buffer, (tile.m, tile.k), along_k=not product.transposed)
         b = ring(product.b.buffer, (tile.n, tile.k), along_k=product.b_along_k)
-        ahead = max(1, stages - 1)
+        ahead, rows, columns = (
+            max(1, stages - 1),
+            range(0, tile.warp_m, 16),
+            range(0, tile.warp_n, 16),
+        )
 
         def fetch(step: tl.Index, wanted: tl.Condition) -> list[Store]:
             stage, group, first = (
@@ -153,21 +157,40 @@ class MmaPlan(TiledPlan[MmaTile]):
             mma.commit_copies()
             return stores
 
+        def fragments(stage: tl.Index, k: int) -> list[tl.Value]:
+            lefts = [a.fragment(stage, top + row, k, k_first=False) for row in rows]
+            return lefts + [b.fragment(stage, left + column, k, k_first=True) for column in columns]
+
+        def arrived(stores: list[Store], stage: tl.Index) -> list[tl.Value]:
+            """A stage's first fragments, once all threads have filled it."""
+            for store in stores:
+                store()
+            mma.wait_for_copies(ahead - 1)
+            tl.barrier()
+            return fragments(stage, 0)
+
         tl.comment("Fill the ring")
         with tl.loop("stage", ahead, unroll=0) as stage:
             for store in fetch(stage, True):
                 store()
+        first = [tl.Variable(each, "fragment") for each in arrived([], tl.ZERO)]
 
         with tl.loop("step", self.steps) as step:
-            mma.wait_for_copies(ahead - 1)
-            tl.barrier()
-            stage, rows = step % stages, range(0, tile.warp_m, 16)
-            for k in range(0, tile.k, mma.depth):
-                lefts = [a.fragment(stage, top + row, k, k_first=False) for row in rows]
-                sums.add(lefts, b.columns(stage, left, k))
-                if k == 0:
-                    tl.comment("With the tensor cores busy, refill the stage of the last step")
+            now, stores = [each.get() for each in first], list[Store]()
+            for k in range(mma.depth, tile.k + 1, mma.depth):
+                if k == mma.depth:
+                    tl.comment("Refill the stage of the last step")
                     stores = fetch(step + ahead, step + ahead < self.steps)
-            for store in stores:
-                store()
+                tl.comment("The next fragments load while these are multiplied")
+                coming = (
+                    fragments(step % stages, k)
+                    if k < tile.k
+                    else arrived(stores, (step + 1) % stages)
+                )
+                sums.add(
+                    now[: len(rows)], dict(zip(columns, now[len(rows) :], strict=True)).__getitem__
+                )
+                now = coming
+            for variable, value in zip(first, now, strict=True):
+                variable.set(value)
         tl.barrier()

@@ -57,11 +57,13 @@ class SimtTile:
     def residents(self) -> int:
         """How many groups fit in the 65,536 registers of a typical multiprocessor."""
         sums = self.thread_m * self.thread_n
-        return min(8, max(1, 65536 // (self.threads * max(sums + 64, 5 * sums // 2))))
+        registers = sums + (96 if sums == 64 and self.k > 8 else 64)
+        return min(8, max(1, 65536 // (self.threads * registers)))
 
 
 TILES = (
     SimtTile(128, 64, 16, 8, 8),
+    SimtTile(128, 128, 8, 8, 8),
     SimtTile(64, 128, 16, 8, 8),
     SimtTile(128, 64, 16, 8, 4),
     SimtTile(128, 32, 16, 8, 4),
@@ -152,6 +154,8 @@ class SimtPlan(TiledPlan[SimtTile]):
         feeding = 3 * (1 / tile.thread_m + 1 / tile.thread_n) + 16 * (1 / tile.m + 1 / tile.n)
         step = tile.m * tile.n * tile.k / machine.multipliers * (0.4 + feeding)
         step *= max(1, 32 / tile.threads)
+        if tile.m * tile.n > 8192 and (not self.product.batch or self.product.epilogue_reads > 4):
+            step *= 1.2  # It has no registers to spare for windows, or for a long epilogue.
         alone = step * max(1, machine.multipliers / tile.threads) + 450
         ending = 2000 + tile.m * tile.n / 4 + 40 * tile.layers
         if machine.in_order and tile.threads == machine.threads:
