@@ -150,7 +150,7 @@ def test_every_other_family_compiles(card, monkeypatch):
     kernels = []
     for family in {each.build: each for each in others}.values():
         frozen, _ = self_test.frozen_graph(
-            family.build(self_test.Graph(device, family.precision, 0))
+            family.build(self_test.Inputs(device, family.precision, 0))
         )
         kernels += [step.kernel for step in compile_graph(frozen, target).steps]
     assert len(kernels) > len(others)

@@ -65,7 +65,7 @@ def test_kernels_keep_within_what_a_device_reports(name, monkeypatch):
     loops = set()
     for family in self_test.families(device):
         frozen, _ = self_test.frozen_graph(
-            family.build(self_test.Graph(device, family.precision, 0))
+            family.build(self_test.Inputs(device, family.precision, 0))
         )
         loops |= {main_loop(target.plan_product(each)) for each in products_of(frozen, target)}
         for step in compile_graph(frozen, target).steps:

@@ -15,7 +15,7 @@ from tests.engine.harness import dirty_memory
 from tilegrad import nn, optim
 from tilegrad._backends import registry
 from tilegrad._cli import main
-from tilegrad._compiler.schedule import fitting, memory
+from tilegrad._compiler.schedule import memory, memory_limit
 
 RANDOM = np.random.default_rng(0)
 BATCH = RANDOM.standard_normal((16, 8, 16, 16), np.float32), RANDOM.integers(0, 8, 16)
@@ -114,7 +114,7 @@ def test_the_plan_is_what_is_allocated_and_little_more_than_is_live(compilations
 
     with (
         mock.patch.object(device, "allocate", allocate),
-        mock.patch.object(fitting, "plan_memory", plan_memory),
+        mock.patch.object(memory_limit, "plan_memory", plan_memory),
     ):
         _, step = trainer("cpu")
         batch = [tg.tensor(x) for x in BATCH]

@@ -180,3 +180,17 @@ def test_compiling_without_winograd_keeps_convolution_direct(monkeypatch):
         fast, direct = (tg.compile(layer, winograd=each)(x).numpy() for each in (True, False))
     assert np.array_equal(direct, fast.round())
     assert not np.array_equal(direct, fast)
+
+
+@pytest.mark.parametrize("taps", [3, 4, 5])
+@pytest.mark.parametrize("as_image", [False, True], ids=["sequence", "image of one row"])
+def test_later_steps_change_no_earlier_output_of_a_causal_convolution(taps, as_image):
+    layer = nn.Conv2d(256, 256, (1, taps)) if as_image else nn.Conv1d(256, 256, taps)
+    causal = tg.compile(lambda x: layer(nn.functional.pad(x, (taps - 1, 0))))
+    x = tg.randn(8, 256, *[1] * as_image, 256)
+    with tg.no_grad():
+        assert any("transform" in each.name for each in causal.plan(x).launches)
+        expected = causal(x)
+        for length in 101, 100, 99, 98:
+            x[..., length:] = -1e9
+            assert tg.equal(causal(x)[..., :length], expected[..., :length])

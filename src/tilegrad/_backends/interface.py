@@ -19,7 +19,7 @@ from tilegrad._kernels.scan import ScanPlan, ScanProblem, ScanTile
 
 if TYPE_CHECKING:
     from tilegrad import _lang as tl
-    from tilegrad._kernels.attention.tiles import Job, TilePlan
+    from tilegrad._kernels.attention.tiles import TilePlan, TileProblem
     from tilegrad._kernels.matmul.epilogue import MatmulPlan
     from tilegrad._kernels.matmul.problem import Product
 
@@ -67,7 +67,7 @@ class Target(ABC):
         """Every way in which this target can compute `product`."""
 
     @abstractmethod
-    def tile_plan(self, job: Job) -> TilePlan | None:
+    def tile_plan(self, job: TileProblem) -> TilePlan | None:
         """Its tiles for a kernel such as attention's, if any fit."""
 
     def scan_plan(self, problem: ScanProblem) -> ScanPlan:

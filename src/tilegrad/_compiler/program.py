@@ -24,12 +24,12 @@ from tilegrad._compiler.passes.selection import select_kernels
 from tilegrad._compiler.passes.simplify import simplify
 from tilegrad._compiler.passes.sparsity import mark_sparse_gradients
 from tilegrad._compiler.rebuild import Graph
-from tilegrad._compiler.rules.choices import Options
+from tilegrad._compiler.rules.choices import Choices
 from tilegrad._compiler.schedule import launches
 from tilegrad._compiler.schedule.all_reduce import AllReduceLaunch
 from tilegrad._compiler.schedule.constant_folding import ConstantFolding
-from tilegrad._compiler.schedule.fitting import fitted
 from tilegrad._compiler.schedule.memory import MemoryPlan
+from tilegrad._compiler.schedule.memory_limit import fitted
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, toposort
@@ -84,7 +84,7 @@ def _outputs(graph: Graph, layouts: Layouts) -> Outputs:
 def fuse(frozen: FrozenGraph, target: Target) -> tuple[list[FusionGroup], Lowering, Outputs]:
     """The graph's fusion groups, what turns them into kernels, and its outputs."""
     graph = simplify(mark_sparse_gradients(Graph.thaw(frozen)), target.machine)
-    graph = select_kernels(graph, Options(target, frozen.winograd))
+    graph = select_kernels(graph, Choices(target, frozen.winograd))
     graph = round_operands(graph, target)
     graph = arrange_operands(graph, target)
     if target.machine.gpu:

@@ -36,7 +36,7 @@ class Rule:
     a fusion group, and reads its `operands` in place, which `arrange` makes lie as it needs.
     """
 
-    select: Callable[[Node, choices.Options], Node | Sequence[Node]] = choices.keep
+    select: Callable[[Node, choices.Choices], Node | Sequence[Node]] = choices.keep
     order: Callable[[Node, Layouts], Layout] = orders.like_inputs
     cost: Callable[[Node, float], float] = lambda node, inputs: inputs + 1
     visits: Callable[[Node, Node], float] = lambda node, x: 1

@@ -12,7 +12,7 @@ import numpy as np
 
 from tilegrad._backends.interface import Device, Target
 from tilegrad._diagnostics.choices import choosing, compiled_together, main_loop, products_of
-from tilegrad._diagnostics.self_test import Family, Graph, frozen_graph
+from tilegrad._diagnostics.self_test import Family, Inputs, frozen_graph
 from tilegrad._graph import reference
 from tilegrad._graph.dtypes import Array
 from tilegrad._kernels.matmul.epilogue import MatmulPlan
@@ -69,7 +69,7 @@ class _Run:
 
     def __init__(self, family: Family, device: Device, seed: int) -> None:
         self.family, self.target = family, device.target
-        self.graph = Graph(device, family.precision, seed)
+        self.graph = Inputs(device, family.precision, seed)
         self.outputs = family.build(self.graph)
         frozen, self.inputs = frozen_graph(self.outputs)
         products = products_of(frozen, self.target) if family.loop else []

@@ -19,7 +19,7 @@ from tilegrad._graph.precision import BFLOAT16, FLOAT32, Precision
 from tilegrad._runtime.storage import Storage, leaf
 
 
-class Graph:
+class Inputs:
     """Random inputs on a device. `meant` holds what the reference computes in an output's place.
 
     In lower precisions the numbers are small integers, whose sums round alike in any order.
@@ -55,7 +55,7 @@ def frozen_graph(outputs: list[Node]) -> tuple[FrozenGraph, list[Storage]]:
     return freeze(outputs, [], lambda data: data.order)
 
 
-def _maps(g: Graph) -> list[Node]:
+def _maps(g: Inputs) -> list[Node]:
     x, row = g.new(7, 5, 36), g.new(36)
     results = [apply(name, x) for name in ("exp", "tanh", "sigmoid", "erf", "sin", "cos", "relu")]
     results += [apply(name, x * x + 1) for name in ("log", "sqrt")]
@@ -63,13 +63,13 @@ def _maps(g: Graph) -> list[Node]:
     return [*results, ops.permute(x, (2, 0, 1)) * 2, cast(x * 64, DType.int64) * 2**33]
 
 
-def _short_reductions(g: Graph) -> list[Node]:
+def _short_reductions(g: Inputs) -> list[Node]:
     x, scores = g.new(37, 5, 3), g.new(19, 10)
     results = [ops.reduce(kind, x, [1]) for kind in ("sum", "max", "argmax", "variance")]
     return results + g.with_gradients(ops.log_softmax(scores, 1))
 
 
-def _long_reductions(g: Graph) -> list[Node]:
+def _long_reductions(g: Inputs) -> list[Node]:
     rows, columns = g.new(3, 20_011), g.new(5003, 12)
     results = [ops.reduce(kind, rows, [1]) for kind in ("sum", "argmax")]
     return [*results, *ops.moments(columns + 1, [0])]
@@ -80,44 +80,44 @@ def _window(x: Node, size: int, stride: int = 1) -> ops.Window:
     return ops.slide(x.shape[2:], (size, size), (stride, stride), padding, padding, (1, 1))
 
 
-def _windows(g: Graph) -> list[Node]:
+def _windows(g: Inputs) -> list[Node]:
     x = g.new(2, 8, 9, 11)
     pools = ops.max_pool(x, _window(x, 3, 2)), ops.avg_pool(x, _window(x, 2), 4)
     return [node for pool in pools for node in g.with_gradients(pool)]
 
 
-def _gather(g: Graph) -> list[Node]:
+def _gather(g: Inputs) -> list[Node]:
     indices = g.fixed(g.random.integers(0, 70, (9, 41)), DType.int64)
     return g.with_gradients(ops.take(g.new(75, 12), indices))
 
 
-def _random(g: Graph) -> list[Node]:
+def _random(g: Inputs) -> list[Node]:
     state = g.fixed(np.array([-123456789, 7]), DType.int32)
     return [
         Node(ops.Random(1, normal), (state,), (1001,), DType.float32) for normal in (False, True)
     ]
 
 
-def _segments(g: Graph) -> ops.Segments:
+def _segments(g: Inputs) -> ops.Segments:
     """Of 40 rows. One is empty, and there is filler between and after them."""
     starts, lengths = np.array([[0, 3, 5, 14, 15], [3, 0, 9, 1, 20]])
     return ops.Segments(g.fixed(starts, DType.int32), g.fixed(lengths, DType.int32), 40)
 
 
-def _ragged(g: Graph) -> list[Node]:
+def _ragged(g: Inputs) -> list[Node]:
     x, sequences = g.new(40, 12), _segments(g)
     gapped, _ = ops.spaced(x, sequences, 3, 2, (1, 1))
     results = gapped, ops.segment_sum(x, sequences), ops.segment_max(x, sequences)
     return [node for result in results for node in g.with_gradients(result)]
 
 
-def _scan(g: Graph) -> list[Node]:
+def _scan(g: Inputs) -> list[Node]:
     operands = g.new(40, 4 * 6), g.new(4 * 6, 6) * 0.3, g.new(4 * 6), g.new(5, 2, 6)
     outputs, _ = ops.recur(ops.LSTM_CELL, *operands, _segments(g), reverse=False)
     return g.with_gradients(outputs)
 
 
-def _passes(g: Graph, weights: ops.Shape, *, stride: int = 1, groups: int = 1) -> list[Node]:
+def _passes(g: Inputs, weights: ops.Shape, *, stride: int = 1, groups: int = 1) -> list[Node]:
     """A convolution, its input gradient and its weight gradient."""
     x, weight = g.new(2, weights[1] * groups, 11, 9), g.new(*weights, order=state_order(4))
     window = _window(x, weights[2], stride)
@@ -126,19 +126,19 @@ def _passes(g: Graph, weights: ops.Shape, *, stride: int = 1, groups: int = 1) -
     )
 
 
-def _convolution(g: Graph) -> list[Node]:
+def _convolution(g: Inputs) -> list[Node]:
     """With batch normalisation's sums in both directions. The copy engine wants 64 channels."""
     wide = g.precision in g.device.target.tensor_cores
     y, dx, dw = _passes(g, (128, 64, 3, 3) if wide else (20, 12, 3, 3))
     return [y, dx, dw, *ops.moments(y, (0, 2, 3)), ops.reduce("sum", dx, (0, 2, 3))]
 
 
-def _split_sums(g: Graph) -> list[Node]:
+def _split_sums(g: Inputs) -> list[Node]:
     y = ops.matmul(g.new(21, 1600), ops.transposed(g.new(24, 1600)), g.precision)
     return [apply("relu", ops.add_bias(y, g.new(24)))]
 
 
-def _batched_products(g: Graph) -> list[Node]:
+def _batched_products(g: Inputs) -> list[Node]:
     """Heads that lie side by side, against keys that they share."""
     m, k, n = (136, 72, 200) if g.precision in g.device.target.tensor_cores else (19, 12, 21)
     heads = ops.permute(g.new(2, m, 3, k), (0, 2, 1, 3))
@@ -146,7 +146,7 @@ def _batched_products(g: Graph) -> list[Node]:
     return g.with_gradients(ops.matmul(cast(heads, keys.dtype), keys, g.precision))
 
 
-def _rows(g: Graph) -> list[Node]:
+def _rows(g: Inputs) -> list[Node]:
     """A norm whose rows stay in registers, and a loss whose rows are read again."""
     labels = g.fixed(g.random.integers(0, 9000, (2, 1)), DType.int64)
     normed, *_ = ops.norm(g.new(21, 200), [1], g.new(1, 200), g.new(1, 200), 1e-5)
@@ -154,7 +154,7 @@ def _rows(g: Graph) -> list[Node]:
     return [node for result in results for node in g.with_gradients(result)]
 
 
-def _attention(g: Graph) -> list[Node]:
+def _attention(g: Inputs) -> list[Node]:
     """Causal, with two heads to each key head."""
     length, size = (150, 32) if g.precision.is_mixed else (70, 16)
     heads = (g.new(1, n, length, size, order=(0, 2, 1, 3)) for n in (2, 1, 1))
@@ -162,12 +162,12 @@ def _attention(g: Graph) -> list[Node]:
     return g.with_gradients(ops.scaled_attention(q, k, v, g.precision, scale=0.1, causal=True))
 
 
-def _thin_layers(g: Graph) -> list[Node]:
+def _thin_layers(g: Inputs) -> list[Node]:
     y, dx, dw = _passes(g, (24, 12, 3, 3))
     return [y, dx, dw, *ops.moments(y, (0, 2, 3))]
 
 
-def _winograd(g: Graph) -> list[Node]:
+def _winograd(g: Inputs) -> list[Node]:
     for direct in _passes(g, (12, 8, 3, 3)):
         while not isinstance(direct.op, ops.ConvPass):
             (direct,) = direct.inputs
@@ -175,21 +175,21 @@ def _winograd(g: Graph) -> list[Node]:
     return list(g.meant)
 
 
-def _depthwise(g: Graph) -> list[Node]:
+def _depthwise(g: Inputs) -> list[Node]:
     return _passes(g, (12, 1, 3, 3), stride=2, groups=12)
 
 
-def _stem(g: Graph) -> list[Node]:
+def _stem(g: Inputs) -> list[Node]:
     """Tensor cores take it by blocks of pixels. Its input gradient has a product for each phase."""
     return _passes(g, (64, 3, 7, 7), stride=2)
 
 
-def _sparse_gradients(g: Graph) -> list[Node]:
+def _sparse_gradients(g: Inputs) -> list[Node]:
     y = _passes(g, (20, 16, 3, 3))[0]
     return g.with_gradients(ops.max_pool(y, _window(y, 2, 2)))
 
 
-def _rare_gradients(g: Graph) -> list[Node]:
+def _rare_gradients(g: Inputs) -> list[Node]:
     y = _passes(g, (3, 32, 3, 3))[0]
     return g.with_gradients(ops.max_pool(y, _window(y, 3, 7)))
 
@@ -202,7 +202,7 @@ class Family:
     """
 
     name: str
-    build: Callable[[Graph], list[Node]]
+    build: Callable[[Inputs], list[Node]]
     precision: Precision = FLOAT32
     loop: str | None = None
     split: bool = False
@@ -244,6 +244,6 @@ def families(device: Device) -> list[Family]:
 
 
 def _main_loops(device: Device, precision: Precision) -> list[str]:
-    graph, _ = frozen_graph(_convolution(Graph(device, precision, 0)))
+    graph, _ = frozen_graph(_convolution(Inputs(device, precision, 0)))
     products = products_of(graph, device.target)
     return sorted({main_loop(plan) for each in products for plan in device.target.plans(each)})

@@ -15,7 +15,7 @@ from tilegrad._kernels.views import BufferView, Coordinates, reshaped
 
 
 @dataclass(frozen=True)
-class Output:
+class Destination:
     """With a `error_flag`, the store happens only while that scalar is zero."""
 
     node: Node
@@ -47,7 +47,7 @@ class Fused:
     shape: Shape
     order: Shape
     sources: Mapping[Node, BufferView]
-    outputs: Sequence[Output]
+    outputs: Sequence[Destination]
     reductions: Sequence[Node] = ()
     reduced: Shape = ()
     tail: "Fused | None" = None

@@ -31,7 +31,7 @@ Known = dict[Node, tl.Value]
 
 
 @dataclass(frozen=True)
-class Sweep:
+class RowPass:
     """`work` covers [rows, length], and its tail [rows]. Later sweeps use the `scalars`."""
 
     work: Fused
@@ -52,7 +52,7 @@ class Sweep:
 class RowWork:
     """`columns` has the reductions down the columns, if there are any, and their tail."""
 
-    sweeps: Sequence[Sweep]
+    sweeps: Sequence[RowPass]
     columns: Fused
 
     @property
@@ -237,7 +237,7 @@ class _CpuRows:
     def _columns(self, vector: tl.Index) -> tl.Index:
         return vector * self.lanes + tl.lane(self.lanes)
 
-    def _sweep(self, sweep: Sweep, row: tl.Index, known: Known) -> State:
+    def _sweep(self, sweep: RowPass, row: tl.Index, known: Known) -> State:
         """A long row is summed in stretches, so that few roundings follow each other."""
         totals, vectors = sweep.work.totals, self.length // self.lanes
 

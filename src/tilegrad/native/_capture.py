@@ -30,7 +30,7 @@ from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.context import Context
 from tilegrad._runtime.entries import evaluate
 from tilegrad._runtime.operations import NumberType
-from tilegrad._runtime.programs import LARGEST_UNSTEADY
+from tilegrad._runtime.programs import LARGEST_UNFROZEN
 from tilegrad._runtime.storage import leaf
 from tilegrad._runtime.tape import flush, lock, needs_python, thread
 from tilegrad._tensor.recording import slot_of
@@ -241,10 +241,10 @@ class _Tape:
             return data if isinstance(data, Buffer) else self._random()
 
         buffers, unwritten = list(map(buffer_for, used)), self.weights - written.keys()
-        is_steady = [x in unwritten and leaf(x).size > LARGEST_UNSTEADY for x in buffers]
+        is_frozen = [x in unwritten and leaf(x).size > LARGEST_UNFROZEN for x in buffers]
         graph = graph._replace(
             winograd=self.run.options.winograd,
-            frozen_weights=frozenset(slot for slot, steady in enumerate(is_steady) if steady),
+            frozen_weights=frozenset(slot for slot, frozen in enumerate(is_frozen) if frozen),
             memory_limit=self.run.options.memory_limit,
         )
         ports = [Port.of(name, tensor) for name, tensor in returned]

@@ -17,7 +17,7 @@ from tilegrad._backends.cpu.pool import Memory, Pool
 from tilegrad._backends.cpu.printer import LlvmPrinter
 from tilegrad._backends.host import usable_cores, usable_memory
 from tilegrad._backends.interface import Device, Places, Replay, Step, Target
-from tilegrad._kernels.attention.tiles import Job, TilePlan
+from tilegrad._kernels.attention.tiles import TilePlan, TileProblem
 from tilegrad._kernels.machine import Machine
 from tilegrad._kernels.matmul.epilogue import MatmulPlan
 from tilegrad._kernels.matmul.problem import Product
@@ -42,7 +42,7 @@ class CpuTarget(Target):
     def plans(self, product: Product) -> Sequence[MatmulPlan]:
         return matmul.plans(product, self.machine)
 
-    def tile_plan(self, job: Job) -> TilePlan:
+    def tile_plan(self, job: TileProblem) -> TilePlan:
         return tiles.tile_plan(job, self.machine)
 
     def source(self, kernel: tl.Kernel, places: Places) -> str:

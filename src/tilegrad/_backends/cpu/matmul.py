@@ -12,7 +12,7 @@ from functools import cached_property
 
 from tilegrad import _lang as tl
 from tilegrad._backends.cpu.block import Block
-from tilegrad._backends.cpu.operands import Feed, RowsCopied, RowsInPlace, has_whole_vectors
+from tilegrad._backends.cpu.operands import Packing, RowsCopied, RowsInPlace, has_whole_vectors
 from tilegrad._backends.cpu.registers import Accumulators, RegisterTile
 from tilegrad._graph.dtypes import DType
 from tilegrad._kernels.machine import Machine, ceil_div
@@ -22,17 +22,17 @@ from tilegrad._kernels.matmul.problem import Product
 
 def plans(product: Product, machine: Machine) -> list["CpuPlan"]:
     tile = RegisterTile.choose(product.m, product.n, machine)
-    feeds = [Feed(product, tile)]
+    packings = [Packing(product, tile)]
     rounded = product.precision.operands is DType.bfloat16 and product.k > 1
     if machine.pair_speedup and rounded and has_whole_vectors(product, tile.lanes):
-        feeds.append(Feed(product, replace(tile, pairs=True)))
+        packings.append(Packing(product, replace(tile, pairs=True)))
     return [
-        CpuPlan(feed, machine, *candidate)
-        for feed in feeds
+        CpuPlan(packing, machine, *candidate)
+        for packing in packings
         for candidate in itertools.product(
             _block_sizes(product.m, tile.rows),
             _block_sizes(product.n, tile.columns),
-            split_choices(product, feed.chunk * (1 + feed.tile.pairs), 8 * machine.units),
+            split_choices(product, packing.chunk * (1 + packing.tile.pairs), 8 * machine.units),
             (False, True),
         )
     ]
@@ -50,7 +50,7 @@ def _block_sizes(extent: int, unit: int) -> list[int]:
 class CpuPlan:
     """With `packs_first`, a launch of its own packs all of B; else each task packs its part."""
 
-    feed: Feed
+    packing: Packing
     machine: Machine
     rows: int
     columns: int
@@ -59,7 +59,7 @@ class CpuPlan:
 
     @property
     def label(self) -> str:
-        manner = ", in pairs" * self.feed.tile.pairs + ", packed first" * self.packs_first
+        manner = ", in pairs" * self.packing.tile.pairs + ", packed first" * self.packs_first
         return f"{self.rows}x{self.columns} in {self.splits}{manner}"
 
     @property
@@ -72,61 +72,66 @@ class CpuPlan:
 
     @cached_property
     def grid(self) -> tuple[int, ...]:
-        product = self.feed.product
+        product = self.packing.product
         blocks = ceil_div(product.m, self.rows), ceil_div(product.n, self.columns)
         return self.splits, product.groups, *blocks
 
     def cycles(self) -> float:
         """Two multiply-adds a cycle, plus the traffic from beyond L2, on the busiest core."""
-        feed, machine, product, tile = self.feed, self.machine, self.feed.product, self.feed.tile
-        depth = ceil_div(feed.chunks, self.splits) * feed.chunk * (1 + tile.pairs)
+        packing, machine, product, tile = (
+            self.packing,
+            self.machine,
+            self.packing.product,
+            self.packing.tile,
+        )
+        depth = ceil_div(packing.chunks, self.splits) * packing.chunk * (1 + tile.pairs)
         block, rate = self.rows * self.columns, machine.pair_speedup if tile.pairs else 1
-        packing = (6 if product.b_along_k else 4) / tile.lanes
+        copying = (6 if product.b_along_k else 4) / tile.lanes
         task = block * depth / (2 * tile.lanes * rate) + block / 2 + 300
         task += self.rows * depth / (4 * max(product.a.window.taps, 1))
-        task += self.columns * depth * (0.2 if self.packs_first else packing)
-        task += feed.copies_a * self.rows * depth * 3 / tile.lanes
-        if 4 * (block + feed.chunk * (self.rows + self.columns)) > 0.7 * machine.local_bytes:
+        task += self.columns * depth * (0.2 if self.packs_first else copying)
+        task += packing.copies_a * self.rows * depth * 3 / tile.lanes
+        if 4 * (block + packing.chunk * (self.rows + self.columns)) > 0.7 * machine.local_bytes:
             task *= 1.3
         cycles = task * (ceil_div(math.prod(self.grid), machine.units) + 0.2)
         whole_b = product.groups * product.n * product.k
         packs_each_time = self.packs_first and not product.b_is_frozen
-        others = packs_each_time * (whole_b * (packing + 0.5 * (whole_b > 4 << 20)) + 4000)
+        others = packs_each_time * (whole_b * (copying + 0.5 * (whole_b > 4 << 20)) + 4000)
         others += (self.splits > 1) * product.groups * product.m * product.n * self.splits
         return cycles + others / machine.units
 
     def kernels(self, epilogue: Epilogue) -> list[tl.Kernel]:
-        feed, product = self.feed, self.feed.product
+        packing, product = self.packing, self.packing.product
         if not self.packs_first or not product.k:
             return [self._multiply(epilogue, None)]
-        grid, size = (product.groups, feed.chunks, self.grid[3]), feed.chunk * self.columns
+        grid, size = (product.groups, packing.chunks, self.grid[3]), packing.chunk * self.columns
         packed = tl.Buffer(DType.float32, math.prod(grid) * size, "packed")
         with tl.kernel(f"pack_{product.name}", math.prod(grid)) as packer:
             group, chunk, block = tl.unravel(tl.group_index(), grid)
             corner = Site(tl.ZERO, group, tl.ZERO, block * self.columns)
-            feed.pack_b((packed, tl.group_index() * size), corner, chunk, self.columns)
+            packing.pack_b((packed, tl.group_index() * size), corner, chunk, self.columns)
         return [packer, self._multiply(epilogue, packed)]
 
     def _multiply(self, epilogue: Epilogue, packed: tl.Buffer | None) -> tl.Kernel:
-        feed, product, tile = self.feed, self.feed.product, self.feed.tile
+        packing, product, tile = self.packing, self.packing.product, self.packing.tile
         with tl.kernel(product.name, math.prod(self.grid)) as kernel:
             split, group, slot, block_column = tl.unravel(tl.group_index(), self.grid)
             corner = Site(split, group, slot * self.rows, block_column * self.columns)
             block = Block(epilogue, corner, self.rows, self.columns)
-            panels = packed or tl.local(DType.float32, feed.chunk * self.columns, "panels")
-            a = (RowsCopied if feed.copies_a else RowsInPlace)(feed, corner, self.rows)
+            panels = packed or tl.local(DType.float32, packing.chunk * self.columns, "panels")
+            a = (RowsCopied if packing.copies_a else RowsInPlace)(packing, corner, self.rows)
 
-            runs = feed.chunk // feed.run
-            spreads = feed.chunks == 1 and runs >= 8
-            share = max(1, ceil_div(feed.chunks, self.splits))
-            turns = tl.minimum(max(1, feed.chunks) - split * share, share)
+            runs = packing.chunk // packing.run
+            spreads = packing.chunks == 1 and runs >= 8
+            share = max(1, ceil_div(packing.chunks, self.splits))
+            turns = tl.minimum(max(1, packing.chunks) - split * share, share)
             with tl.loop("chunk", turns) as turn:
                 chunk, first_panel = split * share + turn, tl.ZERO
                 if packed:
-                    first_panel = (group * feed.chunks + chunk) * self.grid[3] + block_column
-                    first_panel *= feed.chunk * self.columns
+                    first_panel = (group * packing.chunks + chunk) * self.grid[3] + block_column
+                    first_panel *= packing.chunk * self.columns
                 elif product.k:
-                    feed.pack_b((panels, tl.ZERO), corner, chunk, self.columns)
+                    packing.pack_b((panels, tl.ZERO), corner, chunk, self.columns)
                 a.prepare(chunk)
                 with tl.loop("panel", (block.width + (tile.columns - 1)) // tile.columns) as panel:
                     with tl.loop("strip", (block.height + (tile.rows - 1)) // tile.rows) as strip:
@@ -136,7 +141,7 @@ class CpuPlan:
                             block.prefetch(tile, strip, panel)
                         sums = block.tile(tile, strip, panel, resume=turn >= 1)
                         if product.k:
-                            start = first_panel + panel * (feed.chunk * tile.columns)
+                            start = first_panel + panel * (packing.chunk * tile.columns)
                             rows = a.strip(strip)
                             for run in self._walk_chunk(sums, chunk, a, rows, (panels, start)):
                                 if spreads:
@@ -155,15 +160,15 @@ class CpuPlan:
         panel: tuple[tl.Buffer, tl.Index],
     ) -> Iterator[tl.Index]:
         """Yields inside the loop over runs, for whatever should be spread among them."""
-        feed, run, runs = self.feed, self.feed.run, self.feed.chunk // self.feed.run
+        packing, run, runs = self.packing, self.packing.run, self.packing.chunk // self.packing.run
         # Unrolled steps are most of what there is to compile, and 100 products hide a loop's cost.
         short = run <= 8 and run * len(sums.sums) <= 128
         unroll = run if short else next(each for each in (4, 3, 5, 7, 2, 1) if run % each == 0)
-        with tl.loop("run", tl.minimum(feed.depth.size // run - chunk * runs, runs)) as number:
+        with tl.loop("run", tl.minimum(packing.depth.size // run - chunk * runs, runs)) as number:
             yield number
             run_start = a.run_start(chunk, number)
             with tl.loop("step", run // unroll) as step:
                 for word in (step * unroll + each for each in range(unroll)):
                     a_at = [row + run_start + word * a.stride for row in rows]
-                    b_at = panel[1] + (number * run + word) * feed.tile.columns
+                    b_at = panel[1] + (number * run + word) * packing.tile.columns
                     sums.step(a.buffer, a_at, panel[0], b_at)

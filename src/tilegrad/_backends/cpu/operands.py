@@ -26,7 +26,7 @@ PANEL_BYTES = 20 << 10
 
 
 @dataclass(frozen=True)
-class Feed:
+class Packing:
     """The words of k are cut into chunks, and chunks into runs. The last chunk may be short."""
 
     product: Product
@@ -134,9 +134,9 @@ def has_whole_vectors(product: Product, lanes: int) -> bool:
 class RowsInPlace:
     """A task's rows of A where they lie, through a table of their offsets."""
 
-    def __init__(self, feed: Feed, corner: Site, rows: int) -> None:
-        self.feed, product = feed, feed.product
-        self.buffer, self.stride = product.a.buffer, feed.depth.strides[-1]
+    def __init__(self, packing: Packing, corner: Site, rows: int) -> None:
+        self.packing, product = packing, packing.product
+        self.buffer, self.stride = product.a.buffer, packing.depth.strides[-1]
         self.starts = tl.local(DType.int32, rows, "starts")
         axes = product.a.columns if product.transposed else product.a.rows
         with tl.loop("row", rows) as row:
@@ -149,29 +149,34 @@ class RowsInPlace:
 
     def prefetch(self, strip: tl.Index, chunk: tl.Index) -> None:
         """Rows that lie far apart are too short for the processor to notice a pattern."""
-        feed = self.feed
-        if feed.depth.strides == (1,) and feed.product.a.rows.merged().strides[-1] > feed.chunk:
-            rows = self.strip(tl.minimum(strip, self.starts.size // feed.tile.rows - 1))
-            with tl.loop("line", ceil_div(feed.chunk, LINE)) as line:
+        packing = self.packing
+        if (
+            packing.depth.strides == (1,)
+            and packing.product.a.rows.merged().strides[-1] > packing.chunk
+        ):
+            rows = self.strip(tl.minimum(strip, self.starts.size // packing.tile.rows - 1))
+            with tl.loop("line", ceil_div(packing.chunk, LINE)) as line:
                 for row in rows:
-                    tl.prefetch(self.buffer, row + chunk * feed.chunk + line * LINE)
+                    tl.prefetch(self.buffer, row + chunk * packing.chunk + line * LINE)
 
     def strip(self, number: tl.Index) -> list[tl.Index]:
-        count = self.feed.tile.rows
+        count = self.packing.tile.rows
         offsets = (tl.load(self.starts, number * count + row) for row in range(count))
         return [tl.symbol(each, self.buffer.size + 1) for each in offsets]
 
     def run_start(self, chunk: tl.Index, number: tl.Index) -> tl.Index:
-        return self.feed.depth.locate(chunk * self.feed.chunk + number * self.feed.run)
+        return self.packing.depth.locate(chunk * self.packing.chunk + number * self.packing.run)
 
 
 class RowsCopied:
     """A chunk of a task's rows of A, copied to scratch the same way round."""
 
-    def __init__(self, feed: Feed, corner: Site, rows: int) -> None:
-        self.feed, self.corner, self.turned = feed, corner, feed.product.transposed
-        lanes = feed.tile.lanes
-        self.lines, length = (feed.chunk, rows + lanes - 1) if self.turned else (rows, feed.chunk)
+    def __init__(self, packing: Packing, corner: Site, rows: int) -> None:
+        self.packing, self.corner, self.turned = packing, corner, packing.product.transposed
+        lanes = packing.tile.lanes
+        self.lines, length = (
+            (packing.chunk, rows + lanes - 1) if self.turned else (rows, packing.chunk)
+        )
         self.vectors = ceil_div(length, lanes)
         self.pitch = (ceil_div(self.vectors * lanes, LINE) | 1) * LINE  # Odd, to use every set.
         self.stride = self.pitch if self.turned else 1
@@ -180,23 +185,23 @@ class RowsCopied:
         self.top, self.skipped = divmod(corner.row, lanes if self.turned else 1)
 
     def prepare(self, chunk: tl.Index) -> None:
-        feed, lanes = self.feed, self.feed.tile.lanes
+        packing, lanes = self.packing, self.packing.tile.lanes
         with tl.loop("line", self.lines) as line, tl.loop("vector", self.vectors) as vector:
             along = vector * lanes + tl.lane(lanes)
             m, word = (self.top * lanes + along, line) if self.turned else (self.top + line, along)
-            value = feed.read_a(self.corner.group, m, chunk * feed.chunk + word)
+            value = packing.read_a(self.corner.group, m, chunk * packing.chunk + word)
             tl.store(self.buffer, line * self.pitch + along, value)
             m, word = (m, word + AHEAD) if self.turned else (m + AHEAD, word)
-            k = (chunk * feed.chunk + word).at_lane(0) * (1 + feed.tile.pairs)
-            offset, _ = feed.product.locate_a(self.corner.group, m.at_lane(0), k)
-            tl.prefetch(feed.product.a.buffer, offset)
+            k = (chunk * packing.chunk + word).at_lane(0) * (1 + packing.tile.pairs)
+            offset, _ = packing.product.locate_a(self.corner.group, m.at_lane(0), k)
+            tl.prefetch(packing.product.a.buffer, offset)
 
     def prefetch(self, strip: tl.Index, chunk: tl.Index) -> None:
         pass
 
     def strip(self, number: tl.Index) -> list[tl.Index]:
-        count, step = self.feed.tile.rows, 1 if self.turned else self.pitch
+        count, step = self.packing.tile.rows, 1 if self.turned else self.pitch
         return [(self.skipped + number * count + row) * step for row in range(count)]
 
     def run_start(self, chunk: tl.Index, number: tl.Index) -> tl.Index:
-        return number * (self.feed.run * self.stride)
+        return number * (self.packing.run * self.stride)

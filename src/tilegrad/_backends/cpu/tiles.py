@@ -11,14 +11,22 @@ from dataclasses import dataclass, replace
 from tilegrad import _lang as tl
 from tilegrad._backends.cpu.registers import Accumulators, RegisterTile, transpose
 from tilegrad._graph.dtypes import DType
-from tilegrad._kernels.attention.tiles import Cell, Corner, Heads, Job, Stream, Tiles, Update
+from tilegrad._kernels.attention.tiles import (
+    BlockStream,
+    Corner,
+    Heads,
+    ScorePlace,
+    TileProblem,
+    Tiles,
+    Update,
+)
 from tilegrad._kernels.machine import Machine, round_up
 from tilegrad._kernels.pointwise import narrowed
 
 
 @dataclass(frozen=True)
 class CpuTilePlan:
-    job: Job
+    job: TileProblem
     tile: RegisterTile
     rows: int
     block = 64
@@ -29,7 +37,7 @@ class CpuTilePlan:
         return _CpuTiles(self, held, at, streamed)
 
 
-def tile_plan(job: Job, machine: Machine) -> CpuTilePlan:
+def tile_plan(job: TileProblem, machine: Machine) -> CpuTilePlan:
     tile = RegisterTile(6, 4 if machine.registers == 32 and job.rows > 32 else 2, machine.lanes)
     return CpuTilePlan(job, tile, min(round_up(job.rows, tile.columns), 64))
 
@@ -89,7 +97,7 @@ class _CpuTiles(Tiles):
             )
         return sums
 
-    def steps(self, stream: Stream) -> Iterator[Corner]:
+    def steps(self, stream: BlockStream) -> Iterator[Corner]:
         """A block is copied, since rows that lie far apart fight over a few sets of the cache."""
         job, step_of = self.plan.job, self.tile.rows
         with tl.loop("step", stream.count(self.at.row, self.plan.rows)) as step:
@@ -156,7 +164,7 @@ class _CpuTiles(Tiles):
         with tl.loop("column", fragments[0].used) as column:
             for slot, row in enumerate(self.rows):
                 places = [(each.buffer, each.locate(row, column)) for each in fragments]
-                changed = change(Cell(slot, column), *(tl.load(*place) for place in places))
+                changed = change(ScorePlace(slot, column), *(tl.load(*place) for place in places))
                 for place, value in zip(places, changed or (), strict=False):
                     tl.store(*place, value)
 

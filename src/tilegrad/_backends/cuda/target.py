@@ -15,7 +15,7 @@ from tilegrad._backends.cuda.tiles import wgmma as wgmma_tiles
 from tilegrad._backends.interface import DeviceError, Places, Target
 from tilegrad._graph.precision import BFLOAT16, FLOAT16, TF32, Precision
 from tilegrad._kernels.attention import simt as simt_tiles
-from tilegrad._kernels.attention.tiles import Job, TilePlan
+from tilegrad._kernels.attention.tiles import TilePlan, TileProblem
 from tilegrad._kernels.machine import Machine
 from tilegrad._kernels.matmul import simt, small_groups
 from tilegrad._kernels.matmul.epilogue import MatmulPlan
@@ -71,7 +71,7 @@ class CudaTarget(Target):
         )
         return [*by_warpgroups, *by_warps]
 
-    def tile_plan(self, job: Job) -> TilePlan | None:
+    def tile_plan(self, job: TileProblem) -> TilePlan | None:
         if not (instruction := self._for_halves(job.precision)):
             return simt_tiles.tile_plan(job, self.machine)
         if self.warpgroups:

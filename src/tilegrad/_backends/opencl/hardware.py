@@ -10,7 +10,7 @@ _GPU, _DEDICATED, _FMA = 1 << 2, 1, 1 << 5  # CL_DEVICE_TYPE_GPU, CL_LOCAL and C
 
 
 @dataclass(frozen=True)
-class Family:
+class Vendor:
     """What OpenCL does not report. A core hosts whole groups, and may be several compute units."""
 
     units_per_core: int = 1
@@ -21,40 +21,40 @@ class Family:
     emulates_fma: bool = False
 
 
-FAMILIES = {
-    "nvidia": Family(multipliers=128, registers=128, balance=16),
-    "amd|advanced micro devices": Family(registers=128),
-    "intel": Family(units_per_core=16, multipliers=128),  # Intel counts execution units.
-    "arm": Family(multipliers=32, threads=64, emulates_fma=True),  # Mali turns large groups down.
-    "qualcomm": Family(multipliers=256, threads=128),
+VENDORS = {
+    "nvidia": Vendor(multipliers=128, registers=128, balance=16),
+    "amd|advanced micro devices": Vendor(registers=128),
+    "intel": Vendor(units_per_core=16, multipliers=128),  # Intel counts execution units.
+    "arm": Vendor(multipliers=32, threads=64, emulates_fma=True),  # Mali turns large groups down.
+    "qualcomm": Vendor(multipliers=256, threads=128),
 }
 """By the vendor's name, since Arm's driver reports many numbers. Only NVIDIA's row is measured."""
-_EMULATOR = Family(multipliers=128, registers=32, balance=16)
+_EMULATOR = Vendor(multipliers=128, registers=32, balance=16)
 
 
 def is_gpu(device: Any) -> bool:
     return bool(device.type & _GPU)
 
 
-def _family_of(device: Any) -> Family:
+def _vendor_of(device: Any) -> Vendor:
     if not is_gpu(device):
         return _EMULATOR
-    for names, family in FAMILIES.items():
+    for names, vendor in VENDORS.items():
         if re.search(rf"\b({names})\b", device.vendor, re.IGNORECASE):
-            return family
-    return Family()
+            return vendor
+    return Vendor()
 
 
 def _has_fma(device: Any) -> bool:
     """Mesa emulates it on many GPUs, and its `mad` is the fastest form on all of them."""
-    if _family_of(device).emulates_fma or "Mesa" in device.platform.vendor:
+    if _vendor_of(device).emulates_fma or "Mesa" in device.platform.vendor:
         return False
     return bool(device.single_fp_config & _FMA)
 
 
 def machine_of(device: Any) -> Machine:
-    family = _family_of(device)
-    threads = min(family.threads, device.max_work_group_size, device.max_work_item_sizes[0])
+    vendor = _vendor_of(device)
+    threads = min(vendor.threads, device.max_work_group_size, device.max_work_item_sizes[0])
     return Machine(
         gpu=True,
         emulated=not is_gpu(device),
@@ -63,10 +63,10 @@ def machine_of(device: Any) -> Machine:
         has_float64="cl_khr_fp64" in device.extensions,
         in_order=True,
         saves_registers=True,
-        units=max(1, device.max_compute_units // family.units_per_core),
-        multipliers=family.multipliers,
-        registers=family.registers,
-        balance=family.balance,
+        units=max(1, device.max_compute_units // vendor.units_per_core),
+        multipliers=vendor.multipliers,
+        registers=vendor.registers,
+        balance=vendor.balance,
         threads=power_of_two_below(threads),
         local_bytes=min(device.local_mem_size, 48 << 10),
         most_arguments=1024 // 16,  # Every device takes 1,024 bytes: a pointer and an offset each.

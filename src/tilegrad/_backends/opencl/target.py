@@ -6,7 +6,7 @@ from tilegrad import _lang as tl
 from tilegrad._backends.interface import Places, Target
 from tilegrad._backends.opencl.printer import OpenClPrinter
 from tilegrad._kernels.attention import simt as simt_tiles
-from tilegrad._kernels.attention.tiles import Job, TilePlan
+from tilegrad._kernels.attention.tiles import TilePlan, TileProblem
 from tilegrad._kernels.machine import ceil_div
 from tilegrad._kernels.matmul import direct, simt, small_groups
 from tilegrad._kernels.matmul.epilogue import MatmulPlan
@@ -27,7 +27,7 @@ class OpenClTarget(Target):
             return simt.plans(product, self.machine)
         return direct.plans(product, self.machine)
 
-    def tile_plan(self, job: Job) -> TilePlan | None:
+    def tile_plan(self, job: TileProblem) -> TilePlan | None:
         return simt_tiles.tile_plan(job, self.machine)
 
     def source(self, kernel: tl.Kernel, places: Places) -> str:

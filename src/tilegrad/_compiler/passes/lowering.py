@@ -18,9 +18,9 @@ from tilegrad._compiler.table import rule_for
 from tilegrad._graph import ops
 from tilegrad._graph.node import Node, toposort
 from tilegrad._graph.ops import Shape, squeezed
-from tilegrad._kernels.fused import Fused, Output
+from tilegrad._kernels.fused import Destination, Fused
 from tilegrad._kernels.matmul.problem import Product, products
-from tilegrad._kernels.rows import RowWork, Sweep
+from tilegrad._kernels.rows import RowPass, RowWork
 from tilegrad._kernels.views import BufferView
 from tilegrad._kernels.winograd import is_streamed
 
@@ -128,15 +128,17 @@ class Lowering:
         order = self.layouts.order(node)
         return tuple(len(squeezed(node.shape[:axis])) for axis in order if node.shape[axis] != 1)
 
-    def _outputs(self, group: FusionGroup, stage: str) -> list[Output]:
+    def _outputs(self, group: FusionGroup, stage: str) -> list[Destination]:
         writes = [w for w in group.writes if group.stage_of(w.value) == stage]
         return self._stores([x for x in group.members if group.stage_of(x) == stage], writes)
 
-    def _stores(self, members: Sequence[Node], writes: Sequence[Write] = ()) -> list[Output]:
-        outputs = [Output(w.value, self.views[w.target], w.error_flag) for w in writes]
+    def _stores(self, members: Sequence[Node], writes: Sequence[Write] = ()) -> list[Destination]:
+        outputs = [Destination(w.value, self.views[w.target], w.error_flag) for w in writes]
         in_state = {output.view for output in outputs}
         stored = (x for x in members if x in self.views)
-        return [Output(x, self.views[x]) for x in stored if self.views[x] not in in_state] + outputs
+        return [
+            Destination(x, self.views[x]) for x in stored if self.views[x] not in in_state
+        ] + outputs
 
     def _fused(self, group: FusionGroup) -> Fused:
         sources, outputs = self._sources(group), self._outputs(group, "body")
@@ -156,7 +158,9 @@ class Lowering:
     def _row_work(self, group: FusionGroup, plan: RowPlan) -> RowWork:
         name, sources = f"rows_{_name(group, (plan.rows, plan.length))}", self._sources(group)
 
-        def work(outputs: list[Output], sums: list[Node], axis: int, tail: list[Output]) -> Fused:
+        def work(
+            outputs: list[Destination], sums: list[Node], axis: int, tail: list[Destination]
+        ) -> Fused:
             shape = plan.rows, plan.length
             after = Fused(name, (shape[1 - axis],), (0,), sources, tail)
             return Fused(name, shape, (0, 1), sources, outputs, sums, (axis,), after)
@@ -168,7 +172,7 @@ class Lowering:
             scalars = scalars if level else plan.having(Role.SCALAR, 0) + scalars
             elements = self._stores(plan.having(Role.ELEMENTS, level))
             tail = self._stores(reductions + scalars)
-            sweeps.append(Sweep(work(elements, reductions, 1, tail), scalars))
+            sweeps.append(RowPass(work(elements, reductions, 1, tail), scalars))
         sums = plan.having(Role.COLUMN_SUM)
         return RowWork(sweeps, work([], sums, 0, self._stores(sums + plan.tail, group.writes)))
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from tilegrad._backends.interface import DeviceError
 from tilegrad._compiler.rebuild import Graph, Rebuilder
-from tilegrad._compiler.rules.choices import Options
+from tilegrad._compiler.rules.choices import Choices
 from tilegrad._compiler.table import rule_for
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, constant, widen
 
 
-def select_kernels(graph: Graph, options: Options) -> Graph:
+def select_kernels(graph: Graph, options: Choices) -> Graph:
     """Afterwards only an output can be empty, and every whole operation left has a kernel."""
 
     def rewrite(node: Node) -> Node | Sequence[Node]:

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from tilegrad import _lang as tl
 from tilegrad._backends.interface import Target
 from tilegrad._compiler.layouts import Layout, Layouts, Need
-from tilegrad._compiler.rules.choices import Options
+from tilegrad._compiler.rules.choices import Choices
 from tilegrad._compiler.rules.kernels import KernelSpec
 from tilegrad._compiler.rules.operands import Arranger
 from tilegrad._graph import ops
 from tilegrad._graph.node import Node, cast, constant
 from tilegrad._graph.precision import FLOAT64
-from tilegrad._kernels.attention.passes import LOG2_E, Attention, has_plain_scores, jobs
-from tilegrad._kernels.attention.tiles import Heads, Job, TilePlan
+from tilegrad._kernels.attention.passes import LOG2_E, AttentionKernels, has_plain_scores, jobs
+from tilegrad._kernels.attention.tiles import Heads, TilePlan, TileProblem
 from tilegrad._kernels.machine import round_up
 from tilegrad._kernels.views import BufferView
 
@@ -56,7 +56,7 @@ def _resized(x: Node, size: int) -> Node:
     return ops.pad(x, (0, 0, 0, 0), (*x.shape[:3], size))
 
 
-def select_attention(node: Node, options: Options) -> Node | Sequence[Node]:
+def select_attention(node: Node, options: Choices) -> Node | Sequence[Node]:
     """Kernels take rows of whole vectors, so other sizes are padded with zeros."""
     op, inputs, unit = node.op, list(node.inputs), max(8, options.target.machine.lanes)
     assert isinstance(op, ops.Attention | ops.AttentionBackward)
@@ -120,19 +120,19 @@ def arrange(node: Node, arranger: Arranger) -> Node:
     return node.over([arranged(x) if n in (0, 1, 2, 5) else x for n, x in enumerate(node.inputs)])
 
 
-def _tile_plan(target: Target, job: Job) -> TilePlan:
+def _tile_plan(target: Target, job: TileProblem) -> TilePlan:
     plan = target.tile_plan(job)
     assert plan is not None
     return plan
 
 
-def _attention(spec: KernelSpec) -> Attention:
+def _attention(spec: KernelSpec) -> AttentionKernels:
     op, inputs = spec.head.op, spec.head.inputs
     assert isinstance(op, ops.AttentionPass)
     q, k, v = (Heads(view, x.shape) for view, x in zip(spec.operands, inputs[:3], strict=False))
     plan_for = functools.partial(_tile_plan, spec.target)
     own_jobs = jobs(op, q.shape, v.shape, spec.target.most_tile_sums)
-    return Attention(op, q, k, v, inputs[3], inputs[4], spec.evaluator, own_jobs, plan_for)
+    return AttentionKernels(op, q, k, v, inputs[3], inputs[4], spec.evaluator, own_jobs, plan_for)
 
 
 def forward_kernels(spec: KernelSpec) -> list[tl.Kernel]:

@@ -16,7 +16,7 @@ MOST_READS = 32
 
 
 @dataclass(frozen=True)
-class Options:
+class Choices:
     target: Target
     winograd: bool
 
@@ -25,17 +25,17 @@ def keep(node: Node, _: object) -> Node:
     return node
 
 
-def decompose(node: Node, _: Options) -> Node | Sequence[Node]:
+def decompose(node: Node, _: Choices) -> Node | Sequence[Node]:
     assert isinstance(node.op, ops.Composite)
     return node.op.decompose(node)
 
 
-def select_matmul(node: Node, _: Options) -> Node:
+def select_matmul(node: Node, _: Choices) -> Node:
     assert isinstance(node.op, ops.MatMul)
     return matmul_as_sums(node) if node.op.precision is FLOAT64 else node
 
 
-def concat_in_stages(node: Node, _: Options) -> Node:
+def concat_in_stages(node: Node, _: Choices) -> Node:
     """A long concatenation becomes a tree, so that no kernel need read all the parts."""
     assert isinstance(node.op, ops.Concat)
     parts, axis = node.inputs, node.op.axis
@@ -45,7 +45,7 @@ def concat_in_stages(node: Node, _: Options) -> Node:
     return ops.concat([ops.concat(parts[n : n + MOST_READS], axis) for n in starts], axis)
 
 
-def moments_by_parts(node: Node, _: Options) -> Node:
+def moments_by_parts(node: Node, _: Choices) -> Node:
     """A concatenation's statistics are those of its parts, which are then found only once."""
     assert isinstance(node.op, ops.Reduce)
     (x,) = node.inputs
@@ -57,7 +57,7 @@ def moments_by_parts(node: Node, _: Options) -> Node:
     return ops.concat(own, whole.op.axis)
 
 
-def sort_and_gather(node: Node, _: Options) -> Node:
+def sort_and_gather(node: Node, _: Choices) -> Node:
     """A scatter without atomics."""
     (values, indices), rows = node.inputs, node.shape[0]
     table = Node(SortByRow(rows), (indices,), (rows + 1 + 3 * indices.size,), DType.int32)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from tilegrad._compiler.rules.choices import Options
+from tilegrad._compiler.rules.choices import Choices
 from tilegrad._compiler.rules.float64 import convolution_as_matmul
 from tilegrad._compiler.rules.winograd import choose_tile, winograd
 from tilegrad._graph import ops
@@ -17,7 +17,7 @@ from tilegrad._kernels.sparse.gpu_searched import TEAM, pieces_for
 from tilegrad._kernels.sparse.passes import SparseInputGrad, SparseWeightGrad
 
 
-def select_convolution(node: Node, options: Options) -> Node:
+def select_convolution(node: Node, options: Choices) -> Node:
     """A pass that is left as it is becomes a product over windows."""
     op, machine = node.op, options.target.machine
     assert isinstance(op, ops.ConvPass)

@@ -1,6 +1,6 @@
 """Brings a scan to the form that its kernel takes."""
 
-from tilegrad._compiler.rules.choices import Options
+from tilegrad._compiler.rules.choices import Choices
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, cast, reshape, where
@@ -23,7 +23,7 @@ def _longest_first(lengths: Node) -> Node:
     return reshape(ops.reduce("max", where(apply("eq", ranks, row), column, 0), [1]), (count,))
 
 
-def select_scan(node: Node, options: Options) -> Node:
+def select_scan(node: Node, options: Choices) -> Node:
     op = node.op
     assert isinstance(op, ops.Scan)
     if node.dtype is not DType.float32:

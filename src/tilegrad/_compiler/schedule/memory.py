@@ -15,7 +15,7 @@ LINGER = 8
 
 
 @dataclass
-class Block:
+class ArenaBlock:
     """A buffer's bytes, and the launches that use them."""
 
     buffer: tl.Buffer
@@ -36,34 +36,34 @@ class Block:
 class MemoryPlan:
     """`waits[n]` are the launches whose bytes launch n takes over."""
 
-    blocks: list[Block] = field(default_factory=list)
+    blocks: list[ArenaBlock] = field(default_factory=list)
     arenas: list[int] = field(default_factory=list)
     waits: defaultdict[int, set[int]] = field(default_factory=lambda: defaultdict(set))
 
 
-def lives(kernels: Sequence[tl.Kernel], outside: Collection[tl.Buffer]) -> list[Block]:
+def lives(kernels: Sequence[tl.Kernel], outside: Collection[tl.Buffer]) -> list[ArenaBlock]:
     """A buffer begins a new life each time that the kernel which first wrote it runs again."""
     makers: dict[tl.Buffer, tl.Kernel] = {}
-    current: dict[tl.Buffer, Block] = {}
+    current: dict[tl.Buffer, ArenaBlock] = {}
     blocks = []
     for number, kernel in enumerate(kernels):
         for buffer in kernel.buffers:
             if buffer not in outside:
                 if makers.setdefault(buffer, kernel) is kernel:
-                    current[buffer] = Block(buffer)
+                    current[buffer] = ArenaBlock(buffer)
                     blocks.append(current[buffer])
                 current[buffer].users.append(number)
     return blocks
 
 
-def most_live(blocks: Sequence[Block]) -> int:
+def most_live(blocks: Sequence[ArenaBlock]) -> int:
     """The bytes of the largest set of blocks that are live at once. No plan can take fewer."""
     changes = [(block.users[0], block.nbytes) for block in blocks]
     changes += [(block.users[-1] + 1, -block.nbytes) for block in blocks]
     return max(accumulate(change for _, change in sorted(changes)), default=0)
 
 
-def plan_memory(blocks: Sequence[Block], machine: Machine, *, tight: bool) -> MemoryPlan:
+def plan_memory(blocks: Sequence[ArenaBlock], machine: Machine, *, tight: bool) -> MemoryPlan:
     """Largest first, each into the lowest gap that is free for all of its life.
 
     Unless memory is `tight`, a small buffer lingers: to reuse it at once would chain up a GPU's
@@ -93,7 +93,7 @@ def plan_memory(blocks: Sequence[Block], machine: Machine, *, tight: bool) -> Me
 def _note_waits(plan: MemoryPlan) -> None:
     """A block waits for the last owners of its bytes, which have waited for those before."""
     edges: list[list[int]] = [[0] for _ in plan.arenas]
-    owners: list[list[Block | None]] = [[None] for _ in plan.arenas]
+    owners: list[list[ArenaBlock | None]] = [[None] for _ in plan.arenas]
     for block in sorted(plan.blocks, key=lambda each: each.users[0]):
         starts, own = edges[block.arena], owners[block.arena]
         first, last = bisect_right(starts, block.start) - 1, bisect_right(starts, block.end) - 1

@@ -21,13 +21,13 @@ from tilegrad import _lang as tl
 from tilegrad._graph import ops
 from tilegrad._graph.node import Node, is_constant
 from tilegrad._kernels.attention.tiles import (
-    Cell,
+    BlockStream,
     Corner,
     Fragment,
     Heads,
-    Job,
-    Stream,
+    ScorePlace,
     TilePlan,
+    TileProblem,
     Tiles,
 )
 from tilegrad._kernels.machine import ceil_div
@@ -45,14 +45,14 @@ def has_plain_scores(op: ops.AttentionPass, bias: Node) -> bool:
     return is_constant(bias, 0) and op.scale > 0
 
 
-def jobs(op: ops.AttentionPass, q: ops.Shape, v: ops.Shape, most_sums: int) -> list[Job]:
+def jobs(op: ops.AttentionPass, q: ops.Shape, v: ops.Shape, most_sums: int) -> list[TileProblem]:
     """The forward kernel's, the queries' kernel's, and then those of the keys.
 
     If dk and dv have more than `most_sums` columns together, they get a kernel each.
     """
 
-    def job(rows: int, columns: int, held: int, *sums: int) -> Job:
-        return Job(
+    def job(rows: int, columns: int, held: int, *sums: int) -> TileProblem:
+        return TileProblem(
             rows=rows,
             columns=columns,
             sizes=(q[3], v[3]),
@@ -69,7 +69,7 @@ def jobs(op: ops.AttentionPass, q: ops.Shape, v: ops.Shape, most_sums: int) -> l
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionKernels:
     """`inputs` computes elements of `bias` and `keep`. `plan_for` gives a job its tiles."""
 
     op: ops.AttentionPass
@@ -79,8 +79,8 @@ class Attention:
     bias: Node
     keep: Node
     inputs: Evaluator
-    jobs: Sequence[Job]
-    plan_for: Callable[[Job], TilePlan]
+    jobs: Sequence[TileProblem]
+    plan_for: Callable[[TileProblem], TilePlan]
 
     @property
     def is_plain(self) -> bool:
@@ -127,7 +127,7 @@ class Attention:
     def _gradients(
         self,
         name: str,
-        job: Job,
+        job: TileProblem,
         held: Sequence[Heads],
         streamed: Sequence[Heads],
         statistics: Sequence[Node],
@@ -154,12 +154,12 @@ class Attention:
         self,
         tiles: Tiles,
         fragments: Sequence[Fragment],
-        statistics: Callable[[Cell], Sequence[tl.Value]],
-        keep: Callable[[Cell, tl.Value], tl.Value],
+        statistics: Callable[[ScorePlace], Sequence[tl.Value]],
+        keep: Callable[[ScorePlace, tl.Value], tl.Value],
     ) -> None:
         """Turn the scores into weights, and the products g v', if there are any, into slopes."""
 
-        def change(cell: Cell, score: tl.Value, *products: tl.Value) -> list[tl.Value]:
+        def change(cell: ScorePlace, score: tl.Value, *products: tl.Value) -> list[tl.Value]:
             *shift, offset, delta = statistics(cell)
             if shift:
                 weight = maths.exp2(tl.fma(score - shift[0], LOG2_E, offset))
@@ -171,7 +171,7 @@ class Attention:
 
     @contextmanager
     def _kernel(
-        self, name: str, job: Job, held: Sequence[Heads], streamed: Sequence[Heads]
+        self, name: str, job: TileProblem, held: Sequence[Heads], streamed: Sequence[Heads]
     ) -> Iterator[tuple[tl.Kernel, "_Tile"]]:
         """Within a section, the tiles with the most steps start first."""
         plan, (batch, heads, rows, _) = self.plan_for(job), held[0].shape
@@ -198,7 +198,7 @@ class Attention:
 class _Tile:
     """A group's tile. Its rows are queries and its columns keys, unless it `holds_keys`."""
 
-    attention: Attention
+    attention: AttentionKernels
     plan: TilePlan
     tiles: Tiles
     at: Corner
@@ -208,7 +208,7 @@ class _Tile:
     def columns(self) -> int:
         return (self.attention.q if self.holds_keys else self.attention.k).shape[2]
 
-    def stream(self) -> Stream:
+    def stream(self) -> BlockStream:
         """Blocks come in the order that puts the mask's edge last."""
         (batch, head, top), size, sharing = self.at, self.plan.block, self.attention.sharing
         causal = self.attention.op.causal
@@ -224,7 +224,7 @@ class _Tile:
             def keys(step: tl.Index) -> Corner:
                 return Corner(batch, head // sharing, (start + step) * size)
 
-            return Stream(of_keys, keys, rises=True)
+            return BlockStream(of_keys, keys, rises=True)
 
         _, end = self._blocks_seen(top, self.plan.rows)
 
@@ -236,7 +236,7 @@ class _Tile:
             turn, own = divmod(step, sharing)
             return Corner(batch, head * sharing + own, _between(turn + 1, end) * size)
 
-        return Stream(of_queries, queries, rises=False)
+        return BlockStream(of_queries, queries, rises=False)
 
     def _blocks_seen(self, first: tl.Index, rows: int) -> tuple[tl.Index, tl.Index]:
         """The range of blocks that the bias leaves open to some rows."""
@@ -249,7 +249,7 @@ class _Tile:
         )
         return start // size, (end + size - 1) // size
 
-    def _place(self, block: Corner, cell: Cell) -> tuple[tl.Index, ...]:
+    def _place(self, block: Corner, cell: ScorePlace) -> tuple[tl.Index, ...]:
         """A cell's (batch, head, query, key)."""
         row, column = self.at.row + self.tiles.rows[cell.slot], block.row + cell.column
         if self.holds_keys:
@@ -265,11 +265,11 @@ class _Tile:
         """Add the bias, if there is one, and mask what lies beyond an edge."""
         attention, tiles = self.attention, self.tiles
 
-        def biased(cell: Cell, product: tl.Value) -> list[tl.Value]:
+        def biased(cell: ScorePlace, product: tl.Value) -> list[tl.Value]:
             bias = self._input(attention.bias, self._place(block, cell))
             return [tl.fma(product, attention.op.scale, bias)]
 
-        def masked(cell: Cell, score: tl.Value) -> list[tl.Value]:
+        def masked(cell: ScorePlace, score: tl.Value) -> list[tl.Value]:
             _, _, query, key = self._place(block, cell)
             visible = query - key >= 0 if attention.op.causal else True
             inside = block.row + cell.column < self.columns
@@ -286,7 +286,7 @@ class _Tile:
             with tl.when(~tl.literal(is_whole, tl.Type.BOOL)):
                 tiles.update([scores], masked)
 
-    def keep_of(self, block: Corner) -> Callable[[Cell, tl.Value], tl.Value]:
+    def keep_of(self, block: Corner) -> Callable[[ScorePlace, tl.Value], tl.Value]:
         """What applies dropout to a cell's value."""
         keep = self.attention.keep
         if is_constant(keep, 1):
@@ -295,7 +295,7 @@ class _Tile:
 
     def by_query(
         self, nodes: Sequence[Node]
-    ) -> Callable[[Corner], Callable[[Cell], Sequence[tl.Value]]]:
+    ) -> Callable[[Corner], Callable[[ScorePlace], Sequence[tl.Value]]]:
         """For a block, what gives a cell the values of its query, or zeros past the last query.
 
         A row's own are read now.
@@ -318,7 +318,7 @@ class _OnlineSoftmax:
     The sums stay apart by lane and thread until the end.
     """
 
-    def __init__(self, attention: Attention, tiles: Tiles) -> None:
+    def __init__(self, attention: AttentionKernels, tiles: Tiles) -> None:
         self.tiles, self.is_plain = tiles, attention.is_plain
         self.scale = attention.op.scale if self.is_plain else 1
         lowest = tl.literal(-math.inf, tl.Type.F32)
@@ -326,14 +326,14 @@ class _OnlineSoftmax:
         self.totals = [tl.zeros(tiles.lanes, "total") for _ in tiles.rows]
 
     def advance(
-        self, scores: Fragment, sums: Fragment, keep: Callable[[Cell, tl.Value], tl.Value]
+        self, scores: Fragment, sums: Fragment, keep: Callable[[ScorePlace, tl.Value], tl.Value]
     ) -> None:
         """Turn the scores into exponentials, and rescale the sums if a row's peak has risen."""
         tiles, rate = self.tiles, self.scale * LOG2_E
         before = [each.get() for each in self.peaks]
         rising = [tl.Variable(each.spread(tiles.lanes), "rising") for each in before]
 
-        def rise(cell: Cell, score: tl.Value) -> None:
+        def rise(cell: ScorePlace, score: tl.Value) -> None:
             rising[cell.slot].set(tiles.larger(rising[cell.slot].get(), score))
 
         tiles.update([scores], rise)
@@ -345,7 +345,7 @@ class _OnlineSoftmax:
             self.peaks[slot].set(peaks[slot])
             total.set(total.get() * factors[slot])
 
-        def exponential(cell: Cell, score: tl.Value) -> list[tl.Value]:
+        def exponential(cell: ScorePlace, score: tl.Value) -> list[tl.Value]:
             if self.is_plain:
                 power = maths.exp2(tl.fma(score, rate, offsets[cell.slot]))
             else:

@@ -12,19 +12,27 @@ from dataclasses import dataclass
 
 from tilegrad import _lang as tl
 from tilegrad._graph.dtypes import DType
-from tilegrad._kernels.attention.tiles import Cell, Corner, Heads, Job, Stream, Tiles, Update
+from tilegrad._kernels.attention.tiles import (
+    BlockStream,
+    Corner,
+    Heads,
+    ScorePlace,
+    TileProblem,
+    Tiles,
+    Update,
+)
 from tilegrad._kernels.machine import Machine, ceil_div, round_up
 from tilegrad._kernels.pointwise import narrowed
 
 ACROSS, RUN = 8, 4
-Cells = list[tuple[Cell, tl.Variable]]
+Cells = list[tuple[ScorePlace, tl.Variable]]
 
 
 @dataclass(frozen=True)
 class SimtTilePlan:
     """The grid is `down` threads high, and each thread has `slots` rows."""
 
-    job: Job
+    job: TileProblem
     down: int
     slots: int
     block: int
@@ -54,7 +62,7 @@ def _pitch(size: int) -> int:
     return round_up(size, ACROSS * RUN) + RUN
 
 
-def tile_plan(job: Job, machine: Machine) -> SimtTilePlan | None:
+def tile_plan(job: TileProblem, machine: Machine) -> SimtTilePlan | None:
     """The largest tile that fits in local memory and in the registers, if any does."""
     columns = sum(round_up(job.sizes[n], ACROSS * RUN) for n in job.sums) // ACROSS
     room = min(machine.local_bytes, 112 << 10)
@@ -96,7 +104,7 @@ class _SimtTiles(Tiles):
             with tl.when(row < rows):
                 tl.store(target, row * pitch + column, source.load(at, row, column))
 
-    def steps(self, stream: Stream) -> Iterator[Corner]:
+    def steps(self, stream: BlockStream) -> Iterator[Corner]:
         with tl.loop("step", stream.count(self.at.row, self.plan.rows)) as step:
             block = stream.block(step)
             for source, target in zip(self.streamed, self.blocks, strict=True):
@@ -121,7 +129,9 @@ class _SimtTiles(Tiles):
 
     def _cells(self, columns: Sequence[tl.Index]) -> Cells:
         places = itertools.product(range(self.plan.slots), columns)
-        return [(Cell(slot, column), tl.zeros(column.lanes, "sum")) for slot, column in places]
+        return [
+            (ScorePlace(slot, column), tl.zeros(column.lanes, "sum")) for slot, column in places
+        ]
 
     def zeros(self, size: int) -> Cells:
         firsts = range(0, size, ACROSS * RUN)

@@ -55,7 +55,7 @@ class Corner(NamedTuple):
     row: tl.Index
 
 
-class Cell(NamedTuple):
+class ScorePlace(NamedTuple):
     """Some elements of a fragment: in the thread's row number `slot`, at `column` of the tile."""
 
     slot: int
@@ -63,7 +63,7 @@ class Cell(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class TileProblem:
     """What a target chooses its tiles for.
 
     `rows` are held, and `columns` streamed, in all. `sizes` are those of the two streamed matrices,
@@ -80,7 +80,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Stream:
+class BlockStream:
     """The blocks that a tile meets.
 
     `count(first, rows)` is how many steps so many rows need, from row `first` of the matrix on.
@@ -97,7 +97,7 @@ Fragment = Any
 """Each kind of `Tiles` has its own."""
 
 Update = Callable[..., Sequence[tl.Value] | None]
-"""From a `Cell` and its value in each of some fragments, to their new values if they change."""
+"""From a place and its value in each of some fragments, to their new values if they change."""
 
 
 class Tiles(ABC):
@@ -113,7 +113,7 @@ class Tiles(ABC):
     team_rows: int
 
     @abstractmethod
-    def steps(self, stream: Stream) -> Iterator[Corner]:
+    def steps(self, stream: BlockStream) -> Iterator[Corner]:
         """Yields once, inside the loop over the steps, where the block in hand begins."""
 
     @abstractmethod
@@ -144,7 +144,7 @@ class Tiles(ABC):
 
     def by_column(
         self, read: Callable[[tl.Index], Sequence[tl.Value]]
-    ) -> Callable[[Cell], Sequence[tl.Value]]:
+    ) -> Callable[[ScorePlace], Sequence[tl.Value]]:
         """Values that go with the block's columns. Ask before `scores`, and use them after."""
         return lambda cell: read(cell.column)
 
@@ -155,7 +155,7 @@ class Tiles(ABC):
     def store(self, sums: Fragment, out: Heads, at: Corner, factors: Sequence[tl.Value]) -> None:
         """Write the sums, each row times its slot's factor."""
 
-        def store(cell: Cell, value: tl.Value) -> None:
+        def store(cell: ScorePlace, value: tl.Value) -> None:
             out.store(at, self.rows[cell.slot], cell.column, value * factors[cell.slot])
 
         self.update([sums], store)

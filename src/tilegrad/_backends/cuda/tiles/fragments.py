@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tilegrad import _lang as tl
 from tilegrad._backends.cuda import ptx
 from tilegrad._graph.dtypes import DType
-from tilegrad._kernels.attention.tiles import Cell, Tiles, Update
+from tilegrad._kernels.attention.tiles import ScorePlace, Tiles, Update
 from tilegrad._kernels.machine import ceil_div
 from tilegrad._lang import maths
 
@@ -62,7 +62,7 @@ class WarpTiles(Tiles):
             before, (slab, left) = [x.sums.get() for x in pieces], (pieces[0].slab, pieces[0].left)
             changed = []
             for first in range(0, before[0].lanes, 2):
-                cell = Cell(2 * slab + first // 2 % 2, self._columns(left + first // 4 * 8))
+                cell = ScorePlace(2 * slab + first // 2 % 2, self._columns(left + first // 4 * 8))
                 changed.append(change(cell, *(tl.shuffle([x], [first, first + 1]) for x in before)))
             for n, piece in enumerate(pieces if changed[0] else ()):
                 pairs = [values[n] for values in changed if values]
@@ -85,7 +85,7 @@ class WarpTiles(Tiles):
 
     def by_column(
         self, read: Callable[[tl.Index], Sequence[tl.Value]]
-    ) -> Callable[[Cell], Sequence[tl.Value]]:
+    ) -> Callable[[ScorePlace], Sequence[tl.Value]]:
         """Each lane loads a few while the scores are formed. They meet in the warp's own table."""
         turns = ceil_div(self.block, 32)
         loaded = [read(self.lane + 32 * turn) for turn in range(turns)]
@@ -107,7 +107,7 @@ class WarpTiles(Tiles):
             together = tl.load(table, place(column.at_lane(0), 0) + tl.lane(2 * count))
             return [tl.shuffle([together], [2 * n, 2 * n + 1]) for n in range(count)]
 
-        def of_cell(cell: Cell) -> list[tl.Value]:
+        def of_cell(cell: ScorePlace) -> list[tl.Value]:
             tl.memoize(table, fill)
             return tl.memoize((table, cell.column), lambda: of_column(cell.column))
 

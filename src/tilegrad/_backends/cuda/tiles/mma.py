@@ -11,13 +11,13 @@ from tilegrad import _lang as tl
 from tilegrad._backends.cuda import ptx
 from tilegrad._backends.cuda.staging import ROW_PADDING
 from tilegrad._backends.cuda.tiles.fragments import Piece, Pieces, WarpTiles
-from tilegrad._kernels.attention.tiles import Corner, Heads, Job, Stream, Tiles
+from tilegrad._kernels.attention.tiles import BlockStream, Corner, Heads, TileProblem, Tiles
 from tilegrad._kernels.machine import Machine, ceil_div, round_up
 
 
 @dataclass(frozen=True)
 class MmaTilePlan:
-    job: Job
+    job: TileProblem
     mma: ptx.Mma
     warps: int
     slabs: int
@@ -46,7 +46,7 @@ def _pitch(size: int) -> int:
     return round_up(size, 16) + ROW_PADDING
 
 
-def tile_plan(job: Job, mma: ptx.Mma, machine: Machine) -> MmaTilePlan | None:
+def tile_plan(job: TileProblem, mma: ptx.Mma, machine: Machine) -> MmaTilePlan | None:
     """Two slabs halve the reads of shared memory, if there are registers for them."""
     sums = sum(job.sizes[n] for n in job.sums) // 2
     slabs = 2 if sums <= 64 else 1
@@ -94,7 +94,7 @@ class _MmaTiles(WarpTiles):
         self.held = [_Rows(each, plan.rows, 1, plan, "held") for each in held]
         self.ring = [_Rows(each, plan.block, 2, plan, "ring") for each in streamed]
 
-    def steps(self, stream: Stream) -> Iterator[Corner]:
+    def steps(self, stream: BlockStream) -> Iterator[Corner]:
         count = stream.count(self.at.row, self.plan.rows)
         own = stream.count(self.at.row + self.team_top, self.team_rows)
 

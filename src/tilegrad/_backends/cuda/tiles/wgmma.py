@@ -15,7 +15,7 @@ from tilegrad import _lang as tl
 from tilegrad._backends.cuda import ptx
 from tilegrad._backends.cuda.tensor_maps import TiledMap
 from tilegrad._backends.cuda.tiles.fragments import Piece, Pieces, WarpTiles
-from tilegrad._kernels.attention.tiles import Corner, Heads, Job, Stream, Tiles
+from tilegrad._kernels.attention.tiles import BlockStream, Corner, Heads, TileProblem, Tiles
 from tilegrad._kernels.machine import Machine, ceil_div, round_up
 from tilegrad._kernels.matmul.problem import Axes
 
@@ -28,7 +28,7 @@ class WgmmaTilePlan:
     first. It then needs no registers for both at once.
     """
 
-    job: Job
+    job: TileProblem
     warpgroups: int
     block: int
     stages: int
@@ -54,7 +54,7 @@ class WgmmaTilePlan:
         return _WarpgroupTiles(self, held, at, streamed)
 
 
-def tile_plan(job: Job, machine: Machine) -> WgmmaTilePlan:
+def tile_plan(job: TileProblem, machine: Machine) -> WgmmaTilePlan:
     """Many warpgroups matter most, and then long blocks. Of the plans that fit, the first is taken.
 
     Each is (warpgroups, block, residents), and was the fastest on an H200 for its job.
@@ -77,7 +77,7 @@ def tile_plan(job: Job, machine: Machine) -> WgmmaTilePlan:
     return next(x for x in plans if x.local_bytes * x.residents <= machine.local_bytes)
 
 
-def _even(block: int, job: Job) -> int:
+def _even(block: int, job: TileProblem) -> int:
     """The shortest block that covers the columns in as few steps."""
     return round_up(ceil_div(job.columns, ceil_div(job.columns, block)), 16)
 
@@ -127,7 +127,7 @@ class _WarpgroupTiles(WarpTiles):
         self.under_way: list[tl.Variable] = []
         ptx.publish_barriers()
 
-    def steps(self, stream: Stream) -> Iterator[Corner]:
+    def steps(self, stream: BlockStream) -> Iterator[Corner]:
         plan, stages = self.plan, self.plan.stages
         count = stream.count(self.at.row, plan.rows)
         # A warpgroup may leave out only steps whose stages need no refill.
