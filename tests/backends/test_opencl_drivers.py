@@ -74,7 +74,7 @@ def test_kernels_keep_within_what_a_device_reports(name, monkeypatch):
             assert 16 * len(step.kernel.buffers) <= 1024
             assert re.findall(NOT_PORTABLE, re.sub("//.*", "", step.source)) == []
             assert name != "mali" or not re.search(r"\bfma\(", step.source)
-    assert loops == {"direct" if name == "mali" else "simt"}
+    assert loops == {"groups", "direct" if name == "mali" else "simt"}
 
 
 def test_a_family_is_known_by_its_vendors_name():

@@ -127,7 +127,7 @@ def test_a_text_cnn_has_one_dense_product():
     layers = nn.Conv1d(64, 64, 3), nn.ReLU(), nn.AdaptiveMaxPool1d(1)
     inputs = tg.zeros(16, 256, 64).requires_grad_().transpose(1, 2)
     found = passes_over(200_000, training_graph(nn.Sequential(*layers), inputs))
-    assert found[:-1] == [  # The last turns the inputs' gradient round.
+    assert found == [
         "conv",
         "patches_max_argmax",
         "fold_sum",

@@ -335,6 +335,15 @@ def attention(g):
 
 
 @case()
+def attention_within_segments(g):
+    bounds = (g.fixed(each, DType.int32) for each in ([0, 4, 4, 5], [4, 0, 1, 6]))
+    bias = ops.within_segments(ops.Segments(*bounds), 2, 11)
+    return ops.scaled_attention(
+        *(g.new(1, 2, 11, 16) for _ in range(3)), F32, scale=0.25, bias=bias
+    )
+
+
+@case()
 def second_derivative_of_pooling(g):
     x = g.images(2, 4, 7, 9)
     y = ops.max_pool(x, slide(x, 3, 2, 1))

@@ -189,7 +189,7 @@ def test_later_steps_change_no_earlier_output_of_a_causal_convolution(taps, as_i
     causal = tg.compile(lambda x: layer(nn.functional.pad(x, (taps - 1, 0))))
     x = tg.randn(8, 256, *[1] * as_image, 256)
     with tg.no_grad():
-        assert any("transform" in each.name for each in causal.plan(x).launches)
+        assert any("winograd" in each.name for each in causal.plan(x).launches)
         expected = causal(x)
         for length in 101, 100, 99, 98:
             x[..., length:] = -1e9

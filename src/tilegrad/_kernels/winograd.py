@@ -78,10 +78,8 @@ def transform_kernel(
     points = tiled.shape[1] // channels
     lanes = math.gcd(channels, (2 if points <= 36 else 1) if machine.gpu else 16)
     grid = images, *tiled.shape[2:], channels // lanes
-    count, name = (
-        math.prod(grid),
-        f"{'tile' if tiling else 'untile'}_{'x'.join(map(str, plain.shape))}",
-    )
+    count = math.prod(grid)
+    name = f"winograd_{'input' if tiling else 'output'}_{'x'.join(map(str, plain.shape))}"
     share = min(128, machine.threads) if machine.gpu else 32
 
     def tile(number: tl.Index) -> _OneTile:
