@@ -67,7 +67,7 @@ def test_winograd_sparse_passes_and_split_sums_have_the_same_bits_on_any_threads
         return [each.numpy().tobytes() for each in model.state_dict().values()]
 
     names = " ".join(launch.name for launch in step.plan(images, labels).launches)
-    for kind in "untile", f"{sparse}_input_grad", f"{sparse}_weight_grad":
+    for kind in "winograd_output", f"{sparse}_input_grad", f"{sparse}_weight_grad":
         assert kind in names
     assert any(plan.splits > 1 for plan in plans)
     alone = train(1)

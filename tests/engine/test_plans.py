@@ -184,7 +184,9 @@ def test_compiling_without_winograd_keeps_convolution_direct(monkeypatch):
 
 @pytest.mark.parametrize("taps", [3, 4, 5])
 @pytest.mark.parametrize("as_image", [False, True], ids=["sequence", "image of one row"])
-def test_later_steps_change_no_earlier_output_of_a_causal_convolution(taps, as_image):
+def test_later_steps_change_no_earlier_output_of_a_causal_convolution(taps, as_image, monkeypatch):
+    target = registry.device("cpu").target  # Where memory is free, the largest tile would be best.
+    monkeypatch.setattr(target, "machine", replace(target.machine, balance=0))
     layer = nn.Conv2d(256, 256, (1, taps)) if as_image else nn.Conv1d(256, 256, taps)
     causal = tg.compile(lambda x: layer(nn.functional.pad(x, (taps - 1, 0))))
     x = tg.randn(8, 256, *[1] * as_image, 256)
