@@ -91,6 +91,7 @@ if TYPE_CHECKING:
         optim,
         utils,
     )
+    from tilegrad._from_torch import from_torch
     from tilegrad._training.fit import fit
 
 bool = dtype.bool
@@ -300,6 +301,7 @@ __all__ = [
     "floor",
     "from_dlpack",
     "from_numpy",
+    "from_torch",
     "full",
     "full_like",
     "gather",
@@ -430,6 +432,8 @@ _LOADED_ON_USE = (
 def __getattr__(name: str) -> Any:
     if name in _LOADED_ON_USE.split():
         return importlib.import_module(f"tilegrad.{name}")
+    if name == "from_torch":
+        return importlib.import_module("tilegrad._from_torch").from_torch
     if name == "fit":
         return importlib.import_module("tilegrad._training.fit").fit
     if name == "__version__":
