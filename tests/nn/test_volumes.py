@@ -69,6 +69,7 @@ def test_windows(expression, device):
     F.interpolate(volumes, (7, 3, 9), mode='trilinear'), F.interpolate(sequences, 4, mode='area')
     F.interpolate(images, (11, 4), mode='bicubic'), F.interpolate(images, 5, None, 'bicubic', True)
     F.interpolate(images, scale_factor=(1.05, 2), mode='bicubic')
+    F.interpolate(volumes.detach(), scale_factor=(1.1, 2.1, 1.5))
     F.interpolate(images, (3, 8), mode='bicubic', antialias=True)
     F.interpolate(images, scale_factor=0.4, mode='bilinear', antialias=True)
     F.instance_norm(volumes, weight=bias[:6]), F.group_norm(volumes, 2, bias[:6], bias[2:])

@@ -113,6 +113,16 @@ def _check_mode(x: Node, mode: str, align_corners: bool | None, antialias: bool)
         raise ValueError(f"antialias needs the mode 'bilinear' or 'bicubic', not {mode!r}")
 
 
+def _sets_factor_aside(mode: str, antialias: bool, sizes: Sequence[int]) -> bool:
+    """Whether PyTorch ignores a factor such as 1.1, where that leaves a size as it was.
+
+    For "nearest" it does so on small images only, and then also where a size doubles.
+    """
+    if mode == "nearest":
+        return len(sizes) == 2 and sum(sizes) <= 128
+    return antialias or mode not in ("nearest-exact", "bicubic")
+
+
 def _interpolate(
     input: Node,
     size: Sizes | None,
@@ -127,15 +137,14 @@ def _interpolate(
     if mode == "area":
         return adaptive_average(x, len(sizes), "area resizing", sizes)
     y = widen(floats(x, f"{mode} resizing")) if mode in _BLENDING_MODES else x
-    corners = bool(align_corners)
+    corners, sets_aside = bool(align_corners), _sets_factor_aside(mode, antialias, sizes)
     for axis, (count, step) in reversed(list(enumerate(zip(sizes, steps, strict=True), 2))):
-        # Most of PyTorch's modes set the factor aside where a size stays, and
-        # "nearest" also where it doubles.
-        heeds_factor = mode == "nearest-exact" or (mode == "bicubic" and not (antialias or corners))
-        if count == x.shape[axis] and (step == 1 or not heeds_factor):
-            continue
-        if mode == "nearest" and count == 2 * x.shape[axis]:
+        if sets_aside and count == x.shape[axis]:
+            step = 1
+        elif sets_aside and mode == "nearest" and count == 2 * x.shape[axis]:
             step = 0.5
+        if count == x.shape[axis] and (step == 1 or corners):
+            continue
         if antialias:
             y = _antialiased(y, axis, count, step, corners, mode == "bicubic")
         elif mode == "bicubic":
