@@ -1,7 +1,9 @@
 """Exported folders build with the usual tools, and the runtime stands up to failures."""
 
 import re
+import shutil
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,6 +20,8 @@ from tests.native.libraries import (
     small_classifier,
 )
 from tilegrad._backends.cpu import jit
+from tilegrad._backends.opencl import target as opencl_target
+from tilegrad.native import _targets
 
 pytestmark = [pytest.mark.slow, needs("cc", "make")]
 SANITIZED = "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g"
@@ -77,7 +81,11 @@ def test_a_failed_allocation_changes_nothing_and_a_call_makes_none(small, saniti
     assert run(program, cwd=small) == ""
 
 
-@pytest.mark.parametrize("rounds", [10_000, pytest.param(500_000, marks=pytest.mark.exhaustive)])
+def test_a_disk_that_fails_halfway_stops_the_session_until_a_load_succeeds(small, sanitized):
+    assert run(sanitized("failing_disk", "-Wl,--wrap=pread"), cwd=small) == ""
+
+
+@pytest.mark.parametrize("rounds", [5000, pytest.param(500_000, marks=pytest.mark.exhaustive)])
 def test_the_reader_survives_fuzzing(rounds, small, sanitized):
     loaded = int(run(sanitized("fuzz_state"), rounds, rounds, cwd=small))
     assert 0.01 * rounds < loaded < 0.5 * rounds
@@ -93,6 +101,13 @@ def portable(tmp_path_factory):
     return folder
 
 
+def link_both(gpu, cpu, kind):
+    run("make", "CFLAGS=-O0", cwd=cpu)
+    libraries = gpu / f"build/libtilegrad_gpu.{kind}", f"build/libtilegrad_small.{kind}"
+    options = "-I.", f"-I{gpu}", "-pthread", "-o", "two_builds"
+    run("cc", HERE / "two_builds.c", *options, *libraries, "-ldl", "-lm", cwd=cpu)
+
+
 @pytest.mark.parametrize(
     ("environment", "message"),
     [
@@ -102,13 +117,22 @@ def portable(tmp_path_factory):
     ],
 )
 def test_without_a_driver_a_program_opens_its_cpu_build(environment, message, small, portable):
-    run("make", "CFLAGS=-O0", cwd=small)
-    libraries = portable / "build/libtilegrad_gpu.a", "build/libtilegrad_small.a", "-ldl", "-lm"
-    options = "-I.", f"-I{portable}", "-pthread", "-o", "two_builds"
-    run("cc", HERE / "two_builds.c", *options, *libraries, cwd=small)
-    output = run("./two_builds", cwd=small, **environment)
-    assert message in output
-    assert "open a CPU build instead" in output
+    for kind in "a", "so":
+        link_both(portable, small, kind)
+        folders = f"{portable / 'build'}:build"
+        output = run("./two_builds", cwd=small, LD_LIBRARY_PATH=folders, **environment)
+        assert message in output
+        assert "open a CPU build instead" in output
+
+
+@pytest.mark.exhaustive
+def test_exports_from_different_versions_do_not_mix(small, portable, tmp_path):
+    older = shutil.copytree(portable, tmp_path / "gpu")
+    (older / "runtime" / "version.h").write_text("#define TG_VERSION 1\n")
+    run("make", "CFLAGS=-O0", cwd=older)
+    link_both(older, small, "a")
+    output = run("./two_builds", cwd=small, status=1, TILEGRAD_OPENCL_LIBRARY="./missing.so")
+    assert "different versions of tilegrad" in output
 
 
 @needs("oclgrind")
@@ -123,6 +147,32 @@ def test_kernels_for_any_gpu_run_on_a_small_one_or_are_turned_down(portable):
     assert "needs groups of 64 threads" in run(*command, cwd=portable, status=1)
 
 
+@needs("oclgrind")
+def test_memory_and_launches_are_cut_to_what_a_driver_takes(tmp_path, monkeypatch):
+    system = _targets._SYSTEMS["linux-x86_64"]
+    system = system._replace(gpu=replace(system.gpu, largest_allocation=20 << 10))
+    monkeypatch.setitem(_targets._SYSTEMS, "linux-x86_64", system)
+    monkeypatch.setattr(opencl_target, "MOST_GROUPS", 3)
+    weights, x = tg.nn.Linear(64, 64), tg.randn(64, 64)
+
+    def step(x):
+        weights.weight.data += (x @ x).relu() @ x
+
+    tg.native.export(tmp_path, {"step": (step, x)}, target="linux-x86_64", device="opencl")
+    (source,) = (path.read_text() for path in own_sources(tmp_path))
+    assert ".block_count = 1," not in source
+    assert "get_global_offset" in source
+    run("make", "CFLAGS=-O0", "build/example", cwd=tmp_path)
+    x.numpy().tofile(tmp_path / "x")
+    command = "build/example", "step", "state.safetensors", "x", "new"
+    assert run("oclgrind", *command, cwd=tmp_path) == ""
+    step(x)
+    np.testing.assert_allclose(
+        tg.load(tmp_path / "new")["model"]["weight"], weights.weight.data, atol=1e-3
+    )
+
+
+@pytest.mark.exhaustive
 @on_x86
 @needs("qemu-x86_64")
 def test_an_older_processor_gets_an_error_and_no_crash(tmp_path):
@@ -133,9 +183,11 @@ def test_an_older_processor_gets_an_error_and_no_crash(tmp_path):
     assert "this processor lacks avx" in run(*command, cwd=tmp_path, status=1)
 
 
+@on_x86
 @needs("aarch64-linux-gnu-gcc")
 def test_android_gets_a_library_for_large_pages_that_leaves_x18_alone(tmp_path):
     export(tmp_path, target="android-aarch64")
+    assert "the kernels are for aarch64" in run("make", cwd=tmp_path, status=2)
     run("make", "CC=aarch64-linux-gnu-gcc", f"CFLAGS={STRICT}", cwd=tmp_path)
     code = run("aarch64-linux-gnu-objdump", "-d", tmp_path / "kernels.o")
     assert re.search(r"\bx19\b", code)

@@ -64,7 +64,7 @@ def test_a_run_predicts_with_its_normalisation_and_goes_on_learning(tilegrad):
     assert_same_bits(session.state()["model"], before)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_table_is_given_and_answered_in_its_own_units(tilegrad):
     lines = [f"{n if n % 7 else ''},{('Red', 'blue')[n % 2]},{1000 + n * 30}" for n in range(20)]
     Path("t.csv").write_text("\n".join(["size,colour,price", *lines]))

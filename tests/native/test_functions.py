@@ -82,6 +82,7 @@ def test_exporting_changes_nothing_in_python(tmp_path):
     ],
     ids=["sgd", "adam", "adagrad", "adadelta", "rmsprop", "muon"],
 )
+@pytest.mark.spread(2)
 def test_every_optimizer_starts_afresh_and_takes_a_new_rate(make, tmp_path):
     optimizer = make((model := nn.Linear(5, 3, bias=False)).parameters())
 
@@ -138,7 +139,7 @@ def test_plain_tensors_learn_by_hand(tmp_path):
     assert_same_bits(session.state(), {"weight": weight, "tensor": calls})
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_networks_train_each_other(tmp_path):
     maker, judge = nn.Linear(2, 5), nn.Linear(5, 1)
     first, second = (tg.optim.Adam(each.parameters(), 0.1) for each in (maker, judge))
@@ -214,14 +215,12 @@ def test_arguments_and_results_may_nest_repeat_and_be_empty(tmp_path):
             rows(0, 1, 2, 3, 4),
             {},
         ),
-        pytest.param(
-            *(lambda: nn.TransformerEncoderLayer(8, 2, 16), rows(0, 5, 2, 8), {}),
-            marks=pytest.mark.exhaustive,
-        ),
+        (lambda: nn.TransformerEncoderLayer(8, 2, 16), rows(0, 5, 2, 8), {}),
     ],
     ids=["images", "bfloat16", "float64", "recurrent", "resizing", "transformer"],
 )
 @pytest.mark.filterwarnings("ignore:cpu has no bfloat16")
+@pytest.mark.spread(5)
 def test_other_layers_and_types(make, x, options, tmp_path):
     optimizer = tg.optim.AdamW((model := make()).parameters(), 0.1)
 
@@ -273,6 +272,66 @@ def test_a_frozen_backbone_stays_and_a_memory_limit_changes_no_bit(tmp_path):
     assert tight.state_bytes() == free.state_bytes()
     assert_same_bits(tight.state()["model"], model.state_dict())
     assert_same_bits(tight.state()["model"]["0.weight"], frozen)
+
+
+def swapping():
+    a, b = tg.randn(4, 5), tg.randn(4, 5)
+
+    def step(x):
+        old = a.clone()
+        a.copy_(b.flip(0))
+        b[1:3] += old[:2] + x[2:]
+        return a, b, old
+
+    return step
+
+
+def tied_and_clipped():
+    model = nn.Sequential(nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 5))
+    model[2].weight = model[0].weight
+    optimizer = tg.optim.SGD(model.parameters(), 0.1)
+
+    def step(x):
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        return norm, model[2].weight[1], model[0].weight.grad
+
+    return step
+
+
+def fading_gradients():
+    optimizer = tg.optim.Adam((model := nn.Linear(5, 2)).parameters(), 0.1)
+
+    def step(x):
+        model(x).square().sum().backward()
+        for each in model.parameters():
+            each.grad = each.grad * 0.5
+        optimizer.step()
+        return model(x), model.bias.grad
+
+    return step
+
+
+def constants():
+    shared, plain = tg.from_numpy(rows(5)), rows(6)
+
+    def step(x):
+        made = tg.tensor([1.0, 2, 3, 4, 5])
+        made += x[0]
+        return made, x * shared + shared + plain, tg.arange(3), x
+
+    return step
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [swapping, tied_and_clipped, fading_gradients, constants])
+@pytest.mark.spread(2)
+def test_tensors_alias_as_in_python(make, tmp_path):
+    session = exported(tmp_path, {"step": (step := tg.compile(make()), rows(0))})
+    for number in range(3):
+        assert_same_bits(session.call("step", rows(number)), step(tg.tensor(rows(number))))
 
 
 def test_names_stay_text(tmp_path):

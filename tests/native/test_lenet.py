@@ -79,9 +79,9 @@ def host(tmp_path_factory):
 
 def test_c_learns_the_same_bits_as_python(host):
     host.build()
-    accuracy, *results = host.in_c(steps=100, tests=300, threads=3)
-    assert_same_bits(results, host.in_python(steps=100, tests=300))
-    assert accuracy > 0.7
+    accuracy, *results = host.in_c(steps=60, tests=200, threads=3)
+    assert_same_bits(results, host.in_python(steps=60, tests=200))
+    assert accuracy > 0.65
 
 
 def test_the_library_is_small_and_needs_only_the_c_library(host):

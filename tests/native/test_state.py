@@ -238,5 +238,9 @@ def test_a_save_that_runs_out_of_room_keeps_the_old_file(session, tmp_path):
 
     with pytest.raises(Failure, match=r"cannot write .*No such file"):
         session.save(tmp_path / "no folder" / "state")
-    session.save(path)
+    (link := tmp_path / "link").symlink_to(path)
+    session.save(link)
     assert (path.stat().st_size, path.stat().st_mode & 0o777) == (size, 0o600)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(Failure, match="not a regular file"):
+        session.save(pipe)

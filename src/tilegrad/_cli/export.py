@@ -43,7 +43,6 @@ def _onnx(run: saved_run.Run, file: Path) -> dict[str, str]:
 
 _WRITERS = {".onnx": _onnx, ".weights": _darknet, ".cfg": _cfg}
 _ENDINGS = " or ".join(_WRITERS)
-_NATIVE = "With --native"
 
 
 def _check_options(file: Path, library: NativeOptions, *, native: bool) -> None:
@@ -70,29 +69,26 @@ def export(
     native: Annotated[
         bool, Option("--native", help="Write the sources of a C library that needs no Python.")
     ] = False,
-    train: Annotated[
-        bool, Option("--train", help="Let the library go on training.", rich_help_panel=_NATIVE)
-    ] = False,
+    train: Annotated[bool, Option("--train", help="Let the C library go on training.")] = False,
     target: Annotated[
         str | None,
         Option(
             metavar="T",
-            help="linux-x86_64, linux-aarch64, android-aarch64, or host (the default).",
-            rich_help_panel=_NATIVE,
+            help="The C library's system: linux-x86_64, linux-aarch64, android-aarch64, or host "
+            "(the default).",
         ),
     ] = None,
     device: Annotated[
         str | None,
-        Option(metavar="D", help="cpu (the default) or opencl.", rich_help_panel=_NATIVE),
+        Option(metavar="D", help="The C library's: cpu (the default) or opencl."),
     ] = None,
     batch_size: Annotated[
         int | None,
         Option(
             min=1,
             metavar="N",
-            help=f"Samples to a training step (default {TRAINING_BATCH}) or, without --train, to a "
-            "prediction (default 1).",
-            rich_help_panel=_NATIVE,
+            help=f"Samples to the C library's training step (default {TRAINING_BATCH}) or, "
+            "without --train, to a prediction (default 1).",
         ),
     ] = None,
     freeze: Annotated[
@@ -100,7 +96,6 @@ def export(
         Option(
             metavar="PREFIX",
             help="With --train, keep these parameters fixed; backbone is all but the head.",
-            rich_help_panel=_NATIVE,
         ),
     ] = None,
     memory_limit: options.MemoryLimit = None,

@@ -175,14 +175,19 @@ class Tables:
         )
         return "missing_feature"
 
-    def _kernels(self) -> Iterator[str]:
-        for source, number in self._launches.kernels.items():
-            if self._library.platform.instructions:
-                symbol = task_symbol(self._library.name, number)
-                self._definitions[-1] += f"\nextern tg_task {symbol};"
-                yield f"{{.task = {symbol}}}"
-            else:
-                yield f"{{.source =\n        {c.string(source)}}}"
+    def _kernels(self) -> list[str]:
+        library, sources = self._library, self._launches.kernels
+        if library.platform.instructions is None:
+            return [f"{{.source =\n        {c.string(source)}}}" for source in sources]
+        processor = library.platform.instructions.triple.partition("-")[0]
+        symbols = [task_symbol(library.name, number) for number in sources.values()]
+        self._definitions += [
+            f"#ifndef __{processor}__\n"
+            f'#error "the kernels are for {processor}; use a compiler for that, or export again"\n'
+            "#endif",
+            "\n".join(f"extern tg_task {symbol};" for symbol in symbols),
+        ]
+        return [f"{{.task = {symbol}}}" for symbol in symbols]
 
     def _function(self, number: int, placed: Placed) -> str:
         function, program, slots = placed.function, placed.program, placed.slots

@@ -27,7 +27,7 @@ def string(text: str | bytes) -> str:
 
 def commented(text: str) -> str:
     """One line that cannot end a comment, begin another, or join the next line."""
-    plain = text.encode("unicode_escape").decode()
+    plain = "".join(x if x.isprintable() and x != "\\" else ascii(x)[1:-1] for x in text)
     return re.sub(r"\*(?=/)|/(?=\*)|\?(?=\?)", r"\g<0> ", plain)
 
 

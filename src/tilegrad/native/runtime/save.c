@@ -1,11 +1,12 @@
 /* Saving the state. It goes to a new file beside the old one, reaches the disk, and only then takes
  * the old one's name. So a crash or a full disk leaves one or the other, whole. */
-#define _POSIX_C_SOURCE 200809L
+#define _XOPEN_SOURCE 700
 
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -40,12 +41,6 @@ static tg_status create(partial_file *file) {
         if (file->descriptor >= 0) return TG_OK;
         if (errno != EEXIST) return cannot_write(file);
     }
-}
-
-/* A private file stays private. Some file systems have no permissions, so this may do nothing. */
-static void inherit_permissions(const partial_file *file) {
-    struct stat old;
-    if (stat(file->path, &old) == 0) (void)fchmod(file->descriptor, old.st_mode & 0777);
 }
 
 static tg_status append(const partial_file *file, const void *data, size_t bytes) {
@@ -100,12 +95,20 @@ tg_status tg_save(tg_session *session, const char *path) {
     TG_TRY(tg_check_session(session));
     if (!path) return tg_fail(TG_BAD_ARGUMENT, "the path of the state file is NULL");
 
-    partial_file file = {.path = path};
+    struct stat old;
+    char resolved[PATH_MAX];
+    bool exists = stat(path, &old) == 0;
+    if (exists && !S_ISREG(old.st_mode))
+        return tg_fail(TG_IO_ERROR, "cannot write %s: it is not a regular file", path);
+
+    /* A link stays a link, and a private file stays private, where the file system can do that. */
+    partial_file file = {.path = exists && realpath(path, resolved) ? resolved : path};
     TG_TRY(create(&file));
-    inherit_permissions(&file);
+    if (exists) (void)fchmod(file.descriptor, old.st_mode & 0777);
+
     tg_status status = fill(session, &file);
     if (close(file.descriptor) && status == TG_OK) status = cannot_write(&file);
-    if (status == TG_OK && rename(file.partial_path, path)) status = cannot_write(&file);
+    if (status == TG_OK && rename(file.partial_path, file.path)) status = cannot_write(&file);
     if (status == TG_OK)
         sync_folder(&file);
     else

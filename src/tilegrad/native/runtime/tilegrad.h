@@ -97,7 +97,8 @@ tg_status tg_set_seed(tg_session *session, uint64_t seed);
 /* How many threads run CPU kernels, counting the caller's. It changes no result. */
 tg_status tg_set_threads(tg_session *session, int threads);
 
-/* Writes the state as safetensors. The file is replaced whole, or not at all. */
+/* Writes the state as safetensors. The file is replaced whole, or not at all. A process that is
+ * killed meanwhile leaves a hidden file beside it, whose name ends in ".partial". */
 tg_status tg_save(tg_session *session, const char *path);
 
 /* Reads a file from tg_save, or from tg.save in Python. It must hold all of the weights. An
