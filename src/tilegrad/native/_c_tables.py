@@ -133,7 +133,7 @@ class Tables:
         launches, machine = self._launches, platform.target.machine
         functions = [self._function(*each) for each in enumerate(memory.functions)]
         parts = (c.braced([c.string(x), str(free).lower()]) for x, free in state.parts.items())
-        tables = {
+        tables: dict[tuple[str, str, str], Iterable[object]] = {
             ("block_count", "block_bytes", "size_t"): memory.blocks,
             ("kernel_count", "kernels", "tg_kernel"): self._kernels(),
             ("place_count", "places", "tg_place"): map(c.braced, launches.places),
