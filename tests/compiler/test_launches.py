@@ -203,6 +203,24 @@ def test_a_result_that_is_only_rearranged_is_not_copied():
     assert turned(a, b).tolist() == expected.tolist()
 
 
+@pytest.mark.slow_on("opencl")
+@pytest.mark.parametrize("by_tensor", [False, True])
+def test_a_cache_is_updated_where_it_lies_and_read_from_there(by_tensor, device):
+    cache, expected = tg.zeros(2, 3, 40, 16, device=device), tg.zeros(2, 3, 40, 16)
+
+    @tg.compile
+    def scores(row, position):
+        cache[:, :, position] = row
+        return row @ cache.mT
+
+    for n in 3, 17, 5, 39:
+        row = tg.randint(4, (2, 3, 1, 16)).float()
+        arguments = row.to(device), tg.tensor([n], device=device) if by_tensor else slice(n, n + 1)
+        expected.numpy()[:, :, n : n + 1] = row.numpy()
+        assert scores(*arguments).tolist() == (row.numpy() @ expected.numpy().mT).tolist()
+    assert scores.plan(*arguments).peak_bytes < 2 * 4 * cache.numel()
+
+
 def test_a_loop_of_two_thousand_steps_compiles_and_differentiates():
     rewards = tg.linspace(-1, 1, 2000).requires_grad_()
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tilegrad import _lang as tl
-from tilegrad._graph.node import Node, toposort
+from tilegrad._graph.node import WHERE, Node, toposort
 from tilegrad._graph.ops import Concat, Shape, squeezed
 from tilegrad._kernels.accumulators import Totals
 from tilegrad._kernels.machine import Machine, power_of_two_below
-from tilegrad._kernels.pointwise import Evaluator
+from tilegrad._kernels.pointwise import Evaluator, narrowed
 from tilegrad._kernels.views import BufferView, Coordinates, reshaped
 
 
@@ -33,6 +33,22 @@ class Element:
     def store(self) -> None:
         for buffer, offset, value, allowed in self.stores:
             tl.store(buffer, offset, value, allowed)
+
+
+def _changes(
+    evaluator: Evaluator, output: Destination, at: Coordinates, guard: tl.Condition
+) -> tuple[tl.Value, tl.Condition]:
+    """An element's value, and whether it needs storing.
+
+    An update in place of some rows, such as a cache's, neither reads nor writes the others.
+    """
+    node, sources = output.node, evaluator.sources
+    if node.op == WHERE and node not in sources and sources.get(node.inputs[2]) == output.view:
+        is_new = evaluator.at(node.inputs[0], at, guard)
+        if is_new.lanes == 1:
+            value = evaluator.at(node.inputs[1], at, tl.all_of(guard, is_new))
+            return narrowed(value, node.dtype), is_new
+    return evaluator.at(node, at, guard), True
 
 
 @dataclass(frozen=True)
@@ -108,10 +124,9 @@ class Fused:
         stores = []
         for output in self.outputs:
             own = self.place(output.node, at)
-            allowed = (
-                True if output.error_flag is None else evaluator.at(output.error_flag, ()).equals(0)
-            )
-            value = evaluator.at(output.node, own, guard)
+            value, allowed = _changes(evaluator, output, own, guard)
+            if output.error_flag is not None:
+                allowed = tl.all_of(allowed, evaluator.at(output.error_flag, ()).equals(0))
             stores.append((output.view.buffer, output.view.locate(own), value, allowed))
         terms = [evaluator.at(x, self.place(x, at), guard) for x in self.totals.terms]
         return Element(stores, terms)

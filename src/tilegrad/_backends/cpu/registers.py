@@ -39,7 +39,10 @@ class RegisterTile:
 
 
 class Accumulators:
-    """A tile of C in registers. `place(row)` is the offset in `buffer` of that row's first sum."""
+    """A tile of C in registers. `place(row)` is the offset in `buffer` of that row's first sum.
+
+    They start from zero, and join any sums to `resume` only at the end, which rounds far less.
+    """
 
     def __init__(
         self,
@@ -48,15 +51,12 @@ class Accumulators:
         place: Callable[[int], tl.Index],
         resume: tl.Condition,
     ) -> None:
-        self.tile, self.buffer, self.place = tile, buffer, place
+        self.tile, self.buffer, self.place, self.resume = tile, buffer, place, resume
         self.sums = {
             (row, vector): tl.zeros(tile.lanes, "sum")
             for row in range(tile.rows)
             for vector in range(tile.vectors)
         }
-        with tl.when(resume):
-            for key, total in self.sums.items():
-                total.set(tl.load(buffer, self._offset(*key)))
 
     def _offset(self, row: int, vector: int) -> tl.Index:
         return self.place(row) + vector * self.tile.lanes + tl.lane(self.tile.lanes)
@@ -71,6 +71,9 @@ class Accumulators:
                 total.set((dot_pairs if self.tile.pairs else tl.fma)(factor, values, total.get()))
 
     def store(self) -> None:
+        with tl.when(self.resume):
+            for key, total in self.sums.items():
+                total.set(total.get() + tl.load(self.buffer, self._offset(*key)))
         for key, total in self.sums.items():
             tl.store(self.buffer, self._offset(*key), total.get())
 

@@ -47,10 +47,11 @@ class Lowering:
                 streamed = node in unread and node.nbytes >= self.machine.local_bytes // 4
                 self.views[node] = self._new_view(node, "input", streamed=streamed)
         self.views |= {node: self._new_view(node, "output") for node in outputs}
-        # A new value of state is read from the state itself, unless its layout was counted on.
+        # A new value of state is read from the state itself, unless another layout was counted on.
         operands = operand_bases(group.head for group in groups if group.head)
         for group, write in writes:
-            if write.value in group.members and write.value not in operands:
+            lies_alike = layouts.is_packed(write.target, layouts.order(write.value))
+            if write.value in group.members and (lies_alike or write.value not in operands):
                 self.views.setdefault(write.value, self.views[write.target])
         for node in read - self.views.keys():
             streamed = is_streamed(node, self.machine)

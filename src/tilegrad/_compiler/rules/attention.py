@@ -22,6 +22,8 @@ from tilegrad._kernels.views import BufferView
 BY_TOKEN = (0, 2, 1, 3)
 """[batch, heads, rows, size] lies with each token's heads together, as projections have it."""
 MOST_SIZE = 256
+FEW_QUERIES = 2
+"""So few, as in generation, would leave most lanes of a CPU's tiles empty."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ def _has_kernels(node: Node, target: Target) -> bool:
     op, (q, _, v, *_) = node.op, node.inputs
     assert isinstance(op, ops.AttentionPass)
     if op.precision is FLOAT64 or max(q.shape[3], v.shape[3]) > MOST_SIZE:
+        return False
+    if not target.machine.gpu and q.shape[2] <= FEW_QUERIES and isinstance(op, ops.Attention):
         return False
     return all(map(target.tile_plan, jobs(op, q.shape, v.shape, target.most_tile_sums)))
 

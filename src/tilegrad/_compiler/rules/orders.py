@@ -25,7 +25,10 @@ def like_state(node: Node, _: Layouts) -> Layout:
 
 
 def like_inputs(node: Node, layouts: Layouts) -> Layout:
-    return max((layouts[each] for each in node.inputs), key=lambda layout: layout.need)
+    """The neediest's. On a tie, a `where` that updates a given tensor lies like that one."""
+    keeps = node.op == ops.WHERE and isinstance(node.inputs[2].op, ops.Input)
+    inputs = node.inputs[::-1] if keeps else node.inputs
+    return max((layouts[each] for each in inputs), key=lambda layout: layout.need)
 
 
 def like_first_input(node: Node, layouts: Layouts) -> Layout:

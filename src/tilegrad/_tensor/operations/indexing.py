@@ -181,7 +181,11 @@ class _Rows:
             writers = _last_writers(reshape(rows, [rows.size]), table.shape[0])
             values, is_named = ops.take(values, writers), reshape(writers >= 0, column)
         shape = [self._x.shape[axis] for axis in self._order]
-        return ops.permute(reshape(where(is_named, values, table), shape), ops.inverse(self._order))
+        is_named, values = (
+            ops.permute(reshape(expand(each, table.shape), shape), ops.inverse(self._order))
+            for each in (is_named, values)
+        )
+        return where(is_named, values, self._x)
 
 
 def _last_writers(rows: Node, count: int) -> Node:
