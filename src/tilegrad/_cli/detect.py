@@ -95,7 +95,9 @@ def detect(
     ] = None,
     overwrite: options.Overwrite = False,
     device: options.Device = "auto",
-    precision: Annotated[str, Option(metavar="P", help="float32 or bfloat16.")] = "float32",
+    precision: Annotated[
+        str, Option(metavar="P", help="float32, tf32, bfloat16 or float16.")
+    ] = "float32",
     json: options.Json = False,
 ) -> None:
     """Find objects in pictures and videos."""

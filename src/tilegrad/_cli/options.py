@@ -42,7 +42,9 @@ Letterbox = Annotated[
 Device = Annotated[str, Option(metavar="D", help="auto, cpu, cuda[:N] or opencl[:N].")]
 Precision = Annotated[
     str | None,
-    Option(metavar="P", help="float32 or bfloat16. Default: bfloat16 only on tensor cores."),
+    Option(
+        metavar="P", help="float32, tf32, bfloat16 or float16. Default: bfloat16 on tensor cores."
+    ),
 ]
 BatchSize = Annotated[
     int | None, Option(min=1, metavar="N", help="Samples to a step. Default: the model's recipe.")

@@ -18,6 +18,8 @@ from tilegrad.data._samples import Samples
 from tilegrad.data._tables.encoding import Encoding
 from tilegrad.distributed import get_device
 
+PRECISIONS = "float32", "tf32", "bfloat16", "float16"
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -28,8 +30,8 @@ class Placement:
     @staticmethod
     def choose(device: str, precision: str | None, memory_limit: int | None = None) -> "Placement":
         """Each rank takes its own device. The default precision is bfloat16 where it is faster."""
-        if precision not in (None, "float32", "bfloat16"):
-            raise InputError(f"no precision is called {precision!r}; use float32 or bfloat16")
+        if precision not in (None, *PRECISIONS):
+            raise InputError(f"no precision is called {precision!r}; use {', '.join(PRECISIONS)}")
         opened = registry.device(get_device(device))
         best = "bfloat16" if BFLOAT16 in opened.target.tensor_cores else "float32"
         return Placement(opened, precision or best, memory_limit)
