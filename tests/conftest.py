@@ -11,6 +11,7 @@ from tilegrad._backends import registry
 from tilegrad._backends.interface import DeviceError
 from tilegrad._compiler import program_cache
 from tilegrad._runtime import cuts, executable, programs
+from tilegrad._runtime.buckets import families
 from tilegrad._runtime.tape import thread
 from tilegrad._trace import compiled
 
@@ -128,6 +129,7 @@ def _keep_programs_apart(request):
     if patches:
         forget_programs()
     cuts.forget()
+    families.forget()
     for tape in thread.tapes.values():
         tape.discard()
 

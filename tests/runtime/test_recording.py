@@ -301,12 +301,3 @@ def test_operations_in_ever_new_orders_stop_compiling(is_tracked, compilations):
             assert x.grad.item() == pytest.approx(slope, rel=1e-3)
         assert y.item() == pytest.approx(value, rel=1e-4)
     assert len(compilations) < 70
-
-
-@pytest.mark.slow
-@both_ways
-def test_cycling_through_two_hundred_lengths_compiles_nothing_again(wrap, compilations):
-    total = wrap(lambda x: (x * 2).sum())
-    for _ in range(2):
-        assert [total(tg.ones(n)).item() for n in range(1, 201)] == list(range(2, 402, 2))
-        assert len(compilations) == 200

@@ -18,14 +18,15 @@ def users_line(frame: FrameType | None) -> str:
 
 
 class Options(NamedTuple):
-    """What a compiled function asks of the compiler."""
+    """What a compiled function asks of the compiler. Unless `dynamic`, no size is padded."""
 
     winograd: bool = True
     memory_limit: int | None = None
+    dynamic: bool = True
 
     def __and__(self, other: "Options") -> "Options":
         limit = min(filter(None, [self.memory_limit, other.memory_limit]), default=None)
-        return Options(self.winograd and other.winograd, limit)
+        return Options(self.winograd and other.winograd, limit, self.dynamic and other.dynamic)
 
 
 DEFAULTS = Options()

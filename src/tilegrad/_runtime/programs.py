@@ -9,24 +9,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilegrad._backends.interface import Allocation, Device, OutOfMemory
-from tilegrad._compiler.frozen import Write, freeze
+from tilegrad._compiler.frozen import FrozenGraph, Write, freeze
 from tilegrad._compiler.passes.low_precision_weights import with_low_precision_weights
 from tilegrad._graph import dtypes, ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, Operand, cast, constant, detach, reshape
+from tilegrad._graph.node import Node, Operand, Shape, cast, constant, detach, reshape
 from tilegrad._runtime import effects
+from tilegrad._runtime.buckets import families
+from tilegrad._runtime.buckets.padding import Grown
 from tilegrad._runtime.calls import Options
 from tilegrad._runtime.context import Context, Scratch
 from tilegrad._runtime.entries import Entry, evaluate
 from tilegrad._runtime.executable import compute, shared_executable
 from tilegrad._runtime.operations import NumberType
-from tilegrad._runtime.storage import Layout, Storage, leaf, stamps
+from tilegrad._runtime.storage import Layout, Storage, layout_of, leaf, stamps
 
 MOST_PROGRAMS = 512
 MOST_REVISIONS = 3
 """After so many changes in which of its numbers vary, a program takes them all as inputs."""
 LARGEST_UNFROZEN = 16
 """Tiny state, such as an optimizer's settings, changes often and costs nothing to read."""
+RUNS_WHILE_PADDED = 256
+"""A padded program that has run so often is worth compiling at its own sizes."""
 
 
 class Key(NamedTuple):
@@ -75,10 +79,20 @@ class _Workspace:
 
 
 class TapeProgram:
-    """The numbers at the positions `varying` are inputs, and the others are constants."""
+    """The numbers at the positions `varying` are inputs, and the others are constants.
+
+    If it `may_pad` and its sizes keep changing, it `is_padded`: it shares an executable with room
+    for them. Inputs are then copied into larger buffers, and outputs lie at the start of theirs.
+    """
 
     def __init__(
-        self, key: Key, numbers: Sequence[float], varying: frozenset[int], revision: int
+        self,
+        key: Key,
+        numbers: Sequence[float],
+        varying: frozenset[int],
+        revision: int,
+        *,
+        may_pad: bool,
     ) -> None:
         self.device, self.context = key.device, Context.of(key.device)
         self.varying, self.revision, self._numbers = varying, revision, tuple(numbers)
@@ -99,6 +113,12 @@ class TapeProgram:
         writes = _writes([(inputs[n], detach(values[slot])) for n, slot in key.writes], flag, seen)
         outputs = [detach(values[slot]) for slot in key.outputs]
         graph, used = freeze(outputs, writes, lambda data: data.order)
+        self._grown: dict[int, Layout] = {}
+        self._shapes: dict[int, Shape] = {}
+        self.is_padded, self._runs = False, 0
+        if may_pad and key.options.dynamic and key.options.memory_limit is None:
+            exact = {inputs[n].data for n, x in layouts.items() if x.is_state}
+            graph, used = self._padded(graph, used, exact | {x.target.data for x in writes})
 
         # An input is found by its position among the tape's inputs, the error flag and our own.
         positions = {node.data: n for n, node in enumerate([*inputs.values(), flag])}
@@ -125,6 +145,27 @@ class TapeProgram:
         self.executable = shared_executable(graph, self.device, (*tuned.items(), *others))
         prepares = bool(self.executable.program.constant_folding)
         self._watched = [n for n, _ in self._rounded] + [state[n] for n in frozen if prepares]
+
+    def _padded(
+        self, graph: FrozenGraph, used: list[Any], exact: set[Any]
+    ) -> tuple[FrozenGraph, list[Any]]:
+        slots = [slot for slot, data in enumerate(used) if data in exact]
+        if (padded := families.padded(graph, used, slots, self.device)) is None:
+            return graph, used
+        self.is_padded, self._shapes = True, padded.shapes
+        graph, used = freeze(padded.outputs, padded.writes, lambda data: data.order)
+        for slot, each in enumerate(used):
+            if isinstance(each, Grown):
+                self._grown[slot] = layout_of(self.device, each.shape, each.dtype, (0,), False)
+                used[slot] = each.data
+        return graph, used
+
+    def suits(self) -> bool:
+        """Whether it should go on being used, and not one at its own sizes."""
+        if not self.is_padded:
+            return True
+        fits = self.limit is None or self.executable.program.peak_bytes <= self.limit
+        return fits and self._runs < RUNS_WHILE_PADDED
 
     def _number_operands(self, key: Key, numbers: Sequence[float]) -> dict[int, Operand]:
         types = {n: x[0] for n, x in enumerate(key.entries) if isinstance(x[0], NumberType)}
@@ -200,6 +241,8 @@ class TapeProgram:
         for slot in self._foreign:
             if bound[slot].device is not self.device:
                 bound[slot] = bound[slot].moved(self.device)
+        for slot, layout in self._grown.items():
+            bound[slot] = bound[slot].grown(layout)
         stale = self._watched and workspace.stamps != [inputs[n].stamp for n in self._watched]
         if stale and self._rounded:
             workspace.rounded = []
@@ -235,9 +278,13 @@ class TapeProgram:
             if self._watched:
                 workspace.stamps = [inputs[n].stamp for n in self._watched]
             outputs = executable.program.outputs
-            if len(outputs) == len(results):
-                return results
-            return _each_its_own(results, outputs)
+            if len(outputs) != len(results):
+                results = _each_its_own(results, outputs)
+            if self.is_padded:
+                self._runs += 1
+                for number, shape in self._shapes.items():
+                    results[number] = results[number].beginning(shape)
+            return results
 
     def profile(self, inputs: Sequence[Storage], numbers: Sequence[float]) -> list[float]:
         """Each launch's median seconds. It runs on copies, so that no state changes."""
@@ -269,7 +316,7 @@ class Rerun:
         self._slots = [slots.get(position) for position in changing]
         others = {program._positions[slot] for slot in program._foreign} - set(changing)
         is_own = set(changing).isdisjoint([*program.written, *program._watched, program._anchor])
-        self.is_possible = is_own and not others
+        self.is_possible = is_own and not (others or program.is_padded)
 
     def run(self, changing: Sequence[Storage]) -> list[Storage] | None:
         """The outputs, or None if weights or scratch memory have changed after all."""
@@ -319,18 +366,21 @@ def _size(nbytes: int) -> str:
 _programs: OrderedDict[Key, TapeProgram] = OrderedDict()
 
 
-def program_for(key: Key, numbers: Sequence[float]) -> tuple[TapeProgram, bool]:
+def program_for(key: Key, numbers: Sequence[float], *, may_pad: bool) -> tuple[TapeProgram, bool]:
     """The program, and whether its key is new.
 
     Numbers begin as constants. Those that are seen to change become inputs.
     """
     program = found = _programs.get(key)
     if program is None or program.conditions != _conditions(key.device):
-        program = _programs[key] = TapeProgram(key, numbers, frozenset(), 0)
+        program = _programs[key] = TapeProgram(key, numbers, frozenset(), 0, may_pad=may_pad)
         if len(_programs) > MOST_PROGRAMS:
             _programs.popitem(last=False)
     elif numbers and not program.takes(numbers):
         varying, revision = program.changed(numbers), program.revision + 1
-        program = _programs[key] = TapeProgram(key, numbers, varying, revision)
+        program = _programs[key] = TapeProgram(key, numbers, varying, revision, may_pad=may_pad)
+    if program.is_padded and not (may_pad and program.suits()):
+        varying, revision = program.varying, program.revision
+        program = _programs[key] = TapeProgram(key, numbers, varying, revision, may_pad=False)
     _programs.move_to_end(key)
     return program, found is None

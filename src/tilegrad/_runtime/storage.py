@@ -176,6 +176,17 @@ class Storage:
             other.upload(self.download())
         return other
 
+    def grown(self, layout: Layout) -> "Storage":
+        """A copy of its packed elements, at the start of a longer vector."""
+        other = Storage(layout)
+        self.device.copy(other._reserve().memory, self.allocation.memory, self.nbytes)
+        return other
+
+    def beginning(self, shape: Shape) -> "Storage":
+        """The first elements of this vector, in row-major order. It takes over the memory."""
+        layout = layout_of(self.device, shape, self.dtype, tuple(range(len(shape))), False)
+        return Storage(layout, self._allocation)
+
     def part(self, offset: int, shape: Shape) -> "Storage":
         """A copy of `shape`'s elements, from byte `offset` on. Both are in row-major order."""
         other = Storage.empty(self.device, shape, self.dtype, tuple(range(len(shape))))

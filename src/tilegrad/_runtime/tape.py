@@ -177,11 +177,14 @@ class Tape:
         writes = tuple([(self.input(x.storage), x.slot) for x in written])  # type: ignore[arg-type]
         slots = tuple([cell.slot for cell in outputs])
         key = Key(self.device, tuple(self.entries), slots, writes, self._options())
-        program, is_new = program_for(key, self.numbers)
+        is_planned = thread.call is not None and thread.call.undo is not None
+        program, is_new = program_for(key, self.numbers, may_pad=not is_planned)
         if is_new:
             cuts.note_new(key.entries)
         if thread.call is None:
-            self._churn(bool(self.model_calls)).note(key.entries, is_new=is_new)
+            self._churn(bool(self.model_calls)).note(
+                key.entries, is_new=is_new and not program.is_padded
+            )
         program.check_memory(thread.call.batch if thread.call else 0)
         inputs = [snapshot.storage for snapshot in self.inputs]
         return Job(program, inputs, list(self.inputs.values()), self.numbers, written, outputs)

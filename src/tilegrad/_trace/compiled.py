@@ -382,7 +382,8 @@ def settings_for(
         isinstance(memory_limit, Real) and 1 <= memory_limit < 2**63
     ):
         raise ValueError(f"memory_limit is a positive number of bytes, not {memory_limit!r}")
-    options = Options(bool(winograd), None if memory_limit is None else int(memory_limit))
+    limit = None if memory_limit is None else int(memory_limit)
+    options = Options(bool(winograd), limit, dynamic is None or bool(dynamic))
     names = "float32", "tf32", "bfloat16", "float16"
     chosen = None if precision is None else precision_named(precision, names)
     return Settings(chosen, options, fullgraph)
@@ -400,8 +401,8 @@ def compile(
     """Make a function, such as a whole training step, run as one program, and skip its Python
     wherever that cannot change a result. A module stays a module, and shares all its state.
 
-    With `fullgraph=True`, it is an error if the Python cannot be skipped. PyTorch's `mode` and
-    `dynamic` are accepted, and change nothing.
+    With `fullgraph=True`, it is an error if the Python cannot be skipped. Sizes that keep changing
+    share padded programs, unless `dynamic=False`. PyTorch's `mode` changes nothing.
 
     With `precision="bfloat16"`, matrix products and convolutions take and give bfloat16, while
     weights, sums, statistics and losses stay float32. With `"tf32"` they take and give float32,

@@ -65,6 +65,8 @@ class CallReplay:
     ) -> None:
         """`job` has not run yet. `arguments` are as the function got them."""
         self._checks = [guards.check(), *observed.hooks.values()]
+        if job and job.program.is_padded:
+            self._checks.append(job.program.suits)
         self._tensors_check, self._serial = guards.tensors_check(), next(stamps)
         self._program = job and job.program
         self._numbers = job.numbers if job else []

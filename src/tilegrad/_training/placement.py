@@ -40,7 +40,10 @@ class Placement:
         return feed_for(samples, how, self.device, **options, memory_limit=self.memory_limit)
 
     def compile(self, function: Callable[..., Any]) -> Compiled:
-        settings = settings_for(precision=self.precision, memory_limit=self.memory_limit)
+        """No size is padded, since a resumed run would then round differently."""
+        settings = settings_for(
+            precision=self.precision, memory_limit=self.memory_limit, dynamic=False
+        )
         return Compiled(function, replace(settings, device=self.device))
 
 
