@@ -14,6 +14,7 @@ from tilegrad._compiler.frozen import check_size
 from tilegrad._graph import gradients, ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, Operand, Shape, cast, detach, widen
+from tilegrad._graph.precision import PRECISIONS
 from tilegrad._runtime import effects
 from tilegrad._runtime.storage import leaf
 
@@ -111,7 +112,7 @@ class Operation:
 
     def __init__(self, key: Sequence[Any]) -> None:
         self.function: Callable[..., Any] = key[0]
-        self.precision, self.arguments = key[1], key[2:]
+        self.precision, self.arguments = PRECISIONS[key[1] or "float32"], key[2:]
         types = [each for each in self.arguments if isinstance(each, TensorType | NumberType)]
         self.operand_types = types
         operands = [x.placeholder() if isinstance(x, TensorType) else x.example for x in types]
@@ -167,7 +168,7 @@ known: dict[tuple[Hashable, ...], Operation] = {}
 
 
 def operation_for(key: tuple[Hashable, ...]) -> Operation:
-    """`key` is (function, precision, *arguments), with types in place of tensors and numbers."""
+    """`key` is (function, precision's name, *arguments), with types for tensors and numbers."""
     operation = known.get(key)
     if operation is None:
         if len(known) >= MOST_OPERATIONS:

@@ -45,6 +45,10 @@ class Layout:
     order: Shape
     is_state: bool
 
+    @functools.cached_property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
 
 layout_of = functools.lru_cache(maxsize=1 << 16)(Layout)
 
@@ -101,7 +105,7 @@ class Storage:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return self.layout.nbytes
 
     @property
     def is_row_major(self) -> bool:

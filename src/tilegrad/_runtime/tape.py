@@ -87,13 +87,12 @@ class Tape:
 
     def input(self, storage: Storage) -> int:
         """The slot for the storage's present values."""
-        snapshot = storage.snapshot()
-        slot = self.inputs.get(snapshot)
-        if slot is None:
-            slot = self.inputs[snapshot] = len(self.entries)
-            self.entries.append((storage.layout,))
-            if not storage.layout.is_state:
-                self._input_bytes += storage.nbytes
+        count, layout = len(self.entries), storage.layout
+        slot = self.inputs.setdefault(storage.snapshot(), count)
+        if slot == count:
+            self.entries.append((layout,))
+            if not layout.is_state:
+                self._input_bytes += layout.nbytes
         return slot
 
     def number(self, value: float, type: NumberType) -> int:

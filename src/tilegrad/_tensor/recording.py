@@ -302,7 +302,7 @@ def record_on(
         tape, call, grad_enabled = tape_for(device), thread.call, thread.grad_enabled
         if tape.differentiated and grad_enabled and call is None and _reads_a_leaf(arguments):
             tape.flush()  # The next forward pass begins.
-        parts: list[Any] = [function, thread.precision]
+        parts: list[Any] = [function, thread.precision.name]
         operands: list[int] = []
         shared: list[Storage] = []
         for each in arguments:
@@ -462,9 +462,8 @@ def update(
         cell = each._cell
         if each._views or cell.exposure is not None or cell.device is not tape.device:
             return False
-    operands = [
-        x._cell.slot if x._cell.tape is tape else _whole(x._cell, tape, []) for x in tensors
-    ]
+    shared: list[Storage] = []
+    operands = [_whole(each._cell, tape, shared) for each in tensors]
     key = function, None, setting, *[each._type for each in tensors]
     for slot, target in enumerate(targets, _apply(tape, key, operands)):
         tape.write(target._cell, slot)

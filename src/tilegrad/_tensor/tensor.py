@@ -224,8 +224,7 @@ class Tensor(TensorBase):
             raise TypeError("a scalar tensor has no length; read its value with .item()")
         return self.shape[0]
 
-    def __hash__(self) -> Int:
-        return id(self)
+    __hash__ = object.__hash__
 
     # Gradients
 

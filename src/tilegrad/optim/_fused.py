@@ -1,4 +1,4 @@
-"""The built-in optimizers' step: one recorded operation for each parameter.
+"""The built-in optimizers' step: one recorded operation for each group, or for its parts.
 
 Their settings are inputs of the program, so changing a learning rate compiles nothing.
 """
@@ -12,6 +12,7 @@ import numpy as np
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, cast, reshape, where, widen
+from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.tape import flush, lock, thread
 from tilegrad._tensor import host
 from tilegrad._tensor.autograd import gradient_of
@@ -69,10 +70,19 @@ def _step(rule: Rule, value: Node, *operands: Node) -> list[Node]:
     return [cast(new, old.dtype) for new, old in zip(results, (value, *held), strict=True)]
 
 
-def _step_unless(rule: Rule, *operands: Node) -> list[Node]:
-    """A step that changes nothing if its last operand is true."""
-    *others, skips = operands
-    return [where(skips, old, new) for old, new in zip(others, _step(rule, *others), strict=False)]
+def _steps(setting: tuple[Rule, int], *operands: Node) -> list[Node]:
+    """So many parameters' steps. Each is followed by its state, and then come all gradients, the
+    numbers and, perhaps, a flag that keeps everything as it is.
+    """
+    (rule, count), size = setting, 1 + len(setting[0].state)
+    held, others = operands[: count * size], operands[count * size :]
+    gradients, (vector, *skips) = others[:count], others[count:]
+    results = []
+    for n, gradient in enumerate(gradients):
+        results += _step(rule, *held[n * size : (n + 1) * size], gradient, vector)
+    return (
+        [where(skips[0], *pair) for pair in zip(held, results, strict=True)] if skips else results
+    )
 
 
 class FusedOptimizer(Optimizer):
@@ -173,19 +183,37 @@ class FusedOptimizer(Optimizer):
         )
 
     def _record_updates(self, skips: Tensor | None) -> None:
-        function = _step if skips is None else _step_unless
         rest: list[tuple[Tensor, Tensor]] = []
         for group, (rule, coefficients) in zip(self.param_groups, self._current, strict=True):
-            for parameter in group["params"]:
-                if (gradient := gradient_of(parameter)) is None:
-                    continue
-                own, state = self._ready_state(parameter, rule)
-                targets, others = [parameter, *state], [gradient, coefficients.beside(parameter)]
-                if skips is not None:
-                    others.append(skips.to(parameter.device))
-                if not update(function, own, targets, others):
-                    rest += zip(targets, record_many(function, own, *targets, *others), strict=True)
+            for own, targets, gradients in self._runs(group["params"], rule):
+                others = [*gradients, coefficients.beside(targets[0])]
+                others += [] if skips is None else [skips.to(targets[0].device)]
+                if not update(_steps, setting := (own, len(gradients)), targets, others):
+                    rest += zip(
+                        targets, record_many(_steps, setting, *targets, *others), strict=True
+                    )
         assign(*rest)  # Together, since a write that NumPy can see runs at once.
+
+    def _runs(
+        self, parameters: list[Tensor], rule: Rule
+    ) -> list[tuple[Rule, list[Tensor], list[Tensor]]]:
+        """Neighbours with one rule, device and type: (it, them with their state, their gradients).
+
+        Parameters in one memory go into different runs, so that each sees the other's step.
+        """
+        runs: list[tuple[Rule, list[Tensor], list[Tensor]]] = []
+        earlier, cells = None, set[Cell]()
+        for parameter in parameters:
+            if (gradient := gradient_of(parameter)) is None:
+                continue
+            (own, state), cell = self._ready_state(parameter, rule), parameter._cell
+            if (kind := (own, cell.device, cell.type.dtype)) != earlier or cell in cells:
+                runs.append((own, [], []))
+            earlier, (_, targets, gradients) = kind, runs[-1]
+            cells.add(cell)
+            targets += parameter, *state
+            gradients.append(gradient)
+        return runs
 
     def _ready_state(self, parameter: Tensor, rule: Rule) -> tuple[Rule, list[Tensor]]:
         """The parameter's own rule, and its state, which may be new or have been edited."""
