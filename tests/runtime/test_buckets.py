@@ -107,11 +107,11 @@ def test_a_padded_size_that_stays_is_compiled_after_all(monkeypatch, compilation
     monkeypatch.setattr(programs, "RUNS_WHILE_PADDED", 3)
     monkeypatch.setattr(families, "EXACT_MEMBERS", 2)
     doubled, exact = tg.compile(lambda x: x * 2), tg.compile(lambda x: x * 2, dynamic=False)
-    for size in 2, 3, 4, 5, 6, 7, 7, 7:
+    for size in 20, 21, 22, 23, 24, 25, 25, 25:
         assert doubled(tg.ones(size)).tolist() == [2] * size
     assert len(compilations) == 3
-    assert doubled(tg.ones(7)).tolist() == [2] * 7 and len(compilations) == 4
-    assert exact(tg.ones(6)).tolist() == [2] * 6 and len(compilations) == 5
+    assert doubled(tg.ones(25)).tolist() == [2] * 25 and len(compilations) == 4
+    assert exact(tg.ones(24)).tolist() == [2] * 24 and len(compilations) == 5
 
 
 @pytest.mark.slow
@@ -171,7 +171,7 @@ def trained(library, kind, lengths, device, wrap):
         optimizer.step()
         return loss.detach()
 
-    batches = [np.insert(draw.integers(0, 11, (5 + n % 3, n)), 0, 1, axis=1) for n in lengths]
+    batches = [np.insert(draw.integers(0, 11, (10 + n % 6, n)), 0, 1, axis=1) for n in lengths]
     losses = [step(library.tensor(each, device=device)).item() for each in batches]
     return [losses, *(each.cpu().numpy() for each in model.state_dict().values())]
 
@@ -182,7 +182,7 @@ def trained(library, kind, lengths, device, wrap):
 @pytest.mark.parametrize("kind", ["convolution", "transformer", "lstm"])
 def test_training_on_changing_lengths_follows_pytorch(kind, device, monkeypatch, compilations):
     monkeypatch.setattr(families, "EXACT_MEMBERS", 2)
-    lengths = [6, 7, 14, 9, 10, 13, 11, 12, 23, 14]
+    lengths = [27, 34, 47, 37, 41, 43, 38, 42, 55, 47]
     ours = trained(tg, kind, lengths, device, eagerly)
     for pair in zip(ours, trained(torch, kind, lengths, "cpu", eagerly), strict=True):
         np.testing.assert_allclose(*pair, rtol=1e-4, atol=1e-5)
