@@ -353,6 +353,7 @@ class _Makers:
         is_plain = (
             type(tensor) is Tensor
             and not vars(tensor)
+            and tensor._grad is None
             and not (views and id(views[0]) in self._slices)
         )
         if not (is_known and is_plain) or (tensor.requires_grad and tensor.is_leaf):
