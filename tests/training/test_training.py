@@ -89,7 +89,7 @@ def test_every_sample_is_in_a_batch_and_none_is_left_alone(samples, sizes):
         ({"epochs": 0}, "at least 1"),
         ({"batch_size": 0}, "at least 1"),
         ({"batch_size": 1}, "batches of 1"),
-        ({"precision": "half"}, "float32 or bfloat16"),
+        ({"precision": "half"}, "float32, tf32, bfloat16"),
     ],
 )
 def test_bad_settings(options, message):
