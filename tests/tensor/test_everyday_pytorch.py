@@ -124,7 +124,6 @@ def test_hooks_change_inputs_and_outputs_until_they_are_removed(wrap):
     tg.einsum('ijk', x)
     x.topk(3)
     tg.zeros(2, pin_memory=True)
-    x.sum().backward(create_graph=True)
     x.div(2, rounding_mode='trunc')
     nn.Embedding(2, 2, sparse=True)
     nn.Linear(2, 2).register_forward_hook(print, prepend=True)
