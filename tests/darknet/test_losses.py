@@ -113,6 +113,14 @@ def test_region(keys, is_early, device, tmp_path):
     )
 
 
+@pytest.mark.parametrize(("kind", "channels"), [("mse", 16), ("ciou", 8)])
+def test_the_reported_loss_leaves_out_an_iou_losses_boxes(kind, channels, tmp_path):
+    cfg, raw, _ = case(tmp_path, "[yolo] mask=1,2", {"iou_loss": kind}, 2, 9)
+    [head] = describe(cfg).heads
+    found = _losses.reported(head, _losses.loss_of(head), tg.full(raw.shape, 2.0))
+    assert found.item() == 4 * 3 * channels * ROWS * COLUMNS
+
+
 @SLOW
 def test_a_box_that_has_run_away_gets_a_bounded_delta(tmp_path):
     cfg, raw, truths = case(tmp_path, "[yolo] mask=1,2", {"iou_loss": "ciou"}, 2, 9)

@@ -22,6 +22,7 @@ from tilegrad._training.jobs.setup import Job, prepare
 from tilegrad._training.loop import detector_trainer, trainer
 from tilegrad._training.loop.darknet_sgd import DarknetSGD
 from tilegrad._training.placement import Placement
+from tilegrad._training.storage.checkpointer import Checkpointer
 from tilegrad.darknet import _recipe
 from tilegrad.darknet._augmentation import InputSizes
 from tilegrad.data._boxes.recognition import holds_boxes
@@ -132,6 +133,17 @@ def test_a_stopped_run_with_mosaics_and_random_sizes_ends_as_if_left_alone(
 
 
 @pytest.mark.exhaustive
+def test_a_run_that_is_cut_short_on_resuming_gets_its_score(command, before_step, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(trainer, "SECONDS_BETWEEN_READS", 1e9)
+    monkeypatch.setattr(Checkpointer, "is_due", lambda _: False)
+    before_step[18] = lambda _: monkeypatch.setattr(Checkpointer, "is_due", lambda _: next(due))
+    before_step[19], due = lambda _: 1 / 0, iter([False, True])
+    with pytest.raises(ZeroDivisionError):
+        command(*TRAIN)
+    assert command("train", "--resume", "--epochs", 1, "--json").json["epoch"] == 1
+
+
+@pytest.mark.exhaustive
 def test_two_ranks_train_a_detector(command):
     from tests.test_distributed import succeed
 
@@ -201,7 +213,7 @@ def test_other_data_is_not_taken_for_boxes(command):
     write_listing(Path("data"), ["red", "blue", "green"])
     write("data/red/0.txt", "A caption.")
     write("data/settings.yaml", "names: [a]")
-    write("lines.txt", "A yes\nB no")
+    write("lines.txt", f"A {'yes ' * 100}\nB no")
     assert not any(map(holds_boxes, ["data", "set.data", "lines.txt", "gone"]))
 
 
@@ -229,6 +241,13 @@ def test_cfgs_that_do_not_suit(command, old, new, words):
     cfg(YOLO.replace(old, new))
     assert command(*TRAIN).refuses(*words)
     assert not Path("runs/1").exists()
+
+
+def test_more_boxes_than_max_get_a_warning_but_not_from_the_built_in_detector(command):
+    write("shots/0.txt", "0 .5 .5 .1 .1\n" * 201)
+    with pytest.warns(UserWarning, match=r"0\.png has 201 boxes.*set max=201"):
+        prepare(Job(model="net.cfg", data="shots", valid="shots"))
+    assert prepare(Job(data="shots", valid="shots")).config.recipe.jitter.most_boxes == 201
 
 
 def test_mistakes(command):

@@ -6,6 +6,7 @@ from typing import Any
 from tilegrad import nn
 from tilegrad._errors import InputError, listed
 from tilegrad.darknet import _recipe as cfg
+from tilegrad.darknet._augmentation import warn_of_crowded_pictures
 from tilegrad.darknet._network import Network
 from tilegrad.darknet._recipe import CfgRecipe
 from tilegrad.data._boxes.samples import BoxedPictures
@@ -67,7 +68,9 @@ def configure(
         cfg.check_trainable(model)
         if not model.heads:
             cfg.check_classes(model, train.classes)
-        elif not isinstance(train, BoxedPictures):
+        elif isinstance(train, BoxedPictures):
+            warn_of_crowded_pictures(model, train)
+        else:
             raise model.heads[0].section.error(
                 "makes this a detector, which needs boxes; train it with `tilegrad train`"
             )

@@ -10,10 +10,12 @@ from tilegrad.darknet._cfg import Section
 from tilegrad.darknet._detection import Frame
 from tilegrad.darknet._network import Network
 from tilegrad.data._boxes.augmentation import Jitter
+from tilegrad.data._boxes.samples import BoxedPictures
 from tilegrad.data._images.crops import Crops
 from tilegrad.data._images.warping import ColourJitter, random_scales
 
-_LARGEST_FACTOR, _MOST_BOXES = 100, 10_000
+USUAL_MOST_BOXES, MOST_BOXES = 200, 2000
+_LARGEST_FACTOR = 100
 _CROP_KEYS = "min_crop", "max_crop", "min_ratio", "max_ratio"
 _UPDATES_AT_A_SIZE, _LAST_UPDATES, _USUAL_RANGE = 10, 100, 1.4
 
@@ -53,10 +55,26 @@ def crops_of(network: Network) -> Crops:
     return Crops(zoom=zoom, aspect=_factor(net, "aspect"), angle=angle, colour=_colour(net))
 
 
+def _most_boxes(last: Section) -> int:
+    return last.integer("max", USUAL_MOST_BOXES, most=MOST_BOXES)
+
+
+def warn_of_crowded_pictures(network: Network, samples: BoxedPictures) -> None:
+    """An object whose box is left out is learned as background."""
+    last, fullest = network.heads[-1].section, int(samples.labels.argmax())
+    if (count := samples.labels[fullest]) > (most := _most_boxes(last)):
+        advice = f"set max={count}" if count <= MOST_BOXES else "cut the pictures into smaller ones"
+        warnings.warn(
+            f"{last.place('max')}: {samples.annotations.paths[fullest]} has {count:,} boxes, and "
+            f"only {most:,} of an image's are trained on; {advice}",
+            stacklevel=2,
+        )
+
+
 def jitter_of(network: Network, *, augment: bool) -> Jitter:
     """A detector's. Without `augment`, pictures are only fitted to the network."""
     net, last, letter_box = network.net, network.heads[-1].section, Frame.of(network).letterbox
-    most_boxes = last.integer("max", 200, most=_MOST_BOXES)
+    most_boxes = _most_boxes(last)
     if not augment:
         return Jitter(letter_box=letter_box, most_boxes=most_boxes)
     _warn_of(net, "cutmix")

@@ -57,13 +57,14 @@ class WarpingFeed(Feed):
         streamed: bool,
     ) -> None:
         """`streamed` keeps no more in memory than `pixels` already takes."""
-        if isinstance(pixels, Stream) and pixels.size <= MOST_BYTES_DECODED and not streamed:
+        room = 0 if streamed else room_on(device)
+        if isinstance(pixels, Stream) and pixels.size <= min(room, MOST_BYTES_DECODED):
             pixels = np.asarray(pixels)
         self._augmenter, self._recolours = augmenter, augmenter.recolours
         self._shape = pixels.shape[1:]
         self._source: Array | Stream | None = pixels
         self._resident: Tensor | None = None
-        if not isinstance(pixels, Stream) and pixels.nbytes <= room_on(device) and not streamed:
+        if not isinstance(pixels, Stream) and pixels.nbytes <= room:
             self._source, self._resident = None, from_host(pixels, device)
             self._means = _mean_colours(pixels)
 

@@ -11,7 +11,10 @@ import numpy as np
 
 from tilegrad._graph.dtypes import Array
 from tilegrad.darknet import _anchors
+from tilegrad.darknet._augmentation import MOST_BOXES, USUAL_MOST_BOXES
 from tilegrad.darknet._detection import Frame
+from tilegrad.darknet._files import allocate
+from tilegrad.darknet._network import Network
 from tilegrad.data._boxes.annotations import Annotations
 from tilegrad.data._boxes.samples import usual_size
 
@@ -19,6 +22,7 @@ NAME = "yolo"
 _SIDE, _LEAST_SIDE, _STRIDE = 320, 64, 32
 _BATCH, _LEAST_UPDATES, _LEAST_EPOCHS = 16, 1500, 50
 _MASKS, _ANCHORS, _LEAST_SIZES = ("3,4,5", "0,1,2"), 6, 200
+_FIRST_OBJECTNESS = 0.01
 
 
 def _section(kind: str, **keys: object) -> str:
@@ -30,7 +34,7 @@ def _conv(filters: int, size: int, stride: int = 1) -> str:
     return _section("convolutional", batch_normalize=1, **sizes, activation="leaky")
 
 
-def _head(mask: str, anchors: str, classes: int) -> Iterator[str]:
+def _head(mask: str, anchors: str, classes: int, most_boxes: int) -> Iterator[str]:
     filters = len(mask.split(",")) * (5 + classes)
     yield _section("convolutional", filters=filters, size=1, stride=1, pad=1, activation="linear")
     yield _section(
@@ -39,6 +43,7 @@ def _head(mask: str, anchors: str, classes: int) -> Iterator[str]:
         anchors=anchors,
         classes=classes,
         num=_ANCHORS,
+        max=most_boxes,
         jitter=0.2,
         resize=1.2,
         scale_x_y=1.1,
@@ -50,7 +55,7 @@ def _head(mask: str, anchors: str, classes: int) -> Iterator[str]:
     )
 
 
-def _layers(anchors: str, classes: int) -> list[str]:
+def _layers(anchors: str, classes: int, most_boxes: int) -> list[str]:
     layers, stages = [_conv(16, 3, 2), _conv(32, 3, 2)], []
     for width in 64, 128, 256:
         layers += [_conv(width, 3, 2), _conv(width // 2, 1), _conv(width, 3)]
@@ -61,7 +66,7 @@ def _layers(anchors: str, classes: int) -> list[str]:
             layers.append(_section("route", layers=-4))
         layers += [_conv(width // 2, 1), _section("upsample", stride=2)]
         layers += [_section("route", layers=f"-1,{stage}"), _conv(width // 2, 1), _conv(width, 3)]
-        layers += _head(mask, anchors, classes)
+        layers += _head(mask, anchors, classes, most_boxes)
     return layers
 
 
@@ -81,7 +86,7 @@ def _fitted_anchors(data: Annotations, frame: Frame) -> Array:
     return np.asarray(_anchors.fit(varied, _ANCHORS).round().clip(min=1))
 
 
-def cfg_for(data: Annotations) -> str:
+def _cfg_for(data: Annotations) -> str:
     frame = _frame(data)
     anchors = ", ".join(f"{width:g},{height:g}" for width, height in _fitted_anchors(data, frame))
     updates = max(_LEAST_UPDATES, _LEAST_EPOCHS * math.ceil(len(data.paths) / _BATCH))
@@ -98,8 +103,19 @@ def cfg_for(data: Annotations) -> str:
         exposure=1.5,
         hue=0.05,
         learning_rate=0.002,
-        burn_in=100,
+        burn_in=200,
         max_batches=updates,
         policy="sgdr",
     )
-    return "\n".join([net, *_layers(anchors, len(data.classes))])
+    most_boxes = min(MOST_BOXES, max(USUAL_MOST_BOXES, *(len(x.labels) for x in data.truths)))
+    return "\n".join([net, *_layers(anchors, len(data.classes), most_boxes)])
+
+
+def detector_for(data: Annotations) -> Network:
+    """It starts out expecting few objects, lest the empty slots swamp the first updates."""
+    allocate(network := Network(_cfg_for(data), NAME))
+    for head, layer in zip(network.heads, network.class_layers, strict=True):
+        bias = np.zeros((len(head.anchors), 5 + head.classes), np.float32)
+        bias[:, 4] = math.log(_FIRST_OBJECTNESS / (1 - _FIRST_OBJECTNESS))
+        layer.load_state_dict({"bias": bias.ravel()}, strict=False)
+    return network

@@ -150,7 +150,7 @@ def _with_boxes(job: Job, design: Design | None) -> tuple[Design, BoxedPictures,
     network = design.network if design else None
     train, valid = read_boxes(job.data, job.valid, network, job.seed)
     if network is None:
-        _files.allocate(network := Network(_yolo.cfg_for(train), _yolo.NAME))
+        network = _yolo.detector_for(train)
     design = design or _of_network(_yolo.NAME, network)
     return design, BoxedPictures(train, network.shape), BoxedPictures(valid, network.shape)
 

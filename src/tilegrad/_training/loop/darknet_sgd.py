@@ -107,12 +107,12 @@ class DarknetSGD:
         return loss * _gain(self._network), loss, logits
 
     def _detect(self, inputs: Tensor, truths: Tensor) -> tuple[Tensor, Tensor, None]:
-        """The loss is only a report: an image's sum of squared deltas, averaged over the heads."""
+        """The loss is only a report, averaged over the images and the heads."""
         products, squares, network = [], [], self._network
         for head, loss, raw in zip(network.heads, self._losses, network(inputs), strict=True):
             deltas = _losses.deltas(head, loss, raw, truths, inputs.shape[2:], self._is_early)
             products.append((raw.float() * deltas).sum())
-            squares.append((deltas * deltas).sum())
+            squares.append(_losses.reported(head, loss, deltas))
         return -stack(products).sum() / len(inputs), stack(squares).mean() / len(inputs), None
 
     def learn(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -121,12 +121,10 @@ def train_epochs(
                 if checkpointer and (held_out is not UNSCORED or checkpointer.is_due()):
                     checkpointer.save(progress.state())
                 observer.finished(epoch, trained, held_out)
-    if not progress.history.kept_epoch:  # A resumed run was cut short before its first score.
-        evaluator, (*earlier, (trained, _)) = (
-            trainer.evaluator(config, placement),
-            progress.history.epochs,
-        )
+    if progress.history.epochs[-1][1].samples == 0:  # Resumed with fewer epochs, all of them done.
+        *earlier, (trained, _) = progress.history.epochs
         progress.history = replace(progress.history, epochs=earlier)
+        evaluator = trainer.evaluator(config, placement)
         progress.add_epoch(trained, evaluator.run(), evaluator)
     trainer.finish(progress.history.kept_epoch, progress.best_weights)
     return progress.history

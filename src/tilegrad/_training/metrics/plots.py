@@ -53,7 +53,7 @@ def curves(history: History) -> bytes:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         if title in (_TITLES["accuracy"], _TITLES["map"]):
             axes.yaxis.set_major_formatter(PercentFormatter(1))
-        elif is_detector:
+        elif is_detector and max(losses := lines["Training"].values()) > 10 * min(losses):
             axes.set_yscale("log")
         axes.grid(alpha=0.3)
         axes.legend(frameon=False)

@@ -36,3 +36,11 @@ def deltas(
     if isinstance(loss, RegionLoss):
         return record(loss.deltas, coding, raw.detach(), truths, is_early)
     return record(loss.deltas, coding, raw.detach(), truths)
+
+
+def reported(head: Head, loss: Loss, deltas: Tensor) -> Tensor:
+    """The sum of squares, less an IoU loss's box deltas, which do not shrink as boxes improve."""
+    if isinstance(loss, YoloLoss) and loss.iou_loss != "mse":
+        batch, _, rows, columns = deltas.shape
+        deltas = deltas.reshape(batch, len(head.anchors), -1, rows, columns)[:, :, 4:]
+    return (deltas * deltas).sum()

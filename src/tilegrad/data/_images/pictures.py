@@ -65,11 +65,11 @@ def listed_file(written: str, file: Path, line: int) -> Path:
     name = os.fsdecode(written.encode())  # File names are UTF-8, whatever the locale.
     for spelling in name, name.strip("\"'").replace("\\", "/"):
         for path in Path(spelling), file.parent / spelling:
-            if path.is_file():
+            if os.path.isfile(path):  # noqa: PTH113  Path.is_file raises for too long a name.
                 return path
     raise InputError(
-        f"{file}, line {line}: there is no file {written!r}, here or in {file.parent.absolute()}; "
-        "correct the path, or work in the folder that it starts from"
+        f"{file}, line {line}: there is no file {written[:300]!r}, here or in "
+        f"{file.parent.absolute()}; correct the path, or work in the folder that it starts from"
     )
 
 
