@@ -59,3 +59,5 @@ def assert_alike_in_both_modes(original, device="cpu", **inputs):
     assert list(ours.state_dict()) == list(original.state_dict())
     for mode in True, False:
         assert_alike(ours.train(mode), original.train(mode), device, **inputs)
+        # Otherwise the next mode would start from statistics that were rounded differently.
+        ours.load_state_dict({name: x.numpy() for name, x in original.state_dict().items()})

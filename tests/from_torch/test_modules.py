@@ -22,7 +22,8 @@ def network(library):
     class Network(nn.Module):
         def __init__(self):
             super().__init__()
-            self.body = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(inplace=True))
+            unit = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(inplace=True)
+            self.body = nn.Sequential(*unit, nn.MaxPool2d(2))
             self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 8, bias=False)
             self.second.weight = self.first.weight
             self.register_buffer("scale", library.full((8,), 2.0), persistent=False)
@@ -105,10 +106,13 @@ def test_an_overridden_train_is_followed():
     class Frozen(torch.nn.Sequential):
         def train(self, mode=True):
             super().train(mode)[0].eval()
+            self[1].negative_slope = 0.5 if mode else 0.0
             return self
 
-    ours = tg.from_torch(Frozen(torch.nn.BatchNorm2d(3), torch.nn.ReLU()), torch.tensor(X))
+    original = Frozen(torch.nn.BatchNorm2d(3, eps=1e-12), torch.nn.LeakyReLU())
+    ours = tg.from_torch(original, torch.tensor(X))
     assert [each.training for each in ours.train().modules()] == [True, False, True]
+    np.testing.assert_allclose(ours(X).numpy(), np.maximum(X, X / 2), 1e-6)
 
 
 def test_arguments_and_results_keep_their_structure():
@@ -129,6 +133,8 @@ def test_arguments_and_results_keep_their_structure():
     assert result.total is result["total"] is result[0] and result.total.tolist() == [4, 4]
     still, *plain, left_out = result.rest
     assert (still.tolist(), still.requires_grad, plain) == ([2, 3], False, [None, 3])
+    with tg.no_grad():
+        assert not ours((tg.ones(2, requires_grad=True), {"b": tg.ones(2)})).total.requires_grad
     for wrong, message in (left_out, "object"), (torch.ones(2), "torch Tensor.*from_dlpack"):
         with pytest.raises(TypeError, match=message):
             ours(wrong)
@@ -165,6 +171,9 @@ def test_mistakes_get_messages(monkeypatch):
         ours.body(X)
     with pytest.raises(TypeError, match="only as a whole"):
         ours.body.register_forward_hook(print)
+    ours.second.weight = tg.nn.Parameter(tg.ones(8, 8))
+    with pytest.raises(RuntimeError, match="weight' has been replaced"):
+        ours(X)
     ours.first = tg.nn.Linear(8, 8)
     with pytest.raises(RuntimeError, match="'first' has been replaced"):
         ours(X)

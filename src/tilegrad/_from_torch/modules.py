@@ -148,10 +148,11 @@ class Converted(nn.Module):
 
 
 def _outline(model: nn.Module, state: dict[str, Tensor]) -> frozenset[tuple[str, object]]:
-    """What the traces take for granted: the layers, and the shapes of their state."""
+    """What the traces take for granted: the layers, and the shapes and ties of their state."""
     layers = list(model.named_modules(remove_duplicate=False))[1:]
     kinds = [(name, isinstance(each, Part) and each._kind) for name, each in layers]
-    return frozenset([*kinds, *((name, tuple(x.shape)) for name, x in state.items())])
+    ties = {id(x): name for name, x in state.items()}
+    return frozenset([*kinds, *((name, (*x.shape, ties[id(x)])) for name, x in state.items())])
 
 
 def converted(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Converted:

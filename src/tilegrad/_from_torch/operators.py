@@ -121,7 +121,9 @@ def _in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(function)
     def changed(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         result = function(x, *args, **kwargs)
-        return x if result is x else x.copy_(result)
+        if result is x:
+            return x
+        return x.copy_(result) if result._views else x._take(result)
 
     return changed
 

@@ -142,6 +142,7 @@ class Tracer(Immutable):
 
     def _exported(self, signature: Signature, translator: Translator) -> Trace:
         module = self._module
+        module.train(signature.modes[0])  # It may do more than set the modes.
         for each, mode in zip(module.modules(), signature.modes, strict=True):
             each.training = mode
         for x, dtype in zip(
