@@ -157,3 +157,16 @@ def test_weights_that_stand_still_are_not_prepared_again(use, monkeypatch):
     executable = function._jobs(IMAGES)[-1].program.executable
     monkeypatch.setattr(executable, "prepare", lambda: pytest.fail("prepared again"))
     np.testing.assert_array_equal(function(IMAGES).numpy(), first)
+
+
+def test_programs_that_fold_alike_keep_one_copy_of_the_weights():
+    layer, x = nn.Linear(64, 96), np.ones((2, 64), np.float32)
+    functions = [tg.compile(tg.no_grad()(lambda x, f=f: f(layer(x)))) for f in (tg.neg, tg.abs)]
+    for _ in range(3):
+        for function, rule in zip(functions * 2, [np.negative, np.abs] * 2, strict=True):
+            expected = rule(x @ layer.weight.numpy().copy().T + layer.bias.numpy().copy())
+            np.testing.assert_allclose(function(x).numpy(), expected, atol=1e-4)
+        layer.weight.data.mul_(2)
+    first, second = (each._jobs(x)[0] for each in functions)
+    assert first.program is not second.program and first.program.executable.program.kept
+    assert first.program._workspace(first.inputs) is second.program._workspace(second.inputs)

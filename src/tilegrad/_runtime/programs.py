@@ -3,12 +3,12 @@
 import array
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilegrad._backends.interface import Allocation, Device, OutOfMemory
+from tilegrad._backends.interface import Allocation, Device, OutOfMemory, Place
 from tilegrad._compiler.frozen import FrozenGraph, Write, freeze
 from tilegrad._compiler.passes.low_precision_weights import with_low_precision_weights
 from tilegrad._graph import dtypes, ops
@@ -78,6 +78,26 @@ class _Workspace:
         self.stamps: list[int] | None = None
 
 
+_Workspaces = weakref.WeakKeyDictionary[Storage, _Workspace]
+_shared_workspaces: weakref.WeakValueDictionary[Hashable, _Workspaces]
+_shared_workspaces = weakref.WeakValueDictionary()
+"""Programs that fold their weights alike, as a model's for each length do, keep one copy."""
+
+
+def _folding(program: Any, watched: Sequence[int]) -> Hashable:
+    """What a compiled program makes of the inputs in the `watched` slots, whatever those are."""
+    first_kept, ranks = program.inputs + len(program.results), {x: n for n, x in enumerate(watched)}
+
+    def place(each: Place) -> Hashable:
+        is_input = each.slot < first_kept
+        return is_input, ranks[each.slot] if is_input else each.slot - first_kept, each.offset
+
+    return tuple(program.kept), *(
+        (step.source, step.kernel.groups, *(place(step.places[x]) for x in step.kernel.buffers))
+        for step in program.constant_folding
+    )
+
+
 class TapeProgram:
     """The numbers at the positions `varying` are inputs, and the others are constants.
 
@@ -98,8 +118,7 @@ class TapeProgram:
         self.varying, self.revision, self._numbers = varying, revision, tuple(numbers)
         self._fixed = [n for n in range(len(numbers)) if n not in varying]
         self._fixed_bits = _bits([numbers[n] for n in self._fixed])
-        self._workspaces: weakref.WeakKeyDictionary[Storage, _Workspace]
-        self._workspaces = weakref.WeakKeyDictionary()
+        self._workspaces: _Workspaces = weakref.WeakKeyDictionary()
         self._stateless: Callable[[], _Workspace | None] = lambda: None
 
         layouts = {n: x[0] for n, x in enumerate(key.entries) if isinstance(x[0], Layout)}
@@ -144,7 +163,11 @@ class TapeProgram:
         graph = graph._replace(memory_limit=self.limit)
         self.executable = shared_executable(graph, self.device, (*tuned.items(), *others))
         prepares = bool(self.executable.program.constant_folding)
-        self._watched = [n for n, _ in self._rounded] + [state[n] for n in frozen if prepares]
+        watched = sorted(frozen)
+        self._watched = [n for n, _ in self._rounded] + [state[n] for n in watched if prepares]
+        if prepares and not self._rounded:
+            folding = self.device, len(frozen), _folding(self.executable.program, watched)
+            self._workspaces = _shared_workspaces.setdefault(folding, self._workspaces)
 
     def _padded(
         self, graph: FrozenGraph, used: list[Any], exact: set[Any]
