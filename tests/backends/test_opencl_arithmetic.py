@@ -60,7 +60,8 @@ def test_other_quotients_and_roots_are_rounded_as_on_a_cpu(run):
     quotient, root, floored = run(lambda a, b: (a / b, a.sqrt(), a // b), a, b)
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(quotient, a / b)
-        np.testing.assert_array_equal(np.signbit(quotient[:2]), np.signbit(a / b)[:2])
+        zeros = quotient == 0
+        np.testing.assert_array_equal(np.signbit(quotient[zeros]), np.signbit(a / b)[zeros])
         np.testing.assert_array_equal(root, np.sqrt(a))
     np.testing.assert_array_equal(floored[100:], np.floor(np.float64(a[100:]) / b[100:]))
 

@@ -64,6 +64,7 @@ def test_the_host_never_runs_far_ahead(opencl):  # noqa: F811
 def test_scratch_is_split_at_the_largest_allocation(opencl):  # noqa: F811
     graph = CASES["pooled_block"].graph()
     opencl.target.machine = replace(opencl.target.machine, largest_allocation=20_000)
+    opencl._empty_pool()  # Other tests leave larger pieces there.
     with mock.patch.object(opencl, "reserve", wraps=opencl.reserve) as reserve:
         harness.check(graph, opencl)
         with pytest.raises(DeviceError, match="more than opencl can allocate at once"):
