@@ -122,7 +122,7 @@ class CpuPlan:
             a = (RowsCopied if packing.copies_a else RowsInPlace)(packing, corner, self.rows)
 
             runs = packing.chunk // packing.run
-            spreads = packing.chunks == 1 and runs >= 8
+            spreads = packing.chunks <= 4 and runs >= 8 and self.splits == 1
             share = max(1, ceil_div(packing.chunks, self.splits))
             turns = tl.minimum(max(1, packing.chunks) - split * share, share)
             with tl.loop("chunk", turns) as turn:
@@ -145,7 +145,8 @@ class CpuPlan:
                             rows = a.strip(strip)
                             for run in self._walk_chunk(sums, chunk, a, rows, (panels, start)):
                                 if spreads:
-                                    block.prefetch_part(tile, strip, panel, run, runs)
+                                    part, parts = turn * runs + run, share * runs
+                                    block.prefetch_part(tile, strip, panel, part, parts)
                         sums.store()
             block.finish(slot, self.machine)
         kernel.operations = product.operations

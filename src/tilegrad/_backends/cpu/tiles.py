@@ -38,7 +38,12 @@ class CpuTilePlan:
 
 
 def tile_plan(job: TileProblem, machine: Machine) -> CpuTilePlan:
+    """The widest register tile, unless a narrower one pads the rows clearly less."""
     tile = RegisterTile(6, 4 if machine.registers == 32 and job.rows > 32 else 2, machine.lanes)
+    narrower = RegisterTile(8, 3, machine.lanes)
+    padded, less = (round_up(job.rows, each.columns) for each in (tile, narrower))
+    if tile.vectors == 4 and less < 0.95 * padded:
+        return CpuTilePlan(job, narrower, min(less, 96))
     return CpuTilePlan(job, tile, min(round_up(job.rows, tile.columns), 64))
 
 
