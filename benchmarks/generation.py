@@ -32,8 +32,8 @@ def by_generate(model: Any, prompt: list[int], count: int) -> list[int]:
 def by_loop(model: Any, prompt: list[int], count: int) -> list[int]:
     unread, cache, made = torch.tensor([prompt], device=model.device), None, []
     for _ in range(count):
-        output = model(unread, cache=cache, use_cache=True, logits_to_keep=1)
-        unread, cache = output.logits.argmax(-1), output.cache
+        output = model(unread, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        unread, cache = output.logits.argmax(-1), output.past_key_values
         made.append(unread.item())
     return made
 

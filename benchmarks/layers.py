@@ -2,7 +2,8 @@
 """Draw convolutions at random, time their three passes, and list those furthest from their floor.
 
 A pass's floor is the larger of its arithmetic at `--tflops` and its three tensors at `--gbps`.
-With --cudnn, PyTorch's kernel for the same pass is timed too, in a CUDA graph, channels last.
+With --torch, PyTorch's kernel for the same pass is timed too, channels last: oneDNN's on the CPU,
+and otherwise cuDNN's, in a CUDA graph.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import copy
 import functools
 import math
 import statistics
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -93,21 +95,28 @@ def tilegrad_passes(layer: Layer, device: str, dtype: Any) -> tuple[list[Any], i
     return list(map(compiled, PASSES)), 2 * windows * module.weight.numel(), nbytes
 
 
-def cudnn_seconds(layer: Layer, precision: str) -> list[float]:
+def torch_seconds(layer: Layer, device: str, precision: str) -> list[float]:
     import torch
     import versus
 
     torch.backends.cudnn.benchmark = True
     versus.allow_tf32(False)
-    options = {"dtype": getattr(torch, precision), "memory_format": torch.channels_last}
-    conv = layer.module(torch.nn).cuda().to(**options).requires_grad_(False)
-    x = torch.randn(layer.batch, layer.inputs, layer.side, layer.side, device="cuda").to(**options)
+    place = "cpu" if device == "cpu" else "cuda", getattr(torch, precision)
+    conv = layer.module(torch.nn).to(*place, memory_format=torch.channels_last)
+    conv.requires_grad_(False)
+    x = (
+        torch.randn(layer.batch, layer.side, layer.side, layer.inputs)
+        .to(*place)
+        .permute(0, 3, 1, 2)
+    )
     geometry = conv.stride, conv.padding, conv.dilation, layer.transposed, (0, 0), layer.groups
     backward = functools.partial(
         torch.ops.aten.convolution_backward, conv(x), x, conv.weight, None, *geometry
     )
     passes: list[Callable[[], object]] = [lambda: conv(x)]
     passes += [functools.partial(backward, (mask, not mask, False)) for mask in (True, False)]
+    if device == "cpu":
+        return [median_seconds(x, lambda: None, 0.002) for x in passes]
     return [median_seconds(versus.captured(x), torch.cuda.synchronize, 0.002) for x in passes]
 
 
@@ -115,10 +124,11 @@ def measure(layer: Layer, options: argparse.Namespace) -> list[dict[str, Any]]:
     device, dtype = options.device, getattr(tg, options.precision)
     passes, operations, nbytes = tilegrad_passes(layer, device, dtype)
     floor = max(operations / (options.tflops * 1e12), nbytes / (options.gbps * 1e9))
-    peers = cudnn_seconds(layer, options.precision) if options.cudnn else [math.nan] * 3
+    peers = torch_seconds(layer, device, options.precision) if options.torch else [math.nan] * 3
     finish = functools.partial(tg.synchronize, device)
+    time.sleep(0.02)  # Lets PyTorch's threads stop spinning.
     return [
-        {"ours": median_seconds(run, finish, 0.002), "floor": floor, "cudnn": peer}
+        {"ours": median_seconds(run, finish, 0.002), "floor": floor, "torch": peer}
         | {"name": f"{name} of {layer}"}
         for name, run, peer in zip(PASSES, passes, peers, strict=True)
     ]
@@ -128,9 +138,9 @@ def report(rows: list[dict[str, Any]], against: str, count: int) -> None:
     rows = sorted(rows, key=lambda row: row[against] / row["ours"])
     median = statistics.median(row[against] / row["ours"] for row in rows)
     print(f"Median of {against} over our time, in {len(rows)} passes: {median:.2f}")
-    print(f"The worst that take over 50 us:\n{'us':>8} {'floor':>7} {'cuDNN':>7}")
+    print(f"The worst that take over 50 us:\n{'us':>8} {'floor':>7} {'PyTorch':>7}")
     for row in [row for row in rows if row["ours"] > 50e-6][:count]:
-        print(*(f"{row[each] * 1e6:7.0f}" for each in ("ours", "floor", "cudnn")), row["name"])
+        print(*(f"{row[each] * 1e6:7.0f}" for each in ("ours", "floor", "torch")), row["name"])
 
 
 def parse() -> tuple[list[Layer], argparse.Namespace]:
@@ -144,7 +154,7 @@ def parse() -> tuple[list[Layer], argparse.Namespace]:
     parser.add_argument("--worst", type=int, default=30, help="how many passes to list")
     parser.add_argument("--tflops", type=float, default=0.2, help="the device's measured peak")
     parser.add_argument("--gbps", type=float, default=30, help="its measured copy bandwidth")
-    parser.add_argument("--cudnn", action="store_true")
+    parser.add_argument("--torch", action="store_true")
     options = parser.parse_args()
     random, elements = (
         np.random.default_rng(options.seed),
@@ -156,7 +166,7 @@ def parse() -> tuple[list[Layer], argparse.Namespace]:
 def main() -> None:
     layers, options = parse()
     rows = [row for layer in layers for row in measure(layer, options)]
-    report(rows, "cudnn" if options.cudnn else "floor", options.worst)
+    report(rows, "torch" if options.torch else "floor", options.worst)
 
 
 if __name__ == "__main__":
