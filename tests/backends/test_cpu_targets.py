@@ -9,13 +9,15 @@ import pytest
 
 import tilegrad as tg
 import tilegrad.nn.functional as F
-from tests.engine import harness
+from tests.engine import harness, table
 from tests.engine.table import CASES
 from tilegrad import _lang as tl
 from tilegrad import nn, optim
 from tilegrad._backends import registry
-from tilegrad._backends.cpu import jit, pool, registers
+from tilegrad._backends.cpu import jit, pool, registers, small_groups
 from tilegrad._backends.cpu.device import CpuDevice, CpuTarget
+from tilegrad._graph import ops
+from tilegrad._graph.node import detach
 from tilegrad._graph.precision import BFLOAT16
 
 SETS = {"avx512": jit.AVX512, "avx2": jit.AVX2, "neon": jit.NEON}
@@ -111,6 +113,31 @@ QUICK = {"matmul_odd", "matmul_deep", "conv_stride_float32", "reduce_rows", "blo
 )
 def test_every_set_of_tiles_matches_the_reference(name, other_cpu):
     harness.check(CASES[name].graph(), other_cpu)
+
+
+SMALL_GROUPS = {
+    "two_bands": ((3, 17 * 16, 7, 11), (17 * 16, 1, 3, 3), {"padding": 1}),
+    "odd_channels": ((2, 37, 6, 19), (37, 1, 5, 2), {"padding": (2, 1), "stride": (1, 2)}),
+    "fours": ((3, 24, 9, 13), (24, 4, 3, 3), {"padding": 1}),
+    "two_to_three": ((2, 12, 8, 21), (18, 2, 2, 3), {"padding": 1, "dilation": 2}),
+}
+
+
+@pytest.mark.parametrize("name", SMALL_GROUPS)
+def test_small_groups_are_right_whatever_the_cost_model_likes(name, other_cpu, monkeypatch):
+    def build(g):
+        y = table.conv(*SMALL_GROUPS[name], table.F32, g)
+        return [y, *map(detach, ops.moments(y, (0, 2, 3)))]
+
+    def choose(product):
+        (plan,) = small_groups.plans(product, other_cpu.target.machine)
+        chosen.append(plan)
+        return plan
+
+    chosen = []
+    monkeypatch.setattr(other_cpu.target, "plan_product", choose)
+    harness.check(harness.Graph(build, whole=True), other_cpu)
+    assert {plan.product.transposed for plan in chosen} == {False, True}
 
 
 def _dot_pairs_by_hand(a, b, total):

@@ -45,7 +45,7 @@ class TooLarge(DeviceError):
 class Target(ABC):
     """The half of a back end that generates code. It needs no hardware.
 
-    `pads_images`: its convolutions cannot test for the border, so images come padded, as float32.
+    `pads_images`: only depthwise layers test for borders, so other images come padded, as float32.
     `tensor_cores`: the precisions for which it has matrix instructions.
     `most_tile_sums`: the columns of sums for which its tile products have registers.
     """

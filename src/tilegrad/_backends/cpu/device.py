@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite.binding import llvm_version_info
 
 from tilegrad import _lang as tl
-from tilegrad._backends.cpu import jit, matmul, tiles
+from tilegrad._backends.cpu import jit, matmul, small_groups, tiles
 from tilegrad._backends.cpu.helpers import helping_with
 from tilegrad._backends.cpu.pool import Memory, Pool
 from tilegrad._backends.cpu.printer import LlvmPrinter
@@ -40,7 +40,10 @@ class CpuTarget(Target):
         super().__init__(machine)
 
     def plans(self, product: Product) -> Sequence[MatmulPlan]:
-        return matmul.plans(product, self.machine)
+        small = small_groups.plans(product, self.machine)
+        if small and product.n == product.a.shape[1] == 1:  # Depthwise layers have no borders.
+            return small
+        return [*matmul.plans(product, self.machine), *small]
 
     def tile_plan(self, job: TileProblem) -> TilePlan:
         return tiles.tile_plan(job, self.machine)

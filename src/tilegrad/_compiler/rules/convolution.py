@@ -26,7 +26,7 @@ def select_convolution(node: Node, options: Choices) -> Node:
     weights = node.shape if isinstance(op, ops.ConvWeightGrad) else node.inputs[1].shape
     window = op.window
     if op.groups > 1 and weights[:2] == (op.groups, 1):
-        return node if machine.gpu and window.size[1] <= MOST_WIDTH else depthwise(node, op)
+        return node if window.size[1] <= MOST_WIDTH else depthwise(node, op)
     pointwise = window.taps == 1 and window.padding == (0, 0) and window.stride != (1, 1)
     if isinstance(op, ops.ConvInputGrad) and pointwise:
         # Only every stride'th pixel has a gradient, and the zeros between need no product.
