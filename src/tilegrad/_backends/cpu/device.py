@@ -41,8 +41,8 @@ class CpuTarget(Target):
 
     def plans(self, product: Product) -> Sequence[MatmulPlan]:
         small = small_groups.plans(product, self.machine)
-        if small and product.n == product.a.shape[1] == 1:  # Depthwise layers have no borders.
-            return small
+        if small and product.n == product.a.shape[1] == 1:
+            return small  # A depthwise layer's images come unpadded, which `matmul` cannot read.
         return [*matmul.plans(product, self.machine), *small]
 
     def tile_plan(self, job: TileProblem) -> TilePlan:

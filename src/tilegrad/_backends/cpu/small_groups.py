@@ -31,12 +31,12 @@ STRIP, BAND = 8, 16
 
 def plans(product: Product, machine: Machine) -> list["SmallGroupsPlan"]:
     depth, width = product.a.shape[1], product.a.window.positions[1]
-    widest = max(product.n, depth)
+    widest, most_lanes = max(product.n, depth), max(8, machine.lanes)
     row = depth * product.a.window.size[1]  # The terms that become straight code.
-    suits = widest <= max(8, machine.lanes) and row <= MOST_WIDTH
+    suits = widest <= most_lanes and row <= MOST_WIDTH
     if product.groups == 1 or product.batch or not suits:
         return []
-    counts = range(1, max(8, machine.lanes) // widest + 1)
+    counts = range(1, most_lanes // widest + 1)
     together = max(count for count in counts if product.groups % count == 0)
     registers = ceil_div(together * product.n, machine.lanes)
     most = min(STRIP, machine.registers // (2 * registers))
@@ -246,10 +246,8 @@ def _weight_gradient(plan: SmallGroupsPlan, epilogue: Epilogue) -> list[tl.Kerne
     """Each strip's sums are added to the task's own, which lie as [vector][term][lane]."""
     product, b = plan.product, plan.product.b
     with tl.kernel(product.name, math.prod(plan.grid)) as kernel:
-        task, sums = (
-            _Task(plan),
-            tl.local(DType.float32, plan.band * product.m * plan.lanes, "sums"),
-        )
+        task = _Task(plan)
+        sums = tl.local(DType.float32, plan.band * product.m * plan.lanes, "sums")
         with tl.loop("vector", plan.band * product.m) as vector:
             tl.store(sums, plan.channels(vector), tl.literal(0, tl.Type.F32))
         for strip in task.strips():

@@ -23,9 +23,8 @@ def select_convolution(node: Node, options: Choices) -> Node:
     assert isinstance(op, ops.ConvPass)
     if op.precision is FLOAT64:
         return convolution_as_matmul(node, op)
-    weights = node.shape if isinstance(op, ops.ConvWeightGrad) else node.inputs[1].shape
     window = op.window
-    if op.groups > 1 and weights[:2] == (op.groups, 1):
+    if op.is_depthwise(node):
         return node if window.size[1] <= MOST_WIDTH else depthwise(node, op)
     pointwise = window.taps == 1 and window.padding == (0, 0) and window.stride != (1, 1)
     if isinstance(op, ops.ConvInputGrad) and pointwise:

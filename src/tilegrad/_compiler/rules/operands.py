@@ -110,9 +110,7 @@ def for_sparse_pass(node: Node, arranger: Arranger) -> Node:
 def for_convolution(node: Node, arranger: Arranger) -> Node:
     op, (first, second) = node.op, node.inputs
     assert isinstance(op, ops.ConvPass)
-    weights = node if isinstance(op, ops.ConvWeightGrad) else second
-    is_depthwise = op.groups > 1 and weights.shape[:2] == (op.groups, 1)
-    if arranger.target.pads_images and not is_depthwise:
+    if arranger.target.pads_images and not op.is_depthwise(node):
         first, op = _with_borders(node, op, arranger)
     first = arranger.images(first)
     if isinstance(op, ops.ConvWeightGrad):

@@ -36,6 +36,11 @@ class ConvPass(Contraction):
         op = kind(self.precision, self.window, self.groups, self.sequence)
         return node.inputs[position].over([known[role] for role in kind.roles[1:]], op)
 
+    def is_depthwise(self, node: Node) -> bool:
+        """Whether there are several groups, each from one channel to one."""
+        weights = (node, *node.inputs)[self.roles.index("weights")]
+        return self.groups > 1 and weights.shape[:2] == (self.groups, 1)
+
     def _grouped(self, x: Array) -> Array:
         return self.rounded(x).reshape(len(x), self.groups, x.shape[1] // self.groups, *x.shape[2:])
 
