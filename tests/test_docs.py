@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.darknet.files import DETECTOR, random_values, weights_bytes, write_cfg
-from tilegrad.data._images import fashion
+from tilegrad.data._images.formats import fashion
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)

@@ -17,7 +17,7 @@ from tilegrad._backends import registry
 from tilegrad._backends.interface import DeviceError
 from tilegrad._cli import main, output
 from tilegrad._training.storage import saved_run
-from tilegrad.data._images import fashion
+from tilegrad.data._images.formats import fashion
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "run-format-1"
 QUICK = "lenet", "--data", "data", "--device", "cpu", "--epochs", "3"

@@ -12,7 +12,7 @@ from tests.darknet.files import (
     weights_bytes,
     write_cfg,
 )
-from tilegrad.darknet._layer import Layer
+from tilegrad.darknet._layers.base import Layer
 
 
 @pytest.fixture

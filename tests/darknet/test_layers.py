@@ -11,9 +11,9 @@ from tests.darknet.files import infer, layers_cfg, material, weights_bytes, writ
 from tilegrad._training.loop.darknet_sgd import DarknetSGD
 from tilegrad._training.placement import Placement
 from tilegrad.darknet import _recipe
-from tilegrad.darknet._activations import ACTIVATIONS
 from tilegrad.darknet._cfg import parse
 from tilegrad.darknet._files import describe
+from tilegrad.darknet._layers.activations import ACTIVATIONS
 from tilegrad.darknet._schedule import schedule
 
 CASES = (

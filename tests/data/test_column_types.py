@@ -12,8 +12,9 @@ from tests.data.made_up import TABLES
 from tilegrad import data
 from tilegrad._errors import InputError
 from tilegrad.data._sources import Reading, load_held_out, read
-from tilegrad.data._tables import matrix, table_files
+from tilegrad.data._tables import matrix
 from tilegrad.data._tables.encoding import Encoding
+from tilegrad.data._tables.formats import table_files
 
 pytestmark = [
     pytest.mark.slow,

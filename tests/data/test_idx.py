@@ -10,7 +10,7 @@ import pytest
 from tests.data.made_up import idx_bytes, write_idx
 from tilegrad import data
 from tilegrad._errors import InputError
-from tilegrad.data._images import fashion
+from tilegrad.data._images.formats import fashion
 from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._sources import load_held_out
 

@@ -6,7 +6,7 @@ import pytest
 
 import tilegrad as tg
 from tests.data.made_up import write_classes, write_listing
-from tilegrad.data._images.darknet import _labelled
+from tilegrad.data._images.formats.darknet import _labelled
 from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._sources import load_held_out
 

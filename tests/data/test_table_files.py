@@ -15,7 +15,7 @@ from tilegrad import data
 from tilegrad._errors import InputError
 from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._sources import load_held_out, read_table
-from tilegrad.data._tables import parquet
+from tilegrad.data._tables.formats import parquet
 
 pytestmark = [
     pytest.mark.slow,

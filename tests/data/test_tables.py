@@ -10,8 +10,8 @@ import pytest
 from tilegrad import data
 from tilegrad._errors import InputError
 from tilegrad.data._sources import Reading, load_held_out, read
-from tilegrad.data._tables import table_files
 from tilegrad.data._tables.features import Category, Number, Words
+from tilegrad.data._tables.formats import table_files
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* occur only once")
 HEADER = "kind,town,length,mass"

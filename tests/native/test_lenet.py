@@ -14,7 +14,7 @@ from tests.native.libraries import (
     run,
 )
 from tilegrad._backends.cpu import jit
-from tilegrad.data._images import fashion, idx
+from tilegrad.data._images.formats import fashion, idx
 
 pytestmark = [pytest.mark.slow, needs("cc", "make")]
 ARM_COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"

@@ -11,7 +11,7 @@ import typer
 
 import tilegrad as tg
 from tilegrad._backends.interface import DeviceError
-from tilegrad._cli import (
+from tilegrad._cli.commands import (
     anchors,
     check,
     detect,

@@ -6,33 +6,34 @@ from typing import NamedTuple
 
 from tilegrad import nn
 from tilegrad._tensor.tensor import Tensor
-from tilegrad.darknet import _cfg, _joining, _keys, _plain, _weighted
+from tilegrad.darknet import _cfg, _keys
 from tilegrad.darknet._cfg import Section
-from tilegrad.darknet._heads import GaussianYolo, Head, Region, Yolo
-from tilegrad.darknet._layer import Layer
+from tilegrad.darknet._layers import joining, plain, weighted
+from tilegrad.darknet._layers.base import Layer
+from tilegrad.darknet._layers.heads import GaussianYolo, Head, Region, Yolo
 from tilegrad.data._images.images import ImageShape, spelled
 
 MOST_WEIGHTS, MOST_OUTPUTS = 500_000_000, 1_000_000_000
 """The second counts the input and the outputs of all layers, for one image."""
 
 _KINDS: dict[str, type[Layer]] = {
-    "convolutional": _weighted.Convolutional,
-    "connected": _weighted.Connected,
-    "batchnorm": _weighted.BatchNorm,
-    "maxpool": _plain.MaxPool,
-    "avgpool": _plain.AveragePool,
-    "local_avgpool": _plain.LocalAveragePool,
-    "dropout": _plain.Dropout,
-    "softmax": _plain.Softmax,
-    "cost": _plain.Cost,
-    "upsample": _plain.Upsample,
-    "reorg": _plain.Reorg,
-    "reorg3d": _plain.SpaceToDepth,
-    "crop": _plain.Crop,
-    "route": _joining.Route,
-    "shortcut": _joining.Shortcut,
-    "scale_channels": _joining.ScaleChannels,
-    "sam": _joining.SpatialAttention,
+    "convolutional": weighted.Convolutional,
+    "connected": weighted.Connected,
+    "batchnorm": weighted.BatchNorm,
+    "maxpool": plain.MaxPool,
+    "avgpool": plain.AveragePool,
+    "local_avgpool": plain.LocalAveragePool,
+    "dropout": plain.Dropout,
+    "softmax": plain.Softmax,
+    "cost": plain.Cost,
+    "upsample": plain.Upsample,
+    "reorg": plain.Reorg,
+    "reorg3d": plain.SpaceToDepth,
+    "crop": plain.Crop,
+    "route": joining.Route,
+    "shortcut": joining.Shortcut,
+    "scale_channels": joining.ScaleChannels,
+    "sam": joining.SpatialAttention,
     "yolo": Yolo,
     "Gaussian_yolo": GaussianYolo,
     "region": Region,
@@ -120,7 +121,7 @@ class Network(nn.Module):
         self.layers = nn.ModuleList(_layers(sections, self.shape))
         if self.heads:  # Detectors train as in AlexeyAB's fork.
             for layer in self.layers:
-                if isinstance(layer, _weighted.Convolutional):
+                if isinstance(layer, weighted.Convolutional):
                     layer.starts_uniform = True
 
     @property
@@ -128,11 +129,11 @@ class Network(nn.Module):
         return [layer for layer in self.layers if isinstance(layer, Head)]
 
     @property
-    def softmax(self) -> _plain.Softmax | None:
+    def softmax(self) -> plain.Softmax | None:
         """The layer that a classifier ends in."""
         *_, before, last = None, *self.layers
-        found = before if isinstance(last, _plain.Cost) else last
-        return found if isinstance(found, _plain.Softmax) else None
+        found = before if isinstance(last, plain.Cost) else last
+        return found if isinstance(found, plain.Softmax) else None
 
     @property
     def class_layers(self) -> list[Layer]:

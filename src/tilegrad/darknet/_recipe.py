@@ -9,7 +9,7 @@ from tilegrad._errors import InputError, listed
 from tilegrad.darknet import _augmentation, _keys
 from tilegrad.darknet._augmentation import InputSizes
 from tilegrad.darknet._detection import Suppression, class_count
-from tilegrad.darknet._layer import Layer
+from tilegrad.darknet._layers.base import Layer
 from tilegrad.darknet._losses import loss_of
 from tilegrad.darknet._network import Network
 from tilegrad.darknet._schedule import schedule

@@ -15,9 +15,9 @@ import numpy as np
 
 from tilegrad._errors import InputError
 from tilegrad._graph.dtypes import Array
-from tilegrad.darknet._layer import Layer, Stored
+from tilegrad.darknet._layers.base import Layer, Stored
+from tilegrad.darknet._layers.weighted import BatchNorm, Connected
 from tilegrad.darknet._network import Header, Network
-from tilegrad.darknet._weighted import BatchNorm, Connected
 
 _VERSION = struct.Struct("<3i")
 _FLOAT = np.dtype("<f4")

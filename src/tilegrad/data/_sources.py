@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tilegrad._errors import InputError, listed
-from tilegrad.data._images import darknet, fashion, picture_tables, pictures, splits
+from tilegrad.data._images import pictures
+from tilegrad.data._images.formats import darknet, fashion, picture_tables, splits
 from tilegrad.data._images.images import Images, ImageShape, spelled
 from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._samples import check_several, held_out
-from tilegrad.data._tables import preparation, rows, table_files
+from tilegrad.data._tables import preparation, rows
 from tilegrad.data._tables.columns import Table
 from tilegrad.data._tables.encoding import Encoding
+from tilegrad.data._tables.formats import table_files
 from tilegrad.data._tables.preparation import RowReading
 from tilegrad.data._tables.rows import Rows
 from tilegrad.data._text import labelled_lines

@@ -7,14 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilegrad.data._images import picture_tables, pictures
+from tilegrad.data._images import pictures
+from tilegrad.data._images.formats import picture_tables
 from tilegrad.data._images.images import Images, ImageShape
 from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._samples import Samples
 from tilegrad.data._sources import read_table
-from tilegrad.data._tables import rows, table_files
+from tilegrad.data._tables import rows
 from tilegrad.data._tables.columns import Table
 from tilegrad.data._tables.encoding import Encoding
+from tilegrad.data._tables.formats import table_files
 from tilegrad.data._text import labelled_lines
 
 

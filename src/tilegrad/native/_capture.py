@@ -35,8 +35,8 @@ from tilegrad._runtime.storage import leaf
 from tilegrad._runtime.tape import flush, lock, needs_python, thread
 from tilegrad._tensor.recording import slot_of
 from tilegrad._tensor.tensor import Tensor, new_state
-from tilegrad.native._rehearsal import Rehearsal, Undo, refusal, rehearsed
 from tilegrad.native._signature import Example, Port
+from tilegrad.native._tracing import Rehearsal, Undo, refusal, rehearsed
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,9 +14,9 @@ from tilegrad._tensor.tensor import Tensor, new_state
 from tilegrad._training.data_parallel import Sharding
 from tilegrad._training.placement import Placement
 from tilegrad.darknet import _losses
+from tilegrad.darknet._layers.plain import Cost, Softmax
 from tilegrad.darknet._losses.region import EARLY_IMAGES
 from tilegrad.darknet._network import Network
-from tilegrad.darknet._plain import Cost, Softmax
 from tilegrad.darknet._recipe import CfgRecipe
 from tilegrad.darknet._schedule import schedule
 from tilegrad.distributed import average_gradients

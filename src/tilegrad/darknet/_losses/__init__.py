@@ -7,7 +7,7 @@ which serves as minus the gradient. The rules are those of AlexeyAB's Darknet.
 from collections.abc import Sequence
 
 from tilegrad._tensor.tensor import Tensor, record
-from tilegrad.darknet._heads import Head, Region, Yolo
+from tilegrad.darknet._layers.heads import Head, Region, Yolo
 from tilegrad.darknet._losses.region import RegionLoss
 from tilegrad.darknet._losses.slots import Coding
 from tilegrad.darknet._losses.yolo import YoloLoss

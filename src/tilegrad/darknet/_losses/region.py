@@ -11,7 +11,7 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, cast, sum_over, where
 from tilegrad._graph.ops import apply
 from tilegrad._trace.purity import Immutable
-from tilegrad.darknet._heads import Region
+from tilegrad.darknet._layers.heads import Region
 from tilegrad.darknet._losses.overlaps import iou, size_iou
 from tilegrad.darknet._losses.slots import (
     Assignment,

@@ -16,7 +16,7 @@ from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, cast, constant, reshape, sum_over, where
 from tilegrad._graph.ops import apply
-from tilegrad.darknet._heads import LARGEST_EXPONENT, Head
+from tilegrad.darknet._layers.heads import LARGEST_EXPONENT, Head
 from tilegrad.darknet._losses.overlaps import Boxes, Span, iou
 
 

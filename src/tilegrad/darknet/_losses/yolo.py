@@ -15,7 +15,7 @@ from tilegrad._graph.node import Node, cast, sum_over, where
 from tilegrad._graph.ops import apply
 from tilegrad._trace.purity import Immutable
 from tilegrad.darknet._cfg import LARGEST
-from tilegrad.darknet._heads import Yolo
+from tilegrad.darknet._layers.heads import Yolo
 from tilegrad.darknet._losses import overlaps
 from tilegrad.darknet._losses.slots import (
     Assignment,

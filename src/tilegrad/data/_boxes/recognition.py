@@ -7,8 +7,9 @@ from pathlib import Path
 from tilegrad._errors import InputError
 from tilegrad.data._boxes import coco, ultralytics, voc, yolo
 from tilegrad.data._boxes.companions import PICTURE_FOLDERS, label_file
-from tilegrad.data._images import darknet, pictures
-from tilegrad.data._images.folders import TRAINING, is_called, subfolders
+from tilegrad.data._images import pictures
+from tilegrad.data._images.formats import darknet
+from tilegrad.data._images.formats.folders import TRAINING, is_called, subfolders
 
 _SURVEYED = 200
 

@@ -9,8 +9,9 @@ from tilegrad._errors import InputError, listed
 from tilegrad.data._boxes import coco, ultralytics, voc, yolo
 from tilegrad.data._boxes.annotations import MOST_CLASSES, Annotations, Classes
 from tilegrad.data._boxes.companions import PICTURE_FOLDERS, class_names, label_file
-from tilegrad.data._images import darknet, pictures
-from tilegrad.data._images.folders import HELD_OUT, TRAINING, is_called, subfolders
+from tilegrad.data._images import pictures
+from tilegrad.data._images.formats import darknet
+from tilegrad.data._images.formats.folders import HELD_OUT, TRAINING, is_called, subfolders
 from tilegrad.data._text import text_files
 
 KINDS = (

@@ -20,7 +20,7 @@ from tilegrad._training.storage.data_record import sample_hashes
 from tilegrad.darknet._detection import Frame
 from tilegrad.data._boxes.samples import BoxedPictures, subset
 from tilegrad.data._boxes.sources import KINDS, locate
-from tilegrad.data._images import darknet
+from tilegrad.data._images.formats import darknet
 from tilegrad.data._samples import Samples
 from tilegrad.data._sources import load_held_out
 from tilegrad.models._catalogue import recipe_for

@@ -12,7 +12,7 @@ import numpy as np
 from tilegrad._errors import InputError, extra
 from tilegrad._graph.dtypes import Array
 from tilegrad.data._tables.columns import Column, plain_name
-from tilegrad.data._tables.header import MOST_COLUMNS, ROWS_SEARCHED, Grid, check_columns
+from tilegrad.data._tables.formats.header import MOST_COLUMNS, ROWS_SEARCHED, Grid, check_columns
 
 _DELIMITERS = "\t;,|"
 _CELLS_FETCHED = 1_000_000

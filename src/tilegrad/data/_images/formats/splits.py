@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tilegrad._errors import InputError, listed
-from tilegrad.data._images import cifar, darknet, fashion, folders, idx, npz
-from tilegrad.data._images.folders import HELD_OUT, TRAINING, is_called
+from tilegrad.data._images.formats import cifar, darknet, fashion, folders, idx, npz
+from tilegrad.data._images.formats.folders import HELD_OUT, TRAINING, is_called
 from tilegrad.data._images.images import Images, ImageShape
 
 Reader = Callable[[ImageShape | int, Sequence[str] | None], Images]

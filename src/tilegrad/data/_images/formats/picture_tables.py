@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from tilegrad._errors import InputError, listed
-from tilegrad.data._images import folders, pictures
+from tilegrad.data._images import pictures
+from tilegrad.data._images.formats import folders
 from tilegrad.data._images.images import Images, ImageShape
 from tilegrad.data._tables import numbers
 from tilegrad.data._tables.columns import Table, plain_value

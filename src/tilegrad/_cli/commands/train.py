@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tilegrad._cli import options
-from tilegrad._cli.train_run import train_run
+from tilegrad._cli.commands.train_run import train_run
 from tilegrad.data._boxes.sources import KINDS
 
 

@@ -7,8 +7,8 @@ from typing import ClassVar
 from tilegrad import nn
 from tilegrad._graph.dtypes import Array, DType
 from tilegrad._tensor.factories import full, tensor
-from tilegrad.darknet._activations import ACTIVATIONS
 from tilegrad.darknet._cfg import Section
+from tilegrad.darknet._layers.activations import ACTIVATIONS
 from tilegrad.data._images.images import ImageShape
 
 Stored = tuple[tuple[str, tuple[int, ...]], ...]

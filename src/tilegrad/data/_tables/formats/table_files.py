@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tilegrad.data._tables import delimited, header, parquet, spreadsheets
 from tilegrad.data._tables.columns import Table
+from tilegrad.data._tables.formats import delimited, header, parquet, spreadsheets
 from tilegrad.data._text import text_files
 
 SUFFIXES = (".csv", ".tsv", ".tab", *parquet.SUFFIXES, *spreadsheets.SUFFIXES)

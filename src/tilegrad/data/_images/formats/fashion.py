@@ -17,7 +17,7 @@ CLASSES = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
     *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
 )
-SAMPLE = Path(__file__).parents[1] / "fashion_sample"
+SAMPLE = Path(__file__).parents[2] / "fashion_sample"
 INSTALLED = Path("/usr/share/datasets/fashion-mnist")
 ADDRESS = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion"
 

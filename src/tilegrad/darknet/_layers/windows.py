@@ -1,7 +1,7 @@
 """What the windows of convolution and pooling share."""
 
 from tilegrad.darknet._cfg import Section
-from tilegrad.darknet._layer import Layer
+from tilegrad.darknet._layers.base import Layer
 from tilegrad.data._images.images import spelled
 
 LARGEST_WINDOW = 255

@@ -7,9 +7,9 @@ from tilegrad._graph import ops
 from tilegrad._graph.node import Node
 from tilegrad._tensor.functions import cat
 from tilegrad._tensor.tensor import Tensor, recorded
-from tilegrad.darknet._activations import ACTIVATIONS
 from tilegrad.darknet._cfg import Section
-from tilegrad.darknet._layer import Layer
+from tilegrad.darknet._layers.activations import ACTIVATIONS
+from tilegrad.darknet._layers.base import Layer
 from tilegrad.data._images.images import ImageShape, spelled
 
 

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from tilegrad._errors import InputError, extra, in_mib, listed
-from tilegrad.data._tables import header
 from tilegrad.data._tables.columns import Column
-from tilegrad.data._tables.header import Grid
+from tilegrad.data._tables.formats import header
+from tilegrad.data._tables.formats.header import Grid
 
 SUFFIXES = ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"
 MOST_UNPACKED_BYTES = 2048 << 20

@@ -12,7 +12,7 @@ from tilegrad._tensor.factories import tensor
 from tilegrad._tensor.functions import cat
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.darknet._cfg import Section
-from tilegrad.darknet._layer import Layer
+from tilegrad.darknet._layers.base import Layer
 
 LARGEST_EXPONENT = 40
 """Keeps a box's size finite in float32."""

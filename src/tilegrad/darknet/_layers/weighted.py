@@ -7,10 +7,10 @@ from typing import ClassVar
 import tilegrad.nn.functional as F
 from tilegrad import nn
 from tilegrad._tensor.tensor import Tensor
-from tilegrad.darknet._activations import ACTIVATIONS
 from tilegrad.darknet._cfg import Section
-from tilegrad.darknet._layer import Layer, Stored
-from tilegrad.darknet._windows import LARGEST_WINDOW, positions, strides
+from tilegrad.darknet._layers.activations import ACTIVATIONS
+from tilegrad.darknet._layers.base import Layer, Stored
+from tilegrad.darknet._layers.windows import LARGEST_WINDOW, positions, strides
 
 
 def _normalisation(channels: int) -> Stored:

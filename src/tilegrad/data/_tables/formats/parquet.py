@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from tilegrad._errors import InputError, listed
-from tilegrad.data._tables import delimited, header
 from tilegrad.data._tables.columns import Column, Table
+from tilegrad.data._tables.formats import delimited, header
 
 SUFFIXES = ".parquet", ".pq"
 MOST_CELLS = 100_000_000

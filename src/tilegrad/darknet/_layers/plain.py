@@ -10,8 +10,8 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._tensor.factories import rand
 from tilegrad._tensor.tensor import Tensor, record
 from tilegrad.darknet._cfg import LARGEST, Section
-from tilegrad.darknet._layer import Layer
-from tilegrad.darknet._windows import LARGEST_WINDOW, positions, strides
+from tilegrad.darknet._layers.base import Layer
+from tilegrad.darknet._layers.windows import LARGEST_WINDOW, positions, strides
 from tilegrad.data._images.images import spelled
 
 

@@ -1,0 +1,1 @@
+"""Darknet's layers, each made from one [section] of a cfg."""

@@ -1,0 +1,1 @@
+"""Readers of the ways in which sets of labelled images are stored."""
