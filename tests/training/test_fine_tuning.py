@@ -1,5 +1,6 @@
 """Starting from other people's weights, and training other people's models."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -10,13 +11,15 @@ from safetensors.numpy import save_file
 
 import tilegrad as tg
 from tests.cli.test_commands import FORMAT_1, tilegrad
-from tests.data.made_up import COLOURS, write_classes
+from tests.darknet.files import CLASSIFIER, write_cfg
+from tests.data.made_up import COLOURS, colour_images, write_classes
 from tilegrad import nn
 from tilegrad._errors import InputError
 from tilegrad._training.jobs import freezing, pretrained, weight_files
 from tilegrad._training.jobs.setup import Job, prepare
 from tilegrad._training.storage import saved_run
 from tilegrad.data._images.preprocessing import IMAGENET
+from tilegrad.models._head import head_of
 from tilegrad.models._mobilenet import key_from_timm
 
 __all__ = ["tilegrad"]
@@ -138,6 +141,24 @@ def test_weights_past_the_limit_are_refused(monkeypatch):
     monkeypatch.setattr(weight_files, "MOST_BYTES", 1000)
     with pytest.raises(InputError, match="use a smaller model"):
         pretrained.fetch(str(FORMAT_1))
+
+
+def volume_classifier(_):
+    layers = nn.Unflatten(1, (1, 3)), nn.Conv3d(1, 4, 3), nn.BatchNorm3d(4), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(4 * 4 * 4, 3))
+
+
+def cfg_classifier(folder):
+    return tg.darknet.load(write_cfg(folder, CLASSIFIER))
+
+
+@pytest.mark.parametrize("make", [volume_classifier, cfg_classifier])
+def test_a_frozen_batch_norm_keeps_its_statistics(make, tmp_path):
+    model = make(tmp_path)
+    before = copy.deepcopy(model.state_dict())
+    freezing.freeze(model, ["backbone"])
+    tg.fit(model, colour_images(16), colour_images(4), epochs=1, device="cpu")
+    assert changed(before, model.state_dict()) == head_of(model).keys()
 
 
 def test_a_prefix_is_whole_parts_of_a_name():

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 import tilegrad.nn.functional as F
-from tilegrad import nn, optim
+from tilegrad import optim
 from tilegrad._backends.interface import OutOfMemory
 from tilegrad._errors import InputError
 from tilegrad._tensor.modes import no_grad
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._trace.compiled import compile
 from tilegrad._training.inference.onnx_export import detector_metadata, plain_inputs
-from tilegrad._training.jobs.freezing import freeze
+from tilegrad._training.jobs.freezing import freeze, frozen_norms
 from tilegrad._training.placement import explaining_failures
 from tilegrad._training.storage.saved_run import Run
 from tilegrad.darknet._detection import decoded
@@ -59,11 +59,6 @@ def _predict(run: Run) -> Callable[[Tensor], dict[str, Tensor]]:
     return predict
 
 
-def _is_frozen_norm(module: nn.Module) -> bool:
-    learns = [each.requires_grad for each in module.parameters(recurse=False)]
-    return hasattr(module, "running_mean") and bool(learns) and not any(learns)
-
-
 def _train(run: Run) -> Callable[[Tensor, Tensor], dict[str, Tensor]]:
     """A step of fine-tuning. Frozen batch norms keep their statistics too."""
     model, recipe = run.model, Recipe().for_fine_tuning()
@@ -71,7 +66,7 @@ def _train(run: Run) -> Callable[[Tensor, Tensor], dict[str, Tensor]]:
     if not (learned := [each for each in model.parameters() if each.requires_grad]):
         raise InputError("the model has no parameter to train; freeze less")
     optimizer = optim.AdamW(learned, recipe.lr, weight_decay=recipe.weight_decay)
-    frozen = list(filter(_is_frozen_norm, model.modules()))
+    frozen = frozen_norms(model)
 
     def train(inputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
         model.train()

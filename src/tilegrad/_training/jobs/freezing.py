@@ -30,6 +30,16 @@ def freeze(model: nn.Module, prefixes: Sequence[str]) -> None:
             parameters[name].requires_grad = False
 
 
+def frozen_norms(model: nn.Module) -> list[nn.Module]:
+    """The layers that have running statistics, and whose parameters are all frozen."""
+    found = []
+    for module in model.modules():
+        learns = [each.requires_grad for each in module.parameters(recurse=False)]
+        if hasattr(module, "running_mean") and learns and not any(learns):
+            found.append(module)
+    return found
+
+
 def frozen_share(model: nn.Module) -> str:
     counts = [(each.numel(), each.requires_grad) for each in model.parameters()]
     learned = sum(count for count, learns in counts if learns)

@@ -15,6 +15,7 @@ from tilegrad._runtime.context import Context
 from tilegrad._trace.compiled import Compiled
 from tilegrad._training.config import TrainingConfig
 from tilegrad._training.data_parallel import Sharding
+from tilegrad._training.jobs.freezing import frozen_norms
 from tilegrad._training.metrics.evaluation import Evaluator, Scorer
 from tilegrad._training.metrics.meter import Meter
 from tilegrad._training.metrics.scores import Score
@@ -40,6 +41,7 @@ class Trainer(ABC):
         self, model: nn.Module, samples: Samples, feed: Feed, placement: Placement, lr: float
     ) -> None:
         self._model, self._count, self.feed, self._lr = model, len(samples), feed, lr
+        self._frozen_norms = frozen_norms(model)  # Before a cfg's `stopbackward` freezes others.
         self._sharding = Sharding(placement.device)
         self._meter = Meter(placement.device, samples, self._sharding)
         self._random = Context.of(placement.device).random
@@ -68,10 +70,8 @@ class Trainer(ABC):
     def _set_mode(self) -> None:
         """Training mode, except for frozen batch norms, whose statistics stay fixed too."""
         self._model.train()
-        for module in self._model.modules():
-            learns = [each.requires_grad for each in module.parameters(recurse=False)]
-            if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) and learns and not any(learns):
-                module.eval()
+        for module in self._frozen_norms:
+            module.eval()
 
     def batches(self, seed: int, epoch: int) -> list[Array]:
         """The sampler's rows for each of an epoch's updates. Epochs count from 1."""
