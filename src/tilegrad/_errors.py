@@ -15,6 +15,11 @@ def listed(names: Iterable[str], most: int = 10) -> str:
     return ", ".join(map(repr, names[:most])) + more
 
 
+def format_shape(shape: Iterable[int | str]) -> str:
+    """A shape for a message, such as 3x32x32."""
+    return "x".join(map(str, shape))
+
+
 def in_mib(nbytes: int) -> str:
     """A size for a message: in MiB, or in bytes if it is less than one."""
     return f"{nbytes:,} bytes" if nbytes < 2**20 else f"{nbytes / 2**20:,.1f} MiB"

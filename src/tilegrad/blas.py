@@ -93,7 +93,7 @@ def gemv(
     trans: bool = False,
 ) -> Node:
     """alpha * a @ x + beta * y, with `a` transposed if asked. Beta 0 ignores y's values."""
-    matrix, vector, axis = _floats(a, "a", 2), _floats(x, "x", 1), int(not trans)
+    matrix, vector, axis = _floats(a, "a", 2), _floats(x, "x", 1), 0 if trans else 1
     if matrix.shape[axis] != vector.size:
         raise ValueError(
             f"with trans={trans}, the matrix {list(matrix.shape)} takes a vector of "

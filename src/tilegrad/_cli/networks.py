@@ -55,10 +55,6 @@ def load_detector(folder: Path, weights: Path | None, names: Path | None) -> Run
     """A run that is not from a cfg is refused before any code of its own is looked at."""
     name, *_ = saved_run.describe(folder)
     is_darknet = is_cfg(name) or name == DETECTOR
-    if is_darknet and detector_in(run := load(folder, weights, names, trust_code=False)):
+    if is_darknet and (run := load(folder, weights, names, trust_code=False)).detector:
         return run
     raise InputError(f"{folder} is not a detector's run; use `tilegrad predict`")
-
-
-def detector_in(run: Run) -> Network | None:
-    return run.model if isinstance(run.model, Network) and run.model.heads else None

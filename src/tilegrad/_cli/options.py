@@ -7,9 +7,6 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from tilegrad.models import _catalogue
-
-MODEL_NAMES = _catalogue.MODEL_NAMES
 DATA_KINDS = (
     "Class folders, IDX files, CIFAR's batches, an .npz, a .data file, a CSV, Parquet or Excel "
     "table, lines of labelled text, or fashion-mnist."

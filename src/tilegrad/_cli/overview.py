@@ -3,14 +3,13 @@
 import itertools
 from collections.abc import Mapping
 
-from tilegrad._cli.evaluate_detector import described
-from tilegrad._errors import listed
+from tilegrad._errors import format_shape, listed
 from tilegrad._training.config import TrainingConfig
 from tilegrad._training.jobs.setup import Setup
 from tilegrad._training.placement import Placement
 from tilegrad.darknet._recipe import CfgRecipe
 from tilegrad.data._boxes.samples import BoxedPictures
-from tilegrad.data._images.images import Images, spelled
+from tilegrad.data._images.images import Images
 from tilegrad.data._images.stream import Stream
 from tilegrad.data._samples import Samples
 from tilegrad.distributed import get_world_size
@@ -50,7 +49,7 @@ def _recipe(config: TrainingConfig) -> str:
 def _samples(samples: Samples) -> str:
     words = f"{len(samples):,} {samples._noun}"
     if isinstance(samples, Images):
-        words += f" of {spelled(samples.shape)}"
+        words += f" of {format_shape(samples.shape)}"
     words += (
         f" in {len(samples.classes)} classes" if samples.classes else " with values to estimate"
     )
@@ -78,17 +77,15 @@ def overview(setup: Setup, placement: Placement) -> str:
     }
     if isinstance(train, BoxedPictures) and isinstance(valid, BoxedPictures):
         lines = {
-            "Training": described(train.annotations),
-            "Validation": described(valid.annotations),
+            "Training": train.annotations.summary,
+            "Validation": valid.annotations.summary,
+            "Classes": listed(train.classes),
+            "Input": format_shape(train.shape),
         }
-        lines["Classes"] = listed(train.classes)
-        lines["Input"] = spelled(train.shape)
     if train._column_uses:
         lines["Columns"] = _columns(train._column_uses)
-    lines["Model"] = (
-        f"{setup.run.name} on {placement.device.name} in {placement.precision}"
-        + (f", on each of {get_world_size()} ranks" if get_world_size() > 1 else "")
-        + "; "
-        + _recipe(setup.config)
-    )
+    where = f"on {placement.device.name} in {placement.precision}"
+    if get_world_size() > 1:
+        where += f", on each of {get_world_size()} ranks"
+    lines["Model"] = f"{setup.run.name} {where}; {_recipe(setup.config)}"
     return "\n".join(f"{name + ':':11} {text}" for name, text in {**lines, **setup.notes}.items())

@@ -91,13 +91,9 @@ class Autotuner:
         places = {buffer: Place(slot) for slot, buffer in enumerate(buffers)}
         for slot, buffer in enumerate(buffers):
             self.sizes[slot] = max(self.sizes.get(slot, 0), buffer.nbytes)
+        source = self.device.target.source
         return [
-            Step(
-                kernel,
-                self.device.target.source(kernel, places),
-                places,
-                (number - 1,) * (number > 0),
-            )
+            Step(kernel, source(kernel, places), places, (number - 1,) if number else ())
             for number, kernel in enumerate(kernels)
         ]
 
@@ -145,7 +141,7 @@ class Autotuner:
     def _times(self, replays: dict[str, Replay]) -> dict[str, float]:
         """Medians. The candidates take turns, so that a change of clock rate touches them all."""
         machine, began = self.device.target.machine, time.perf_counter()
-        launching = machine.launch_cycles / CYCLES_A_SECOND * machine.in_order
+        launching = machine.launch_cycles / CYCLES_A_SECOND if machine.in_order else 0
         times: dict[str, list[float]] = {label: [] for label in replays}
         for number in range(ROUNDS.stop):
             if number in ROUNDS and time.perf_counter() - began > SECONDS:

@@ -28,7 +28,7 @@ def filling(buffer: tl.Buffer, *, operand: bool) -> Array:
     """Other floats are positive, as a variance must be. Integers, which may be flags, are zero."""
     values = _period()[: buffer.size]
     if not operand:
-        values = (1 + (values > 0)) * buffer.dtype.is_floating_point
+        values = np.where(values > 0, 2, 1) if buffer.dtype.is_floating_point else np.zeros(1)
     return np.resize(values.astype(dtypes.to_numpy(buffer.dtype)), buffer.size)
 
 
@@ -60,11 +60,8 @@ def sample(product: Product, result: BufferView) -> tuple[Array, Array]:
     """Some offsets in the result's buffer, and in float64 what belongs there."""
     groups = _spread(product.groups, 1)
     count = int(np.clip(MOST_TERMS // (len(groups) * max(product.k, 1)), 2, 64))
-    rows, columns, depth = (
-        _spread(product.m, count),
-        _spread(product.n, count),
-        np.arange(product.k),
-    )
+    rows, columns = _spread(product.m, count), _spread(product.n, count)
+    depth = np.arange(product.k)
 
     def locate(*site: int) -> int:
         return result.locate(product.place(*(tl.Index(int(each)) for each in site))).constant

@@ -40,9 +40,9 @@ class Inputs:
         """A float32 input that gets a gradient."""
         whole = self.precision is not FLOAT32
         values = self.random.integers(-2, 3, shape) if whole else self.random.normal(size=shape)
-        node = self.fixed(
-            values, DType.float32, order or (CHANNELS_LAST * (len(shape) == 4) or None)
-        )
+        if order is None and len(shape) == 4:
+            order = CHANNELS_LAST
+        node = self.fixed(values, DType.float32, order)
         return Node(ops.RequiresGrad(None), (node,), shape, node.dtype)
 
     def with_gradients(self, result: Node) -> list[Node]:

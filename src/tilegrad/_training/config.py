@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilegrad import nn
-from tilegrad._errors import InputError, listed
+from tilegrad._errors import InputError, format_shape, listed
 from tilegrad.darknet import _recipe as cfg
 from tilegrad.darknet._augmentation import warn_of_crowded_pictures
 from tilegrad.darknet._network import Network
 from tilegrad.darknet._recipe import CfgRecipe
 from tilegrad.data._boxes.samples import BoxedPictures
-from tilegrad.data._images.images import Images, spelled
+from tilegrad.data._images.images import Images
 from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._samples import Samples
 from tilegrad.data._tables.encoding import Encoding
@@ -54,7 +54,7 @@ def configure(
         raise InputError(
             "the training and validation data must have one shape and the same classes, not "
             + " against ".join(
-                f"{spelled(x.shape)} with {listed(x.classes)}" for x in (train, valid)
+                f"{format_shape(x.shape)} with {listed(x.classes)}" for x in (train, valid)
             )
         )
     if not any(each.requires_grad for each in model.parameters()):

@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilegrad._errors import InputError
+from tilegrad._errors import InputError, format_shape
 from tilegrad._graph.dtypes import Array
 from tilegrad._tensor.functions import cat
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.darknet._network import Network
 from tilegrad.data._boxes import geometry
-from tilegrad.data._images.images import spelled
 
 OVERLAP = 0.45
 """Of two boxes of one class that overlap by more, the weaker one goes."""
@@ -32,7 +31,7 @@ class Detections(NamedTuple):
 def check_takes_pictures(network: Network) -> None:
     if network.shape[0] not in (1, 3):
         raise network.net.error(
-            f"gives an input of {spelled(network.shape)}, which is not a picture; "
+            f"gives an input of {format_shape(network.shape)}, which is not a picture; "
             "set width and height, and channels to 1 or 3",
             "channels",
         )
@@ -137,9 +136,8 @@ class Suppression:
             width = np.minimum(right[rest], right[best]) - np.maximum(left[rest], left[best])
             height = np.minimum(bottom[rest], bottom[best]) - np.maximum(top[rest], top[best])
             shared = np.maximum(width, 0) * height
-            near = (
-                best + 1 + np.flatnonzero(shared > OVERLAP * (areas[rest] + areas[best] - shared))
-            )
+            union = areas[rest] + areas[best] - shared
+            near = best + 1 + np.flatnonzero(shared > OVERLAP * union)
             if near.size and self.exponent is not None:
                 distance = geometry.centre_distance(boxes[best], boxes[near]) ** self.exponent
                 near = near[geometry.iou(boxes[best], boxes[near]) - distance > OVERLAP]

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilegrad import nn
+from tilegrad._errors import format_shape
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.darknet import _cfg, _keys
 from tilegrad.darknet._cfg import Section
 from tilegrad.darknet._layers import joining, plain, weighted
 from tilegrad.darknet._layers.base import Layer
 from tilegrad.darknet._layers.heads import GaussianYolo, Head, Region, Yolo
-from tilegrad.data._images.images import ImageShape, spelled
+from tilegrad.data._images.images import ImageShape
 
 MOST_WEIGHTS, MOST_OUTPUTS = 500_000_000, 1_000_000_000
 """The second counts the input and the outputs of all layers, for one image."""
@@ -61,7 +62,8 @@ def _input_shape(net: Section) -> ImageShape:
         largest = max(keys, key=sizes.__getitem__)
     if math.prod(shape) > MOST_OUTPUTS:
         raise net.error(
-            f"makes an input of {spelled(shape)}, and at most {MOST_OUTPUTS:,} values are allowed",
+            f"makes an input of {format_shape(shape)}, and at most {MOST_OUTPUTS:,} values "
+            "are allowed",
             largest,
         )
     return shape
@@ -98,7 +100,7 @@ def _layers(sections: Sequence[Section], shape: ImageShape) -> list[Layer]:
         for what, count, most in totals:
             if count > most:
                 raise section.error(
-                    f"has an output of {spelled(shape)} and brings the network to {count:,} "
+                    f"has an output of {format_shape(shape)} and brings the network to {count:,} "
                     f"{what}, of at most {most:,}; check its sizes and those in [net]",
                     layer.width_key,
                 )

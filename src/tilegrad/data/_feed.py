@@ -50,7 +50,7 @@ class Feed(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class _Preparation(Immutable):
+class _BatchTransform(Immutable):
     """What is done to a batch's samples on the device."""
 
     preprocessing: Preprocessing | Encoding
@@ -65,11 +65,11 @@ class _Preparation(Immutable):
         labels = labels if labels.dtype.is_floating_point else cast(labels, DType.int64)
         return [self.preprocessing.apply(chosen), labels]
 
-    def of_all(self, values: Node, picks: Node, labels: Node) -> list[Node]:
+    def streamed_batch(self, values: Node, picks: Node, labels: Node) -> list[Node]:
         """The inputs and the labels."""
         return self._batch(values, ops.iota(labels.shape, 0), picks, labels)
 
-    def of_next(
+    def resident_batch(
         self, size: int, values: Node, picks: Node, labels: Node, cursor: Node
     ) -> list[Node]:
         """The inputs and labels of the `size` picks from `cursor` on, and the next cursor."""
@@ -78,27 +78,18 @@ class _Preparation(Immutable):
         return [*self._batch(values, rows, picks, ops.take(labels, rows)), cursor + size]
 
 
-class _PreparingFeed(Feed):
-    """`augment` shifts images at random, and `flip` flips them."""
-
-    def __init__(
-        self, preprocessing: Preprocessing | Encoding, device: Device, augment: bool, flip: bool
-    ) -> None:
-        self._device, self._preparation = device, _Preparation(preprocessing, augment, flip)
-
-
-class ResidentFeed(_PreparingFeed):
+class ResidentFeed(Feed):
     """All samples stay on the device. So do an epoch's picks, through which each step advances a
     cursor: a step's only argument is its size, and it takes no data from the host.
     """
 
-    def __init__(self, values: Array, labels: Array, length: int, *settings: Any) -> None:
-        super().__init__(*settings)
-        self._values, self._labels = (
-            from_host(narrowed(x), self._device) for x in (values, labels)
-        )
-        self._picks = from_host(np.zeros((length, 1 + DRAWS), np.int32), self._device)
-        self._cursor = from_host(np.zeros((), np.int32), self._device)
+    def __init__(
+        self, values: Array, labels: Array, length: int, transform: _BatchTransform, device: Device
+    ) -> None:
+        self._transform = transform
+        self._values, self._labels = (from_host(narrowed(x), device) for x in (values, labels))
+        self._picks = from_host(np.zeros((length, 1 + DRAWS), np.int32), device)
+        self._cursor = from_host(np.zeros((), np.int32), device)
 
     def serve(self, batches: Sequence[Array]) -> Generator[Arguments, None, None]:
         unused = np.zeros((self._picks.shape[0] - sum(map(len, batches)), 1 + DRAWS), np.int32)
@@ -112,22 +103,29 @@ class ResidentFeed(_PreparingFeed):
 
     def unpack(self, *arguments: Any) -> tuple[Arguments, Tensor]:
         held = self._values, self._picks, self._labels, self._cursor
-        inputs, labels, cursor = record_many(self._preparation.of_next, *arguments, *held)
+        inputs, labels, cursor = record_many(self._transform.resident_batch, *arguments, *held)
         assign((self._cursor, cursor))
         return (inputs,), labels
 
 
-class StreamedFeed(_PreparingFeed):
+def take_rows(
+    source: Stream | LazyMatrix | Array, wanted: Iterable[Array]
+) -> contextlib.closing[Generator[Array, None, None]]:
+    """The samples at each array of rows. Leaving the block stops a stream's decoding threads."""
+    taken = source.batches(wanted) if isinstance(source, Stream) else (source[x] for x in wanted)
+    return contextlib.closing(taken)
+
+
+class StreamedFeed(Feed):
     """A step's arguments are a batch's values, picks and labels."""
 
-    def __init__(self, values: Stream | LazyMatrix | Array, labels: Array, *settings: Any) -> None:
-        super().__init__(*settings)
-        self._values, self._labels = values, labels
+    def __init__(
+        self, values: Stream | LazyMatrix | Array, labels: Array, transform: _BatchTransform
+    ) -> None:
+        self._values, self._labels, self._transform = values, labels, transform
 
     def serve(self, batches: Sequence[Array]) -> Generator[Arguments, None, None]:
-        source, rows = self._values, (picks[:, 0] for picks in batches)
-        taken = source.batches(rows) if isinstance(source, Stream) else (source[x] for x in rows)
-        with contextlib.closing(taken) as decoded:
+        with take_rows(self._values, (picks[:, 0] for picks in batches)) as decoded:
             for picks, values in zip(batches, decoded, strict=True):
                 yield values, picks, self._labels[picks[:, 0]]
 
@@ -137,16 +135,15 @@ class StreamedFeed(_PreparingFeed):
             yield size, (blank, picks, self._labels[picks[:, 0]])
 
     def unpack(self, *arguments: Any) -> tuple[Arguments, Tensor]:
-        inputs, labels = record_many(self._preparation.of_all, *arguments)
+        inputs, labels = record_many(self._transform.streamed_batch, *arguments)
         return (inputs,), labels
 
 
-class TextFeed(_PreparingFeed):
+class TextFeed(Feed):
     """A step's arguments are a batch's labels, ragged tokens and any other features."""
 
-    def __init__(self, rows: Rows, *settings: Any) -> None:
-        super().__init__(*settings)
-        self._rows = rows
+    def __init__(self, rows: Rows, device: Device) -> None:
+        self._rows, self._device = rows, device
 
     def serve(self, batches: Sequence[Array]) -> Generator[Arguments, None, None]:
         tokens, features, labels = self._rows.tokens or (), self._rows._matrix, self._rows.labels
@@ -180,10 +177,10 @@ def feed_for(
 ) -> Feed:
     """`length` is the most picks that are served at once, if that is more than the samples."""
     assert isinstance(samples, Images | Rows)
-    settings = preprocessing, device, augment, flip
     if isinstance(samples, Rows) and samples.tokens:
-        return TextFeed(samples, *settings)
+        return TextFeed(samples, device)
+    transform = _BatchTransform(preprocessing, augment, flip)
     values = samples.pixels if isinstance(samples, Images) else samples._matrix
     if isinstance(values, Stream | LazyMatrix) or memory_limit or values.nbytes > room_on(device):
-        return StreamedFeed(values, samples.labels, *settings)
-    return ResidentFeed(values, samples.labels, length or len(samples), *settings)
+        return StreamedFeed(values, samples.labels, transform)
+    return ResidentFeed(values, samples.labels, length or len(samples), transform, device)

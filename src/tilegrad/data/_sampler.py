@@ -19,7 +19,7 @@ def batch_sizes(samples: int, size: int) -> list[int]:
     whole, rest = divmod(samples, size)
     if whole and rest == 1:
         return [size] * (whole - 1) + [size + 1]
-    return [size] * whole + [rest] * bool(rest)
+    return [size] * whole + ([rest] if rest else [])
 
 
 def shuffled(samples: int, sizes: Sequence[int], seed: int, epoch: int) -> list[Array]:

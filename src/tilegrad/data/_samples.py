@@ -83,5 +83,5 @@ def held_out(labels: Array, seed: int, origin: str) -> tuple[Array, str]:
             f"{origin} has one sample to a label, so none can be held out; "
             "add more, or give validation data"
         )
-    share = f"{HELD_OUT_PERCENT}%" + " of each class" * classified
+    share = f"{HELD_OUT_PERCENT}% of each class" if classified else f"{HELD_OUT_PERCENT}%"
     return held, f"{origin}: {share}, held out with seed {seed}"

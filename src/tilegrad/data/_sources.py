@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tilegrad._errors import InputError, listed
+from tilegrad._errors import InputError, format_shape, listed
 from tilegrad.data._images import pictures
 from tilegrad.data._images.formats import darknet, fashion, picture_tables, splits
-from tilegrad.data._images.images import Images, ImageShape, spelled
+from tilegrad.data._images.images import Images, ImageShape
 from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._samples import check_several, held_out
 from tilegrad.data._tables import preparation, rows
@@ -76,8 +76,8 @@ def _images(
     images = (found.held_out or found.train)(shape, classes)
     if images.shape != shape and not rescale:
         raise InputError(
-            f"the images in {images.origin} are {spelled(images.shape)}, and the model is trained "
-            f"on {spelled(shape)}; give data of the same kind"
+            f"the images in {images.origin} are {format_shape(images.shape)}, and the model is "
+            f"trained on {format_shape(shape)}; give data of the same kind"
         )
     return pictures.rescaled(images, shape)
 

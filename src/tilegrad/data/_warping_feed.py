@@ -1,6 +1,5 @@
 """Feeds a step with pictures that are augmented on the device, by views that the host draws."""
 
-import contextlib
 import itertools
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -10,7 +9,7 @@ import numpy as np
 from tilegrad._backends.interface import Device
 from tilegrad._graph.dtypes import Array
 from tilegrad._tensor.tensor import Tensor, from_host, record
-from tilegrad.data._feed import Arguments, Feed, room_on
+from tilegrad.data._feed import Arguments, Feed, room_on, take_rows
 from tilegrad.data._images.stream import Stream
 from tilegrad.data._images.warping import FILL, warped
 from tilegrad.data._sampler import DRAWS
@@ -79,11 +78,7 @@ class WarpingFeed(Feed):
             yield from (tuple(self._filled(draw, self._means)) for draw in draws)
             return
         draws, ahead = itertools.tee(draws)
-        wanted = (np.unique(draw.rows) for draw in ahead)
-        taken = (
-            source.batches(wanted) if isinstance(source, Stream) else (source[x] for x in wanted)
-        )
-        with contextlib.closing(taken) as decoded:
+        with take_rows(source, (np.unique(draw.rows) for draw in ahead)) as decoded:
             for draw, pixels in zip(draws, decoded, strict=True):
                 rows = np.unique(draw.rows, return_inverse=True)[1].astype(np.int32)
                 arguments = self._filled(draw._replace(rows=rows), _mean_colours(pixels))

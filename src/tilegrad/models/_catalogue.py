@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeGuard
 
 from tilegrad import nn
-from tilegrad._errors import InputError
+from tilegrad._errors import InputError, format_shape
 from tilegrad._graph.ops import Shape
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.darknet._network import Network
-from tilegrad.data._images.images import spelled
 from tilegrad.data._tables.encoding import TextShape
 from tilegrad.models._mobilenet import MobileNetV2
 from tilegrad.models._recipe import FOR_TABLES, MLP_FOR_TABLES, Recipe
@@ -118,6 +117,6 @@ def build(name: str, shape: Shape, classes: int) -> nn.Module:
     if kind == "images" and min(shape[1:]) < chosen.least_side:
         raise InputError(
             f"{name} needs images of at least {chosen.least_side} pixels a side, and these are "
-            f"{spelled(shape[1:])}; use mlp"
+            f"{format_shape(shape[1:])}; use mlp"
         )
     return chosen.network(shape, classes)

@@ -11,11 +11,11 @@ import onnx
 from onnx import numpy_helper
 
 from tilegrad import nn
-from tilegrad._errors import InputError
+from tilegrad._errors import InputError, format_shape
 from tilegrad._graph.ops import Shape
 from tilegrad._tensor.factories import empty
 from tilegrad._tensor.tensor import Tensor
-from tilegrad.data._images.images import ImageShape, spelled
+from tilegrad.data._images.images import ImageShape
 from tilegrad.data._images.preprocessing import IMAGENET, Preprocessing
 from tilegrad.data._tables.encoding import TextShape
 from tilegrad.onnx import _file
@@ -128,9 +128,10 @@ class OnnxFile:
         given = (math.prod(shape),) if len(self._shape) == 1 else shape
         fits = len(given) == len(self._shape) and not isinstance(shape, TextShape)
         if not fits or any(x not in (None, y) for x, y in zip(self._shape, given, strict=True)):
+            wanted = format_shape(x or "any" for x in self._shape)
             raise InputError(
-                f"{self._origin} takes inputs of {spelled([x or 'any' for x in self._shape])}, "
-                f"and the data gives {spelled(shape)}; use data of that size, or another model"
+                f"{self._origin} takes inputs of {wanted}, and the data gives "
+                f"{format_shape(shape)}; use data of that size, or another model"
             )
         model = copy.deepcopy(self._model)
         if self._outputs not in (None, outputs):

@@ -20,7 +20,8 @@ class TextCNN(nn.Module):
         self.convs = nn.ModuleList([nn.Conv1d(shape.width, _FILTERS, width) for width in _WIDTHS])
         self.columns = nn.Linear(shape.features, _FILTERS) if shape.features else None
         self.dropout = nn.Dropout(0.5)
-        self.head = nn.Linear(_FILTERS * (len(_WIDTHS) + bool(shape.features)), classes)
+        branches = len(_WIDTHS) + 1 if shape.features else len(_WIDTHS)
+        self.head = nn.Linear(_FILTERS * branches, classes)
         nn.init.normal_(self.embed.weight, std=0.1)
         with no_grad():
             self.embed.weight[UNKNOWN] = 0

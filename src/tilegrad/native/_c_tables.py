@@ -31,7 +31,7 @@ class Library:
     notes: Iterable[str] = ()
 
 
-def _spelled(port: Port) -> str:
+def _declaration(port: Port) -> str:
     return f"{port.name}: {port.dtype.value} {list(port.shape)}"
 
 
@@ -44,8 +44,8 @@ def header(library: Library) -> str:
     ]
     for function in (each.function for each in library.memory.functions):
         lines += ["", f'"{function.name}"']
-        lines += [f"    in   {_spelled(port)}" for port, _ in function.inputs]
-        lines += [f"    out  {_spelled(port)}" for port in function.outputs]
+        lines += [f"    in   {_declaration(port)}" for port, _ in function.inputs]
+        lines += [f"    out  {_declaration(port)}" for port in function.outputs]
     if parts := [x for x in state.parts if any(each.part == x for each in state.variables)]:
         lines += ["", f"The state file holds {', '.join(parts)}."]
     lines += [f"Learning rate {number} is {group}." for number, group in enumerate(state.groups)]

@@ -83,11 +83,8 @@ def _restore_modes(guards: Guards) -> None:
 
 
 def _watched(example: Example, undo: Undo, device: Device) -> Rehearsal:
-    name, function, (arguments, inputs) = (
-        example.name,
-        example.function,
-        example.blank_arguments(device),
-    )
+    name, function = example.name, example.function
+    arguments, inputs = example.blank_arguments(device)
     observed, tape, own_undo = Observations(), thread.tape(device), len(undo)
     call = thread.call = Call(device=device, watched=observed, undo=undo)
     watcher, flushes = Watcher(call, function), tape.flushes

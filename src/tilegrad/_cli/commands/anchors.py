@@ -7,7 +7,6 @@ import numpy as np
 from typer import Argument, Option
 
 from tilegrad._cli import options
-from tilegrad._cli.evaluate_detector import described
 from tilegrad._cli.output import messages, note, say, say_json
 from tilegrad.darknet import _anchors, _files
 from tilegrad.darknet._detection import Frame, class_count
@@ -43,7 +42,7 @@ def anchors(
         counts = {"samples": len(boxes.paths), "background": boxes.background_count}
         say_json({"anchors": fitted.tolist(), **figures, **counts})
         return
-    note(f"Fitted to {described(boxes)}")
+    note(f"Fitted to {boxes.summary}")
     note(f"A box's best anchor has a mean IoU of {after:.1%}; with the cfg's it is {before:.1%}")
     say("anchors = " + ",  ".join(f"{width:g},{height:g}" for width, height in fitted))
     say(f"num = {count}")

@@ -114,7 +114,7 @@ def detect(
         run = networks.load_detector(source.expanduser(), weights, names)
     else:
         run = networks.from_cfg(source, weights, names, detector=True)
-    network = networks.detector_in(run)
+    network = run.detector
     assert network is not None
     paths = pictures.named_or_listed([each.expanduser() for each in inputs])
     detector = Detector(network, Placement.choose(device, precision), Frame.of(network, letterbox))

@@ -1,5 +1,6 @@
 """`tilegrad eval`."""
 
+import time
 import warnings
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -8,16 +9,20 @@ from typing import Annotated
 from typer import Option
 
 from tilegrad._cli import networks, options
-from tilegrad._cli.evaluate_detector import evaluate_detector
 from tilegrad._cli.output import main_metric, messages, note, say, say_json
-from tilegrad._cli.results import say_classes
+from tilegrad._cli.results import say_classes, say_precisions
 from tilegrad._errors import InputError
 from tilegrad._graph.dtypes import Array
-from tilegrad._training.metrics.evaluation import Evaluator, by_class
+from tilegrad._training.inference.detector import Detector
+from tilegrad._training.metrics import average_precision
+from tilegrad._training.metrics.average_precision import LEAST_SCORE
+from tilegrad._training.metrics.evaluation import DETECTOR_BATCH_SIZE, Evaluator, by_class
 from tilegrad._training.placement import Placement
 from tilegrad._training.storage import saved_run
 from tilegrad._training.storage.data_record import sample_hashes
 from tilegrad.darknet._detection import Frame
+from tilegrad.darknet._network import Network
+from tilegrad.data._boxes.annotations import Annotations
 from tilegrad.data._boxes.samples import BoxedPictures, subset
 from tilegrad.data._boxes.sources import KINDS, locate
 from tilegrad.data._images.formats import darknet
@@ -59,6 +64,32 @@ def _classes_in(data: Path, run: saved_run.Run) -> tuple[str, ...]:
     return tuple(names)
 
 
+def _evaluate_detector(
+    network: Network,
+    data: Annotations,
+    frame: Frame,
+    placement: Placement,
+    batch_size: int | None,
+    *,
+    json: bool,
+) -> None:
+    detector = Detector(network, placement, frame)
+    with messages.status("Scoring"):
+        size = min(batch_size or DETECTOR_BATCH_SIZE, len(data.paths))
+        list(detector.find(data.paths[:size], 1, size))  # Compiles, so that it is not timed.
+        start = time.perf_counter()
+        score = average_precision.score(data, detector.find(data.paths, LEAST_SCORE, size))
+    speed, where = len(data.paths) / (time.perf_counter() - start), placement.device.name
+    if json:
+        counts = {"samples": len(data.paths), "background": data.background_count}
+        say_json({**score.figures, **counts, "samples_per_second": speed, "device": where})
+        return
+    say_precisions(score)
+    fitting = "letterboxed" if frame.letterbox else "stretched"
+    say(f"Scored {data.summary}")
+    say(f"They were {fitting} to {frame.width}x{frame.height}; {speed:,.0f} pictures/s on {where}")
+
+
 def evaluate(
     source: options.RunOrCfg,
     data: Annotated[
@@ -82,21 +113,22 @@ def evaluate(
 ) -> None:
     """Score a run or a cfg on labelled data. Of a run's own data, the held-out part counts."""
     run = networks.load(source, weights, names, trust_code=trust_code)
-    if network := networks.detector_in(run):
+    is_unnamed = weights and not names  # A cfg alone knows only how many classes it has.
+    if network := run.detector:
         if label or encoding:
             raise InputError("--label and --encoding are not for a detector; leave them out")
         placement = Placement.choose(device, precision or "float32")
         with messages.status("Reading the data"):
-            boxes = locate(data).held_out(
-                len(run.classes) if weights and not names else run.classes
-            )
+            boxes = locate(data).held_out(len(run.classes) if is_unnamed else run.classes)
             rows = None if everything else _held_out_rows(run, BoxedPictures(boxes, network.shape))
-        boxes, frame = boxes if rows is None else subset(boxes, rows), Frame.of(network, letterbox)
-        evaluate_detector(network, boxes, frame, placement, batch_size, json=json)
+        if rows is not None:
+            boxes = subset(boxes, rows)
+        frame = Frame.of(network, letterbox)
+        _evaluate_detector(network, boxes, frame, placement, batch_size, json=json)
         return
     if letterbox is not None:
         raise InputError("--letterbox and --stretch are for a detector; leave them out")
-    if weights and not names:
+    if is_unnamed:
         run = replace(run, classes=_classes_in(Path(data).expanduser(), run))
     placement = Placement.choose(device, precision)
     with messages.status("Reading the data") as status:

@@ -10,8 +10,8 @@ from tilegrad._cli import networks, options, out_files
 from tilegrad._cli.output import say, say_json
 from tilegrad._errors import InputError, listed
 from tilegrad._tensor.files import write_whole
-from tilegrad._training.inference.native_export import TRAINING_BATCH, NativeOptions, export_run
-from tilegrad._training.inference.onnx_export import onnx_model
+from tilegrad._training.inference.native_export import TRAINING_BATCH, NativeOptions, export_native
+from tilegrad._training.inference.onnx_export import export_onnx
 from tilegrad._training.storage import folders, saved_run
 from tilegrad.darknet._network import Network
 
@@ -35,13 +35,7 @@ def _cfg(run: saved_run.Run, file: Path) -> dict[str, str]:
     return {}
 
 
-def _onnx(run: saved_run.Run, file: Path) -> dict[str, str]:
-    model, metadata = onnx_model(run)
-    write_whole(file, model.SerializeToString())
-    return {key: metadata[key] for key in ("input", "output") if key in metadata}
-
-
-_WRITERS = {".onnx": _onnx, ".weights": _darknet, ".cfg": _cfg}
+_WRITERS = {".onnx": export_onnx, ".weights": _darknet, ".cfg": _cfg}
 _ENDINGS = " or ".join(_WRITERS)
 
 
@@ -110,7 +104,7 @@ def export(
         out_files.check_writable(file, overwrite=overwrite)
     run = networks.load(source, weights, names, trust_code=trust_code)
     if native:
-        notes = export_run(run, file, library, overwrite=overwrite)
+        notes = export_native(run, file, library, overwrite=overwrite)
     else:
         notes = _WRITERS[file.suffix.lower()](run, file)
     if json:

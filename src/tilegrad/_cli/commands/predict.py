@@ -41,7 +41,7 @@ def predict(
             )
         out_files.check_writable(out := out.expanduser(), overwrite=overwrite)
     run = networks.load(source, weights, names, trust_code=trust_code)
-    if networks.detector_in(run):
+    if run.detector:
         raise InputError(f"{source} is a detector; use `tilegrad detect` with the same files")
     placement = Placement.choose(device, precision)
     with messages.status("Predicting"):

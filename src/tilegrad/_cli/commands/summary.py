@@ -7,14 +7,13 @@ from typer import Argument
 
 from tilegrad._cli import options
 from tilegrad._cli.output import messages, say, say_json, say_table
-from tilegrad._errors import in_mib
+from tilegrad._errors import format_shape, in_mib
 from tilegrad._training.placement import Placement
 from tilegrad._training.planning.cfg_summary import summarise_cfg
 from tilegrad._training.planning.model_summary import summarise
 from tilegrad._training.planning.synthetic_step import SyntheticStep, cfg_network
 from tilegrad.darknet._network import Network
-from tilegrad.data._images.images import spelled
-from tilegrad.models import _catalogue as catalogue
+from tilegrad.models._catalogue import MODEL_NAMES, is_cfg, kind_of
 
 
 def _cfg_summary(
@@ -26,7 +25,7 @@ def _cfg_summary(
         say_json(asdict(found))
         return
     rows = (
-        (x.name, x.type, spelled(x.output_shape), f"{x.parameters:,}", f"{x.operations:,}")
+        (x.name, x.type, format_shape(x.output_shape), f"{x.parameters:,}", f"{x.operations:,}")
         for x in found.layers
     )
     say_table(["Layer", "Type"], ["Output", "Parameters", "Operations"], rows)
@@ -34,13 +33,13 @@ def _cfg_summary(
     images = "one image" if found.batch_size == 1 else f"{found.batch_size} images"
     say(
         f"\n{found.parameters:,} parameters, and {found.operations:,} operations for an image of "
-        f"{spelled(network.shape)}\n{work} on {images} needs {in_mib(found.peak_bytes)} "
+        f"{format_shape(network.shape)}\n{work} on {images} needs {in_mib(found.peak_bytes)} "
         f"on {placement.device.name} in {placement.precision}"
     )
 
 
 def summary(
-    model: Annotated[str, Argument(help=f"{options.MODEL_NAMES}.")],
+    model: Annotated[str, Argument(help=f"{MODEL_NAMES}.")],
     data: options.SizingData = None,
     label: options.Label = None,
     ignore: options.Ignore = None,
@@ -53,7 +52,7 @@ def summary(
 ) -> None:
     """List a model's layers, and the memory that a training step needs."""
     placement = Placement.choose(device, precision)
-    if catalogue.is_cfg(model):
+    if is_cfg(model):
         _cfg_summary(cfg_network(model, data, label), placement, batch_size, json)
         return
     with messages.status("Planning"):
@@ -62,21 +61,23 @@ def summary(
             data,
             label,
             batch_size,
-            ignore=ignore or (),
-            categorical=categorical or (),
+            ignore=ignore,
+            categorical=categorical,
             encoding=encoding,
         )
         found = summarise(sized, placement)
     if json:
         say_json(asdict(found))
         return
-    rows = ((x.name, x.type, spelled(x.output_shape), f"{x.parameters:,}") for x in found.layers)
+    rows = (
+        (x.name, x.type, format_shape(x.output_shape), f"{x.parameters:,}") for x in found.layers
+    )
     say_table(["Layer", "Type"], ["Output", "Parameters"], rows)
     inputs = {
-        "images": f"images of {spelled(sized.shape)}",
+        "images": f"images of {format_shape(sized.shape)}",
         "a table": f"rows of {sized.shape[0]:,} inputs",
         "text": f"texts of {sized.shape[0]:,} different words",
-    }[catalogue.kind_of(sized.shape)]
+    }[kind_of(sized.shape)]
     outputs = f"in {sized.outputs} classes" if sized.outputs > 1 else "with values"
     say(
         f"\n{found.parameters:,} parameters, for {inputs} {outputs}\n"

@@ -8,11 +8,12 @@ from typer import Argument, Option
 from tilegrad._cli import options
 from tilegrad._cli.commands.train_run import train_run
 from tilegrad.data._boxes.sources import KINDS
+from tilegrad.models._catalogue import MODEL_NAMES
 
 
 def train(
     model: Annotated[
-        str | None, Argument(help=f"{options.MODEL_NAMES}. Default: the one that suits the data.")
+        str | None, Argument(help=f"{MODEL_NAMES}. Default: the one that suits the data.")
     ] = None,
     data: Annotated[
         str | None,

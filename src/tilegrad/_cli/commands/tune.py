@@ -12,6 +12,7 @@ from tilegrad._diagnostics import tune as tuning
 from tilegrad._diagnostics.autotune import Outcome
 from tilegrad._training.placement import Placement
 from tilegrad._training.planning.synthetic_step import SyntheticStep
+from tilegrad.models._catalogue import MODEL_NAMES
 
 
 def _row(outcome: Outcome) -> list[str]:
@@ -21,7 +22,7 @@ def _row(outcome: Outcome) -> list[str]:
 
 
 def tune(
-    model: Annotated[str, Argument(help=f"{options.MODEL_NAMES}.")],
+    model: Annotated[str, Argument(help=f"{MODEL_NAMES}.")],
     data: options.SizingData = None,
     label: options.Label = None,
     ignore: options.Ignore = None,
@@ -42,8 +43,8 @@ def tune(
             data,
             label,
             batch_size,
-            ignore=ignore or (),
-            categorical=categorical or (),
+            ignore=ignore,
+            categorical=categorical,
             encoding=encoding,
         )
         found, size = tuning.tune(synthetic, placement, status.update), synthetic.size

@@ -41,7 +41,7 @@ class Detector:
         """The network's input, and the picture's height and width."""
         if isinstance(picture, Path):
             picture = pictures.upright(picture)
-        mode = "L" if self._network.shape[0] == 1 else "RGB"
+        mode = pictures.MODES[self._network.shape[0]]
         pixels = np.atleast_3d(np.asarray(picture.convert(mode)))
         return self._frame.fill(pixels), pixels.shape[:2]
 

@@ -8,18 +8,16 @@ from typing import Any
 import numpy as np
 
 import tilegrad.nn.functional as F
-from tilegrad import optim
+from tilegrad import nn, optim
 from tilegrad._backends.interface import OutOfMemory
 from tilegrad._errors import InputError
 from tilegrad._tensor.modes import no_grad
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._trace.compiled import compile
-from tilegrad._training.inference.onnx_export import detector_metadata, plain_inputs
+from tilegrad._training.inference.signature import Signature
 from tilegrad._training.jobs.freezing import freeze, frozen_norms
 from tilegrad._training.placement import explaining_failures
 from tilegrad._training.storage.saved_run import Run
-from tilegrad.darknet._detection import decoded
-from tilegrad.darknet._network import Network
 from tilegrad.data._tables.encoding import Encoding
 from tilegrad.models._recipe import Recipe
 
@@ -37,32 +35,24 @@ class NativeOptions:
     freeze: Sequence[str] | None = None
     memory_limit: int | None = None
 
+    @property
+    def size(self) -> int:
+        """`batch_size`, or else its default."""
+        return self.batch_size or (TRAINING_BATCH if self.train else 1)
 
-def _detector(run: Run) -> Network | None:
-    return run.model if isinstance(run.model, Network) and run.model.heads else None
 
-
-def _predict(run: Run) -> Callable[[Tensor], dict[str, Tensor]]:
-    model, detector = run.model, _detector(run)
-    plain, scale = plain_inputs(run.preprocessing), run.preprocessing.scale
-
+def _predict(model: nn.Module, signature: Signature) -> Callable[[Tensor], dict[str, Tensor]]:
     def predict(inputs: Tensor) -> dict[str, Tensor]:
         model.eval()
         with no_grad():
-            if detector:
-                return {"candidates": decoded(detector, inputs)}
-            y = plain.logits(model, inputs)
-            if scale:
-                return {"values": y * scale.std + scale.mean}
-            return {"probabilities": y.softmax(1)}
+            return {signature.output: signature.predict(inputs)}
 
     return predict
 
 
-def _train(run: Run) -> Callable[[Tensor, Tensor], dict[str, Tensor]]:
+def _train(run: Run, signature: Signature) -> Callable[[Tensor, Tensor], dict[str, Tensor]]:
     """A step of fine-tuning. Frozen batch norms keep their statistics too."""
-    model, recipe = run.model, Recipe().for_fine_tuning()
-    plain, scale = plain_inputs(run.preprocessing), run.preprocessing.scale
+    model, scale, recipe = run.model, run.preprocessing.scale, Recipe().for_fine_tuning()
     if not (learned := [each for each in model.parameters() if each.requires_grad]):
         raise InputError("the model has no parameter to train; freeze less")
     optimizer = optim.AdamW(learned, recipe.lr, weight_decay=recipe.weight_decay)
@@ -72,7 +62,7 @@ def _train(run: Run) -> Callable[[Tensor, Tensor], dict[str, Tensor]]:
         model.train()
         for each in frozen:
             each.eval()
-        y = plain.logits(model, inputs)
+        y = signature.inputs.logits(model, inputs)
         if scale:
             loss = F.mse_loss(y.reshape(-1), (labels - scale.mean) / scale.std)
         else:  # A label of -100 would be ignored, and here it is as wrong as -1.
@@ -85,21 +75,24 @@ def _train(run: Run) -> Callable[[Tensor, Tensor], dict[str, Tensor]]:
     return train
 
 
-def _functions(run: Run, options: NativeOptions) -> dict[str, Any]:
-    def batch(size: int) -> Any:
-        return np.zeros((size, *plain_inputs(run.preprocessing).shape), np.float32)
+def _functions(run: Run, signature: Signature, options: NativeOptions) -> dict[str, Any]:
+    """The library's functions by name, each with its example arguments."""
 
+    def batch(size: int) -> Any:
+        return np.zeros((size, *signature.inputs.shape), np.float32)
+
+    predict, size = _predict(run.model, signature), options.size
     if not options.train:
-        return {"predict": (_predict(run), batch(options.batch_size or 1))}
-    if _detector(run):
+        return {"predict": (predict, batch(size))}
+    if run.detector:
         raise InputError("a detector's library can only predict; leave out --train")
     freeze(run.model, options.freeze or ())
-    size = options.batch_size or TRAINING_BATCH
     labels = np.zeros(size, np.float32 if run.preprocessing.scale else np.int64)
-    return {"predict": (_predict(run), batch(1)), "train": (_train(run), (batch(size), labels))}
+    train = _train(run, signature)
+    return {"predict": (predict, batch(1)), "train": (train, (batch(size), labels))}
 
 
-def export_run(
+def export_native(
     run: Run, folder: Path, options: NativeOptions, *, overwrite: bool
 ) -> dict[str, str]:
     """Returns what the input is and, for a detector, the output."""
@@ -111,20 +104,27 @@ def export_run(
             f"{run.name} takes texts of any length, and a native library's shapes are fixed; "
             "export it to ONNX"
         )
-    detector = _detector(run)
-    about = detector_metadata(detector) if detector else plain_inputs(run.preprocessing).metadata
-    notes = [f"{key}: {text}" for key, text in about.items()]
+    signature = Signature(run)
+    notes = [f"{key}: {text}" for key, text in signature.metadata.items()]
     notes += [f"class {number}: {name}" for number, name in enumerate(run.classes)]
     platform = platform_for(options.target, options.device or "cpu")
-    examples, named, limit = _functions(run, options), {"model": run.model}, options.memory_limit
+    examples = _functions(run, signature, options)
 
     def attempt(*, winograd: bool) -> None:
         functions = {x: (compile(f, winograd=winograd), y) for x, (f, y) in examples.items()}
-        write(folder, functions, platform, named, limit, overwrite, notes)
+        write(
+            folder,
+            functions,
+            platform,
+            {"model": run.model},
+            options.memory_limit,
+            overwrite,
+            notes,
+        )
 
-    with explaining_failures(options.batch_size or (TRAINING_BATCH if options.train else 1)):
+    with explaining_failures(options.size):
         try:
             attempt(winograd=True)
         except OutOfMemory:  # Winograd's algorithm takes up to four times the weights' memory.
             attempt(winograd=False)
-    return {key: about[key] for key in ("input", "output") if key in about}
+    return signature.notes

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from tilegrad import nn
-from tilegrad._errors import InputError, listed
+from tilegrad._errors import InputError, format_shape, listed
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._training.jobs import hub, weight_files
 from tilegrad._training.storage import folders, saved_run
-from tilegrad.data._images.images import spelled
 from tilegrad.data._images.preprocessing import IMAGENET, Preprocessing
 from tilegrad.data._tables.encoding import Encoding
 from tilegrad.models._head import head_of
@@ -86,7 +85,8 @@ def load(model: nn.Module, weights: Pretrained, classes: Sequence[str], *, parti
     spare = [key for key in given if key not in own]
     if not fitting or ((left or spare) and not partial):
         if misfit := next((key for key in left if key in given), None):
-            cause = f"{misfit} is {spelled(given[misfit].shape)}, not {spelled(own[misfit].shape)}"
+            theirs, ours = (format_shape(state[misfit].shape) for state in (given, own))
+            cause = f"{misfit} is {theirs}, not {ours}"
         else:
             cause = f"it lacks {listed(left, 3)}" if left else f"it also has {listed(spare, 3)}"
         option = ", or --partial-weights to load only what fits" if fitting else ""

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad._errors import InputError
+from tilegrad._errors import InputError, format_shape
 from tilegrad._training.jobs.digests import digests
 from tilegrad._training.jobs.setup import Job, Setup, prepare
 from tilegrad._training.placement import Placement
@@ -18,7 +18,6 @@ from tilegrad._training.storage import checkpoints, trust
 from tilegrad._training.storage.checkpoints import Checkpoint
 from tilegrad._training.storage.data_record import DataRecord, SampleHashes, sample_hashes
 from tilegrad._training.storage.folders import DEFAULT_PARENT
-from tilegrad.data._images.images import spelled
 from tilegrad.data._samples import Samples
 from tilegrad.models._designs import PYTHON_COPY, Design
 from tilegrad.models._python_file import is_same_code
@@ -39,7 +38,7 @@ class Start:
 def _summary(samples: Samples) -> str:
     labels = zlib.crc32(samples.labels.astype("<f8").tobytes())
     labels = zlib.crc32(ascii(list(samples.classes)).encode(), labels)
-    return f"{len(samples)} samples of {spelled(samples.shape)} with labels {labels:08x}"
+    return f"{len(samples)} samples of {format_shape(samples.shape)} with labels {labels:08x}"
 
 
 def _identity(job: Job, setup: Setup) -> dict[str, Any]:
@@ -60,28 +59,23 @@ def _identity(job: Job, setup: Setup) -> dict[str, Any]:
     }
 
 
-def _saved_copy(saved: Checkpoint, name: str, default: bytes) -> bytes:
-    """The earliest checkpoints of format 1 hold no copy of the model's file."""
-    return saved.files[name].tobytes() if name in saved.files else default
-
-
-def _check_same_source(saved: Checkpoint, design: Design) -> None:
+def _check_same_source(kept: Mapping[str, bytes], design: Design) -> None:
     """Refuse a .py or .onnx file that differs from the copy in the checkpoint."""
     for name, source in design.files.items():
-        then = _saved_copy(saved, name, source)
+        then = kept.get(name, source)  # The earliest checkpoints hold no copy.
         if not (is_same_code(then, source) if name == PYTHON_COPY else then == source):
             raise InputError(
                 f"cannot resume: the model {design.name} has changed since the run began; {_ADVICE}"
             )
 
 
-def _check_trusted(saved: Checkpoint, design: Design) -> None:
+def _check_trusted(saved: Checkpoint, kept: Mapping[str, bytes], design: Design) -> None:
     """The checkpoint chose this code, not the user, and it may be someone else's."""
     if PYTHON_COPY in design.files:
         name = str(Path(saved.started_in, Path(saved.choices["model"]).expanduser()))
         file = Path(design.name.rpartition(":")[0])
         place = file if file.is_file() else f"the `files` of its {checkpoints.LATEST}"
-        trust.require(name, _saved_copy(saved, PYTHON_COPY, design.files[PYTHON_COPY]), place)
+        trust.require(name, kept.get(PYTHON_COPY, design.files[PYTHON_COPY]), place)
 
 
 def _check_same_run(saved: Checkpoint, now: Checkpoint, setup: Setup) -> None:
@@ -122,12 +116,13 @@ def checkpoint_to_resume(folder: Path | None, given: Mapping[str, Any]) -> Check
 
 def begin(given: Mapping[str, Any], saved: Checkpoint | None, *, trust_code: bool) -> Start:
     """Prepare a run from the `given` options, and take the others from the `saved` checkpoint."""
+    kept = {name: x.tobytes() for name, x in saved.files.items()} if saved else {}
 
     def check(design: Design) -> None:
         if saved:
-            _check_same_source(saved, design)
+            _check_same_source(kept, design)
             if "model" not in given and not trust_code:
-                _check_trusted(saved, design)
+                _check_trusted(saved, kept, design)
 
     choices = {**(saved.choices if saved else {}), **given}
     placement = Placement.choose(
@@ -135,7 +130,6 @@ def begin(given: Mapping[str, Any], saved: Checkpoint | None, *, trust_code: boo
     )
     job = Job(**{x.name: choices[x.name] for x in fields(Job) if x.name in choices})
     device, here = placement.device, os.fspath(Path.cwd())
-    kept = {name: x.tobytes() for name, x in saved.files.items()} if saved else {}
     try:
         setup = prepare(job, kept if "model" not in given else None, check)
     except InputError as error:

@@ -14,7 +14,7 @@ from tilegrad._tensor.tensor import Tensor, new_state
 from tilegrad._training.data_parallel import Sharding
 from tilegrad._training.placement import Placement
 from tilegrad.darknet import _losses
-from tilegrad.darknet._layers.plain import Cost, Softmax
+from tilegrad.darknet._layers.plain import Cost
 from tilegrad.darknet._losses.region import EARLY_IMAGES
 from tilegrad.darknet._network import Network
 from tilegrad.darknet._recipe import CfgRecipe
@@ -52,8 +52,8 @@ def _optimizer(waits: list[tuple[nn.Parameter, float]], recipe: CfgRecipe) -> op
 
 def _gain(network: Network) -> float:
     """Darknet's gradient leaves out the temperature, and a trailing [cost] adds it once more."""
-    *_, before, last = network.layers
-    softmax: Softmax = before if isinstance(last, Cost) else last
+    softmax, last = network.softmax, network.layers[-1]
+    assert softmax is not None
     return softmax.temperature * (1 + last.scale if isinstance(last, Cost) else 1)
 
 
@@ -117,9 +117,8 @@ class DarknetSGD:
 
     def learn(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | None]:
         """One pass. Returns its mean loss and, for a classifier, its logits."""
-        objective, loss, logits = (self._detect if self._losses else self._classify)(
-            inputs, targets
-        )
+        forward = self._detect if self._losses else self._classify
+        objective, loss, logits = forward(inputs, targets)
         self._sharding.weighted(objective, len(targets), self._recipe.batch_size).backward()
         if self._recipe.subdivisions == 1:
             average_gradients(self._network.parameters())

@@ -36,11 +36,8 @@ def _series(history: History) -> dict[str, dict[str, dict[int, float]]]:
 
 def curves(history: History) -> bytes:
     """The loss and the accuracy, RMSE or mAP by epoch, with a mark at the epoch that was kept."""
-    figure, kept, is_detector = (
-        Figure((9, 3.6)),
-        history.kept_epoch,
-        "map" in history.held_out.figures,
-    )
+    figure, kept = Figure((9, 3.6)), history.kept_epoch
+    is_detector = "map" in history.held_out.figures
     figure.subplots_adjust(left=0.08, right=0.98, bottom=0.14, top=0.9, wspace=0.24)
     for axes, (title, lines) in zip(figure.subplots(1, 2), _series(history).items(), strict=True):
         for label, values in lines.items():

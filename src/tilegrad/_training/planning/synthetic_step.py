@@ -57,23 +57,21 @@ class SyntheticStep:
     def of(
         name: str, data: str | None, label: str | None, size: int | None, **reading: Any
     ) -> "SyntheticStep":
-        """Without `data`, a model gets its usual sizes, such as ImageNet's for resnet18.
+        """The model called `name`, sized for `data` or else as is usual for it.
 
-        `reading` holds the other fields of a `Job` that say how to read a table.
+        `reading` holds the other fields of a `Job` that say how to read a table, or None for each.
         """
         if catalogue.is_cfg(name):
             check_trainable(network := cfg_network(name, data, label))
             allocate(network)
-            batch, passes = batching(network, size)
-            return SyntheticStep(
-                network, network.shape, network.layers[-1].shape[0], batch // passes
-            )
+            (batch, passes), outputs = batching(network, size), network.layers[-1].shape[0]
+            return SyntheticStep(network, network.shape, outputs, batch // passes)
+        reading = {key: value for key, value in reading.items() if value is not None}
         if data is None and label is None and not any(reading.values()):
             design = designs.named(name)
             model = design.build(*design.usual)
-            return SyntheticStep(
-                model, *design.usual, size or catalogue.recipe_for(model).batch_size
-            )
+            size = size or catalogue.recipe_for(model).batch_size
+            return SyntheticStep(model, *design.usual, size)
         config = prepare(Job(model=name, data=data, label=label, batch_size=size, **reading)).config
         train = config.train
         return SyntheticStep(config.model, train.shape, train.outputs, config.recipe.batch_size)

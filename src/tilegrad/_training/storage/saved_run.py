@@ -49,6 +49,11 @@ class Run:
     files: Mapping[str, bytes] = field(default_factory=dict)
     data: DataRecord | None = None
 
+    @property
+    def detector(self) -> Network | None:
+        """The model, if it is a detector."""
+        return self.model if isinstance(self.model, Network) and self.model.heads else None
+
 
 def save(
     run: Run,
@@ -64,14 +69,13 @@ def save(
     """
     if holds_run(folder) and not overwrite:
         folder = new_folder(folder.absolute().parent)
+    kind = "encoding" if isinstance(run.preprocessing, Encoding) else "preprocessing"
     description: dict[str, Any] = {
         "format": FORMAT,
         "model": run.name,
         "classes": run.classes,
         "training": training,
-        "encoding" if isinstance(run.preprocessing, Encoding) else "preprocessing": asdict(
-            run.preprocessing
-        ),
+        kind: asdict(run.preprocessing),
     }
     if run.data:
         description["data"] = asdict(run.data)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
+from tilegrad._errors import format_shape
 from tilegrad._graph import ops
 from tilegrad._graph.node import Node
 from tilegrad._tensor.functions import cat
@@ -10,11 +11,11 @@ from tilegrad._tensor.tensor import Tensor, recorded
 from tilegrad.darknet._cfg import Section
 from tilegrad.darknet._layers.activations import ACTIVATIONS
 from tilegrad.darknet._layers.base import Layer
-from tilegrad.data._images.images import ImageShape, spelled
+from tilegrad.data._images.images import ImageShape
 
 
 def _described(layers: Sequence[Layer]) -> str:
-    return " and ".join(f"layer {layer.index} is {spelled(layer.shape)}" for layer in layers)
+    return " and ".join(f"layer {layer.index} is {format_shape(layer.shape)}" for layer in layers)
 
 
 class Route(Layer):
@@ -92,7 +93,7 @@ class ScaleChannels(Layer):
         self._read_activation("linear")
         if self.shape != (needed := self._factors_for(source.shape)):
             raise section.error(
-                f"needs factors of {spelled(needed)} from the previous layer, "
+                f"needs factors of {format_shape(needed)} from the previous layer, "
                 f"but {_described([source, earlier[-1]])}",
                 "from",
             )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import tilegrad.nn.functional as F
+from tilegrad._errors import format_shape
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._tensor.factories import rand
@@ -12,7 +13,6 @@ from tilegrad._tensor.tensor import Tensor, record
 from tilegrad.darknet._cfg import LARGEST, Section
 from tilegrad.darknet._layers.base import Layer
 from tilegrad.darknet._layers.windows import LARGEST_WINDOW, positions, strides
-from tilegrad.data._images.images import spelled
 
 
 def _max_pool(x: ops.Node, *window: ops.Pair) -> ops.Node:
@@ -127,7 +127,7 @@ class Reorg(Layer):
         channels, height, width = self.shape
         if channels % stride**2 or height % stride or width % stride:
             raise section.error(
-                f"does not suit an input of {spelled(self.shape)}: it must divide the height "
+                f"does not suit an input of {format_shape(self.shape)}: it must divide the height "
                 "and width, and its square the channels",
                 "stride",
             )

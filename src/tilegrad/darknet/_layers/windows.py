@@ -1,8 +1,8 @@
 """What the windows of convolution and pooling share."""
 
+from tilegrad._errors import format_shape
 from tilegrad.darknet._cfg import Section
 from tilegrad.darknet._layers.base import Layer
-from tilegrad.data._images.images import spelled
 
 LARGEST_WINDOW = 255
 
@@ -18,7 +18,8 @@ def positions(layer: Layer, reach: int, padding: int, stride: tuple[int, int]) -
     height, width = (side + padding - reach for side in layer.shape[1:])
     if min(height, width) < 0:
         raise layer.section.error(
-            f"has a window of {reach} pixels, more than its input of {spelled(layer.shape[1:])} "
-            "with padding; raise width and height in [net], or use a smaller size"
+            f"has a window of {reach} pixels, more than its input of "
+            f"{format_shape(layer.shape[1:])} with padding; raise width and height in [net], "
+            "or use a smaller size"
         )
     return height // stride[0] + 1, width // stride[1] + 1

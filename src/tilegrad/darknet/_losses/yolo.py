@@ -143,10 +143,8 @@ class YoloLoss(Immutable):
         counts = assignment.class_counts(truths.label, scores.shape[3])
         later = counts - cast(apply("eq", classes, first), DType.float32)
         if self.truth_thresh < 1:
-            first, later = (
-                where(match.is_taken, match.label, first),
-                where(match.is_taken, counts, later),
-            )
+            first = where(match.is_taken, match.label, first)
+            later = where(match.is_taken, counts, later)
             is_assigned |= match.is_taken
         deltas = self._first_class_deltas(scores, first)
         if self.truth_thresh < 1 and self.objectness_smooth:

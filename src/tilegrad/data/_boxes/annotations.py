@@ -51,6 +51,14 @@ class Annotations:
         """The number of pictures without any object."""
         return sum(len(truth.labels) == 0 for truth in self.truths)
 
+    @property
+    def summary(self) -> str:
+        """The counts and the origin, for a message."""
+        return (
+            f"{self.box_count:,} boxes in {len(self.paths):,} pictures from {self.origin}, "
+            f"of which {self.background_count:,} are background"
+        )
+
 
 class Box(NamedTuple):
     """A box as it was read, in shares of the picture. `place` names its file and line."""

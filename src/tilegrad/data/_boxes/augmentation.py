@@ -125,10 +125,8 @@ class BoxAugmenter(Immutable):
         slope = 1 - near - far
         offset = near - slope * shift
         is_mirrored = self._flip & (drawn[..., 8:9] < 0.5) & np.array([True, False])
-        slope, offset = (
-            np.where(is_mirrored, -slope, slope),
-            np.where(is_mirrored, 1 - offset, offset),
-        )
+        slope = np.where(is_mirrored, -slope, slope)
+        offset = np.where(is_mirrored, 1 - offset, offset)
 
         views, zero = np.zeros((count, self._tiles, VIEW_SIZE), np.float32), np.zeros(rows.shape)
         matrix = slope[..., 0], zero, offset[..., 0], zero, slope[..., 1], offset[..., 1]

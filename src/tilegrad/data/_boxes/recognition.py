@@ -15,7 +15,7 @@ _SURVEYED = 200
 
 
 def _any_has_labels(paths: Iterable[Path]) -> bool:
-    chosen = (paths := list(paths))[:: -(-len(paths) // _SURVEYED) or 1]
+    chosen = pictures.spread(list(paths), _SURVEYED)
     return any(label_file(path, suffix) for path in chosen for suffix in (yolo.SUFFIX, voc.SUFFIX))
 
 

@@ -15,12 +15,12 @@ from tilegrad.data._images.images import ImageShape
 from tilegrad.data._images.stream import Stream
 from tilegrad.data._samples import HELD_OUT_PERCENT, Samples
 
-_SURVEYED, _MOST_DETAIL = 128, 2
+_MOST_DETAIL = 2
 
 
 def usual_size(paths: Sequence[Path]) -> tuple[int, int]:
     """The median width and height."""
-    sizes = [pictures.upright_size(path) for path in paths[:: -(-len(paths) // _SURVEYED)]]
+    sizes = [pictures.upright_size(path) for path in pictures.spread(paths)]
     width, height = np.median(sizes, 0).astype(int).tolist()
     return width, height
 
@@ -71,7 +71,7 @@ class BoxedPictures(Samples):
         width, height = (min(x, _MOST_DETAIL * y) for x, y in zip(usual, sides[::-1], strict=True))
 
         def decode(path: Path) -> Array:
-            picture = pictures.upright(path, "L" if channels == 1 else "RGB", max(width, height))
+            picture = pictures.upright(path, pictures.MODES[channels], max(width, height))
             resized = picture.resize((width, height), Image.Resampling.BILINEAR)
             return np.asarray(resized).reshape(height, width, channels)
 

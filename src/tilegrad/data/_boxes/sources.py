@@ -42,7 +42,7 @@ def _parts(
 
 def _difficult(file: Path, count: int) -> list[Path | None]:
     """The label files of Darknet's `difficult` list, whose pictures need not exist."""
-    lines = text_files.lines(text_files.read(file, "a list of pictures", 200 << 20))
+    lines = pictures.list_lines(file)
     if len(lines) != count:
         raise InputError(f"{file} has {len(lines)} lines; give it one for each of {count} pictures")
     paths = (Path(line.replace("\\", "/")) for _, line in lines)

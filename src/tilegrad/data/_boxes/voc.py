@@ -67,7 +67,7 @@ def image_set(file: Path, folder: Path) -> list[Path]:
     """The pictures in `folder` that a list in ImageSets names, without their endings."""
     by_name = {name: path for path in pictures.find(folder) for name in (path.stem, path.name)}
     paths = []
-    for line, name in text_files.lines(text_files.read(file, "a list of pictures", 200 << 20)):
+    for line, name in pictures.list_lines(file):
         if (path := by_name.get(name) or by_name.get(name.split()[0])) is None:
             raise InputError(
                 f"{file}, line {line}: {folder} has no picture {name[:60]!r}; correct the list"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tilegrad._errors import InputError, in_mib
+from tilegrad._errors import InputError, format_shape, in_mib
 from tilegrad._graph.dtypes import Array
 from tilegrad.data._images.stream import Stream
 from tilegrad.data._samples import Samples, positions
@@ -53,7 +53,7 @@ class Images(Samples):
         object.__setattr__(self, "classes", tuple(map(str, self.classes)))
 
     def __repr__(self) -> str:
-        return f"Images({len(self)} of {spelled(self.shape)}, {len(self.classes)} classes)"
+        return f"Images({len(self)} of {format_shape(self.shape)}, {len(self.classes)} classes)"
 
     @property
     def _noun(self) -> str:
@@ -69,14 +69,10 @@ class Images(Samples):
         return replace(self, pixels=self.pixels[rows], labels=self.labels[rows])
 
 
-def spelled(shape: Sequence[int | str]) -> str:
-    return "x".join(map(str, shape))
-
-
 def check_size(sizes: Sequence[int], origin: str, things: str = "or smaller images") -> None:
     if (count := math.prod(sizes)) > MOST_BYTES:
         raise InputError(
-            f"{origin} would take {in_mib(count)} ({spelled(sizes)} bytes), and at most "
+            f"{origin} would take {in_mib(count)} ({format_shape(sizes)} bytes), and at most "
             f"{in_mib(MOST_BYTES)} fit in one set; use fewer {things}"
         )
 

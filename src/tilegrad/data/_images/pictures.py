@@ -1,6 +1,7 @@
 """Turns picture files into pixels of one shape, for training and prediction alike."""
 
 import contextlib
+import math
 import os
 import statistics
 from collections.abc import Iterator, Sequence
@@ -23,8 +24,7 @@ SUFFIXES |= {".heic", ".heif"}  # Pillow cannot read these: they are reported, n
 LIST_SUFFIXES = (".txt", ".list", ".lst")
 _ENDINGS = tuple(SUFFIXES)
 _OF_A_RUN = {"model.safetensors", "run.json"}
-_SURVEYED = 128
-_MODES = {1: "L", 3: "RGB"}
+MODES = {1: "L", 3: "RGB"}
 
 
 def is_hidden(name: str) -> bool:
@@ -73,10 +73,15 @@ def listed_file(written: str, file: Path, line: int) -> Path:
     )
 
 
+def list_lines(file: Path) -> list[tuple[int, str]]:
+    """The number and text of each line in a list of pictures."""
+    return text_files.lines(text_files.read(file, "a list of pictures", 200 << 20))
+
+
 def in_list(file: Path) -> list[tuple[int, str, Path]]:
     """Each line's number and text, and the picture that it names."""
-    lines = text_files.lines(text_files.read(file, "a list of pictures", 200 << 20))
-    if not (lines := [(number, line) for number, line in lines if not line.startswith("#")]):
+    lines = [(number, line) for number, line in list_lines(file) if not line.startswith("#")]
+    if not lines:
         raise InputError(f"{file} is empty; list the pictures in it, one to a line")
     return [(number, line, listed_file(line, file, number)) for number, line in lines]
 
@@ -106,10 +111,15 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         ) from error
 
 
+def spread(paths: Sequence[Path], most: int = 128) -> Sequence[Path]:
+    """Up to `most` of the paths, evenly spaced."""
+    return paths[:: math.ceil(len(paths) / most) or 1]
+
+
 def common_shape(paths: Sequence[Path], side: int) -> ImageShape:
     """The pictures' own shape if they agree on one within `side`, and otherwise a square."""
     sizes, colour = [], False
-    for path in paths[:: -(-len(paths) // _SURVEYED)]:
+    for path in spread(paths):
         with _opened(path) as picture:
             colour |= Image.getmodebase(picture.mode) != "L" or picture.mode == "P"
             small = max(picture.size) <= side
@@ -156,7 +166,7 @@ def _covering(picture: Image.Image, shape: ImageShape) -> Array:
 
 def decode(path: Path, shape: ImageShape) -> Array:
     """A picture's pixels: upright, scaled to cover `shape`, and cropped at the centre."""
-    return _covering(upright(path, _MODES[shape[0]], 2 * max(shape[1:])), shape)
+    return _covering(upright(path, MODES[shape[0]], 2 * max(shape[1:])), shape)
 
 
 def rescaled(images: Images, shape: ImageShape) -> Images:
@@ -169,7 +179,7 @@ def rescaled(images: Images, shape: ImageShape) -> Images:
         picture = Image.fromarray(
             pixels[number, ..., 0] if images.shape[0] == 1 else pixels[number]
         )
-        return _covering(picture.convert(_MODES[shape[0]]), shape)
+        return _covering(picture.convert(MODES[shape[0]]), shape)
 
     scaled = Stream(np.arange(len(pixels)), rescale, (*shape[1:], shape[0]))
     return replace(images, pixels=scaled.kept_if_small())

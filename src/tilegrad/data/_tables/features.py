@@ -60,8 +60,8 @@ class Number:
 
     def standardised(self, values: Array) -> Encoded:
         values = (values - self.mean) / self.std
-        inputs = np.stack([np.nan_to_num(values), np.isnan(values)][: self.width], 1)
-        return inputs.astype(np.float32).__getitem__
+        inputs = [np.nan_to_num(values), *([np.isnan(values)] if self.gaps else [])]
+        return np.stack(inputs, 1).astype(np.float32).__getitem__
 
 
 def _as_number(value: str) -> float | None:

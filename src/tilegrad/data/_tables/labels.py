@@ -73,9 +73,8 @@ def classes_of(table: Table, label: str, classify: bool) -> tuple[str, ...]:
             f"{table.origin} has {len(names):,} different labels, and there may be "
             f"{MOST_CLASSES:,} classes; check that {label!r} holds the labels"
         )
-    if lone := [
-        name for name, count in zip(found.values, found.counts(), strict=True) if count == 1
-    ]:
+    counts = zip(found.values, found.counts(), strict=True)
+    if lone := [name for name, count in counts if count == 1]:
         warnings.warn(
             f"{table.origin}: check the classes that occur only once: {listed(lone)}", stacklevel=2
         )

@@ -102,7 +102,7 @@ def _types(chosen: Selection, train: Table, reading: RowReading) -> dict[str, Co
         return {name: _format_1_type(train, name) for name in chosen.inputs}
     types = {}
     for name in chosen.inputs:
-        if not any(not numbers.is_blank(value) for value in train[name].values):
+        if all(map(numbers.is_blank, train[name].values)):
             types[name] = ColumnType.EMPTY
         elif name in chosen.categorical:
             types[name] = ColumnType.CATEGORY

@@ -4,13 +4,13 @@ import gzip
 import hashlib
 import http.client
 import io
-import tempfile
 import urllib.request
 import zlib
 from pathlib import Path
 
 from tilegrad._backends import cache
 from tilegrad._errors import InputError
+from tilegrad._tensor.files import write_whole
 
 NAME = "fashion-mnist"
 CLASSES = (
@@ -65,6 +65,4 @@ def _download(path: Path, checksum: str) -> None:
         raise InputError(f"cannot download {address} ({error}); {advice}") from error
     if not _matches(packed, checksum):
         raise InputError(f"the download of {address} has the wrong checksum; {advice}")
-    with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-        (staged := Path(staging, path.name)).write_bytes(packed)
-        staged.replace(path)
+    write_whole(path, packed)

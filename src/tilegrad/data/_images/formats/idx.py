@@ -11,9 +11,9 @@ from typing import BinaryIO, cast
 
 import numpy as np
 
-from tilegrad._errors import InputError
+from tilegrad._errors import InputError, format_shape
 from tilegrad._graph.dtypes import Array
-from tilegrad.data._images.images import Images, check_size, named, spelled
+from tilegrad.data._images.images import Images, check_size, named
 
 _IMAGES_NAME = re.compile(r"([^.].*)?images([-._])idx[34]([-._]ubyte)(\.gz)?", re.IGNORECASE)
 _UNSIGNED_BYTES = 8
@@ -70,12 +70,12 @@ def _parse(file: BinaryIO, path: Path, ranks: Sequence[int]) -> Array:
         )
     sizes = struct.unpack(f">{rank}I", exactly(4 * rank, "its sizes"))
     if 0 in sizes:
-        raise InputError(f"{path} is empty: its header says {spelled(sizes)}; give other data")
+        raise InputError(f"{path} is empty: its header says {format_shape(sizes)}; give other data")
     check_size(sizes, f"going by its header, {path}")
-    content = exactly(math.prod(sizes), f"its {spelled(sizes)} elements")
+    content = exactly(math.prod(sizes), f"its {format_shape(sizes)} elements")
     if file.read(1):
         raise InputError(
-            f"{path} holds more than the {spelled(sizes)} elements that its header states; "
+            f"{path} holds more than the {format_shape(sizes)} elements that its header states; "
             "correct the header, or fetch it again"
         )
     return np.frombuffer(content, np.uint8).reshape(sizes)
@@ -92,7 +92,7 @@ def read(path: Path, classes: Sequence[str] | None, names: Sequence[str] | None)
         )
     if pixels.ndim == 4 and pixels.shape[3] not in (1, 3):
         raise InputError(
-            f"{path} has shape {spelled(pixels.shape)}; it must be count x height x width, "
+            f"{path} has shape {format_shape(pixels.shape)}; it must be count x height x width, "
             "with 1 or 3 channels last"
         )
     return named(pixels.reshape(*pixels.shape[:3], -1), labels, classes, names, str(path))

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad._errors import InputError, listed
+from tilegrad._errors import InputError, format_shape, listed
 from tilegrad._graph.dtypes import Array
-from tilegrad.data._images.images import Images, check_size, named, spelled
+from tilegrad.data._images.images import Images, check_size, named
 
 SUFFIX = ".npz"
 _DAMAGE = zipfile.BadZipFile, zlib.error, tokenize.TokenError
@@ -73,8 +73,8 @@ def _pixels(array: Array, origin: str) -> Array:
         array = array.transpose(0, 2, 3, 1)
     if array.ndim != 4 or array.shape[3] not in (1, 3) or not array.size:
         raise InputError(
-            f"{origin} has shape {spelled(given)}; images must be count x height x width, with 1 "
-            "or 3 channels second or last. Save a table as CSV"
+            f"{origin} has shape {format_shape(given)}; images must be count x height x width, "
+            "with 1 or 3 channels second or last. Save a table as CSV"
         )
     if array.dtype.kind not in "buif" or not 0 <= array.min() <= (top := array.max()) <= 255:
         raise InputError(
@@ -93,7 +93,7 @@ def _labels(array: Array, count: int, origin: str) -> Array:
         array = array.argmax(1)
     if array.shape != (count,):
         raise InputError(
-            f"{origin} has shape {spelled(array.shape)}; it needs one label for each of the "
+            f"{origin} has shape {format_shape(array.shape)}; it needs one label for each of the "
             f"{count:,} images"
         )
     if array.dtype.kind in "SU":
