@@ -7,7 +7,7 @@ __all__ = ["current_accelerator", "device_count", "is_available", "synchronize"]
 
 
 def current_accelerator(check_available: bool = False) -> devices.device | None:
-    """None without a GPU. It is always checked."""
+    """The GPU that `auto` chooses, or None. `check_available` has no effect."""
     chosen = devices.device("auto")
     return None if chosen == "cpu" else chosen
 
@@ -17,7 +17,7 @@ def is_available() -> bool:
 
 
 def device_count() -> int:
-    """How many devices there are of its kind."""
+    """The number of devices of the current accelerator's kind."""
     chosen = current_accelerator()
     return 0 if chosen is None else len(registry.describe(chosen.type))
 

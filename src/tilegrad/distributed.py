@@ -80,7 +80,7 @@ def _averaged(samples: Operand, *values: Node) -> list[Node]:
 
 
 def _exchange() -> None:
-    """Ranks must send at the same point, and not whenever each happens to need a value."""
+    """Start the recorded sums now, so that every rank sends at the same point."""
     if thread.call is None:
         flush()
 

@@ -146,11 +146,11 @@ def test_every_tile_compiles_cleanly(card, loop, tile, kind):
 def test_every_other_family_compiles(card, monkeypatch):
     device, target = registry.device("cpu"), CudaTarget(*CARDS[card])
     monkeypatch.setattr(device, "target", target)
-    others = [each for each in self_test.families(device) if each.split or not each.loop]
+    others = [each for each in self_test.cases(device) if each.split or not each.loop]
     kernels = []
     for family in {each.build: each for each in others}.values():
         frozen, _ = self_test.frozen_graph(
-            family.build(self_test.Inputs(device, family.precision, 0))
+            family.build(self_test.RandomInputs(device, family.precision, 0))
         )
         kernels += [step.kernel for step in compile_graph(frozen, target).steps]
     assert len(kernels) > len(others)

@@ -63,9 +63,9 @@ def test_kernels_keep_within_what_a_device_reports(name, monkeypatch):
     assert target.machine.largest_allocation <= min(properties.max_mem_alloc_size, 2**32 - 1)
     monkeypatch.setattr(device, "target", target)
     loops = set()
-    for family in self_test.families(device):
+    for family in self_test.cases(device):
         frozen, _ = self_test.frozen_graph(
-            family.build(self_test.Inputs(device, family.precision, 0))
+            family.build(self_test.RandomInputs(device, family.precision, 0))
         )
         loops |= {main_loop(target.plan_product(each)) for each in products_of(frozen, target)}
         for step in compile_graph(frozen, target).steps:

@@ -11,7 +11,7 @@ import pytest
 from tests.data.made_up import TABLES
 from tilegrad import data
 from tilegrad._errors import InputError
-from tilegrad.data._sources import Reading, load_held_out, read
+from tilegrad.data._sources import ReadOptions, load_held_out, read
 from tilegrad.data._tables import matrix
 from tilegrad.data._tables.encoding import Encoding
 from tilegrad.data._tables.formats import table_files
@@ -97,7 +97,7 @@ def test_dates_that_cannot_be_read(load):
 
 def test_new_dates_are_read_in_the_order_of_training_unless_they_show_another(load, write):
     rows = load("when", [f"{day:%d/%m/%Y}" for day in DAYS])
-    stored = Encoding.described(json.loads(json.dumps(asdict(rows._encoding))))
+    stored = Encoding.from_dict(json.loads(json.dumps(asdict(rows._encoding))))
     assert stored == rows._encoding
     for written in ["02/01/2023"], ["01/02/2023", "01/19/2023"], ["2023-01-02"]:
         path = write("new.csv", when=written, x=[0] * len(written), y=[0] * len(written))
@@ -188,7 +188,7 @@ def test_na_among_codes_differs_from_an_empty_cell(load):
 
 def test_a_checkpoint_of_format_1_gets_the_columns_that_it_began_with():
     def train(name, label):
-        return read(TABLES / name, None, Reading(label=label, format_1_tables=True))[0]
+        return read(TABLES / name, None, ReadOptions(label=label, format_1_tables=True))[0]
 
     assert train("dates.csv", "sales").shape == (259,)
     assert train("id_repeated.csv", "sick")._column_uses["id"] == "numbers"

@@ -9,7 +9,7 @@ import pytest
 
 from tilegrad import data
 from tilegrad._errors import InputError
-from tilegrad.data._sources import Reading, load_held_out, read
+from tilegrad.data._sources import ReadOptions, load_held_out, read
 from tilegrad.data._tables.features import Category, Number, Words
 from tilegrad.data._tables.formats import table_files
 
@@ -25,7 +25,7 @@ def load(tmp_path):
     def load(content, label="kind", **options):
         path = tmp_path / "table.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read(path, path, Reading(label=label, **options))[0]
+        return read(path, path, ReadOptions(label=label, **options))[0]
 
     return load
 

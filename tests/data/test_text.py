@@ -3,7 +3,7 @@
 import pytest
 
 from tilegrad._errors import InputError
-from tilegrad.data._sources import Reading, load_held_out, read
+from tilegrad.data._sources import ReadOptions, load_held_out, read
 from tilegrad.data._tables.encoding import UNKNOWN, TextShape
 from tilegrad.data._text import text_files, tokenizer, word_vectors
 
@@ -23,7 +23,7 @@ def file(tmp_path):
 
 
 def load(path, **options):
-    return read(path, path, Reading(**options))[0]
+    return read(path, path, ReadOptions(**options))[0]
 
 
 def words(rows):

@@ -25,7 +25,10 @@ def _classifier_outputs(network: Network) -> int:
 
 
 def from_cfg(cfg: Path, weights: Path | None, names: Path | None, *, detector: bool = False) -> Run:
-    """With `detector`, a classifier is refused. Without `names`, the classes are numbered."""
+    """A cfg and its weights as a run.
+
+    With `detector`, a classifier is refused. Without `names`, the classes are numbered.
+    """
     network = _files.describe(cfg.expanduser())
     count = class_count(network) if detector or network.heads else _classifier_outputs(network)
     classes = text_files.names(names.expanduser()) if names else list(map(str, range(count)))
@@ -52,7 +55,7 @@ def load(source: Path, weights: Path | None, names: Path | None, *, trust_code: 
 
 
 def load_detector(folder: Path, weights: Path | None, names: Path | None) -> Run:
-    """A run that is not from a cfg is refused before any code of its own is looked at."""
+    """Load a detector's run. Any other run is refused before its Python code is read."""
     name, *_ = saved_run.describe(folder)
     is_darknet = is_cfg(name) or name == DETECTOR
     if is_darknet and (run := load(folder, weights, names, trust_code=False)).detector:

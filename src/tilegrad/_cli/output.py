@@ -21,7 +21,7 @@ def _printable(text: str) -> str:
 
 
 def rounded(value: float, digits: int) -> str:
-    """To so many significant digits, and without an exponent."""
+    """The value to `digits` significant digits, without an exponent."""
     return np.format_float_positional(value, digits, fractional=False, trim="-")
 
 
@@ -45,12 +45,12 @@ def say(text: str) -> None:
 
 
 def say_json(value: object) -> None:
-    """JSON has no NaN or infinity, so those become null."""
+    """Print one line of JSON. NaN and infinity, which JSON lacks, become null."""
     print(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None)), flush=True)
 
 
 def say_table(left: Sequence[str], right: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Columns with the headings `left` hold text, and those with `right` hold numbers."""
+    """Print aligned columns: text under the headings `left`, then numbers under `right`."""
     lines = [[_printable(x).replace("\n", r"\n") for x in row] for row in ([*left, *right], *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for line in lines:

@@ -5,12 +5,12 @@ import time
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from tilegrad._cli.output import main_metric, messages, note, percent
-from tilegrad._training.loop.epochs import Observer
+from tilegrad._training.loop.epochs import Callbacks
 from tilegrad._training.metrics.scores import Score
 from tilegrad.data._samples import Samples
 
 
-class ProgressDisplay(Observer):
+class ProgressDisplay(Callbacks):
     def __init__(self, epochs: int, train: Samples) -> None:
         self._epochs, self._samples, self._began = epochs, len(train), time.perf_counter()
         self._metric_name = "Accuracy" if train.classes else "RMSE"
@@ -39,12 +39,12 @@ class ProgressDisplay(Observer):
     def _status(self, so_far: Score) -> str:
         return f"loss {so_far.loss:.4f}  {' '.join(main_metric(so_far)).lower()}"
 
-    def compiled(self) -> None:
+    def on_compiled(self) -> None:
         note(f"Compiled in {time.perf_counter() - self._began:.1f} s")
         note(f"Epoch {self._headings()}   Seconds  Samples/s", style="bold")
         self.bar.reset(self._task, total=self._epochs * self._samples)
 
-    def advanced(self, epoch: int, so_far: Score) -> None:
+    def on_progress(self, epoch: int, so_far: Score) -> None:
         self.bar.update(
             self._task,
             description=f"Epoch {epoch}/{self._epochs}",
@@ -52,7 +52,7 @@ class ProgressDisplay(Observer):
             score=self._status(so_far),
         )
 
-    def finished(self, epoch: int, trained: Score, held_out: Score) -> None:
+    def on_epoch_end(self, epoch: int, trained: Score, held_out: Score) -> None:
         note(
             f"{epoch:5} {self._columns(trained, held_out)} "
             f"{trained.seconds:9.3f} {trained.samples / trained.seconds:10,.0f}"

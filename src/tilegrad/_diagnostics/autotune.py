@@ -23,7 +23,7 @@ from tilegrad._kernels.matmul.epilogue import MatmulPlan
 from tilegrad._kernels.matmul.problem import Product
 
 CANDIDATES = 8
-HOPELESS = 3
+MOST_SLOWDOWN = 3
 """A plan is not tried if the cost model thinks it so many times slower than its favourite."""
 CLEAR_GAIN, LEAST_GAIN_SECONDS = 0.04, 5e-7
 SECONDS, ROUNDS = 0.25, range(3, 26)
@@ -31,33 +31,33 @@ CYCLES_A_SECOND = 2e9
 
 
 def shortlist(plans: Sequence[MatmulPlan], count: int = CANDIDATES) -> list[MatmulPlan]:
-    """The cost model's favourite first. Each further use of one tile counts against a plan."""
+    """Up to `count` plans to time, cheapest first. Plans like one already chosen are penalised."""
     waiting = sorted(((plan.cycles(), plan) for plan in plans), key=lambda pair: pair[0])
-    waiting = [pair for pair in waiting if pair[0] <= HOPELESS * waiting[0][0]]
+    waiting = [pair for pair in waiting if pair[0] <= MOST_SLOWDOWN * waiting[0][0]]
     chosen: list[MatmulPlan] = []
     uses: Counter[object] = Counter()
 
     def tile(plan: MatmulPlan) -> tuple[str, str]:
         return main_loop(plan), plan.label.partition(" in ")[0]
 
-    def likeness(plan: MatmulPlan) -> tuple[object, int]:
+    def split_class(plan: MatmulPlan) -> tuple[object, int]:
         """Split counts within a factor of two behave alike."""
         return tile(plan), (plan.splits - 1).bit_length()
 
-    def handicapped(number: int) -> float:
+    def penalised(number: int) -> float:
         cycles, plan = waiting[number]
-        return cycles * (1 + 0.25 * uses[tile(plan)] + 0.5 * uses[likeness(plan)])
+        return cycles * (1 + 0.25 * uses[tile(plan)] + 0.5 * uses[split_class(plan)])
 
     while waiting and len(chosen) < count:
-        _, plan = waiting.pop(min(range(len(waiting)), key=handicapped))
+        _, plan = waiting.pop(min(range(len(waiting)), key=penalised))
         chosen.append(plan)
-        uses.update([tile(plan), likeness(plan)])
+        uses.update([tile(plan), split_class(plan)])
     return chosen
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """`default` is the cost model's plan, and `seconds` has those that gave the right result."""
+class ProductTuning:
+    """One product's result. `default` is the cost model's plan. `seconds` omits wrong plans."""
 
     product: str
     default: str
@@ -67,7 +67,7 @@ class Outcome:
 
 
 class Autotuner:
-    """Its candidates share their memory: first the step's buffers, then their own scratch."""
+    """Times one product's candidate plans, which all run on the same buffers."""
 
     def __init__(
         self, product: Product, group: FusionGroup, lowering: Lowering, device: Device
@@ -97,7 +97,7 @@ class Autotuner:
             for number, kernel in enumerate(kernels)
         ]
 
-    def run(self) -> Outcome:
+    def run(self) -> ProductTuning:
         memory = [self.device.allocate(size) for size in self.sizes.values()]
         replays = {}
         for label, steps in self.candidates.items():
@@ -107,7 +107,7 @@ class Autotuner:
                 continue
             for slot, allocation in enumerate(memory):
                 replay.bind(slot, allocation.memory)
-        right = self._right(replays, dict(zip(self.shared, memory, strict=False)))
+        right = self._correct(replays, dict(zip(self.shared, memory, strict=False)))
         seconds = self._times({label: replays[label] for label in right})
         default = next(iter(self.candidates))
         chosen = min(seconds, key=seconds.__getitem__, default=default)
@@ -115,31 +115,33 @@ class Autotuner:
         if usual and usual - seconds[chosen] < max(CLEAR_GAIN * usual, LEAST_GAIN_SECONDS):
             chosen = default
         wrong = [label for label in replays if label not in right]
-        return Outcome(self.product.name, default, chosen, seconds, wrong)
+        return ProductTuning(self.product.name, default, chosen, seconds, wrong)
 
-    def _right(self, replays: dict[str, Replay], memory: dict[tl.Buffer, Allocation]) -> list[str]:
-        """Those that match the reference's sample, and everywhere else the first one that does."""
+    def _correct(
+        self, replays: dict[str, Replay], memory: dict[tl.Buffer, Allocation]
+    ) -> list[str]:
+        """The plans that match the reference where it is sampled, and each other elsewhere."""
         device, operands = self.device, (self.product.a.buffer, self.product.b.buffer)
         watched = [self.result.buffer, *self.totals]
-        fillings = {each: samples.filling(each, operand=each in operands) for each in memory}
+        contents = {each: samples.fill_values(each, operand=each in operands) for each in memory}
         offsets, expected = samples.sample(self.product, self.result)
         right: list[str] = []
         first: list[Array] = []
         for number, (label, replay) in enumerate(replays.items()):
             for buffer in watched if number else memory:
-                device.upload(memory[buffer].memory, fillings[buffer].view(np.uint8))
+                device.upload(memory[buffer].memory, contents[buffer].view(np.uint8))
             replay.run()
             found = [np.empty(each.size, dtypes.to_numpy(each.dtype)) for each in watched]
             for buffer, array in zip(watched, found, strict=True):
                 device.download(memory[buffer].memory, array.view(np.uint8))
             exact = np.array_equal(found[0][offsets].astype(np.float64), expected)
-            if exact and (not first or _alike(found, first)):
+            if exact and (not first or _agree(found, first)):
                 first = first or found
                 right.append(label)
         return right
 
     def _times(self, replays: dict[str, Replay]) -> dict[str, float]:
-        """Medians. The candidates take turns, so that a change of clock rate touches them all."""
+        """Each plan's median seconds. Plans take turns, so that clock changes affect all alike."""
         machine, began = self.device.target.machine, time.perf_counter()
         launching = machine.launch_cycles / CYCLES_A_SECOND if machine.in_order else 0
         times: dict[str, list[float]] = {label: [] for label in replays}
@@ -151,8 +153,8 @@ class Autotuner:
         return {label: float(np.median(each)) for label, each in times.items()}
 
 
-def _alike(found: Sequence[Array], first: Sequence[Array]) -> bool:
-    """The product must be the same. Its column totals are summed in an order of the plan's own."""
+def _agree(found: Sequence[Array], first: Sequence[Array]) -> bool:
+    """Whether two plans give the same product, and the same column totals but for rounding."""
     same_bits = np.array_equal(found[0].view(np.uint8), first[0].view(np.uint8))
     if not same_bits and not np.array_equal(found[0], first[0]):
         return False

@@ -1,4 +1,4 @@
-"""Runs each family of kernels on a device, beside the float64 reference."""
+"""Runs the self-test cases on a device, and compares them with the float64 reference."""
 
 import contextlib
 import math
@@ -12,7 +12,7 @@ import numpy as np
 
 from tilegrad._backends.interface import Device, Target
 from tilegrad._diagnostics.choices import choosing, compiled_together, main_loop, products_of
-from tilegrad._diagnostics.self_test import Family, Inputs, frozen_graph
+from tilegrad._diagnostics.self_test import Case, RandomInputs, frozen_graph
 from tilegrad._graph import reference
 from tilegrad._graph.dtypes import Array
 from tilegrad._kernels.matmul.epilogue import MatmulPlan
@@ -23,8 +23,8 @@ _PACKAGES = "tilegrad", "numpy", "llvmlite", "pyopencl", "cuda-bindings"
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """If there is no `error` to give, `problem` says why."""
+class CaseResult:
+    """The result of one case. If `error` is None, `problem` says why."""
 
     family: str
     passed: bool
@@ -50,11 +50,11 @@ def environment(device: Device) -> dict[str, Any]:
     }
 
 
-def _plan(family: Family, product: Product, target: Target) -> MatmulPlan:
-    """Plans are listed with the largest tiles first, and those ask the most of a driver."""
+def _plan(case: Case, product: Product, target: Target) -> MatmulPlan:
+    """The plan that a case tests: the largest tile on its main loop, or the fastest split sum."""
     offered = target.plans(product)
-    plans = [plan for plan in offered if main_loop(plan) == family.loop] or offered
-    if not family.split:
+    plans = [plan for plan in offered if main_loop(plan) == case.loop] or offered
+    if not case.split:
         return min(plans, key=lambda plan: plan.splits)
     return min((plan for plan in plans if plan.splits > 1), key=lambda plan: plan.cycles())
 
@@ -64,43 +64,43 @@ def _error(got: Array, expected: Array) -> float:
     return float(np.abs(got.astype(np.float64) - expected).max() / scale)
 
 
-class _Run:
-    """A family's program, generated but not yet compiled."""
+class _CaseRun:
+    """A case's program, generated but not yet compiled."""
 
-    def __init__(self, family: Family, device: Device, seed: int) -> None:
-        self.family, self.target = family, device.target
-        self.graph = Inputs(device, family.precision, seed)
-        self.outputs = family.build(self.graph)
+    def __init__(self, case: Case, device: Device, seed: int) -> None:
+        self.case, self.target = case, device.target
+        self.graph = RandomInputs(device, case.precision, seed)
+        self.outputs = case.build(self.graph)
         frozen, self.inputs = frozen_graph(self.outputs)
-        products = products_of(frozen, self.target) if family.loop else []
-        self.labels = {each.key: _plan(family, each, self.target).label for each in products}
+        products = products_of(frozen, self.target) if case.loop else []
+        self.labels = {each.key: _plan(case, each, self.target).label for each in products}
         with choosing(self.target, self.labels):
             self.executable = Executable(frozen, device)
 
-    def verdict(self) -> Verdict:
+    def result(self) -> CaseResult:
         with choosing(self.target, self.labels):
             results = [each.download() for each in self.executable.run_once(self.inputs)]
-        meant = [self.graph.meant.get(each, each) for each in self.outputs]
-        errors = map(_error, results, reference.evaluate(meant, self.graph.given))
-        error, family = float(np.max(list(errors))), self.family
+        expected = [self.graph.reference_of.get(each, each) for each in self.outputs]
+        errors = map(_error, results, reference.evaluate(expected, self.graph.given))
+        error, case = float(np.max(list(errors))), self.case
         if not math.isfinite(error):
-            return Verdict(family.name, False, None, family.tolerance, "a result is not finite")
-        return Verdict(family.name, error <= family.tolerance, error, family.tolerance)
+            return CaseResult(case.name, False, None, case.tolerance, "a result is not finite")
+        return CaseResult(case.name, error <= case.tolerance, error, case.tolerance)
 
 
-def _attempt(family: Family, action: Callable[..., Any], *arguments: object) -> Any:
-    """The action's result. Any exception is a finding, and becomes the family's verdict."""
+def _attempt(case: Case, action: Callable[..., Any], *arguments: object) -> Any:
+    """The action's result or, if it raises, a failed `CaseResult` that names the exception."""
     try:
         return action(*arguments)
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
-        return Verdict(family.name, False, None, family.tolerance, problem)
+        return CaseResult(case.name, False, None, case.tolerance, problem)
 
 
-def check(device: Device, families: Sequence[Family]) -> Iterator[Verdict]:
-    """Each family draws its own numbers, so none can pass on what another has left in memory."""
-    runs = [_attempt(each, _Run, each, device, seed) for seed, each in enumerate(families)]
-    steps = [step for run in runs if isinstance(run, _Run) for step in run.executable.program.steps]
-    with compiled_together(device, steps):
+def check(device: Device, cases: Sequence[Case]) -> Iterator[CaseResult]:
+    """Yield each case's result. Seeds differ, so no case passes on another's leftover memory."""
+    runs = [_attempt(each, _CaseRun, each, device, seed) for seed, each in enumerate(cases)]
+    programs = [run.executable.program for run in runs if isinstance(run, _CaseRun)]
+    with compiled_together(device, [step for each in programs for step in each.steps]):
         for run in runs:
-            yield run if isinstance(run, Verdict) else _attempt(run.family, run.verdict)
+            yield run if isinstance(run, CaseResult) else _attempt(run.case, run.result)

@@ -17,13 +17,13 @@ def products_of(graph: FrozenGraph, target: Target) -> list[Product]:
 
 
 def main_loop(plan: MatmulPlan) -> str:
-    """The last word of its kind: cpu, simt, direct, groups, mma, halo or wgmma."""
+    """The name of a plan's main loop: cpu, simt, direct, groups, mma, halo or wgmma."""
     return str(re.findall("[A-Z][a-z]+", type(plan).__name__)[-2]).lower()
 
 
 @contextlib.contextmanager
 def choosing(target: Target, labels: Mapping[str, str]) -> Iterator[None]:
-    """Meanwhile, these plans and no others are the tuned ones."""
+    """Within the block, `labels` replace the target's tuned plans."""
     before, target.tuned = target.tuned, dict(labels)
     try:
         yield
@@ -33,7 +33,7 @@ def choosing(target: Target, labels: Mapping[str, str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def compiled_together(device: Device, steps: Iterable[Step]) -> Iterator[None]:
-    """Compile in parallel, and keep the kernels loaded meanwhile.
+    """Compile the steps' kernels in parallel, and keep them loaded within the block.
 
     If one fails, it fails again when its own program is recorded, and can be blamed then.
     """

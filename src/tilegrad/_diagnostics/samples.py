@@ -24,8 +24,11 @@ def _period() -> Array:
     return np.random.default_rng(0).integers(-2, 3, PERIOD).astype(np.float64)
 
 
-def filling(buffer: tl.Buffer, *, operand: bool) -> Array:
-    """Other floats are positive, as a variance must be. Integers, which may be flags, are zero."""
+def fill_values(buffer: tl.Buffer, *, operand: bool) -> Array:
+    """A buffer's test data: the periodic integers for an operand, else 1 or 2, or integer zeros.
+
+    Other floats are positive because they may be variances, and integers may be error flags.
+    """
     values = _period()[: buffer.size]
     if not operand:
         values = np.where(values > 0, 2, 1) if buffer.dtype.is_floating_point else np.zeros(1)
@@ -52,12 +55,12 @@ def _windows(product: Product, start: int, rows: Array, columns: Array) -> Array
 
 
 def _spread(size: int, count: int) -> Array:
-    """The first, the last, and some in between."""
+    """Sorted positions below `size`: the first, the last, and up to `count` random ones."""
     return np.unique([0, size - 1, *np.random.default_rng(size).integers(0, size, count)])
 
 
 def sample(product: Product, result: BufferView) -> tuple[Array, Array]:
-    """Some offsets in the result's buffer, and in float64 what belongs there."""
+    """Some offsets in the result's buffer, and the exact value at each, in float64."""
     groups = _spread(product.groups, 1)
     count = int(np.clip(MOST_TERMS // (len(groups) * max(product.k, 1)), 2, 64))
     rows, columns = _spread(product.m, count), _spread(product.n, count)

@@ -1,4 +1,4 @@
-"""A small graph for each family of kernels, at sizes that leave every tile part-filled."""
+"""The self-test cases: a small graph for each family of kernels, with part-filled tiles."""
 
 import functools
 from collections.abc import Callable
@@ -19,8 +19,8 @@ from tilegrad._graph.precision import BFLOAT16, FLOAT32, Precision
 from tilegrad._runtime.storage import Storage, leaf
 
 
-class Inputs:
-    """Random inputs on a device. `meant` holds what the reference computes in an output's place.
+class RandomInputs:
+    """Makes random inputs on a device. `reference_of` maps an output to the node it must equal.
 
     In lower precisions the numbers are small integers, whose sums round alike in any order.
     """
@@ -28,7 +28,7 @@ class Inputs:
     def __init__(self, device: Device, precision: Precision, seed: int) -> None:
         self.device, self.precision, self.random = device, precision, np.random.default_rng(seed)
         self.given: dict[Node, Array] = {}
-        self.meant: dict[Node, Node] = {}
+        self.reference_of: dict[Node, Node] = {}
 
     def fixed(self, values: Array, dtype: DType, order: ops.Shape | None = None) -> Node:
         array = values.astype(dtypes.to_numpy(dtype))
@@ -46,7 +46,7 @@ class Inputs:
         return Node(ops.RequiresGrad(None), (node,), shape, node.dtype)
 
     def with_gradients(self, result: Node) -> list[Node]:
-        """The result, and its inputs' gradients from a random one of its own, oldest first."""
+        """The result, then its inputs' gradients from a random upstream gradient."""
         found = gradients.backward(result, cast(detach(self.new(*result.shape)), result.dtype))
         return [result, *(found[x] for x in sorted(found, key=lambda node: node.serial))]
 
@@ -55,22 +55,22 @@ def frozen_graph(outputs: list[Node]) -> tuple[FrozenGraph, list[Storage]]:
     return freeze(outputs, [], lambda data: data.order)
 
 
-def _maps(g: Inputs) -> list[Node]:
-    x, row = g.new(7, 5, 36), g.new(36)
+def _maps(make: RandomInputs) -> list[Node]:
+    x, row = make.new(7, 5, 36), make.new(36)
     results = [apply(name, x) for name in ("exp", "tanh", "sigmoid", "erf", "sin", "cos", "relu")]
     results += [apply(name, x * x + 1) for name in ("log", "sqrt")]
     results += [where(x > row, x / (row * row + 1), row), cast(x, DType.bfloat16)]
     return [*results, ops.permute(x, (2, 0, 1)) * 2, cast(x * 64, DType.int64) * 2**33]
 
 
-def _short_reductions(g: Inputs) -> list[Node]:
-    x, scores = g.new(37, 5, 3), g.new(19, 10)
+def _short_reductions(make: RandomInputs) -> list[Node]:
+    x, scores = make.new(37, 5, 3), make.new(19, 10)
     results = [ops.reduce(kind, x, [1]) for kind in ("sum", "max", "argmax", "variance")]
-    return results + g.with_gradients(ops.log_softmax(scores, 1))
+    return results + make.with_gradients(ops.log_softmax(scores, 1))
 
 
-def _long_reductions(g: Inputs) -> list[Node]:
-    rows, columns = g.new(3, 20_011), g.new(5003, 12)
+def _long_reductions(make: RandomInputs) -> list[Node]:
+    rows, columns = make.new(3, 20_011), make.new(5003, 12)
     results = [ops.reduce(kind, rows, [1]) for kind in ("sum", "argmax")]
     return [*results, *ops.moments(columns + 1, [0])]
 
@@ -80,170 +80,174 @@ def _window(x: Node, size: int, stride: int = 1) -> ops.Window:
     return ops.slide(x.shape[2:], (size, size), (stride, stride), padding, padding, (1, 1))
 
 
-def _windows(g: Inputs) -> list[Node]:
-    x = g.new(2, 8, 9, 11)
+def _windows(make: RandomInputs) -> list[Node]:
+    x = make.new(2, 8, 9, 11)
     pools = ops.max_pool(x, _window(x, 3, 2)), ops.avg_pool(x, _window(x, 2), 4)
-    return [node for pool in pools for node in g.with_gradients(pool)]
+    return [node for pool in pools for node in make.with_gradients(pool)]
 
 
-def _gather(g: Inputs) -> list[Node]:
-    indices = g.fixed(g.random.integers(0, 70, (9, 41)), DType.int64)
-    return g.with_gradients(ops.take(g.new(75, 12), indices))
+def _gather(make: RandomInputs) -> list[Node]:
+    indices = make.fixed(make.random.integers(0, 70, (9, 41)), DType.int64)
+    return make.with_gradients(ops.take(make.new(75, 12), indices))
 
 
-def _random(g: Inputs) -> list[Node]:
-    state = g.fixed(np.array([-123456789, 7]), DType.int32)
+def _random(make: RandomInputs) -> list[Node]:
+    state = make.fixed(np.array([-123456789, 7]), DType.int32)
     return [
         Node(ops.Random(1, normal), (state,), (1001,), DType.float32) for normal in (False, True)
     ]
 
 
-def _segments(g: Inputs) -> ops.Segments:
-    """Of 40 rows. One is empty, and there is filler between and after them."""
+def _segments(make: RandomInputs) -> ops.Segments:
+    """Five sequences in 40 rows. One is empty, and there is filler between and after them."""
     starts, lengths = np.array([[0, 3, 5, 14, 15], [3, 0, 9, 1, 20]])
-    return ops.Segments(g.fixed(starts, DType.int32), g.fixed(lengths, DType.int32), 40)
+    return ops.Segments(make.fixed(starts, DType.int32), make.fixed(lengths, DType.int32), 40)
 
 
-def _ragged(g: Inputs) -> list[Node]:
-    x, sequences = g.new(40, 12), _segments(g)
+def _ragged(make: RandomInputs) -> list[Node]:
+    x, sequences = make.new(40, 12), _segments(make)
     gapped, _ = ops.spaced(x, sequences, 3, 2, (1, 1))
     results = gapped, ops.segment_sum(x, sequences), ops.segment_max(x, sequences)
-    return [node for result in results for node in g.with_gradients(result)]
+    return [node for result in results for node in make.with_gradients(result)]
 
 
-def _scan(g: Inputs) -> list[Node]:
-    operands = g.new(40, 4 * 6), g.new(4 * 6, 6) * 0.3, g.new(4 * 6), g.new(5, 2, 6)
-    outputs, _ = ops.recur(ops.LSTM_CELL, *operands, _segments(g), reverse=False)
-    return g.with_gradients(outputs)
+def _scan(make: RandomInputs) -> list[Node]:
+    operands = make.new(40, 4 * 6), make.new(4 * 6, 6) * 0.3, make.new(4 * 6), make.new(5, 2, 6)
+    outputs, _ = ops.recur(ops.LSTM_CELL, *operands, _segments(make), reverse=False)
+    return make.with_gradients(outputs)
 
 
-def _passes(g: Inputs, weights: ops.Shape, *, stride: int = 1, groups: int = 1) -> list[Node]:
+def _passes(
+    make: RandomInputs, weights: ops.Shape, *, stride: int = 1, groups: int = 1
+) -> list[Node]:
     """A convolution, its input gradient and its weight gradient."""
-    x, weight = g.new(2, weights[1] * groups, 11, 9), g.new(*weights, order=state_order(4))
+    x, weight = make.new(2, weights[1] * groups, 11, 9), make.new(*weights, order=state_order(4))
     window = _window(x, weights[2], stride)
-    return g.with_gradients(
-        ops.conv(cast(x, g.precision.operands), weight, window, groups, g.precision)
+    return make.with_gradients(
+        ops.conv(cast(x, make.precision.operands), weight, window, groups, make.precision)
     )
 
 
-def _convolution(g: Inputs) -> list[Node]:
-    """With batch normalisation's sums in both directions. The copy engine wants 64 channels."""
-    wide = g.precision in g.device.target.tensor_cores
-    y, dx, dw = _passes(g, (128, 64, 3, 3) if wide else (20, 12, 3, 3))
+def _convolution(make: RandomInputs) -> list[Node]:
+    """A convolution's passes with batch norm's sums. Tensor cores get 64 channels, for TMA."""
+    wide = make.precision in make.device.target.tensor_cores
+    y, dx, dw = _passes(make, (128, 64, 3, 3) if wide else (20, 12, 3, 3))
     return [y, dx, dw, *ops.moments(y, (0, 2, 3)), ops.reduce("sum", dx, (0, 2, 3))]
 
 
-def _split_sums(g: Inputs) -> list[Node]:
-    y = ops.matmul(g.new(21, 1600), ops.transposed(g.new(24, 1600)), g.precision)
-    return [apply("relu", ops.add_bias(y, g.new(24)))]
+def _split_sums(make: RandomInputs) -> list[Node]:
+    y = ops.matmul(make.new(21, 1600), ops.transposed(make.new(24, 1600)), make.precision)
+    return [apply("relu", ops.add_bias(y, make.new(24)))]
 
 
-def _batched_products(g: Inputs) -> list[Node]:
+def _batched_products(make: RandomInputs) -> list[Node]:
     """Heads that lie side by side, against keys that they share."""
-    m, k, n = (136, 72, 200) if g.precision in g.device.target.tensor_cores else (19, 12, 21)
-    heads = ops.permute(g.new(2, m, 3, k), (0, 2, 1, 3))
-    keys = cast(g.new(2, 1, k, n), g.precision.operands)
-    return g.with_gradients(ops.matmul(cast(heads, keys.dtype), keys, g.precision))
+    m, k, n = (136, 72, 200) if make.precision in make.device.target.tensor_cores else (19, 12, 21)
+    heads = ops.permute(make.new(2, m, 3, k), (0, 2, 1, 3))
+    keys = cast(make.new(2, 1, k, n), make.precision.operands)
+    return make.with_gradients(ops.matmul(cast(heads, keys.dtype), keys, make.precision))
 
 
-def _rows(g: Inputs) -> list[Node]:
+def _rows(make: RandomInputs) -> list[Node]:
     """A norm whose rows stay in registers, and a loss whose rows are read again."""
-    labels = g.fixed(g.random.integers(0, 9000, (2, 1)), DType.int64)
-    normed, *_ = ops.norm(g.new(21, 200), [1], g.new(1, 200), g.new(1, 200), 1e-5)
-    results = normed, ops.cross_entropy(g.new(2, 9000), labels, 1)
-    return [node for result in results for node in g.with_gradients(result)]
+    labels = make.fixed(make.random.integers(0, 9000, (2, 1)), DType.int64)
+    normed, *_ = ops.norm(make.new(21, 200), [1], make.new(1, 200), make.new(1, 200), 1e-5)
+    results = normed, ops.cross_entropy(make.new(2, 9000), labels, 1)
+    return [node for result in results for node in make.with_gradients(result)]
 
 
-def _attention(g: Inputs) -> list[Node]:
-    """Causal, with two heads to each key head."""
-    length, size = (150, 32) if g.precision.is_mixed else (70, 16)
-    heads = (g.new(1, n, length, size, order=(0, 2, 1, 3)) for n in (2, 1, 1))
-    q, k, v = (cast(each, g.precision.operands) for each in heads)
-    return g.with_gradients(ops.scaled_attention(q, k, v, g.precision, scale=0.1, causal=True))
+def _attention(make: RandomInputs) -> list[Node]:
+    """Causal attention, with two query heads to each key head."""
+    length, size = (150, 32) if make.precision.is_mixed else (70, 16)
+    heads = (make.new(1, n, length, size, order=(0, 2, 1, 3)) for n in (2, 1, 1))
+    q, k, v = (cast(each, make.precision.operands) for each in heads)
+    return make.with_gradients(
+        ops.scaled_attention(q, k, v, make.precision, scale=0.1, causal=True)
+    )
 
 
-def _thin_layers(g: Inputs) -> list[Node]:
-    y, dx, dw = _passes(g, (24, 12, 3, 3))
+def _thin_layers(make: RandomInputs) -> list[Node]:
+    y, dx, dw = _passes(make, (24, 12, 3, 3))
     return [y, dx, dw, *ops.moments(y, (0, 2, 3))]
 
 
-def _winograd(g: Inputs) -> list[Node]:
-    for direct in _passes(g, (12, 8, 3, 3)):
+def _winograd(make: RandomInputs) -> list[Node]:
+    for direct in _passes(make, (12, 8, 3, 3)):
         while not isinstance(direct.op, ops.ConvPass):
             (direct,) = direct.inputs
-        g.meant[winograd(direct, 4)] = direct
-    return list(g.meant)
+        make.reference_of[winograd(direct, 4)] = direct
+    return list(make.reference_of)
 
 
-def _depthwise(g: Inputs) -> list[Node]:
-    return _passes(g, (12, 1, 3, 3), stride=2, groups=12)
+def _depthwise(make: RandomInputs) -> list[Node]:
+    return _passes(make, (12, 1, 3, 3), stride=2, groups=12)
 
 
-def _stem(g: Inputs) -> list[Node]:
-    """Tensor cores take it by blocks of pixels. Its input gradient has a product for each phase."""
-    return _passes(g, (64, 3, 7, 7), stride=2)
+def _stem(make: RandomInputs) -> list[Node]:
+    """A 7x7 convolution of stride 2 on three channels, which tensor cores take by pixel blocks."""
+    return _passes(make, (64, 3, 7, 7), stride=2)
 
 
-def _sparse_gradients(g: Inputs) -> list[Node]:
-    y = _passes(g, (20, 16, 3, 3))[0]
-    return g.with_gradients(ops.max_pool(y, _window(y, 2, 2)))
+def _sparse_gradients(make: RandomInputs) -> list[Node]:
+    y = _passes(make, (20, 16, 3, 3))[0]
+    return make.with_gradients(ops.max_pool(y, _window(y, 2, 2)))
 
 
-def _rare_gradients(g: Inputs) -> list[Node]:
-    y = _passes(g, (3, 32, 3, 3))[0]
-    return g.with_gradients(ops.max_pool(y, _window(y, 3, 7)))
+def _rare_gradients(make: RandomInputs) -> list[Node]:
+    y = _passes(make, (3, 32, 3, 3))[0]
+    return make.with_gradients(ops.max_pool(y, _window(y, 3, 7)))
 
 
 @dataclass(frozen=True)
-class Family:
-    """Its products run on the main `loop`, and with or without `split` sums.
+class Case:
+    """A graph to test. Its products run on the main `loop`, with or without `split` sums.
 
     `tolerance` bounds each output's largest error, as a share of its largest value.
     """
 
     name: str
-    build: Callable[[Inputs], list[Node]]
+    build: Callable[[RandomInputs], list[Node]]
     precision: Precision = FLOAT32
     loop: str | None = None
     split: bool = False
     tolerance: float = 1e-5
 
 
-def families(device: Device) -> list[Family]:
+def cases(device: Device) -> list[Case]:
     found = [
-        Family("maps", _maps),
-        Family("short reductions", _short_reductions),
-        Family("long reductions", _long_reductions),
-        Family("rows", _rows),
-        Family("attention", _attention),
-        Family("windows", _windows),
-        Family("gather", _gather),
-        Family("random", _random),
-        Family("ragged", _ragged),
-        Family("scan", _scan),
-        Family("depthwise", _depthwise),
-        Family("winograd", _winograd, tolerance=5e-5),
-        Family("rare gradients", _rare_gradients),
+        Case("maps", _maps),
+        Case("short reductions", _short_reductions),
+        Case("long reductions", _long_reductions),
+        Case("rows", _rows),
+        Case("attention", _attention),
+        Case("windows", _windows),
+        Case("gather", _gather),
+        Case("random", _random),
+        Case("ragged", _ragged),
+        Case("scan", _scan),
+        Case("depthwise", _depthwise),
+        Case("winograd", _winograd, tolerance=5e-5),
+        Case("rare gradients", _rare_gradients),
     ]
     if not device.target.machine.gpu:
-        found.append(Family("sparse gradients", _sparse_gradients))
+        found.append(Case("sparse gradients", _sparse_gradients))
     for half in (each for each in device.target.tensor_cores if each.is_mixed):
-        found.append(Family(f"stem ({half})", _stem, half))
-        found.append(Family(f"thin layers ({half})", _thin_layers, half, loop="halo"))
+        found.append(Case(f"stem ({half})", _stem, half))
+        found.append(Case(f"thin layers ({half})", _thin_layers, half, loop="halo"))
         found.append(
-            Family(f"attention ({half})", _attention, half, tolerance=2.0 ** (2 - half.digits))
+            Case(f"attention ({half})", _attention, half, tolerance=2.0 ** (2 - half.digits))
         )
     for precision in dict.fromkeys([FLOAT32, BFLOAT16, *device.target.tensor_cores]):
-        family = functools.partial(Family, precision=precision)
+        case = functools.partial(Case, precision=precision)
         for loop in _main_loops(device, precision):
             kind = f"{loop}, {precision.name}"
-            found.append(family(f"convolution ({kind})", _convolution, loop=loop))
-            found.append(family(f"split sums ({kind})", _split_sums, loop=loop, split=True))
-            found.append(family(f"batched products ({kind})", _batched_products, loop=loop))
+            found.append(case(f"convolution ({kind})", _convolution, loop=loop))
+            found.append(case(f"split sums ({kind})", _split_sums, loop=loop, split=True))
+            found.append(case(f"batched products ({kind})", _batched_products, loop=loop))
     return found
 
 
 def _main_loops(device: Device, precision: Precision) -> list[str]:
-    graph, _ = frozen_graph(_convolution(Inputs(device, precision, 0)))
+    graph, _ = frozen_graph(_convolution(RandomInputs(device, precision, 0)))
     products = products_of(graph, device.target)
     return sorted({main_loop(plan) for each in products for plan in device.target.plans(each)})

@@ -10,7 +10,7 @@ from tilegrad._backends import tunings
 from tilegrad._backends.interface import Device
 from tilegrad._compiler.frozen import FrozenGraph
 from tilegrad._compiler.program import fuse
-from tilegrad._diagnostics.autotune import Autotuner, Outcome
+from tilegrad._diagnostics.autotune import Autotuner, ProductTuning
 from tilegrad._diagnostics.choices import choosing, compiled_together
 from tilegrad._training.placement import Placement, explaining_failures
 from tilegrad._training.planning.synthetic_step import SyntheticStep
@@ -19,7 +19,7 @@ ROUNDS, ROUND_SECONDS = 5, 0.1
 
 
 @dataclass(frozen=True)
-class Tuning:
+class StepTuning:
     """A step's seconds with the cost model's plans and with the winners.
 
     The winners are `stored` only if the whole step is faster with them, or if it must avoid a plan
@@ -29,13 +29,13 @@ class Tuning:
     before: float
     after: float
     stored: int
-    products: list[Outcome]
+    products: list[ProductTuning]
 
 
 def autotuners(
     graph: FrozenGraph, device: Device, report: Callable[[str], None]
 ) -> dict[str, Autotuner]:
-    """One for each product's key. A product that recurs is tried with its heaviest epilogue."""
+    """An autotuner for each product's key. A repeated product gets its heaviest epilogue."""
     groups, lowering, _ = fuse(graph, device.target)
     uses = {
         product.key: (product, group)
@@ -50,7 +50,7 @@ def autotuners(
     return found
 
 
-class _Step:
+class _TimedStep:
     """A model's training step on noise, under one choice of plans."""
 
     def __init__(
@@ -74,26 +74,30 @@ class _Step:
         return (time.perf_counter() - began) / repeats
 
 
-def _compare(steps: list[_Step]) -> list[float]:
+def _compare(steps: list[_TimedStep]) -> list[float]:
     repeats = 1 + int(ROUND_SECONDS / max(step.seconds(1) for step in steps))
     rounds = [[step.seconds(repeats) for step in steps] for _ in range(ROUNDS)]
     return [float(each) for each in np.median(rounds, axis=0)]
 
 
-def tune(synthetic: SyntheticStep, placement: Placement, report: Callable[[str], None]) -> Tuning:
-    """The model is trained on noise. Choices that were stored for other products stay."""
-    device, usual = placement.device, _Step(synthetic, placement, {})
+def tune(
+    synthetic: SyntheticStep, placement: Placement, report: Callable[[str], None]
+) -> StepTuning:
+    """Time the plans of a step on noise, and store the winners beside other products' plans."""
+    device, usual = placement.device, _TimedStep(synthetic, placement, {})
     tuners = autotuners(usual.graph(), device, report)
     steps = [x for each in tuners.values() for steps in each.candidates.values() for x in steps]
     report(f"Compiling {len({each.source for each in steps})} kernels")
-    outcomes: dict[str, Outcome] = {}
+    outcomes: dict[str, ProductTuning] = {}
     with compiled_together(device, steps):
         for key, tuner in tuners.items():
             report(f"Timing product {len(outcomes) + 1} of {len(tuners)}")
             outcomes[key] = tuner.run()
         winners = {key: x.chosen for key, x in outcomes.items() if x.chosen != x.default}
         report("Timing the whole step")
-        seconds = _compare([usual, _Step(synthetic, placement, winners)] if winners else [usual])
+        seconds = _compare(
+            [usual, _TimedStep(synthetic, placement, winners)] if winners else [usual]
+        )
 
     if seconds[-1] >= seconds[0]:
         winners = {
@@ -102,4 +106,4 @@ def tune(synthetic: SyntheticStep, placement: Placement, report: Callable[[str],
     others = {key: label for key, label in tunings.load(device).items() if key not in outcomes}
     device.target.tuned = others | winners
     tunings.save(device, device.target.tuned)
-    return Tuning(seconds[0], seconds[-1], len(winners), list(outcomes.values()))
+    return StepTuning(seconds[0], seconds[-1], len(winners), list(outcomes.values()))

@@ -21,7 +21,7 @@ from tilegrad.models._recipe import Recipe
 
 @dataclass(frozen=True)
 class TrainingConfig:
-    """`flip` mirrors half of the training images from left to right.
+    """A model, its data and its recipe. `flip` mirrors half of the training images.
 
     Training ends with the weights of the epoch with the best held-out score, unless `keep_last`.
     """
@@ -47,7 +47,7 @@ def configure(
     format_1_tables: bool = False,
     **choices: Any,
 ) -> TrainingConfig:
-    """The model's own recipe, with the user's `epochs`, `batch_size`, `lr` and `augment`."""
+    """A config with the model's own recipe, and any `epochs`, `batch_size`, `lr` and `augment`."""
     if wrong := [type(x).__name__ for x in (train, valid) if not isinstance(x, Samples)]:
         raise TypeError(f"data must come from tg.data.load or tg.data.Images, not a {wrong[0]}")
     if (train.shape, train.classes) != (valid.shape, valid.classes):

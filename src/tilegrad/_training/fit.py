@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tilegrad import nn
 from tilegrad._training.config import configure
-from tilegrad._training.loop.epochs import Observer, train_epochs
+from tilegrad._training.loop.epochs import Callbacks, train_epochs
 from tilegrad._training.placement import Placement
 from tilegrad.data._images.images import Images
 from tilegrad.data._images.preprocessing import Preprocessing
@@ -66,7 +66,7 @@ def fit(
         keep_last=keep_last,
     )
     placement = Placement.choose(device, precision, memory_limit)
-    history, given = train_epochs(config, placement, seed, Observer()), config.preprocessing
+    history, given = train_epochs(config, placement, seed, Callbacks()), config.preprocessing
     if isinstance(given, Preprocessing):
         mean, std = given.mean, given.std
     else:

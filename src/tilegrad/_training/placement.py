@@ -29,7 +29,7 @@ class Placement:
 
     @staticmethod
     def choose(device: str, precision: str | None, memory_limit: int | None = None) -> "Placement":
-        """Each rank takes its own device. The default precision is bfloat16 where it is faster."""
+        """Open this rank's device. The default precision is bfloat16 where that is faster."""
         if precision not in (None, *PRECISIONS):
             raise InputError(f"no precision is called {precision!r}; use {', '.join(PRECISIONS)}")
         opened = registry.device(get_device(device))
@@ -40,7 +40,7 @@ class Placement:
         return feed_for(samples, how, self.device, **options, memory_limit=self.memory_limit)
 
     def compile(self, function: Callable[..., Any]) -> Compiled:
-        """No size is padded, since a resumed run would then round differently."""
+        """Compile for this placement. Sizes are not padded, so a resumed run rounds alike."""
         settings = settings_for(
             precision=self.precision, memory_limit=self.memory_limit, dynamic=False
         )

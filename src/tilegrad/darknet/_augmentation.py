@@ -42,7 +42,7 @@ def asks_for_crops(network: Network) -> bool:
 
 
 def crops_of(network: Network) -> Crops:
-    """A classifier's. Darknet also zooms if the cfg says nothing of crops."""
+    """A classifier's augmentation. Unlike in Darknet, there is no zoom unless a key asks for it."""
     net, width, zoom = network.net, network.shape[2], (1.0, 1.0)
     _warn_of(net, "cutmix", "mosaic")
     if net.entries.keys() & _CROP_KEYS:
@@ -60,7 +60,7 @@ def _most_boxes(last: Section) -> int:
 
 
 def warn_of_crowded_pictures(network: Network, samples: BoxedPictures) -> None:
-    """An object whose box is left out is learned as background."""
+    """Warn if a picture has more boxes than `max`: the rest are learned as background."""
     last, fullest = network.heads[-1].section, int(samples.labels.argmax())
     if (count := samples.labels[fullest]) > (most := _most_boxes(last)):
         advice = f"set max={count}" if count <= MOST_BOXES else "cut the pictures into smaller ones"
@@ -72,7 +72,7 @@ def warn_of_crowded_pictures(network: Network, samples: BoxedPictures) -> None:
 
 
 def jitter_of(network: Network, *, augment: bool) -> Jitter:
-    """A detector's. Without `augment`, pictures are only fitted to the network."""
+    """A detector's augmentation. Without `augment`, pictures are only fitted to the network."""
     net, last, letter_box = network.net, network.heads[-1].section, Frame.of(network).letterbox
     most_boxes = _most_boxes(last)
     if not augment:
@@ -107,7 +107,7 @@ class InputSizes:
         return InputSizes(network.shape[1:], _USUAL_RANGE if limit == 1 else limit, step)
 
     def at(self, update: int, updates: int, seed: int) -> tuple[int, int]:
-        """Updates count from 0. The first and the last of them take the largest size."""
+        """The size at an update, counted from 0. The first and last updates take the largest."""
         if not self.limit:
             return self.usual
         start, scale = update - update % _UPDATES_AT_A_SIZE, self.limit

@@ -62,7 +62,7 @@ class Section(Immutable):
         return value or default
 
     def numbers(self, key: str) -> tuple[float, ...]:
-        """Empty if the key is absent."""
+        """The key's comma-separated numbers, or none if it is absent."""
         if (value := self._value(key)) is None:
             return ()
         words = value.rstrip(",").split(",")
@@ -106,6 +106,7 @@ class Section(Immutable):
         return [key for key, x in self.entries.items() if key in neutral and differs(key, x.value)]
 
     def refuse(self, neutral: Mapping[str, float | str], doing: str = "") -> None:
+        """Raise if any of these keys is set to other than its neutral value."""
         self._known.update(neutral)
         for key in self.changed(neutral):
             raise self.error(
@@ -113,9 +114,9 @@ class Section(Immutable):
                 key,
             )
 
-    def warn_of_unknown_keys(self, harmless: Iterable[str]) -> None:
-        """Darknet too passes over keys that it does not know."""
-        known = self._known.union(harmless)
+    def warn_of_unknown_keys(self, ignored_keys: Iterable[str]) -> None:
+        """Warn of each key that was never read and is not among `ignored_keys`."""
+        known = self._known.union(ignored_keys)
         for key in self.entries:
             if key not in known:
                 problem = f"[{self.kind}] has no key {key!r}{suggestion(key, known)}"
@@ -123,7 +124,7 @@ class Section(Immutable):
 
 
 def parse(text: str, origin: str) -> list[Section]:
-    """[net], then the layers. Spaces mean nothing, and the first of two equal keys counts."""
+    """The sections, [net] first. Spaces are dropped, and the first of two equal keys counts."""
     sections: list[Section] = []
     for number, written in text_files.lines(text):
         if not (line := "".join(re.split("[#;]", written)[0].split())):

@@ -38,7 +38,7 @@ def check_takes_pictures(network: Network) -> None:
 
 
 def class_count(network: Network) -> int:
-    """Raises unless the network is a detector of pictures whose heads agree."""
+    """A detector's number of classes. Raises unless it takes pictures and its heads agree."""
     if not (heads := network.heads):
         raise InputError(
             f"{network.net.origin} has no [yolo] or [region] layer; give a detector's cfg"
@@ -77,7 +77,7 @@ class Frame:
 
     @staticmethod
     def of(network: Network, letterbox: bool | None = None) -> "Frame":
-        """Without a choice here or in the cfg, do as the fork that wrote the weights does."""
+        """The network's frame. If nothing sets `letterbox`, it follows the weights' fork."""
         if letterbox is None and "letter_box" in network.net.entries:
             letterbox = network.net.flag("letter_box")
         if letterbox is None:
@@ -109,13 +109,13 @@ class Frame:
 
 @dataclass(frozen=True)
 class Suppression:
-    """Non-maximum suppression. With an `exponent`, boxes overlap less as their centres part."""
+    """Non-maximum suppression. With an `exponent`, it is DIoU's, which counts distance."""
 
     exponent: float | None = None
 
     @staticmethod
     def of(network: Network) -> "Suppression":
-        """As the last head's `nms_kind` says. Darknet's `greedynms` also counts the distance."""
+        """The kind that the last head's `nms_kind` names. Darknet's `greedynms` is DIoU too."""
         section = network.heads[-1].section
         match section.choice("nms_kind", "default", ("default", "greedynms", "diounms")):
             case "greedynms":

@@ -3,7 +3,7 @@
 from tilegrad.darknet._cfg import Section
 
 UNSUPPORTED_IN_LAYERS = {"dontload": 0, "dontloadscales": 0, "dontsave": 0, "numload": 0}
-HARMLESS_IN_LAYERS = ("stopbackward", "smooth", "truth")
+IGNORED_IN_LAYERS = ("stopbackward", "smooth", "truth")
 
 AUGMENTATION: dict[str, float | str] = {
     **dict.fromkeys(("min_crop", "max_crop", "min_ratio", "max_ratio"), ""),

@@ -75,7 +75,7 @@ def _layer(section: Section, earlier: Sequence[Layer], shape: ImageShape) -> Lay
             f"is not a layer that tilegrad knows{_cfg.suggestion(section.kind, _KINDS)}; "
             f"it has {', '.join(_KINDS)}"
         )
-    section.refuse({**_keys.UNSUPPORTED_IN_LAYERS, **kind.unsupported})
+    section.refuse({**_keys.UNSUPPORTED_IN_LAYERS, **kind.unsupported_keys})
     layer = kind(section, earlier, shape)
     for source in layer.sources:
         if source >= 0 and isinstance(earlier[source], Head):
@@ -84,7 +84,7 @@ def _layer(section: Section, earlier: Sequence[Layer], shape: ImageShape) -> Lay
                 "route from the layer before that one"
             )
     section.warn_of_unknown_keys(
-        [*kind.harmless, *_keys.untrainable(section), *_keys.HARMLESS_IN_LAYERS]
+        [*kind.ignored_keys, *_keys.untrainable(section), *_keys.IGNORED_IN_LAYERS]
     )
     return layer
 
@@ -108,7 +108,7 @@ def _layers(sections: Sequence[Section], shape: ImageShape) -> list[Layer]:
 
 
 class Network(nn.Module):
-    """It gives the last layer's output or, for a detector, the inputs of its detection layers.
+    """A cfg's network. It gives the last layer's output, or the inputs of its detection layers.
 
     A new one has no arrays until each of its layers is told to `allocate`.
     """

@@ -21,7 +21,7 @@ LARGEST_BATCH = 1 << 16
 
 @dataclass(frozen=True, kw_only=True)
 class CfgRecipe:
-    """An update takes `batch_size` images, in `subdivisions` passes. Batches are always full.
+    """A cfg's training settings. An update takes a full `batch_size`, in `subdivisions` passes.
 
     The cfg's schedule is read at `pace` times the number of the update. A detector has `jitter`
     and `sizes`. A classifier that is to `augment` without `crops` shifts its images.
@@ -79,7 +79,7 @@ def check_classes(network: Network, classes: Sequence[str]) -> None:
 
 
 def asks_for_flips(network: Network) -> bool:
-    """If the key is absent, Darknet flips. Here only a detector then does."""
+    """The cfg's `flip`. Without the key only detectors flip, though in Darknet all do."""
     return network.net.flag("flip") if "flip" in network.net.entries else bool(network.heads)
 
 

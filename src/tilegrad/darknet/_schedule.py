@@ -61,7 +61,7 @@ def _policy(net: Section, power: float) -> Schedule:
 
 
 def schedule(net: Section) -> Schedule:
-    """The policy does not start afresh after the burn-in."""
+    """The burn-in, and then the policy, whose count of updates includes the burn-in's."""
     burn_in, power = net.integer("burn_in", 0, least=0), net.number("power", 4)
     policy = _policy(net, power)
     return lambda t: math.pow(t / burn_in, power) if t < burn_in else policy(t)

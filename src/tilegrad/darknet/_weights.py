@@ -15,7 +15,7 @@ import numpy as np
 
 from tilegrad._errors import InputError
 from tilegrad._graph.dtypes import Array
-from tilegrad.darknet._layers.base import Layer, Stored
+from tilegrad.darknet._layers.base import ArrayShapes, Layer
 from tilegrad.darknet._layers.weighted import BatchNorm, Connected
 from tilegrad.darknet._network import Header, Network
 
@@ -27,7 +27,7 @@ def _is_transposed(header: Header, layer: Layer, name: str) -> bool:
     return max(header.version[:2]) > 1000 and isinstance(layer, Connected) and name == "weight"
 
 
-def _stored(layer: Layer, header: Header) -> Stored:
+def _stored(layer: Layer, header: Header) -> ArrayShapes:
     lacks_bias = isinstance(layer, BatchNorm) and not header.has_batchnorm_bias
     return layer.stored[1:] if lacks_bias else layer.stored
 
@@ -40,7 +40,7 @@ def _ends(network: Network, header: Header) -> list[int]:
 
 
 def _read_header(file: BinaryIO, path: Path, size: int, network: Network) -> Header:
-    """The forks' layouts differ. Take the one that fits the file's size, or else its version."""
+    """The header in the layout that fits the file's size, or else in that of its version."""
     start = file.read(_VERSION.size + 8)
     if len(start) < _VERSION.size + 4:
         first = next((layer for layer in network.layers if layer.stored), network.layers[0])

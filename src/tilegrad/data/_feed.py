@@ -17,7 +17,7 @@ from tilegrad._tensor.ragged import ragged
 from tilegrad._tensor.recording import narrowed
 from tilegrad._tensor.tensor import Tensor, assign, from_host, record_many
 from tilegrad._trace.purity import Immutable
-from tilegrad.data._images.augmentation import moved
+from tilegrad.data._images.augmentation import shift_and_flip
 from tilegrad.data._images.images import Images
 from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._images.stream import Stream
@@ -31,7 +31,7 @@ Arguments = tuple[Any, ...]
 
 
 class Feed(ABC):
-    """The host calls a step with what `serve` yields, and the step hands that to `unpack`.
+    """Supplies batches. The host calls a step with what `serve` yields; the step calls `unpack`.
 
     Batches are those of `_sampler`.
     """
@@ -51,7 +51,7 @@ class Feed(ABC):
 
 @dataclass(frozen=True, eq=False)
 class _BatchTransform(Immutable):
-    """What is done to a batch's samples on the device."""
+    """Augments and preprocesses a batch on the device. `augment` shifts images at random."""
 
     preprocessing: Preprocessing | Encoding
     augment: bool
@@ -59,14 +59,14 @@ class _BatchTransform(Immutable):
 
     def _batch(self, values: Node, rows: Node, picks: Node, labels: Node) -> list[Node]:
         if self.augment or self.flip:
-            chosen = moved(values, rows, picks, shift=self.augment, flip=self.flip)
+            chosen = shift_and_flip(values, rows, picks, shift=self.augment, flip=self.flip)
         else:
             chosen = ops.take(values, rows)
         labels = labels if labels.dtype.is_floating_point else cast(labels, DType.int64)
         return [self.preprocessing.apply(chosen), labels]
 
     def streamed_batch(self, values: Node, picks: Node, labels: Node) -> list[Node]:
-        """The inputs and the labels."""
+        """The inputs and the labels of a batch that came from the host."""
         return self._batch(values, ops.iota(labels.shape, 0), picks, labels)
 
     def resident_batch(
@@ -175,7 +175,7 @@ def feed_for(
     length: int | None = None,
     memory_limit: int | None = None,
 ) -> Feed:
-    """`length` is the most picks that are served at once, if that is more than the samples."""
+    """The feed that suits the samples. `length` is an epoch's picks, if more than the samples."""
     assert isinstance(samples, Images | Rows)
     if isinstance(samples, Rows) and samples.tokens:
         return TextFeed(samples, device)

@@ -15,7 +15,7 @@ from tilegrad.data._tables import preparation, rows
 from tilegrad.data._tables.columns import Table
 from tilegrad.data._tables.encoding import Encoding
 from tilegrad.data._tables.formats import table_files
-from tilegrad.data._tables.preparation import RowReading
+from tilegrad.data._tables.preparation import TableOptions
 from tilegrad.data._tables.rows import Rows
 from tilegrad.data._text import labelled_lines
 
@@ -26,7 +26,7 @@ _TABBED = ".tsv", ".tab"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading(RowReading):
+class ReadOptions(TableOptions):
     """`shape` is the one that all images are brought to, or the longest side of pictures.
     `text_encoding` is that of the files of text, if the user has named it.
     """
@@ -60,7 +60,7 @@ def _images(
     source: Source | None,
     shape: ImageShape,
     classes: Sequence[str],
-    reading: Reading,
+    reading: ReadOptions,
     *,
     rescale: bool,
 ) -> Images:
@@ -89,7 +89,7 @@ def _file(source: Source | None, label: str | None) -> Path:
 
 
 def _labelled_lines(path: Path, fine_labels: bool, text_encoding: str | None) -> Table:
-    """Raises if the file is a table, since that needs a label."""
+    """A file of labelled lines as a table. Raises if it is a table, which needs --label."""
     suffix = path.suffix.lower()
     if suffix in _TABBED or suffix not in table_files.SUFFIXES:
         text = labelled_lines.text_of(path, text_encoding)
@@ -133,7 +133,7 @@ def _hold_out(images: Images, seed: int) -> tuple[Images, Images]:
 
 
 def _from_table(
-    path: Path, valid: Source | None, label: str, reading: Reading
+    path: Path, valid: Source | None, label: str, reading: ReadOptions
 ) -> tuple[Images, Images] | tuple[Rows, Rows]:
     table = table_files.read(path, [label], reading.text_encoding)
     chosen = preparation.select(table, reading)
@@ -149,7 +149,7 @@ def _from_table(
 
 
 def read(
-    source: Source | None, valid: Source | None, reading: Reading
+    source: Source | None, valid: Source | None, reading: ReadOptions
 ) -> tuple[Images, Images] | tuple[Rows, Rows]:
     """Training and validation samples. Without `valid`, some of `source` are held out."""
     found, shape, label = _locate(source, reading.label), reading.shape, reading.label
@@ -203,7 +203,7 @@ def load(
     """
     if side < 1:
         raise InputError(f"side must be at least 1 pixel, not {side}")
-    reading = Reading(
+    reading = ReadOptions(
         shape=side,
         seed=seed,
         label=None if label is None else str(label),
@@ -231,7 +231,7 @@ def load_held_out(
     `label` is for a table of pictures, in which it is otherwise the column that holds `classes`.
     """
     if isinstance(preprocessing, Preprocessing):
-        reading = Reading(label=label, text_encoding=text_encoding)
+        reading = ReadOptions(label=label, text_encoding=text_encoding)
         return _images(source, preprocessing.shape, classes, reading, rescale=True)
     if label is not None:
         raise InputError("the run knows which column it predicts; leave out --label")

@@ -20,7 +20,7 @@ from tilegrad.data._tables.formats import table_files
 from tilegrad.data._text import labelled_lines
 
 
-class Inputs(NamedTuple):
+class Unlabelled(NamedTuple):
     """`samples` whose labels are zeros, a name for each, and their `table` if they have one."""
 
     names: Sequence[str]
@@ -32,41 +32,43 @@ def _is_table(given: str) -> bool:
     return given.lower().endswith(table_files.SUFFIXES)
 
 
-def _pictures(paths: Sequence[Path], table: Table | None, shape: ImageShape) -> Inputs:
+def _pictures(paths: Sequence[Path], table: Table | None, shape: ImageShape) -> Unlabelled:
     pixels = pictures.stream(paths, shape)
-    return Inputs(pixels.keys.tolist(), table, Images(pixels, np.zeros(len(paths), int), [""]))
+    return Unlabelled(pixels.keys.tolist(), table, Images(pixels, np.zeros(len(paths), int), [""]))
 
 
 def _images(
     inputs: Sequence[str], shape: ImageShape, text_encoding: str | None
-) -> Iterator[Inputs]:
+) -> Iterator[Unlabelled]:
     for are_tables, group in itertools.groupby(inputs, _is_table):
         paths = [Path(each).expanduser() for each in group]
         if not are_tables:
-            yield _pictures(pictures.named(paths), None, shape)
+            yield _pictures(pictures.expand_folders(paths), None, shape)
             continue
         for path in paths:
             table = table_files.read(path, [], text_encoding)
             yield _pictures(picture_tables.paths_in(table), table, shape)
 
 
-def _rows(inputs: Sequence[str], encoding: Encoding, text_encoding: str | None) -> Iterator[Inputs]:
-    """A model that reads one column of text also takes sentences, and files of them."""
+def _rows(
+    inputs: Sequence[str], encoding: Encoding, text_encoding: str | None
+) -> Iterator[Unlabelled]:
+    """The rows of tables. A model of one text column also takes sentences, and files of them."""
     is_one_text = len(encoding.texts) == len(encoding.names) == 1
     for are_tables, group in itertools.groupby(inputs, lambda x: _is_table(x) or not is_one_text):
         if not are_tables:
             texts, table = labelled_lines.unlabelled(list(group), encoding.texts[0], text_encoding)
-            yield Inputs(texts, table, rows.unlabelled(table, encoding))
+            yield Unlabelled(texts, table, rows.unlabelled(table, encoding))
             continue
         for given in group:
             table = read_table(Path(given).expanduser(), encoding, text_encoding)
             names = [f"{given}:{number}" for number in table.numbers]
-            yield Inputs(names, table, rows.unlabelled(table, encoding))
+            yield Unlabelled(names, table, rows.unlabelled(table, encoding))
 
 
 def read(
     inputs: Sequence[str], preprocessing: Preprocessing | Encoding, text_encoding: str | None
-) -> Iterator[Inputs]:
+) -> Iterator[Unlabelled]:
     """Each table, and each run of pictures or sentences, as a trained model expects it."""
     if isinstance(preprocessing, Encoding):
         return _rows(inputs, preprocessing, text_encoding)

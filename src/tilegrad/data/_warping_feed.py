@@ -18,8 +18,8 @@ MOST_BYTES_DECODED = 1 << 30
 """A larger set of pictures is decoded again whenever it is used."""
 
 
-class Draw(NamedTuple):
-    """A batch, as the arguments of `warped`, and the `targets` that are to be learned from it."""
+class WarpBatch(NamedTuple):
+    """One batch: the arguments of `warped`, and the `targets` to learn from it."""
 
     rows: Array
     views: Array
@@ -35,8 +35,8 @@ class Augmenter(Protocol):
     def fills_with_mean(self) -> bool:
         """Whether a picture lies on its mean colour, and not on black."""
 
-    def draw(self, picks: Array) -> Draw:
-        """It depends on nothing but the picks."""
+    def draw(self, picks: Array) -> WarpBatch:
+        """The batch for these picks. It depends on nothing else."""
 
 
 def _mean_colours(pixels: Array) -> Array:
@@ -45,7 +45,7 @@ def _mean_colours(pixels: Array) -> Array:
 
 
 class WarpingFeed(Feed):
-    """A step's arguments are a `Draw`, and its pictures unless all of them stay on the device."""
+    """Serves `WarpBatch`es, each with its pictures unless all of them stay on the device."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class WarpingFeed(Feed):
         *,
         streamed: bool,
     ) -> None:
-        """`streamed` keeps no more in memory than `pixels` already takes."""
+        """With `streamed`, pictures are neither decoded ahead nor kept on the device."""
         room = 0 if streamed else room_on(device)
         if isinstance(pixels, Stream) and pixels.size <= min(room, MOST_BYTES_DECODED):
             pixels = np.asarray(pixels)
@@ -67,13 +67,13 @@ class WarpingFeed(Feed):
             self._source, self._resident = None, from_host(pixels, device)
             self._means = _mean_colours(pixels)
 
-    def _filled(self, draw: Draw, means: Array) -> Draw:
+    def _filled(self, draw: WarpBatch, means: Array) -> WarpBatch:
         if self._augmenter.fills_with_mean:
             draw.views[..., FILL] = means[draw.rows]
         return draw
 
     def serve(self, batches: Sequence[Array]) -> Generator[Arguments, None, None]:
-        draws: Iterable[Draw] = map(self._augmenter.draw, batches)
+        draws: Iterable[WarpBatch] = map(self._augmenter.draw, batches)
         if (source := self._source) is None:
             yield from (tuple(self._filled(draw, self._means)) for draw in draws)
             return

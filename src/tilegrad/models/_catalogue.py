@@ -19,8 +19,8 @@ from tilegrad.models._yolo import NAME as DETECTOR
 
 
 @dataclass(frozen=True)
-class Entry:
-    """Pictures are scaled down to `side`. `shape` and `classes` stand in when there is no data."""
+class ModelSpec:
+    """A built-in model. Pictures shrink to `side`. `shape` and `classes` serve without data."""
 
     network: Callable[[Any, int], nn.Module]
     recipe: Recipe
@@ -43,20 +43,22 @@ _FOR_PHOTOS = Recipe(
 _FOR_LARGE_PHOTOS = replace(_FOR_PHOTOS, batch_size=128, lr=0.1)
 _IMAGENET = (3, 224, 224), 1000, 224
 CATALOGUE = {
-    "mlp": Entry(MLP, Recipe(epochs=10), (1, 28, 28), takes=("images", "a table")),
-    "lenet": Entry(LeNet, Recipe(), (1, 28, 28), least_side=4),
-    "resnet9": Entry(ResNet9, _FOR_PHOTOS, (3, 32, 32), least_side=8),
-    "resnet18": Entry(ResNet18, _FOR_LARGE_PHOTOS, *_IMAGENET),
-    "resnet50": Entry(ResNet50, replace(_FOR_PHOTOS, batch_size=64, lr=0.05), *_IMAGENET),
-    "mobilenet_v2": Entry(MobileNetV2, replace(_FOR_LARGE_PHOTOS, weight_decay=4e-5), *_IMAGENET),
-    "textcnn": Entry(
+    "mlp": ModelSpec(MLP, Recipe(epochs=10), (1, 28, 28), takes=("images", "a table")),
+    "lenet": ModelSpec(LeNet, Recipe(), (1, 28, 28), least_side=4),
+    "resnet9": ModelSpec(ResNet9, _FOR_PHOTOS, (3, 32, 32), least_side=8),
+    "resnet18": ModelSpec(ResNet18, _FOR_LARGE_PHOTOS, *_IMAGENET),
+    "resnet50": ModelSpec(ResNet50, replace(_FOR_PHOTOS, batch_size=64, lr=0.05), *_IMAGENET),
+    "mobilenet_v2": ModelSpec(
+        MobileNetV2, replace(_FOR_LARGE_PHOTOS, weight_decay=4e-5), *_IMAGENET
+    ),
+    "textcnn": ModelSpec(
         TextCNN, Recipe(epochs=7, batch_size=32), TextShape(20_000, 128, 0), 6, takes=("text",)
     ),
 }
 MODEL_NAMES = f"{', '.join(CATALOGUE)}, {DETECTOR}, a Darknet .cfg, an .onnx file, or file.py:name"
 
 
-def entry(name: str) -> Entry:
+def spec(name: str) -> ModelSpec:
     if name == DETECTOR:
         raise InputError(
             f"{name} is made to suit its boxes; use `tilegrad train --data` with those"
@@ -103,7 +105,7 @@ def logits_of(model: nn.Module, *inputs: Any) -> Tensor:
 
 def build(name: str, shape: Shape, classes: int) -> nn.Module:
     """A new built-in model for data of this `shape`: for images, channels, height and width."""
-    chosen = entry(name)
+    chosen = spec(name)
     if (kind := kind_of(shape)) not in chosen.takes:
         raise InputError(
             f"{name} takes {' or '.join(chosen.takes)}, not {kind}; "

@@ -78,7 +78,7 @@ class Imported(Network):
 
 
 class OnnxFile:
-    """`contents` is the model with its external data brought in."""
+    """A parsed ONNX model. `contents` are its bytes, with any external data brought in."""
 
     def __init__(self, path: Path, contents: bytes | None) -> None:
         self._model = onnx.load_model_from_string(contents) if contents else _file.parsed(path)

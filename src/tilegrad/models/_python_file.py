@@ -65,7 +65,7 @@ def local_imports(model: str) -> dict[str, bytes]:
 def build(
     source: bytes, path: Path, home: Path, name: str, shape: Shape, classes: int
 ) -> nn.Module:
-    """`name` is a module, or a class or function that makes one and may take the data's sizes.
+    """Run the source, and return its model `name`: a module, or a callable that makes one.
 
     The source can import the files in `home`, where it was written.
     """

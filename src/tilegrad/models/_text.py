@@ -12,7 +12,7 @@ _FILTERS, _WIDTHS = 128, (3, 4, 5)
 
 
 class TextCNN(nn.Module):
-    """A table's other columns join the pooled filters. An unknown word's embedding is zero."""
+    """Convolutions over embeddings, pooled over time and joined by a table's other columns."""
 
     def __init__(self, shape: TextShape, classes: int) -> None:
         super().__init__()

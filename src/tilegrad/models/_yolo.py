@@ -71,7 +71,7 @@ def _layers(anchors: str, classes: int, most_boxes: int) -> list[str]:
 
 
 def _frame(data: Annotations) -> Frame:
-    """In the pictures' proportions, and no larger than they are."""
+    """The input size: in the pictures' proportions, and no larger than they are."""
     size = usual_size(data.paths)
     scale = min(1, _SIDE / math.sqrt(math.prod(size)))
     width, height = (max(_LEAST_SIDE, round(x * scale / _STRIDE) * _STRIDE) for x in size)
@@ -79,7 +79,7 @@ def _frame(data: Annotations) -> Frame:
 
 
 def _fitted_anchors(data: Annotations, frame: Frame) -> Array:
-    """To sizes that vary as they will in training, so that even a few equal boxes are enough."""
+    """Anchors for box sizes that are varied as in training, so a few equal boxes are enough."""
     sizes = _anchors.box_sizes(data, frame)
     sizes = sizes.repeat(math.ceil(_LEAST_SIZES / len(sizes)), 0)
     varied = sizes * np.exp(np.random.default_rng(0).uniform(-0.25, 0.25, sizes.shape))
@@ -112,7 +112,7 @@ def _cfg_for(data: Annotations) -> str:
 
 
 def detector_for(data: Annotations) -> Network:
-    """It starts out expecting few objects, lest the empty slots swamp the first updates."""
+    """A new detector. Its objectness starts low, so empty slots do not swamp early updates."""
     allocate(network := Network(_cfg_for(data), NAME))
     for head, layer in zip(network.heads, network.class_layers, strict=True):
         bias = np.zeros((len(head.anchors), 5 + head.classes), np.float32)

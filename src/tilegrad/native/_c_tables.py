@@ -9,10 +9,10 @@ from tilegrad._graph import dtypes, ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Shape
 from tilegrad.native import _c_text as c
-from tilegrad.native._capture import Buffer
-from tilegrad.native._launches import Launch, Launches, task_symbol
-from tilegrad.native._memory import Address, MemoryMap, Placed
-from tilegrad.native._signature import Port
+from tilegrad.native._capture import StaticBuffer
+from tilegrad.native._launches import LaunchRow, LaunchTable, task_symbol
+from tilegrad.native._memory import Address, MemoryMap, PlacedFunction
+from tilegrad.native._signature import TensorSpec
 from tilegrad.native._state import State
 from tilegrad.native._targets import Platform
 
@@ -22,7 +22,7 @@ MOST_AXES = 16
 
 @dataclass(frozen=True)
 class Library:
-    """`name` is a C identifier. `notes` are lines for the header's opening comment."""
+    """All that an export prints. `name` is a C identifier, and `notes` go into the header."""
 
     name: str
     platform: Platform
@@ -31,8 +31,8 @@ class Library:
     notes: Iterable[str] = ()
 
 
-def _declaration(port: Port) -> str:
-    return f"{port.name}: {port.dtype.value} {list(port.shape)}"
+def _declaration(spec: TensorSpec) -> str:
+    return f"{spec.name}: {spec.dtype.value} {list(spec.shape)}"
 
 
 def header(library: Library) -> str:
@@ -44,8 +44,8 @@ def header(library: Library) -> str:
     ]
     for function in (each.function for each in library.memory.functions):
         lines += ["", f'"{function.name}"']
-        lines += [f"    in   {_declaration(port)}" for port, _ in function.inputs]
-        lines += [f"    out  {_declaration(port)}" for port in function.outputs]
+        lines += [f"    in   {_declaration(spec)}" for spec, _ in function.inputs]
+        lines += [f"    out  {_declaration(spec)}" for spec in function.outputs]
     if parts := [x for x in state.parts if any(each.part == x for each in state.variables)]:
         lines += ["", f"The state file holds {', '.join(parts)}."]
     lines += [f"Learning rate {number} is {group}." for number, group in enumerate(state.groups)]
@@ -94,7 +94,7 @@ def _layout(address: Address, shape: Shape, order: Shape) -> str:
     return c.braced([c.braced(address), c.inline_array("size_t", strides)])
 
 
-def _launch(launch: Launch) -> str:
+def _launch(launch: LaunchRow) -> str:
     groups = len(launch.groups), launch.groups.start
     fields = launch.kernel, _range(launch.places), *groups, launch.threads, launch.memories
     return f"{c.braced(fields)} /* {c.commented(launch.name)} */"
@@ -106,10 +106,10 @@ def _struct(fields: dict[str, object], indent: str = "") -> str:
 
 
 class Tables:
-    """`source` is the C file, and `kernels` are the sources that its table of kernels names."""
+    """Prints the C file as `source`. `kernels` are the sources in its table of kernels."""
 
     def __init__(self, library: Library) -> None:
-        self._library, self._launches = library, Launches(library.platform.target)
+        self._library, self._launches = library, LaunchTable(library.platform.target)
         self._definitions = [
             "/* Written by tilegrad. runtime/model.h explains these tables. */\n"
             f'#include "{library.name}.h"',
@@ -155,7 +155,7 @@ class Tables:
             fields["needs_gpu"] = str(not machine.emulated).lower()
         for (count, name, kind), rows in tables.items():
             fields[count], fields[name] = self._array(kind, name, rows)
-        random = [c.braced(memory.lasting[state.random])] if state.random else []
+        random = [c.braced(memory.persistent[state.random])] if state.random else []
         return fields | {
             "group_count": len(state.groups),
             "random": c.inline_array("tg_place", random),
@@ -189,23 +189,23 @@ class Tables:
         ]
         return [f"{{.task = {symbol}}}" for symbol in symbols]
 
-    def _function(self, number: int, placed: Placed) -> str:
+    def _function(self, number: int, placed: PlacedFunction) -> str:
         function, program, slots = placed.function, placed.program, placed.slots
         results = [(slots[program.inputs + n], program.results[n]) for n in program.outputs]
         pairs = zip(function.inputs, placed.inputs, strict=True)
         sides = {
-            "inputs": [(port, address, buffer.order) for (port, buffer), address in pairs],
+            "inputs": [(spec, address, buffer.order) for (spec, buffer), address in pairs],
             "outputs": [
-                (port, address, result.order)
-                for port, (address, result) in zip(function.outputs, results, strict=False)
+                (spec, address, result.order)
+                for spec, (address, result) in zip(function.outputs, results, strict=False)
             ],
         }
         signature: list[object] = [c.string(function.name)]
         fields: dict[str, object] = {}
         for side, rows in sides.items():
-            tensors = (_tensor(port.name, port.shape, port.dtype) for port, _, _ in rows)
+            tensors = (_tensor(spec.name, spec.shape, spec.dtype) for spec, _, _ in rows)
             signature += self._array("tg_tensor", f"{side}_{number}", tensors)
-            layouts = (_layout(address, port.shape, order) for port, address, order in rows)
+            layouts = (_layout(address, spec.shape, order) for spec, address, order in rows)
             _, fields[side] = self._array("tg_layout", f"{side}_{number}_layouts", layouts)
         fields["folding"] = _range(self._launches.add(program.constant_folding, slots))
         fields["launches"] = _range(self._launches.add(program.steps, slots))
@@ -216,7 +216,7 @@ class Tables:
         return _struct({"signature": c.braced(signature), **fields}, "    ")
 
     def _variables(self) -> Iterator[str]:
-        state, addresses = self._library.state, self._library.memory.lasting
+        state, addresses = self._library.state, self._library.memory.persistent
         for each in state.variables:
             buffer, part = each.buffer, list(state.parts).index(each.part)
             tensor = _tensor(each.name, buffer.shape, buffer.dtype)
@@ -224,23 +224,23 @@ class Tables:
             yield f"{{{tensor},\n     {layout}, {part}, {c.braced(each.initial)}}}"
 
     def _constants(self) -> Iterator[str]:
-        """Whatever lasts from call to call, and is in no state file."""
+        """The rows for persistent buffers that are in no state file."""
         state = self._library.state
         saved = {each.buffer for each in state.variables}
-        for number, (buffer, address) in enumerate(self._library.memory.lasting.items()):
+        for number, (buffer, address) in enumerate(self._library.memory.persistent.items()):
             if buffer not in saved and buffer.nbytes:
                 name, data = "NULL", self._packed(buffer)
                 if data.strip(b"\0"):
                     self._definitions.append(c.byte_array(name := f"constant_{number}", data))
                 yield c.braced([c.braced(address), buffer.nbytes, name])
 
-    def _packed(self, buffer: Buffer) -> bytes:
+    def _packed(self, buffer: StaticBuffer) -> bytes:
         if (values := self._library.state.constants.get(buffer, buffer.values)) is None:
             return b""
         return values.astype(dtypes.to_numpy(buffer.dtype)).transpose(buffer.order).tobytes()
 
     def _rate_terms(self) -> Iterator[str]:
         for term in self._library.state.rate_terms:
-            vector = c.braced(self._library.memory.lasting[term.vector])
+            vector = c.braced(self._library.memory.persistent[term.vector])
             line = c.double(term.base), c.double(term.slope)
             yield c.braced([term.group, vector, term.position, _dtype(term.vector.dtype), *line])

@@ -48,5 +48,5 @@ def byte_array(name: str, data: bytes) -> str:
 
 
 def double(number: float) -> str:
-    """Exactly, for a finite number."""
+    """A finite number as an exact C literal."""
     return float(number).hex()

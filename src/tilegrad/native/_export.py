@@ -11,7 +11,7 @@ from tilegrad._trace.compiled import settings_for
 from tilegrad.native import _memory, _project, _state
 from tilegrad.native._c_tables import Library
 from tilegrad.native._capture import captured
-from tilegrad.native._signature import Example
+from tilegrad.native._signature import FunctionSpec
 from tilegrad.native._state import Owner
 from tilegrad.native._targets import Platform, platform_for
 
@@ -62,10 +62,10 @@ def write(
     overwrite: bool,
     notes: Sequence[str] = (),
 ) -> None:
-    """All files are complete before any reaches the folder. `notes` go into the header."""
+    """Export as `export` does, with `notes` in the header. Files are staged, and then moved in."""
     if not isinstance(functions, Mapping) or not functions:
         raise TypeError('functions must be a dict such as {"train": (step, (x, y))}')
-    examples = [Example.of(*each) for each in functions.items()]
+    examples = [FunctionSpec.of(*each) for each in functions.items()]
     limit = settings_for(memory_limit=memory_limit).options.memory_limit
     _state.check_owners(named)
     _check_folder(folder := folder.expanduser(), overwrite=overwrite)

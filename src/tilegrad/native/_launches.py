@@ -12,7 +12,7 @@ from tilegrad._backends.opencl.target import OpenClTarget
 from tilegrad.native._memory import Address
 
 
-class Launch(NamedTuple):
+class LaunchRow(NamedTuple):
     name: str
     kernel: int
     places: range
@@ -21,18 +21,18 @@ class Launch(NamedTuple):
     memories: int
 
 
-class Launches:
-    """`kernels` numbers the sources. Each is there once, however many launches run it."""
+class LaunchTable:
+    """The launches of all functions. `kernels` numbers each distinct source."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
         self.kernels: dict[str, int] = {}
         self.places: list[Address] = []
-        self.launches: list[Launch] = []
+        self.launches: list[LaunchRow] = []
         self.scratch_bytes = 0
 
     def add(self, steps: Sequence[Step], slots: Sequence[Address]) -> range:
-        """Returns the positions of the steps' launches."""
+        """Add the steps' launches, and return their positions."""
         first = len(self.launches)
         for step in steps:
             self._add_step(step, slots)
@@ -52,7 +52,7 @@ class Launches:
         number = self.kernels.setdefault(step.source, len(self.kernels))
         places = range(first, len(self.places))
         self.launches += [
-            Launch(kernel.name, number, places, groups, kernel.threads, memories)
+            LaunchRow(kernel.name, number, places, groups, kernel.threads, memories)
             for groups in slices
         ]
 

@@ -1,7 +1,7 @@
-"""Compiles the functions, and gives every buffer its place.
+"""Compiles the functions, and gives every buffer its address.
 
-What lasts from call to call comes first. Each function's arguments, results, folded weights and
-arenas follow, and since one function runs at a time, theirs overlap.
+Persistent buffers come first. Each function's arguments, results, folded weights and arenas follow,
+and since one function runs at a time, theirs overlap.
 """
 
 import itertools
@@ -15,7 +15,7 @@ from tilegrad._compiler.program_cache import program_for
 from tilegrad._compiler.schedule.memory import ALIGNMENT
 from tilegrad._errors import in_mib
 from tilegrad._kernels.machine import round_up
-from tilegrad.native._capture import Buffer, Function
+from tilegrad.native._capture import CapturedFunction, StaticBuffer
 
 
 class Address(NamedTuple):
@@ -43,10 +43,10 @@ class _Blocks:
 
 
 @dataclass(frozen=True)
-class Placed:
+class PlacedFunction:
     """A function's program, with the addresses of its slots and of its inputs."""
 
-    function: Function
+    function: CapturedFunction
     program: Program
     slots: list[Address]
     inputs: list[Address]
@@ -55,8 +55,8 @@ class Placed:
 
 @dataclass(frozen=True)
 class MemoryMap:
-    lasting: dict[Buffer, Address]
-    functions: list[Placed]
+    persistent: dict[StaticBuffer, Address]
+    functions: list[PlacedFunction]
 
     @property
     def blocks(self) -> list[int]:
@@ -65,15 +65,19 @@ class MemoryMap:
 
 
 def plan(
-    functions: Sequence[Function], state: Iterable[Buffer], target: Target, limit: int | None
+    functions: Sequence[CapturedFunction],
+    state: Iterable[StaticBuffer],
+    target: Target,
+    limit: int | None,
 ) -> MemoryMap:
-    """The lowest of `limit` and the functions' own limits holds for all blocks together."""
+    """Place all buffers, within the lowest of `limit` and the functions' own memory limits."""
     limits = [limit, *(each.graph.memory_limit for each in functions)]
     limit = min(filter(None, limits), default=None)
     shared = _Blocks(target.machine.largest_allocation)
-    used = (buffer for each in functions for buffer in each.slots if buffer.lasts)
-    lasting = {x: shared.take(x.nbytes) for x in dict.fromkeys(itertools.chain(state, used))}
-    memory = MemoryMap(lasting, [_fit(each, lasting, shared, target, limit) for each in functions])
+    used = (buffer for each in functions for buffer in each.slots if buffer.persistent)
+    persistent = {x: shared.take(x.nbytes) for x in dict.fromkeys(itertools.chain(state, used))}
+    placed = [_fit(each, persistent, shared, target, limit) for each in functions]
+    memory = MemoryMap(persistent, placed)
     if limit is not None and (least := sum(memory.blocks)) > limit:
         refusal = OutOfMemory(
             f"this library needs {in_mib(least)} even if it recomputes all that it can, of which "
@@ -86,18 +90,18 @@ def plan(
 
 
 def _fit(
-    function: Function,
-    lasting: dict[Buffer, Address],
+    function: CapturedFunction,
+    persistent: dict[StaticBuffer, Address],
     shared: _Blocks,
     target: Target,
     limit: int | None,
-) -> Placed:
-    """The compiler knows neither the other functions' state nor the padding, so it gets less."""
-    own = sum(buffer.nbytes for buffer in function.slots if buffer.lasts)
+) -> PlacedFunction:
+    """Compile and place a function, lowering its limit until other state and padding fit too."""
+    own = sum(buffer.nbytes for buffer in function.slots if buffer.persistent)
     room = limit and limit - (sum(shared.sizes) - own)
     while True:
         graph = function.graph._replace(memory_limit=None if room is None else max(room, 1))
-        placed = _place(function, program_for(graph, target), lasting, shared)
+        placed = _place(function, program_for(graph, target), persistent, shared)
         if limit is None or room is None or placed.program.peak_bytes > room:
             return placed
         if (excess := sum(placed.blocks) - limit) <= 0:
@@ -106,11 +110,14 @@ def _fit(
 
 
 def _place(
-    function: Function, program: Program, lasting: dict[Buffer, Address], shared: _Blocks
-) -> Placed:
+    function: CapturedFunction,
+    program: Program,
+    persistent: dict[StaticBuffer, Address],
+    shared: _Blocks,
+) -> PlacedFunction:
     blocks, arguments = _Blocks(shared.largest, shared.sizes), [x for _, x in function.inputs]
-    passing = dict.fromkeys(x for x in (*arguments, *function.slots) if not x.lasts)
-    addresses = lasting | {buffer: blocks.take(buffer.nbytes) for buffer in passing}
+    temporary = dict.fromkeys(x for x in (*arguments, *function.slots) if not x.persistent)
+    addresses = persistent | {buffer: blocks.take(buffer.nbytes) for buffer in temporary}
     sizes = [*(result.nbytes for result in program.results), *program.kept, *program.arenas]
     slots = [addresses[buffer] for buffer in function.slots] + list(map(blocks.take, sizes))
-    return Placed(function, program, slots, [addresses[x] for x in arguments], blocks.sizes)
+    return PlacedFunction(function, program, slots, [addresses[x] for x in arguments], blocks.sizes)

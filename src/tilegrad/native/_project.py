@@ -31,7 +31,7 @@ def _runtime(device: str) -> dict[str, bytes]:
 
 
 def files_of(library: Library) -> dict[str, bytes]:
-    """Their contents, by their paths within the folder."""
+    """The contents of the library's files, by their paths within its folder."""
     name, platform, tables = library.name, library.platform, Tables(library)
     files = {f"{name}.h": header(library).encode(), f"{name}.c": tables.source.encode()}
     files |= _runtime(platform.device)

@@ -20,7 +20,7 @@ from tilegrad._trace.arguments import items_of, rebuilt
 
 
 @dataclass(frozen=True)
-class Port:
+class TensorSpec:
     """An input or an output."""
 
     name: str
@@ -28,12 +28,12 @@ class Port:
     dtype: DType
 
     @staticmethod
-    def of(name: str, tensor: Tensor) -> "Port":
-        return Port(name, tuple(tensor.shape), tensor.dtype)
+    def of(name: str, tensor: Tensor) -> "TensorSpec":
+        return TensorSpec(name, tuple(tensor.shape), tensor.dtype)
 
 
 @dataclass(frozen=True)
-class Example:
+class FunctionSpec:
     """A function, and arguments whose tensors and arrays stand for the caller's."""
 
     name: str
@@ -41,8 +41,8 @@ class Example:
     arguments: Sequence[Any]
 
     @staticmethod
-    def of(name: object, given: Any) -> "Example":
-        """`given` is (function, argument, ...), or (function, (argument, ...))."""
+    def of(name: object, given: Any) -> "FunctionSpec":
+        """Parse (function, argument, ...), or (function, (argument, ...))."""
         if not isinstance(name, str) or not name or "\0" in name:
             raise TypeError(f"a function's name must be text without NUL, not {name!r}")
         function, *arguments = given if isinstance(given, tuple | list) and given else [given]
@@ -53,7 +53,7 @@ class Example:
             )
         if len(arguments) == 1 and type(arguments[0]) in (tuple, list):
             arguments = list(arguments[0])
-        return Example(name, function, arguments)
+        return FunctionSpec(name, function, arguments)
 
     def blank_arguments(self, device: Device) -> tuple[list[Any], dict[str, Tensor]]:
         """The arguments with a new tensor for each input, and those tensors by name."""

@@ -16,7 +16,7 @@ from tilegrad._runtime.cell import Cell
 from tilegrad._tensor.factories import tensor
 from tilegrad._tensor.files import save
 from tilegrad._tensor.tensor import Tensor
-from tilegrad.native._capture import Buffer, Capture
+from tilegrad.native._capture import Capture, StaticBuffer
 from tilegrad.nn import Module
 from tilegrad.optim import Optimizer
 from tilegrad.optim._fused import FusedOptimizer
@@ -26,11 +26,11 @@ RANDOM = "random"
 
 
 @dataclass(frozen=True)
-class Variable:
+class StateTensor:
     """A tensor of the state file. Where a file leaves out its `part`, it repeats `initial`."""
 
     name: str
-    buffer: Buffer
+    buffer: StaticBuffer
     part: str
     initial: bytes
 
@@ -40,7 +40,7 @@ class RateTerm:
     """An element of an optimizer's numbers that is `base + slope * lr`, for one group's lr."""
 
     group: int
-    vector: Buffer
+    vector: StaticBuffer
     position: int
     base: float
     slope: float
@@ -55,11 +55,11 @@ class State:
     """
 
     header: bytes
-    variables: list[Variable]
+    variables: list[StateTensor]
     parts: dict[str, bool]
     implied_prefix: str
-    constants: dict[Buffer, Array]
-    random: Buffer | None
+    constants: dict[StaticBuffer, Array]
+    random: StaticBuffer | None
     groups: list[str]
     rate_terms: list[RateTerm]
 
@@ -122,13 +122,13 @@ def are_optimizers_new(owners: Mapping[str, Owner]) -> bool:
     return bool(optimizers) and not any(map(_cells_of, optimizers))
 
 
-def write_state(path: Path, owners: Mapping[str, Owner], random: Buffer | None) -> None:
+def write_state(path: Path, owners: Mapping[str, Owner], random: StaticBuffer | None) -> None:
     contents = {name: _contents(owner) for name, owner in owners.items()}
     save(contents | ({RANDOM: tensor(random.values)} if random else {}), path)
 
 
 def describe(capture: Capture, owners: Mapping[str, Owner], written: Path) -> State:
-    """`written` is the file that `write_state` made of these owners."""
+    """The state's tables. `written` is the file that `write_state` made of these owners."""
     variables = list(_variables(capture, owners))
     with written.open("rb") as file:
         header = file.read(int.from_bytes(file.read(8), "little"))
@@ -159,7 +159,7 @@ def describe(capture: Capture, owners: Mapping[str, Owner], written: Path) -> St
     )
 
 
-def _variables(capture: Capture, owners: Mapping[str, Owner]) -> Iterator[Variable]:
+def _variables(capture: Capture, owners: Mapping[str, Owner]) -> Iterator[StateTensor]:
     for part, owner in owners.items():
         for name, each in _tensors(part, _contents(owner)):
             if each._views:
@@ -171,17 +171,18 @@ def _variables(capture: Capture, owners: Mapping[str, Owner]) -> Iterator[Variab
             if isinstance(owner, FusedOptimizer) and kind != "step":
                 start = owner._initial(kind)
             initial = np.full(8 // each.dtype.itemsize, start, dtypes.to_numpy(each.dtype))
-            yield Variable(name, capture.buffer_of(each._cell), part, initial.tobytes())
+            yield StateTensor(name, capture.buffer_of(each._cell), part, initial.tobytes())
     if (random := capture.random) and random.values is not None:
-        yield Variable(RANDOM, random, RANDOM, random.values.tobytes())
+        yield StateTensor(RANDOM, random, RANDOM, random.values.tobytes())
 
 
 def _learning_rates(
     capture: Capture, owners: Mapping[str, Owner]
 ) -> tuple[list[str], list[RateTerm]]:
-    """Every number of a built-in optimizer is linear in the rate, so two rates give its line.
+    """The optimizers' parameter groups, and how their numbers follow from each group's rate.
 
-    One is a power of two so large that the slope loses no digit to the base.
+    Every number is linear in the rate, so two rates give its line. One is a power of two so large
+    that the slope loses no digit to the base.
     """
     groups: list[str] = []
     terms, large = [], 2.0**200

@@ -92,7 +92,7 @@ def platform_for(target: str | None, device: str) -> Platform:
 
 
 def _host(device: str) -> Platform:
-    """The very kernels that Python runs here."""
+    """The platform whose kernels are those that Python runs on this machine."""
     triple = jit.host().triple
     if "linux" not in triple or not triple.startswith(("x86_64", "aarch64")):
         raise InputError(

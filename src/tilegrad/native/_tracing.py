@@ -1,4 +1,4 @@
-"""Runs a function's Python under watch, as tg.compile does, and leaves its operations on a tape.
+"""Traces a function as tg.compile does, and leaves its operations on a tape.
 
 This file and `_capture` are all that the export knows of recording.
 """
@@ -18,7 +18,7 @@ from tilegrad._runtime.tape import Tape, thread
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._trace.guards import Guards
 from tilegrad._trace.watching import Watcher
-from tilegrad.native._signature import Example
+from tilegrad.native._signature import FunctionSpec
 
 Undo = list[Callable[[], None]]
 """Steps that bring back the gradients and the optimizers' state, if run from last to first."""
@@ -27,8 +27,8 @@ _FIRST_STEP = "an optimizer's first step is unlike its others, so take that one 
 
 
 @dataclass(frozen=True)
-class Rehearsal:
-    """`reached` are the objects that the function can get at, and `cells` their tensors' memory."""
+class Trace:
+    """One traced call. `reached` are the objects that it can get at, and `cells` their memory."""
 
     tape: Tape
     inputs: dict[str, Tensor]
@@ -41,14 +41,14 @@ class Rehearsal:
     start: str
 
 
-class _OtherDevice(Exception):
+class _WrongDevice(Exception):
     """The function's tensors turned out to be on `device`."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
 
 
-def refusal(name: str, obstacle: str | None) -> InputError:
+def export_error(name: str, obstacle: str | None) -> InputError:
     return InputError(
         f"{obstacle}, so {name!r} cannot run without Python. Move that out of the function or, if "
         "only its first call does that, call it once before exporting"
@@ -56,15 +56,15 @@ def refusal(name: str, obstacle: str | None) -> InputError:
 
 
 @contextlib.contextmanager
-def rehearsed(example: Example, undo: Undo) -> Iterator[Rehearsal]:
-    """Nothing runs, and the tape is emptied afterwards. The caller holds the lock."""
+def traced(example: FunctionSpec, undo: Undo) -> Iterator[Trace]:
+    """Trace a call without running it, and empty the tape afterwards. The caller holds the lock."""
     try:
         try:
-            rehearsal = _watched(example, undo, registry.device("cpu"))
-        except _OtherDevice as found:
+            trace = _trace_on(example, undo, registry.device("cpu"))
+        except _WrongDevice as found:
             _discard()
-            rehearsal = _watched(example, undo, found.device)
-        yield rehearsal
+            trace = _trace_on(example, undo, found.device)
+        yield trace
     finally:
         thread.call = None
         _discard()
@@ -76,13 +76,13 @@ def _discard() -> None:
 
 
 def _restore_modes(guards: Guards) -> None:
-    """A function may call `train()` or `eval()`. That holds for this function alone."""
+    """Undo the function's calls of `train()` or `eval()`, which hold for it alone."""
     for namespace, name, held in guards._entries:
         if name == "training" and "_modules" in namespace:
             namespace[name] = held
 
 
-def _watched(example: Example, undo: Undo, device: Device) -> Rehearsal:
+def _trace_on(example: FunctionSpec, undo: Undo, device: Device) -> Trace:
     name, function = example.name, example.function
     arguments, inputs = example.blank_arguments(device)
     observed, tape, own_undo = Observations(), thread.tape(device), len(undo)
@@ -105,7 +105,7 @@ def _watched(example: Example, undo: Undo, device: Device) -> Rehearsal:
     if device.name == "cpu" and (other := next((x for x in places if x is not device), None)):
         while len(undo) > own_undo:
             undo.pop()()
-        raise _OtherDevice(other)
+        raise _WrongDevice(other)
 
     watcher.refuse_changes()
     for reason, holds in observed.conditions:
@@ -118,10 +118,10 @@ def _watched(example: Example, undo: Undo, device: Device) -> Rehearsal:
     for each in observed.used:
         guards.reach(each, "an optimizer's state")
     if call.watched is None:
-        raise refusal(name, call.obstacle)
+        raise export_error(name, call.obstacle)
     if not all(holds() for holds in observed.hooks.values()):
         raise InputError(f"{start}: {_FIRST_STEP} before exporting {name!r}")
-    return Rehearsal(
+    return Trace(
         tape,
         inputs,
         result,

@@ -23,8 +23,8 @@ Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class _Search:
-    """Gives a record for each box. A file that has a `target` is written there with its boxes."""
+class _FileDetector:
+    """Yields a record for each box, and writes an annotated copy of a file to its `target`."""
 
     detector: Detector
     classes: Sequence[str]
@@ -44,16 +44,16 @@ class _Search:
 
     def in_video(self, path: Path, target: Path | None) -> Iterator[Record]:
         with videos.opened(path) as video:
-            recording = videos.Recording(video.rate) if target else None
+            writer = videos.VideoWriter(video.rate) if target else None
             frames, ahead = itertools.tee(video.frames)
             results = self.detector.find((each.picture for each in ahead), self.threshold)
             for number, ((picture, time), found) in enumerate(zip(frames, results, strict=True)):
                 place = {"image": str(path), "frame": number, "time": time}
                 yield from self._records(found, picture.size, **place)
-                if recording:
-                    recording.add(annotated(picture, found, self.classes))
-        if target and recording:
-            write_whole(target, recording.finish())
+                if writer:
+                    writer.add(annotated(picture, found, self.classes))
+        if target and writer:
+            write_whole(target, writer.finish())
 
 
 def _show(records: Sequence[Record], threshold: float) -> None:
@@ -116,21 +116,24 @@ def detect(
         run = networks.from_cfg(source, weights, names, detector=True)
     network = run.detector
     assert network is not None
-    paths = pictures.named_or_listed([each.expanduser() for each in inputs])
+    paths = pictures.expand_folders_and_lists([each.expanduser() for each in inputs])
     detector = Detector(network, Placement.choose(device, precision), Frame.of(network, letterbox))
     targets: Sequence[Path | None] = [None] * len(paths)
     if out:
         (out := out.expanduser()).mkdir(parents=True, exist_ok=True)
         targets = out_files.picture_paths(paths, out, overwrite=overwrite)
 
-    search, files = _Search(detector, run.classes, threshold), zip(paths, targets, strict=True)
+    finder, files = (
+        _FileDetector(detector, run.classes, threshold),
+        zip(paths, targets, strict=True),
+    )
     records: list[Record] = []
     with messages.status("Detecting"):
         for are_videos, group in itertools.groupby(files, lambda pair: videos.is_video(pair[0])):
             if are_videos:
-                records += (record for pair in group for record in search.in_video(*pair))
+                records += (record for pair in group for record in finder.in_video(*pair))
             else:
-                records += search.in_pictures(list(group))
+                records += finder.in_pictures(list(group))
     if json:
         say_json(records)
     else:

@@ -16,7 +16,7 @@ from tilegrad._cli.results import say_classes, say_comparison, say_precisions
 from tilegrad._training.config import TrainingConfig
 from tilegrad._training.data_parallel import broadcast_object, failing_together
 from tilegrad._training.jobs.resuming import begin, checkpoint_to_resume
-from tilegrad._training.loop.epochs import Observer, train_epochs
+from tilegrad._training.loop.epochs import Callbacks, train_epochs
 from tilegrad._training.metrics.average_precision import DetectionScore
 from tilegrad._training.metrics.baseline import baseline
 from tilegrad._training.metrics.evaluation import by_class
@@ -57,7 +57,7 @@ def train_run(
     trust_code: bool,
     json: bool,
 ) -> None:
-    """Of several ranks, only the first has a folder and prints."""
+    """Train with the `given` options and save the run. Only rank 0 writes files and prints."""
     with contextlib.ExitStack() as stack:
         saved = None
         with failing_together():
@@ -77,7 +77,7 @@ def train_run(
         checkpointer = Checkpointer(start.checkpoint, folder if is_first_rank else None)
         if not is_first_rank:
             with contextlib.suppress(Stopped):
-                train_epochs(config, placement, start.job.seed, Observer(), checkpointer)
+                train_epochs(config, placement, start.job.seed, Callbacks(), checkpointer)
             return
         note(overview(setup, placement))
         kind = DetectorProgress if isinstance(config.train, BoxedPictures) else ProgressDisplay

@@ -9,13 +9,13 @@ from tilegrad._backends import tunings
 from tilegrad._cli import options
 from tilegrad._cli.output import messages, note, say, say_json, say_table
 from tilegrad._diagnostics import tune as tuning
-from tilegrad._diagnostics.autotune import Outcome
+from tilegrad._diagnostics.autotune import ProductTuning
 from tilegrad._training.placement import Placement
 from tilegrad._training.planning.synthetic_step import SyntheticStep
 from tilegrad.models._catalogue import MODEL_NAMES
 
 
-def _row(outcome: Outcome) -> list[str]:
+def _row(outcome: ProductTuning) -> list[str]:
     times = [outcome.seconds.get(label) for label in (outcome.default, outcome.chosen)]
     plan = "the cost model's" if outcome.chosen == outcome.default else outcome.chosen
     return [outcome.product, plan, *("-" if x is None else f"{x * 1e6:,.1f}" for x in times)]

@@ -1,1 +1,1 @@
-"""Using a trained run: predictions, and export to ONNX."""
+"""Using a trained run: predictions, detection, and export to ONNX or C."""

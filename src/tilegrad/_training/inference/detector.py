@@ -25,7 +25,7 @@ class NotFinite(InputError):
 
 
 class Detector:
-    """It uses the network's weights as they are at each call, so training may go on between."""
+    """Finds objects in pictures, with the network's weights as they are at each call."""
 
     def __init__(self, network: Network, placement: Placement, frame: Frame) -> None:
         self._network, self._frame = network.to(placement.device.name), frame
@@ -46,7 +46,7 @@ class Detector:
         return self._frame.fill(pixels), pixels.shape[:2]
 
     def _candidates(self, inputs: Sequence[Array], batch_size: int) -> Array:
-        """A short batch is filled up, so that one program serves all."""
+        """The decoded boxes and scores. A short batch is padded, so one program serves all."""
         batch = np.zeros((batch_size, *self._network.shape), np.float32)
         batch[: len(inputs)] = inputs
         self._network.eval()
@@ -59,7 +59,7 @@ class Detector:
     def find(
         self, sources: Iterable[Path | Image.Image], threshold: float, batch_size: int = 1
     ) -> Iterator[Detections]:
-        """What scores above `threshold` in each picture. The next batch is read meanwhile."""
+        """Each picture's detections above `threshold`. Decoding runs a batch ahead."""
         waiting = iter(sources)
         with ThreadPoolExecutor(_THREADS, "tilegrad-decode") as threads:
             ahead = threads.map(self._fitted, itertools.islice(waiting, batch_size))

@@ -1,4 +1,4 @@
-"""A run as a C library that goes from plain inputs to what `predict` prints, and may train."""
+"""Exports a run as a C library that predicts, and may train."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ TRAINING_BATCH = 8
 
 @dataclass(frozen=True)
 class NativeOptions:
-    """`batch_size` is that of `train` or, without one, that of `predict`."""
+    """The options of `export --native`. `batch_size` is for `train` if any, else `predict`."""
 
     train: bool = False
     target: str | None = None
@@ -95,7 +95,7 @@ def _functions(run: Run, signature: Signature, options: NativeOptions) -> dict[s
 def export_native(
     run: Run, folder: Path, options: NativeOptions, *, overwrite: bool
 ) -> dict[str, str]:
-    """Returns what the input is and, for a detector, the output."""
+    """Write the library's sources to `folder`. Returns the signature's notes."""
     from tilegrad.native._export import write  # It loads LLVM, which most commands never need.
     from tilegrad.native._targets import platform_for
 

@@ -82,7 +82,7 @@ def _positions(tokens: Node) -> Node:
 
 
 class _Text:
-    """ONNX has no ragged batches, so this takes one text, of any length."""
+    """The tokens of one text of any length, since ONNX has no ragged batches."""
 
     name, axis, dtype, shape = "tokens", "length", np.int64, ()
 

@@ -8,7 +8,7 @@ from tilegrad._training.storage.data_record import SampleHashes
 from tilegrad._training.storage.saved_run import Run
 from tilegrad.darknet._network import Network
 from tilegrad.models import _python_file
-from tilegrad.models._designs import PYTHON_COPY
+from tilegrad.models._factories import PYTHON_COPY
 
 
 def _digest(*parts: bytes) -> str:

@@ -41,7 +41,7 @@ def _from_timm(path: Path) -> Preprocessing | None:
         config: Any = json.loads(path.read_bytes())
         if "input_size" not in (config := config.get("pretrained_cfg", config)):
             return None
-        return Preprocessing.described({**config, "shape": config["input_size"]})
+        return Preprocessing.from_dict({**config, "shape": config["input_size"]})
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
         raise InputError(f"{path} is damaged ({error}); fetch it again, or remove it") from error
 

@@ -19,14 +19,14 @@ from tilegrad._training.storage.checkpoints import Checkpoint
 from tilegrad._training.storage.data_record import DataRecord, SampleHashes, sample_hashes
 from tilegrad._training.storage.folders import DEFAULT_PARENT
 from tilegrad.data._samples import Samples
-from tilegrad.models._designs import PYTHON_COPY, Design
+from tilegrad.models._factories import PYTHON_COPY, ModelFactory
 from tilegrad.models._python_file import is_same_code
 
 _ADVICE = "go back to what the run began with, or leave out --resume and give another --out"
 
 
 @dataclass(frozen=True)
-class Start:
+class PreparedRun:
     """A job that is ready to train. Its `checkpoint` has progress if the run is being resumed."""
 
     job: Job
@@ -59,23 +59,24 @@ def _identity(job: Job, setup: Setup) -> dict[str, Any]:
     }
 
 
-def _check_same_source(kept: Mapping[str, bytes], design: Design) -> None:
+def _check_same_source(kept: Mapping[str, bytes], factory: ModelFactory) -> None:
     """Refuse a .py or .onnx file that differs from the copy in the checkpoint."""
-    for name, source in design.files.items():
+    for name, source in factory.files.items():
         then = kept.get(name, source)  # The earliest checkpoints hold no copy.
         if not (is_same_code(then, source) if name == PYTHON_COPY else then == source):
             raise InputError(
-                f"cannot resume: the model {design.name} has changed since the run began; {_ADVICE}"
+                f"cannot resume: the model {factory.name} has changed since the run began; "
+                + _ADVICE
             )
 
 
-def _check_trusted(saved: Checkpoint, kept: Mapping[str, bytes], design: Design) -> None:
-    """The checkpoint chose this code, not the user, and it may be someone else's."""
-    if PYTHON_COPY in design.files:
+def _check_trusted(saved: Checkpoint, kept: Mapping[str, bytes], factory: ModelFactory) -> None:
+    """Refuse Python code that only the checkpoint names, unless this user has trained it."""
+    if PYTHON_COPY in factory.files:
         name = str(Path(saved.started_in, Path(saved.choices["model"]).expanduser()))
-        file = Path(design.name.rpartition(":")[0])
+        file = Path(factory.name.rpartition(":")[0])
         place = file if file.is_file() else f"the `files` of its {checkpoints.LATEST}"
-        trust.require(name, kept.get(PYTHON_COPY, design.files[PYTHON_COPY]), place)
+        trust.require(name, kept.get(PYTHON_COPY, factory.files[PYTHON_COPY]), place)
 
 
 def _check_same_run(saved: Checkpoint, now: Checkpoint, setup: Setup) -> None:
@@ -114,15 +115,15 @@ def checkpoint_to_resume(folder: Path | None, given: Mapping[str, Any]) -> Check
     return None
 
 
-def begin(given: Mapping[str, Any], saved: Checkpoint | None, *, trust_code: bool) -> Start:
+def begin(given: Mapping[str, Any], saved: Checkpoint | None, *, trust_code: bool) -> PreparedRun:
     """Prepare a run from the `given` options, and take the others from the `saved` checkpoint."""
     kept = {name: x.tobytes() for name, x in saved.files.items()} if saved else {}
 
-    def check(design: Design) -> None:
+    def check(factory: ModelFactory) -> None:
         if saved:
-            _check_same_source(kept, design)
+            _check_same_source(kept, factory)
             if "model" not in given and not trust_code:
-                _check_trusted(saved, kept, design)
+                _check_trusted(saved, kept, factory)
 
     choices = {**(saved.choices if saved else {}), **given}
     placement = Placement.choose(
@@ -154,4 +155,4 @@ def begin(given: Mapping[str, Any], saved: Checkpoint | None, *, trust_code: boo
         _check_same_run(saved, checkpoint, setup)
     if PYTHON_COPY in setup.run.files:
         trust.remember(setup.run.name, setup.run.files[PYTHON_COPY])
-    return Start(job, setup, placement, checkpoint)
+    return PreparedRun(job, setup, placement, checkpoint)

@@ -23,14 +23,14 @@ from tilegrad.data._boxes.sources import KINDS
 from tilegrad.data._images.images import Images
 from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._samples import Samples
-from tilegrad.data._sources import Reading, read
+from tilegrad.data._sources import ReadOptions, read
 from tilegrad.data._tables.encoding import Encoding
 from tilegrad.data._tables.rows import Rows
 from tilegrad.data._text import word_vectors
 from tilegrad.models import _catalogue as catalogue
-from tilegrad.models import _designs as designs
+from tilegrad.models import _factories as factories
 from tilegrad.models import _yolo
-from tilegrad.models._designs import Design
+from tilegrad.models._factories import ModelFactory
 from tilegrad.models._text import TextCNN
 
 
@@ -70,12 +70,12 @@ class Setup:
     notes: Mapping[str, str]
 
 
-def _of_network(name: str, network: Network) -> Design:
-    return Design(name, lambda shape, outputs: network, network.shape, network=network)
+def _of_network(name: str, network: Network) -> ModelFactory:
+    return ModelFactory(name, lambda shape, outputs: network, network.shape, network=network)
 
 
-def _from_cfg(cfg: str, weights: str | None, partial: bool, notes: dict[str, str]) -> Design:
-    """A cfg's network does not depend on the data, so its mistakes show before that is read."""
+def _from_cfg(cfg: str, weights: str | None, partial: bool, notes: dict[str, str]) -> ModelFactory:
+    """Load and check a cfg's network. It needs no data, so mistakes show before that is read."""
     network = _files.describe(cfg)
     check_trainable(network)
     check_takes_pictures(network)
@@ -87,30 +87,30 @@ def _from_cfg(cfg: str, weights: str | None, partial: bool, notes: dict[str, str
     return _of_network(cfg, network)
 
 
-def _design_and_weights(
+def _factory_and_weights(
     job: Job, kept: Mapping[str, bytes] | None, notes: dict[str, str]
-) -> tuple[Design | None, Pretrained | None]:
-    """The design is None if neither the job nor its weights name a model."""
-    design = None
+) -> tuple[ModelFactory | None, Pretrained | None]:
+    """The model's factory, if the job or its weights name one, and any pretrained weights."""
+    factory = None
     if catalogue.is_cfg(job.model):
         if job.weights and not pretrained.is_state_dict(job.weights):
             return _from_cfg(job.model, job.weights, job.partial_weights, notes), None
-        design = _from_cfg(job.model, None, False, notes)
+        factory = _from_cfg(job.model, None, False, notes)
     elif job.model and job.model != _yolo.NAME:
-        design = designs.named(job.model, kept)
+        factory = factories.by_name(job.model, kept)
     weights = pretrained.fetch(job.weights) if job.weights else None
     if job.model or not (weights and weights.model) or weights.model == _yolo.NAME:
-        return design, weights
+        return factory, weights
     if weights.model not in catalogue.CATALOGUE:
         raise InputError(f"{job.weights} was trained from {weights.model}; give that as the model")
-    return designs.named(weights.model), weights
+    return factories.by_name(weights.model), weights
 
 
-def _reading(job: Job, design: Design | None, weights: Pretrained | None) -> Reading:
+def _reading(job: Job, factory: ModelFactory | None, weights: Pretrained | None) -> ReadOptions:
     """How to read the data. Trained weights bring their own image size or encoding."""
-    reading = Reading(
-        shape=design.images if design else Reading.shape,
-        sequences=design.name == "textcnn" if design else None,
+    reading = ReadOptions(
+        shape=factory.images if factory else ReadOptions.shape,
+        sequences=factory.name == "textcnn" if factory else None,
         seed=job.seed,
         label=job.label,
         classify=job.classify,
@@ -132,27 +132,29 @@ def _reading(job: Job, design: Design | None, weights: Pretrained | None) -> Rea
     return reading
 
 
-def _is_for_boxes(job: Job, design: Design | None, weights: Pretrained | None) -> bool:
-    if design:
-        return bool(design.network and design.network.heads)
+def _is_for_boxes(job: Job, factory: ModelFactory | None, weights: Pretrained | None) -> bool:
+    if factory:
+        return bool(factory.network and factory.network.heads)
     if _yolo.NAME in (job.model, weights and weights.model):
         return True
     return job.data is not None and job.label is None and holds_boxes(job.data)
 
 
-def _with_boxes(job: Job, design: Design | None) -> tuple[Design, BoxedPictures, BoxedPictures]:
-    """Without a design, the built-in detector is made to suit the data."""
+def _with_boxes(
+    job: Job, factory: ModelFactory | None
+) -> tuple[ModelFactory, BoxedPictures, BoxedPictures]:
+    """A detector and its data. Without a factory, the built-in detector is sized to the data."""
     if job.data is None:
         raise InputError(f"a detector needs boxes; give --data with {KINDS}")
     for name in "label", "classify", "ignore", "categorical", "encoding", "fine_labels":
         if getattr(job, name):
             raise InputError(f"--{name.replace('_', '-')} is not for a detector; leave it out")
-    network = design.network if design else None
+    network = factory.network if factory else None
     train, valid = read_boxes(job.data, job.valid, network, job.seed)
     if network is None:
         network = _yolo.detector_for(train)
-    design = design or _of_network(_yolo.NAME, network)
-    return design, BoxedPictures(train, network.shape), BoxedPictures(valid, network.shape)
+    factory = factory or _of_network(_yolo.NAME, network)
+    return factory, BoxedPictures(train, network.shape), BoxedPictures(valid, network.shape)
 
 
 def _seed_embedding(model: nn.Module, train: Samples, vectors: Path) -> str:
@@ -168,11 +170,11 @@ def _seed_embedding(model: nn.Module, train: Samples, vectors: Path) -> str:
 def prepare(
     job: Job,
     kept: Mapping[str, bytes] | None = None,
-    check: Callable[[Design], None] = lambda design: None,
+    check: Callable[[ModelFactory], None] = lambda factory: None,
 ) -> Setup:
     """Read the data and build the model. The same job gives the same initial weights.
 
-    `kept` are the files of a run that is resumed. `check` may refuse the design that the job
+    `kept` are the files of a run that is resumed. `check` may refuse the factory that the job
     names, before any of its code runs.
     """
     if job.partial_weights and not job.weights:
@@ -181,17 +183,17 @@ def prepare(
         raise InputError("--vectors and --weights would both fill the embedding; give only one")
     manual_seed(job.seed)
     notes: dict[str, str] = {}
-    design, weights = _design_and_weights(job, kept, notes)
-    if design:
-        check(design)
+    factory, weights = _factory_and_weights(job, kept, notes)
+    if factory:
+        check(factory)
     train: Images | Rows | BoxedPictures
     valid: Images | Rows | BoxedPictures
-    if _is_for_boxes(job, design, weights):
-        design, train, valid = _with_boxes(job, design)
+    if _is_for_boxes(job, factory, weights):
+        factory, train, valid = _with_boxes(job, factory)
     else:
-        train, valid = read(job.data, job.valid, _reading(job, design, weights))
-    design = design or designs.named(catalogue.name_for(train.shape))
-    model = design.build(train.shape, train.outputs)
+        train, valid = read(job.data, job.valid, _reading(job, factory, weights))
+    factory = factory or factories.by_name(catalogue.name_for(train.shape))
+    model = factory.build(train.shape, train.outputs)
     if weights:
         notes["Weights"] = pretrained.load(
             model, weights, train.classes, partial=job.partial_weights
@@ -205,8 +207,8 @@ def prepare(
         model,
         train,
         valid,
-        trained_with=weights.preprocessing if weights else design.preprocessing,
-        fine_tuning=bool(weights or design.preprocessing),
+        trained_with=weights.preprocessing if weights else factory.preprocessing,
+        fine_tuning=bool(weights or factory.preprocessing),
         epochs=job.epochs,
         batch_size=job.batch_size,
         lr=job.lr,
@@ -215,5 +217,5 @@ def prepare(
         keep_last=job.keep_last,
         format_1_tables=job.format_1_tables,
     )
-    run = Run(design.name, model, tuple(train.classes), config.preprocessing, design.files)
+    run = Run(factory.name, model, tuple(train.classes), config.preprocessing, factory.files)
     return Setup(run, config, notes)

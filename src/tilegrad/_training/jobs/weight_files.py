@@ -60,7 +60,7 @@ def _state_in(path: Path) -> dict[str, Tensor]:
 
 
 def read(path: Path) -> dict[str, Tensor]:
-    """Keys lose the prefixes that PyTorch's wrappers of a model add."""
+    """The state in a file or in its shards, without key prefixes from PyTorch's wrappers."""
     if path.suffix.lower() == ".weights":
         raise InputError(f"{path} is in Darknet's format; give its .cfg as the model")
     parts = shards(path) if path.name.lower().endswith(INDEX) else None

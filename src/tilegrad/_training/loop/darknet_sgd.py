@@ -22,27 +22,27 @@ from tilegrad.darknet._schedule import schedule
 from tilegrad.distributed import average_gradients
 
 
-def _first_updates(network: Network) -> list[tuple[nn.Parameter, float]]:
-    """The parameters that may learn, and how many of the cfg's updates each must wait.
+def _freeze_periods(network: Network) -> list[tuple[nn.Parameter, float]]:
+    """Each trainable parameter, and the number of the cfg's updates for which it is frozen.
 
     `stopbackward=N` freezes its layer and all before it for N updates, or for good if N is 1.
     """
-    waits: list[tuple[nn.Parameter, float]] = []
-    wait = 0.0
+    periods: list[tuple[nn.Parameter, float]] = []
+    period = 0.0
     for layer in reversed(list(network.layers)):
         if stop := layer.section.integer("stopbackward", 0, least=0):
-            if not waits:
+            if not periods:
                 raise layer.section.error("leaves nothing to train; move it up", "stopbackward")
-            wait = max(wait, math.inf if stop == 1 else stop)
-        waits[:0] = [(each, wait) for each in layer.parameters() if each.requires_grad]
-    return waits
+            period = max(period, math.inf if stop == 1 else stop)
+        periods[:0] = [(each, period) for each in layer.parameters() if each.requires_grad]
+    return periods
 
 
-def _optimizer(waits: list[tuple[nn.Parameter, float]], recipe: CfgRecipe) -> optim.SGD:
-    """Only matrices and kernels decay."""
+def _optimizer(periods: list[tuple[nn.Parameter, float]], recipe: CfgRecipe) -> optim.SGD:
+    """SGD with momentum, and weight decay for matrices and kernels only."""
     groups: list[dict[str, Any]] = []
     for is_late in False, True:
-        learned = [each for each, wait in waits if wait < math.inf and (wait > 0) == is_late]
+        learned = [x for x, period in periods if period < math.inf and (period > 0) == is_late]
         groups += [
             {"params": [x for x in learned if x.ndim > 1], "weight_decay": recipe.weight_decay},
             {"params": [x for x in learned if x.ndim == 1]},
@@ -51,14 +51,17 @@ def _optimizer(waits: list[tuple[nn.Parameter, float]], recipe: CfgRecipe) -> op
 
 
 def _gain(network: Network) -> float:
-    """Darknet's gradient leaves out the temperature, and a trailing [cost] adds it once more."""
+    """The factor on a classifier's loss that gives Darknet's gradient.
+
+    That leaves out the softmax's temperature, and a trailing [cost] adds the gradient once more.
+    """
     softmax, last = network.softmax, network.layers[-1]
     assert softmax is not None
     return softmax.temperature * (1 + last.scale if isinstance(last, Cost) else 1)
 
 
 class DarknetSGD:
-    """Compile `learn` into a step, and call `finish` after a batch's passes."""
+    """Gradients and updates. Compile `learn` into a step, and call `finish` after each batch."""
 
     def __init__(
         self,
@@ -71,10 +74,10 @@ class DarknetSGD:
         self._sharding = sharding or Sharding(placement.device)
         self._losses = tuple(map(_losses.loss_of, network.heads))
         self._is_early = new_state(placement.device, (), DType.bool)
-        self._waits = _first_updates(network)
-        self._turns = sorted({wait for _, wait in self._waits})
+        self._periods = _freeze_periods(network)
+        self._thaws = sorted({period for _, period in self._periods})
         self._phase: tuple[int, bool] | None = None
-        self.optimizer = optimizer = _optimizer(self._waits, recipe)
+        self.optimizer = optimizer = _optimizer(self._periods, recipe)
 
         def apply_sums() -> None:
             average_gradients(network.parameters())
@@ -92,12 +95,12 @@ class DarknetSGD:
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         is_early = (updates + 1) * recipe.batch_size < EARLY_IMAGES
-        phase = sum(turn <= updates * recipe.pace for turn in self._turns), is_early
+        phase = sum(thaw <= updates * recipe.pace for thaw in self._thaws), is_early
         if phase != self._phase:
             self._phase = phase
             self._is_early._load(np.array(is_early))
-            for parameter, wait in self._waits:
-                parameter.requires_grad = learns = wait <= updates * recipe.pace
+            for parameter, period in self._periods:
+                parameter.requires_grad = learns = period <= updates * recipe.pace
                 if recipe.subdivisions > 1:  # With sums always there, all passes share a program.
                     parameter.grad = zeros_like(parameter) if learns else None
 
@@ -107,7 +110,7 @@ class DarknetSGD:
         return loss * _gain(self._network), loss, logits
 
     def _detect(self, inputs: Tensor, truths: Tensor) -> tuple[Tensor, Tensor, None]:
-        """The loss is only a report, averaged over the images and the heads."""
+        """An objective whose gradient is minus the deltas, and a mean loss for reports only."""
         products, squares, network = [], [], self._network
         for head, loss, raw in zip(network.heads, self._losses, network(inputs), strict=True):
             deltas = _losses.deltas(head, loss, raw, truths, inputs.shape[2:], self._is_early)

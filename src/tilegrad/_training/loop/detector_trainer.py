@@ -28,7 +28,7 @@ def box_feed(config: TrainingConfig, placement: Placement, *, streamed: bool = F
 
 
 class DetectorTrainer(CfgTrainer):
-    """Its picks also hold the size of the network's input."""
+    """Trains a detector. Each batch's picks also hold the network's input size."""
 
     def _feed_for(self, config: TrainingConfig, placement: Placement) -> Feed:
         return box_feed(config, placement)
@@ -51,7 +51,7 @@ class DetectorTrainer(CfgTrainer):
         return DetectorEvaluator(config.model, config.valid, placement, self._recipe.pass_size)
 
     def is_scored(self, epoch: int) -> bool:
-        """Not during the burn-in, when nearly every slot still counts as a detection."""
+        """Now and then after the burn-in, during which nearly every slot is a detection."""
         between = math.ceil(LEAST_UPDATES_BETWEEN_SCORES / self._updates_per_epoch)
         burn_in = self._network.net.integer("burn_in", 0, least=0)
         is_warm = epoch * self._updates_per_epoch * self._recipe.pace > burn_in

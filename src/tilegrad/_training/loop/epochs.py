@@ -22,16 +22,16 @@ from tilegrad.darknet._recipe import CfgRecipe
 from tilegrad.distributed import broadcast_state
 
 
-class Observer:
+class Callbacks:
     """Callbacks for a run's progress. These do nothing."""
 
-    def compiled(self) -> None:
+    def on_compiled(self) -> None:
         """Called before the first step."""
 
-    def advanced(self, epoch: int, so_far: Score) -> None:
+    def on_progress(self, epoch: int, so_far: Score) -> None:
         """Called a few times a second."""
 
-    def finished(self, epoch: int, trained: Score, held_out: Score) -> None:
+    def on_epoch_end(self, epoch: int, trained: Score, held_out: Score) -> None:
         """Called after each epoch."""
 
 
@@ -89,7 +89,7 @@ def train_epochs(
     config: TrainingConfig,
     placement: Placement,
     seed: int,
-    observer: Observer,
+    callbacks: Callbacks,
     checkpointer: Checkpointer | None = None,
 ) -> History:
     """Train `config.model` in place, from the checkpointer's earlier progress if it has any."""
@@ -101,7 +101,7 @@ def train_epochs(
         progress.restore(checkpointer.earlier)
 
     def watch(so_far: Score) -> None:
-        observer.advanced(len(progress.history.epochs) + 1, so_far)
+        callbacks.on_progress(len(progress.history.epochs) + 1, so_far)
         if checkpointer and checkpointer.is_due():
             checkpointer.save(progress.state())
 
@@ -109,7 +109,7 @@ def train_epochs(
         trainer.compile(trainer.examples(seed, epochs[0]))
         evaluator = trainer.evaluator(config, placement)
         with checkpointer.active() if checkpointer else contextlib.nullcontext():
-            observer.compiled()
+            callbacks.on_compiled()
             for epoch in epochs:
                 trained, held_out = trainer.epoch(trainer.batches(seed, epoch), watch), UNSCORED
                 broadcast_state(config.model)  # Each rank has its own running statistics.
@@ -120,7 +120,7 @@ def train_epochs(
                 progress.add_epoch(trained, held_out, evaluator)
                 if checkpointer and (held_out is not UNSCORED or checkpointer.is_due()):
                     checkpointer.save(progress.state())
-                observer.finished(epoch, trained, held_out)
+                callbacks.on_epoch_end(epoch, trained, held_out)
     if progress.history.epochs[-1][1].samples == 0:  # Resumed with fewer epochs, all of them done.
         *earlier, (trained, _) = progress.history.epochs
         progress.history = replace(progress.history, epochs=earlier)

@@ -95,7 +95,7 @@ class Trainer(ABC):
         compile_ahead(self.step, self.feed, self._own_passes(batches))
 
     def epoch(self, batches: Sequence[Array], watch: Callable[[Score], None]) -> Score:
-        """`watch` gets the score so far, a few times a second and at the end."""
+        """Train on the batches, and return the score. `watch` gets it a few times a second."""
         self._set_mode()
         self._meter.restart(**(self._totals if self.position else {}))
         samples, left = sum(map(len, batches[: self.position])), batches[self.position :]

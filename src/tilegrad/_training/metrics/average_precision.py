@@ -46,7 +46,7 @@ class ClassPrecision:
 
 @dataclass(frozen=True)
 class DetectionScore:
-    """`curves` has a row for each class: its best precision at each of `RECALLS` or beyond.
+    """Each class's figures, and in `curves` its best precision at or beyond each of `RECALLS`.
 
     In the means, a class without boxes is 0 for Darknet, and COCO leaves it out.
     """
@@ -94,7 +94,7 @@ class _Matches(NamedTuple):
 
 
 def _match_as_darknet(ious: Array, truth: Truth) -> Array:
-    """Each detection names the box that it overlaps most. Only the first to name a box is right."""
+    """Each detection's outcome. It claims the box it overlaps most, and the first claim wins."""
     outcomes = np.full((len(ious), 1), _FALSE, np.int8)
     outcomes[(ious[:, truth.ignored] > 0.5).any(1)] = _IGNORED
     ious = ious[:, ~truth.ignored]
@@ -155,7 +155,7 @@ def _class_precision(label: str, boxes: int, darknet: _Matches, coco: _Matches) 
 
 
 def score(data: Annotations, detections: Iterable[Detections]) -> DetectionScore:
-    """`detections` has an entry for each of the data's pictures."""
+    """The average precisions of `detections`, which has an entry for each of the pictures."""
     darknet: dict[int, list[_Matches]] = defaultdict(list)
     coco: dict[int, list[_Matches]] = defaultdict(list)
     for everything, found in zip(data.truths, detections, strict=True):

@@ -18,7 +18,7 @@ Rectangle = tuple[int, int, int, int]
 
 
 def _colour(label: int) -> tuple[int, ...]:
-    """Light enough for black text. Neighbouring classes get distant hues."""
+    """A class's colour: light enough for black text, and far in hue from its neighbours'."""
     return tuple(round(255 * x) for x in colorsys.hsv_to_rgb(label * _GOLDEN_RATIO % 1, 0.65, 1))
 
 
@@ -40,7 +40,7 @@ class CaptionLayout:
         return np.concatenate([free, free + extent], 1)
 
     def place(self, box: Rectangle, width: int) -> Rectangle | None:
-        """At a corner of the box if one is free, or else as near as can be. None if it is full."""
+        """A free rectangle at a corner of the box, or else nearest it. None if there is none."""
         left, top, right, bottom = box
         rows = top - self._height, top, bottom - self._height, bottom
         corners = [(x, y) for x in (left, max(left, right - width)) for y in rows]

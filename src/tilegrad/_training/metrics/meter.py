@@ -35,7 +35,7 @@ def loss_of(outputs: Tensor, labels: Tensor, samples: Samples, smoothing: float 
 
 
 class Meter:
-    """With `sharding`, it adds up over all ranks, which must then read it together."""
+    """Sums loss and accuracy. With `sharding` it sums over ranks, which must read it together."""
 
     def __init__(self, device: Device, samples: Samples, sharding: Sharding | None = None) -> None:
         self._sharding, self._loss = sharding, new_state(device, (), DType.float32)

@@ -34,7 +34,7 @@ class Score:
 
     @property
     def error(self) -> float:
-        """What the best epoch has the least of."""
+        """The figure that decides the best epoch: the lowest wins."""
         if self.map50 is None or self.map is None:
             return self.loss
         return 1 - (self.map50 + self.map) / 2

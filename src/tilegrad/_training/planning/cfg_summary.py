@@ -57,7 +57,7 @@ def _peak_bytes(
 
 
 def summarise_cfg(network: Network, batch_size: int | None, placement: Placement) -> CfgSummary:
-    """A cfg is planned for training, unless it is set up for one image at a time."""
+    """A cfg's layers and memory: in training, or in inference if its batch is one image."""
     recipe, (size, _) = None, cfg.batching(network, batch_size)
     if size > 1 and _is_trainable(network):
         recipe = cfg.recipe(network, size, epochs=1, batch_size=batch_size, augment=False)

@@ -25,7 +25,7 @@ from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._tables.encoding import Encoding, TextShape
 from tilegrad.data._tables.rows import Rows
 from tilegrad.models import _catalogue as catalogue
-from tilegrad.models import _designs as designs
+from tilegrad.models import _factories as factories
 
 WORDS = 20
 """The length of each made-up text."""
@@ -68,10 +68,10 @@ class SyntheticStep:
             return SyntheticStep(network, network.shape, outputs, batch // passes)
         reading = {key: value for key, value in reading.items() if value is not None}
         if data is None and label is None and not any(reading.values()):
-            design = designs.named(name)
-            model = design.build(*design.usual)
+            factory = factories.by_name(name)
+            model = factory.build(*factory.usual)
             size = size or catalogue.recipe_for(model).batch_size
-            return SyntheticStep(model, *design.usual, size)
+            return SyntheticStep(model, *factory.usual, size)
         config = prepare(Job(model=name, data=data, label=label, batch_size=size, **reading)).config
         train = config.train
         return SyntheticStep(config.model, train.shape, train.outputs, config.recipe.batch_size)

@@ -53,7 +53,7 @@ def exists(folder: Path) -> bool:
 
 
 def write(checkpoint: Checkpoint, folder: Path) -> None:
-    """Atomic: a folder that held an intact checkpoint holds one at every moment."""
+    """Write atomically: a folder that held an intact checkpoint holds one at every moment."""
     fields = vars(checkpoint)
     try:
         files.save({"format": FORMAT, "crc32": _checksum(fields), **fields}, folder / STAGED)
@@ -72,7 +72,7 @@ def drop_latest(folder: Path) -> None:
 
 
 def _from_format_1(old: Checkpoint) -> Checkpoint:
-    """A run of format 1 keeps its last epoch, and flips its images if it shifts them.
+    """Upgrade a checkpoint of format 1, which kept its last epoch and flipped if it shifted.
 
     Its table keeps the column types and the weight decay that it began with.
     """

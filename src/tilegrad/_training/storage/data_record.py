@@ -81,7 +81,7 @@ class DataRecord:
         return DataRecord(len(both), _hex(both.sum()), held_out, probes)
 
     @staticmethod
-    def described(given: Mapping[str, Any]) -> "DataRecord":
+    def from_dict(given: Mapping[str, Any]) -> "DataRecord":
         """The inverse of `dataclasses.asdict`. Raises ValueError if a field is damaged."""
         probes = tuple(_hex(np.uint64(int(each, 16))) for each in given["probes"])
         record = DataRecord(

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tilegrad._errors import InputError, listed
 from tilegrad._training.storage import checkpoints
-from tilegrad.models._designs import COPIES
+from tilegrad.models._factories import COPIES
 
 WEIGHTS, DESCRIPTION = "model.safetensors", "run.json"
 METRICS, CURVES, CONFUSION = "metrics.csv", "curves.png", "confusion.png"

@@ -29,7 +29,7 @@ from tilegrad.darknet._files import allocate
 from tilegrad.darknet._network import Header, Network
 from tilegrad.data._images.preprocessing import Preprocessing
 from tilegrad.data._tables.encoding import Encoding
-from tilegrad.models import _designs
+from tilegrad.models import _factories
 
 FORMAT = 1
 _ADVICE = "restore it, or train again"
@@ -133,26 +133,26 @@ def describe(folder: Path) -> tuple[str, Preprocessing | Encoding, tuple[str, ..
         if not isinstance(classes, list) or not all(isinstance(each, str) for each in classes):
             raise TypeError("classes must be a list of names")
         if "encoding" in given:
-            return name, Encoding.described(given["encoding"]), tuple(classes)
-        return name, Preprocessing.described(given["preprocessing"]), tuple(classes)
+            return name, Encoding.from_dict(given["encoding"]), tuple(classes)
+        return name, Preprocessing.from_dict(given["preprocessing"]), tuple(classes)
 
 
 def load(folder: Path, *, trust_code: bool = False) -> Run:
     """A model in Python is executed only if this user trained it, or with `trust_code`."""
     name, preprocessing, classes = describe(folder)
     with _description(folder) as given:
-        data = DataRecord.described(given["data"]) if "data" in given else None
+        data = DataRecord.from_dict(given["data"]) if "data" in given else None
         if "darknet" in given:
             network = _network(name, given["darknet"], preprocessing.shape, len(classes))
-            design = _designs.Design(name, lambda shape, outputs: network)
+            factory = _factories.ModelFactory(name, lambda shape, outputs: network)
         else:
-            design = _designs.stored(name, folder)
-    if _designs.PYTHON_COPY in design.files and not trust_code:
-        source = design.files[_designs.PYTHON_COPY]
-        trust.require(design.name, source, folder / _designs.PYTHON_COPY)
+            factory = _factories.from_run(name, folder)
+    if _factories.PYTHON_COPY in factory.files and not trust_code:
+        source = factory.files[_factories.PYTHON_COPY]
+        trust.require(factory.name, source, folder / _factories.PYTHON_COPY)
     with _description(folder):
-        model = design.build(preprocessing.shape, len(classes) or 1)
-    run = Run(name, model, classes, preprocessing, design.files, data)
+        model = factory.build(preprocessing.shape, len(classes) or 1)
+    run = Run(name, model, classes, preprocessing, factory.files, data)
     try:
         run.model.load_state_dict(tensor_files.load(folder / WEIGHTS))
     except (ValueError, TypeError, RuntimeError) as error:

@@ -11,34 +11,34 @@ from tilegrad.darknet._cfg import Section
 from tilegrad.darknet._layers.activations import ACTIVATIONS
 from tilegrad.data._images.images import ImageShape
 
-Stored = tuple[tuple[str, tuple[int, ...]], ...]
+ArrayShapes = tuple[tuple[str, tuple[int, ...]], ...]
 """The names and shapes of a layer's arrays, in the order of a .weights file."""
 
 _STATISTICS = ("running_mean", "running_var")
 
 
 class Layer(nn.Module):
-    """A layer is made in two steps, so that sizes can be checked before any memory is taken.
+    """A layer of a cfg. It is made in two steps, so that sizes are checked before memory is taken.
 
     The constructor reads the section and works out shapes, and `allocate` makes the arrays.
     `forward` takes the output of each of the `sources`, as [batch, channels, height, width].
     If the last layer `is_vector`, the network's output leaves out the height and width of one.
     """
 
-    unsupported: ClassVar[Mapping[str, float | str]] = {}
+    unsupported_keys: ClassVar[Mapping[str, float | str]] = {}
     """Keys that Darknet would act on, with the values that switch them off."""
-    harmless: ClassVar[Sequence[str]] = ()
+    ignored_keys: ClassVar[Sequence[str]] = ()
     """Keys that Darknet knows, and that change nothing here."""
     width_key: ClassVar[str | None] = None
     """The key that sets its number of channels, if one does."""
     keeps_vectors: ClassVar[bool] = False
 
     def __init__(self, section: Section, earlier: Sequence["Layer"], shape: ImageShape) -> None:
-        """`shape` is the previous layer's."""
+        """`earlier` are the layers before it, and `shape` is the previous layer's output."""
         super().__init__()
         self.section, self.index, self.shape = section, len(earlier), shape
         self.sources: tuple[int, ...] = (self.index - 1,)
-        self.stored: Stored = ()
+        self.stored: ArrayShapes = ()
         self.operations = 0
         self.is_vector: bool = self.keeps_vectors and bool(earlier) and earlier[-1].is_vector
         self._read(section, earlier)

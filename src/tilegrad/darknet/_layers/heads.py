@@ -21,7 +21,7 @@ _TO_CENTRE = {"center": 0, "left_top": 0.5, "right_bottom": -0.5}
 
 class Head(Layer):
     # These serve training, or choose among ways to suppress overlaps.
-    harmless: ClassVar = (
+    ignored_keys: ClassVar = (
         *("jitter", "resize", "random", "max", "max_delta", "thresh", "ignore_thresh"),
         *("truth_thresh", "iou_thresh", "iou_thresh_kind", "iou_loss", "iou_normalizer"),
         *("cls_normalizer", "obj_normalizer", "delta_normalizer", "label_smooth_eps"),
@@ -103,7 +103,7 @@ class Head(Layer):
 class Yolo(Head):
     """Anchors are in pixels. With `new_coords`, the layer before has applied the sigmoids."""
 
-    unsupported: ClassVar = {"map": "", "embedding_layer": ""}
+    unsupported_keys: ClassVar = {"map": "", "embedding_layer": ""}
 
     def _read(self, section: Section, earlier: Sequence[Layer]) -> None:
         self._read_anchors(section, section.integers("mask"))
@@ -118,7 +118,7 @@ class GaussianYolo(Head):
     """
 
     box_channels: ClassVar = 8
-    unsupported: ClassVar = {"map": ""}
+    unsupported_keys: ClassVar = {"map": ""}
 
     def _read(self, section: Section, earlier: Sequence[Layer]) -> None:
         self._read_anchors(section, section.integers("mask"))
@@ -135,7 +135,7 @@ class GaussianYolo(Head):
 class Region(Head):
     """Anchors are in cells of the grid."""
 
-    unsupported: ClassVar = {"tree": "", "map": "", "background": 0, "coords": 4}
+    unsupported_keys: ClassVar = {"tree": "", "map": "", "background": 0, "coords": 4}
 
     def _read(self, section: Section, earlier: Sequence[Layer]) -> None:
         self._read_anchors(section, ())

@@ -19,9 +19,9 @@ def _described(layers: Sequence[Layer]) -> str:
 
 
 class Route(Layer):
-    """Joins channels. With `groups`, it takes the same share of each source."""
+    """Concatenates its sources' channels or, with `groups`, one equal share of each."""
 
-    harmless: ClassVar = ("stream", "wait_stream")
+    ignored_keys: ClassVar = ("stream", "wait_stream")
 
     def _read(self, section: Section, earlier: Sequence[Layer]) -> None:
         sources = self._referenced("layers", earlier)
@@ -60,8 +60,8 @@ class Shortcut(Layer):
     """Adds to the previous layer's output, whose shape it keeps."""
 
     keeps_vectors: ClassVar = True
-    unsupported: ClassVar = {"weights_type": "none", "alpha": 1, "beta": 1}
-    harmless: ClassVar = ("weights_normalization", "weights_normalizion")
+    unsupported_keys: ClassVar = {"weights_type": "none", "alpha": 1, "beta": 1}
+    ignored_keys: ClassVar = ("weights_normalization", "weights_normalizion")
 
     def _read(self, section: Section, earlier: Sequence[Layer]) -> None:
         sources = self._referenced("from", earlier)

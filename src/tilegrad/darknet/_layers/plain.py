@@ -20,7 +20,7 @@ def _max_pool(x: ops.Node, *window: ops.Pair) -> ops.Node:
 
 
 def _average_pool(x: ops.Node, *settings: ops.Pair) -> ops.Node:
-    """Padding does not count."""
+    """Average pooling in which padding does not count."""
     window = ops.slide(x.shape[2:], *settings)
     counts = ops.avg_pool(ops.constant(1, (1, 1, *x.shape[2:])), window, 1)
     return ops.cast(ops.avg_pool(x, window, 1) / counts, x.dtype)
@@ -42,8 +42,8 @@ class _Pool(Layer):
 
 
 class MaxPool(_Pool):
-    unsupported: ClassVar = {"maxpool_depth": 0, "antialiasing": 0, "maxpool_zero_nonmax": 0}
-    harmless: ClassVar = ("out_channels",)
+    unsupported_keys: ClassVar = {"maxpool_depth": 0, "antialiasing": 0, "maxpool_zero_nonmax": 0}
+    ignored_keys: ClassVar = ("out_channels",)
 
     def forward(self, x: Tensor) -> Tensor:
         return record(_max_pool, x, *self._window)
@@ -64,7 +64,7 @@ class AveragePool(Layer):
 
 class Dropout(Layer):
     keeps_vectors: ClassVar = True
-    harmless: ClassVar = ("dropblock_size_rel", "dropblock_size_abs")
+    ignored_keys: ClassVar = ("dropblock_size_rel", "dropblock_size_abs")
 
     def _read(self, section: Section, earlier: Sequence[Layer]) -> None:
         self.probability = section.number("probability", 0.5, most=1)
@@ -74,9 +74,9 @@ class Dropout(Layer):
 
 
 class Softmax(Layer):
-    """Over all of an image's values, in `groups` equal runs."""
+    """Softmax over all of an image's values, in `groups` equal parts."""
 
-    unsupported: ClassVar = {"tree": "", "spatial": 0}
+    unsupported_keys: ClassVar = {"tree": "", "spatial": 0}
 
     def _read(self, section: Section, earlier: Sequence[Layer]) -> None:
         count = math.prod(self.shape)
@@ -120,7 +120,7 @@ class Upsample(Layer):
 class Reorg(Layer):
     """YOLOv2's shuffle, which has the shape of space-to-depth but another order."""
 
-    unsupported: ClassVar = {"reverse": 0, "flatten": 0, "extra": 0}
+    unsupported_keys: ClassVar = {"reverse": 0, "flatten": 0, "extra": 0}
 
     def _read(self, section: Section, earlier: Sequence[Layer]) -> None:
         self.stride = stride = section.integer("stride", 1)
@@ -142,7 +142,7 @@ class Reorg(Layer):
 class SpaceToDepth(Layer):
     """[reorg3d]: the pixels of each block of `stride` a side become channels."""
 
-    unsupported: ClassVar = {"reverse": 0}
+    unsupported_keys: ClassVar = {"reverse": 0}
 
     def _read(self, section: Section, earlier: Sequence[Layer]) -> None:
         self.stride = stride = section.integer("stride", 1)
@@ -171,7 +171,7 @@ def _random_windows(x: ops.Node, draws: ops.Node, size: ops.Pair, flips: bool) -
 
 
 class Crop(Layer):
-    """The centre or, in training, a random window. Without `noadjust`, 0 to 1 becomes -1 to 1.
+    """Crops the centre, or a random window in training. Unless `noadjust`, it gives 2x - 1.
 
     No gradient passes it.
     """

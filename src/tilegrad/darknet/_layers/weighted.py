@@ -9,11 +9,11 @@ from tilegrad import nn
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.darknet._cfg import Section
 from tilegrad.darknet._layers.activations import ACTIVATIONS
-from tilegrad.darknet._layers.base import Layer, Stored
+from tilegrad.darknet._layers.base import ArrayShapes, Layer
 from tilegrad.darknet._layers.windows import LARGEST_WINDOW, positions, strides
 
 
-def _normalisation(channels: int) -> Stored:
+def _normalisation(channels: int) -> ArrayShapes:
     return tuple((name, (channels,)) for name in ("scale", "running_mean", "running_var"))
 
 
@@ -28,16 +28,16 @@ def _start_uniform(weight: Tensor) -> None:
 
 
 class Convolutional(Layer):
-    """With `share_index`, it has no arrays of its own, and uses those of an earlier layer."""
+    """A convolution. With `share_index`, it uses an earlier layer's arrays and has none."""
 
     starts_uniform = False
     """As in AlexeyAB's fork. In pjreddie's, new weights are normal, with thrice the variance."""
     width_key: ClassVar = "filters"
-    unsupported: ClassVar = {
+    unsupported_keys: ClassVar = {
         **dict.fromkeys(("binary", "xnor", "bin_output", "flipped", "antialiasing", "cbn"), 0),
         **dict.fromkeys(("sway", "rotate", "stretch", "stretch_sway", "coordconv"), 0),
     }
-    harmless: ClassVar = ("dot", "angle", "stream", "wait_stream")
+    ignored_keys: ClassVar = ("dot", "angle", "stream", "wait_stream")
 
     def _read(self, section: Section, earlier: Sequence[Layer]) -> None:
         channels, filters = self.shape[0], section.integer("filters", 1)
@@ -60,18 +60,18 @@ class Convolutional(Layer):
         normalisation = _normalisation(filters) if self.normalises else ()
         self.stored = ("bias", (filters,)), *normalisation, ("weight", kernel)
         self.operations = 2 * math.prod(kernel) * math.prod(self.shape[1:])
-        self._lenders: tuple[Layer, ...] = ()  # In a tuple, a layer does not become a child.
+        self._shared_from: tuple[Layer, ...] = ()  # In a tuple, a layer does not become a child.
         if section.integers("share_index"):
             self._share(earlier)
 
     def _share(self, earlier: Sequence[Layer]) -> None:
-        lender, *others = self._referenced("share_index", earlier)
-        if isinstance(lender, Convolutional) and lender._lenders:
-            (lender,) = lender._lenders
-        if others or lender.stored != self.stored:
+        source, *others = self._referenced("share_index", earlier)
+        if isinstance(source, Convolutional) and source._shared_from:
+            (source,) = source._shared_from
+        if others or source.stored != self.stored:
             problem = "must name one convolution with the same kernel and batch_normalize"
             raise self.section.error(problem, "share_index")
-        self._lenders, self.stored = (lender,), ()
+        self._shared_from, self.stored = (source,), ()
 
     def _initialise(self) -> None:
         if self.starts_uniform:
@@ -80,7 +80,7 @@ class Convolutional(Layer):
             super()._initialise()
 
     def forward(self, x: Tensor) -> Tensor:
-        (owner,) = self._lenders or (self,)
+        (owner,) = self._shared_from or (self,)
         bias = None if self.normalises else owner.bias
         y = F.conv2d(x, owner.weight, bias, self.stride, self.padding, self.dilation, self.groups)
         return ACTIVATIONS[self.activation](_normalised(owner, y) if self.normalises else y)

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from tilegrad._tensor.tensor import Tensor, record
 from tilegrad.darknet._layers.heads import Head, Region, Yolo
 from tilegrad.darknet._losses.region import RegionLoss
-from tilegrad.darknet._losses.slots import Coding
+from tilegrad.darknet._losses.slots import BoxCoder
 from tilegrad.darknet._losses.yolo import YoloLoss
 
 Loss = YoloLoss | RegionLoss
 
 
 def loss_of(head: Head) -> Loss:
-    """Raises if the head, or one of its settings, cannot be trained."""
+    """The head's loss. Raises if the head, or one of its settings, cannot be trained."""
     if isinstance(head, Region):
         return RegionLoss.of(head)
     if isinstance(head, Yolo):
@@ -32,10 +32,10 @@ def deltas(
     `truths` are [batch, boxes, 5]: centre x, centre y, width and height as shares of the image, and
     the class. Rows of zeros fill up an image's list. `is_early` is for `RegionLoss`.
     """
-    coding = Coding.of(head, raw.shape[2:], image)
+    coder = BoxCoder.of(head, raw.shape[2:], image)
     if isinstance(loss, RegionLoss):
-        return record(loss.deltas, coding, raw.detach(), truths, is_early)
-    return record(loss.deltas, coding, raw.detach(), truths)
+        return record(loss.deltas, coder, raw.detach(), truths, is_early)
+    return record(loss.deltas, coder, raw.detach(), truths)
 
 
 def reported(head: Head, loss: Loss, deltas: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ def _aspect_terms(first: Boxes, second: Boxes, overlap: Node) -> tuple[Node, Nod
 
 
 def size_iou(first: Boxes, second: Boxes, kind: str = "iou") -> Node:
-    """With the centres together, where DIoU is IoU."""
+    """The IoU of this `kind` between boxes on one centre. DIoU is then plain IoU."""
     pairs = [(a.side, b.side) for a, b in zip(first, second, strict=True)]
     shared = apply("minimum", *pairs[0]) * apply("minimum", *pairs[1])
     union = first.area + second.area - shared
@@ -74,7 +74,7 @@ def size_iou(first: Boxes, second: Boxes, kind: str = "iou") -> Node:
 
 
 def iou_gradient(found: Boxes, truth: Boxes, kind: str) -> list[Node]:
-    """For the centre x, centre y, width and height of the boxes `found`."""
+    """The IoU's gradients for the centre x, centre y, width and height of the boxes `found`."""
     axes = list(zip(found, truth, strict=True))
     inner, outer = [a.shared(b) for a, b in axes], [a.enclosing(b) for a, b in axes]
     shared, enclosing = inner[0] * inner[1], outer[0] * outer[1]

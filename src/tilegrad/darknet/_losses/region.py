@@ -15,11 +15,11 @@ from tilegrad.darknet._layers.heads import Region
 from tilegrad.darknet._losses.overlaps import iou, size_iou
 from tilegrad.darknet._losses.slots import (
     Assignment,
-    Coding,
+    BoxCoder,
     Slots,
     Truths,
     anchor_boxes,
-    counting,
+    arange,
     focal_weight,
 )
 
@@ -60,22 +60,22 @@ class RegionLoss(Immutable):
         )
 
     def _is_chosen(self, at_truths: Slots, truths: Truths) -> Node:
-        anchors = at_truths.coding.anchors
+        anchors = at_truths.coder.anchors
         sizes = anchor_boxes(anchors) if self.bias_match else at_truths.boxes
         best = ops.reduce("argmax", size_iou(sizes, truths.boxes), [2])
-        return apply("eq", best, counting(len(anchors), 2)) & truths.is_present
+        return apply("eq", best, arange(len(anchors), 2)) & truths.is_present
 
     def _class_deltas(self, slots: Slots, label: Node) -> Node:
         values = slots.class_values
         scores = ops.softmax(values, 3) if self.softmax else apply("sigmoid", values)
-        is_true = apply("eq", counting(scores.shape[3], 3, DType.float32), label)
+        is_true = apply("eq", arange(scores.shape[3], 3, DType.float32), label)
         deltas = (cast(is_true, DType.float32) - scores) * self.class_scale
         if self.focal_loss:
             return deltas * focal_weight(sum_over(where(is_true, scores, 0), [3]))
         return deltas
 
-    def deltas(self, coding: Coding, raw: Node, table: Node, is_early: Node) -> Node:
-        slots, truths = coding.slots(raw), Truths.of(table)
+    def deltas(self, coder: BoxCoder, raw: Node, table: Node, is_early: Node) -> Node:
+        slots, truths = coder.slots(raw), Truths.of(table)
         at_truths, found = slots.at(truths), slots.objectness
         assignment = Assignment(slots, at_truths, self._is_chosen(at_truths, truths))
         is_assigned, truth = assignment.is_assigned, Truths(assignment.last(truths.values))
@@ -103,4 +103,4 @@ class RegionLoss(Immutable):
             fixed = self._class_deltas(slots, best.label) * (found if self.classfix == 2 else 1)
             others = where(is_ignored, fixed, 0)
         classes = where(is_assigned, self._class_deltas(slots, truth.label), others)
-        return coding.as_raw([*box, objectness * found * (1 - found), classes])
+        return coder.as_raw([*box, objectness * found * (1 - found), classes])

@@ -24,30 +24,30 @@ def channel(values: Node, number: int) -> Node:
     return ops.narrow(values, 3, number, 1)
 
 
-def counting(count: int, axis: int, dtype: DType = DType.int32) -> Node:
+def arange(count: int, axis: int, dtype: DType = DType.int32) -> Node:
     """0, 1, 2 and so on, along one of the four axes."""
     return ops.iota([count if each == axis else 1 for each in range(4)], axis, dtype)
 
 
-def looked_up(table: Sequence[float], index: Node) -> Node:
+def lookup(table: Sequence[float], index: Node) -> Node:
     found = constant(table[0], index.shape)
     for number, value in enumerate(table[1:], 1):
         found = where(index >= number, value, found)
     return found
 
 
-def gathered(values: Node, places: Node) -> Node:
+def gather(values: Node, places: Node) -> Node:
     """`values[b, places[b, n, a], a]`, where either may lack the axis of anchors."""
     batch, count, anchors, channels = values.shape
-    rows = (counting(batch, 0) * count + places) * anchors + counting(anchors, 2)
+    rows = (arange(batch, 0) * count + places) * anchors + arange(anchors, 2)
     return ops.take(
         reshape(values, (batch * count * anchors, channels)), reshape(rows, rows.shape[:3])
     )
 
 
 def anchor_boxes(sizes: Sequence[tuple[float, float]]) -> Boxes:
-    number = counting(len(sizes), 2)
-    return Boxes(*(Span(constant(0), looked_up(x, number)) for x in zip(*sizes, strict=True)))
+    number = arange(len(sizes), 2)
+    return Boxes(*(Span(constant(0), lookup(x, number)) for x in zip(*sizes, strict=True)))
 
 
 def focal_weight(true_score: Node) -> Node:
@@ -83,13 +83,13 @@ class Truths(NamedTuple):
         columns = (reshape(channel(self.values, n), (batch, 1, 1, count)) for n in range(4))
         x, y, width, height = columns
         ious = iou(found, Boxes(Span(x, width), Span(y, height)))
-        best = gathered(self.values, ops.reduce("argmax", ious, [3]))
+        best = gather(self.values, ops.reduce("argmax", ious, [3]))
         return ops.reduce("max", ious, [3]), Truths(best)
 
 
 @dataclass(frozen=True)
-class Coding:
-    """How a head's channels stand for boxes. Pairs are width first, and anchors are shares."""
+class BoxCoder:
+    """Decodes a head's channels as boxes. Pairs are width first, and anchors are shares."""
 
     grid: tuple[int, int]
     unit: tuple[float, float]
@@ -98,18 +98,18 @@ class Coding:
     is_activated: bool
 
     @staticmethod
-    def of(head: Head, grid: Sequence[int], image: Sequence[int]) -> "Coding":
+    def of(head: Head, grid: Sequence[int], image: Sequence[int]) -> "BoxCoder":
         """`grid` and `image` are height first."""
         across, down = head.anchor_unit(grid, image)
         unit = across / image[1], down / image[0]
         anchors = tuple((width * unit[0], height * unit[1]) for width, height in head.anchors)
-        return Coding((grid[1], grid[0]), unit, anchors, head.stretch, head.is_activated)
+        return BoxCoder((grid[1], grid[0]), unit, anchors, head.stretch, head.is_activated)
 
     def activated(self, x: Node) -> Node:
         return x if self.is_activated else apply("sigmoid", x)
 
     def slots(self, raw: Node) -> "Slots":
-        """From [batch, channels, rows, columns]."""
+        """All slots of `raw`, which is [batch, channels, rows, columns]."""
         (columns, rows), anchors = self.grid, len(self.anchors)
         shape = raw.shape[0], rows * columns, anchors, raw.shape[1] // anchors
         values = reshape(ops.permute(cast(raw, DType.float32), (0, 2, 3, 1)), shape)
@@ -126,18 +126,18 @@ class Coding:
 class Slots(NamedTuple):
     """The raw `values` of some slots, and where in the grid they are."""
 
-    coding: Coding
+    coder: BoxCoder
     values: Node
     column: Node
     row: Node
 
     @property
     def cell(self) -> Node:
-        return self.row * self.coding.grid[0] + self.column
+        return self.row * self.coder.grid[0] + self.column
 
     @property
     def objectness(self) -> Node:
-        return self.coding.activated(channel(self.values, 4))
+        return self.coder.activated(channel(self.values, 4))
 
     @property
     def class_values(self) -> Node:
@@ -146,22 +146,22 @@ class Slots(NamedTuple):
     @property
     def codes(self) -> list[Node]:
         """The centre's offsets in its cell, and the two values that give the size."""
-        stretch = self.coding.stretch
+        stretch = self.coder.stretch
         x, y, width, height = (channel(self.values, number) for number in range(4))
-        offsets = (self.coding.activated(each) * stretch - (stretch - 1) / 2 for each in (x, y))
+        offsets = (self.coder.activated(each) * stretch - (stretch - 1) / 2 for each in (x, y))
         return [*offsets, width, height]
 
     @property
     def growths(self) -> list[Node]:
         """The width and height over the anchor's."""
-        if self.coding.is_activated:
+        if self.coder.is_activated:
             return [4 * code * code for code in self.codes[2:]]
         return [apply("exp", apply("minimum", code, LARGEST_EXPONENT)) for code in self.codes[2:]]
 
     @property
     def boxes(self) -> Boxes:
         (x, y, _, _), (wider, taller) = self.codes, self.growths
-        anchor, (columns, rows) = anchor_boxes(self.coding.anchors), self.coding.grid
+        anchor, (columns, rows) = anchor_boxes(self.coder.anchors), self.coder.grid
         return Boxes(
             Span((x + self.column) / columns, wider * anchor.x.side),
             Span((y + self.row) / rows, taller * anchor.y.side),
@@ -169,9 +169,9 @@ class Slots(NamedTuple):
 
     def code_errors(self, truth: Boxes) -> list[Node]:
         """What must be added to the `codes` for them to give these boxes."""
-        anchor, (columns, rows) = anchor_boxes(self.coding.anchors), self.coding.grid
+        anchor, (columns, rows) = anchor_boxes(self.coder.anchors), self.coder.grid
         growths = truth.x.side / anchor.x.side, truth.y.side / anchor.y.side
-        is_squared = self.coding.is_activated
+        is_squared = self.coder.is_activated
         targets = (
             truth.x.centre * columns - self.column,
             truth.y.centre * rows - self.row,
@@ -183,10 +183,10 @@ class Slots(NamedTuple):
         """Of all slots, those in the cell of each truth's centre."""
         column, row = (
             apply("minimum", cast(span.centre * cells, DType.int32), cells - 1)
-            for span, cells in zip(truths.boxes, self.coding.grid, strict=True)
+            for span, cells in zip(truths.boxes, self.coder.grid, strict=True)
         )
         placed = self._replace(column=column, row=row)
-        return placed._replace(values=gathered(self.values, placed.cell))
+        return placed._replace(values=gather(self.values, placed.cell))
 
 
 def _last_axis(values: Node) -> Node:
@@ -203,13 +203,13 @@ class Assignment:
     def __init__(self, everywhere: Slots, at_truths: Slots, is_chosen: Node) -> None:
         cells, count = where(is_chosen, at_truths.cell, -1), is_chosen.shape[1]
         self._shares_slot = apply("eq", cells, _last_axis(cells))
-        self._is_earlier = counting(count, 3) < counting(count, 1)
-        hits = where(apply("eq", everywhere.cell, _last_axis(cells)), counting(count, 3), -1)
+        self._is_earlier = arange(count, 3) < arange(count, 1)
+        hits = where(apply("eq", everywhere.cell, _last_axis(cells)), arange(count, 3), -1)
         last = ops.reduce("max", hits, [3])
         self.is_assigned, self._last = last >= 0, apply("maximum", last, 0)
 
     def last(self, values: Node) -> Node:
-        return gathered(values, self._last)
+        return gather(values, self._last)
 
     def total(self, values: Node) -> Node:
         """The sum over a slot's truths, of one channel."""

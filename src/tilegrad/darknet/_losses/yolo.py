@@ -19,13 +19,13 @@ from tilegrad.darknet._layers.heads import Yolo
 from tilegrad.darknet._losses import overlaps
 from tilegrad.darknet._losses.slots import (
     Assignment,
-    Coding,
+    BoxCoder,
     Slots,
     Truths,
     anchor_boxes,
-    counting,
+    arange,
     focal_weight,
-    looked_up,
+    lookup,
 )
 
 STEEPEST_SIDE = 100
@@ -97,16 +97,16 @@ class YoloLoss(Immutable):
         )
 
     def _weight(self, label: Node) -> Node:
-        return looked_up(self.class_weights or (1,), label)
+        return lookup(self.class_weights or (1,), label)
 
-    def _is_chosen(self, coding: Coding, truths: Truths) -> Node:
-        """For each truth and each of the head's anchors."""
-        across, down = coding.unit
+    def _is_chosen(self, coder: BoxCoder, truths: Truths) -> Node:
+        """Whether each truth is assigned to each of the head's anchors."""
+        across, down = coder.unit
         every = anchor_boxes([(width * across, height * down) for width, height in self.anchors])
         best = ops.reduce("argmax", overlaps.size_iou(every, truths.boxes), [2])
-        is_chosen = apply("eq", best, looked_up(self.mask, counting(len(self.mask), 2)))
+        is_chosen = apply("eq", best, lookup(self.mask, arange(len(self.mask), 2)))
         if self.iou_thresh < 1:
-            own = anchor_boxes(coding.anchors)
+            own = anchor_boxes(coder.anchors)
             is_chosen |= (
                 overlaps.size_iou(own, truths.boxes, self.iou_thresh_kind) > self.iou_thresh
             )
@@ -117,7 +117,7 @@ class YoloLoss(Immutable):
         if self.iou_loss == "mse":
             return [x * (2 - truths.boxes.area) * weight for x in slots.code_errors(truths.boxes)]
         slopes = overlaps.iou_gradient(slots.boxes, truths.boxes, self.iou_loss)
-        if not slots.coding.is_activated:
+        if not slots.coder.is_activated:
             slopes[2:] = (x * growth for x, growth in zip(slopes[2:], slots.growths, strict=True))
         slopes = [where(apply("abs", x) < math.inf, x, 0) for x in slopes]
         if self.max_delta is not None:
@@ -126,7 +126,7 @@ class YoloLoss(Immutable):
         return [x * weight for x in slopes]
 
     def _first_class_deltas(self, scores: Node, label: Node) -> Node:
-        is_true = apply("eq", counting(scores.shape[3], 3, DType.float32), label)
+        is_true = apply("eq", arange(scores.shape[3], 3, DType.float32), label)
         if self.focal_loss:
             true_score = sum_over(where(is_true, scores, 0), [3])
             return (cast(is_true, DType.float32) - scores) * focal_weight(true_score)
@@ -138,7 +138,7 @@ class YoloLoss(Immutable):
         self, scores: Node, truths: Truths, assignment: Assignment, match: _Match
     ) -> Node:
         """A slot's first truth sets all classes, and each later one rewrites only its own."""
-        classes = counting(scores.shape[3], 3, DType.float32)
+        classes = arange(scores.shape[3], 3, DType.float32)
         first, is_assigned = assignment.first(truths.label), assignment.is_assigned
         counts = assignment.class_counts(truths.label, scores.shape[3])
         later = counts - cast(apply("eq", classes, first), DType.float32)
@@ -169,10 +169,10 @@ class YoloLoss(Immutable):
             is_written, label = assignment.is_assigned, assignment.last(truths.label)
         return where(is_written, (1 - found) * self._weight(label), deltas) * self.obj_normalizer
 
-    def deltas(self, coding: Coding, raw: Node, table: Node) -> Node:
-        slots, truths = coding.slots(raw), Truths.of(table)
-        at_truths, scores = slots.at(truths), coding.activated(slots.class_values)
-        assignment = Assignment(slots, at_truths, self._is_chosen(coding, truths))
+    def deltas(self, coder: BoxCoder, raw: Node, table: Node) -> Node:
+        slots, truths = coder.slots(raw), Truths.of(table)
+        at_truths, scores = slots.at(truths), coder.activated(slots.class_values)
+        assignment = Assignment(slots, at_truths, self._is_chosen(coder, truths))
         overlap, best = truths.best_for(slots.boxes)
         match = _Match(overlap, best.label, overlap > self.truth_thresh)
 
@@ -187,4 +187,4 @@ class YoloLoss(Immutable):
             positive = sum_over(cast(classes > 0, DType.float32), [3])
             divisor = where(apply("ne", objectness, 0) & (positive > 0), positive, 1)
             box = [each / divisor for each in box]
-        return coding.as_raw([*box, objectness, classes]) * self.delta_normalizer
+        return coder.as_raw([*box, objectness, classes]) * self.delta_normalizer

@@ -15,7 +15,7 @@ from tilegrad.data._boxes.samples import BoxedPictures
 from tilegrad.data._images import pictures
 from tilegrad.data._images.warping import COLOUR, CUT, MATRIX, VIEW_SIZE, ColourJitter
 from tilegrad.data._sampler import DRAWS, uniforms
-from tilegrad.data._warping_feed import Draw
+from tilegrad.data._warping_feed import WarpBatch
 
 _NARROWEST_WINDOW = 1 / 32
 _CUT_RANGE = 0.2, 0.8
@@ -36,7 +36,7 @@ class Jitter(Immutable):
     most_boxes: int = 200
 
 
-class _Tiles(NamedTuple):
+class _MosaicTiles(NamedTuple):
     """A place in the image is `slope` times that plus `offset` in the tile's picture.
 
     Its boxes are clipped to `low` and `high`.
@@ -55,7 +55,7 @@ def with_size(picks: Array, size: tuple[int, int]) -> Array:
 
 
 class BoxAugmenter(Immutable):
-    """Its targets are [images, boxes, 5]: a box, then its class. Rows of zeros fill them up."""
+    """Draws a detector's batches. Targets are [images, boxes, 5]: box and class, zero-padded."""
 
     fills_with_mean = True
 
@@ -73,7 +73,7 @@ class BoxAugmenter(Immutable):
         return bool(self._settings.colour)
 
     def _moves(self, rows: Array, drawn: Array, size: Array) -> tuple[Array, Array]:
-        """Those of the left and top sides, and those of the right and bottom."""
+        """How far each window's left and top sides move inwards, and its right and bottom."""
         resize, jitter = self._settings.resize, self._settings.jitter
         least, most = ((1 - resize) / 2, (1 - 1 / resize) / 2)
         if resize < 1:
@@ -87,8 +87,8 @@ class BoxAugmenter(Immutable):
         excess = np.maximum(near + far - (1 - _NARROWEST_WINDOW), 0) / 2
         return near - excess, far - excess
 
-    def _targets(self, rows: Array, tiles: _Tiles, keys: Array, size: Array) -> Array:
-        """In the order of the random `keys`, and without boxes that are less than a pixel wide."""
+    def _targets(self, rows: Array, tiles: _MosaicTiles, keys: Array, size: Array) -> Array:
+        """The boxes in each image, shuffled by `keys`, without those under a pixel wide."""
         numbers = np.arange(self._longest)
         boxes = self._boxes.take(self._starts[rows][..., None] + numbers, 0, mode="clip")
         slope, offset, low, high, is_shown = (each[:, :, None] for each in tiles)
@@ -102,8 +102,8 @@ class BoxAugmenter(Immutable):
         most = order[:, : self._settings.most_boxes, None]
         return np.take_along_axis(moved, most, 1).astype(np.float32)
 
-    def draw(self, picks: Array) -> Draw:
-        """`picks` come from `with_size`."""
+    def draw(self, picks: Array) -> WarpBatch:
+        """The batch for `picks`, which come from `with_size`."""
         settings, count, size = self._settings, len(picks), picks[0, :DRAWS:-1]
         drawn = uniforms(
             picks, _DRAWS_FOR_AN_IMAGE + self._tiles * (_DRAWS_FOR_A_TILE + self._longest)
@@ -136,6 +136,6 @@ class BoxAugmenter(Immutable):
         low, high = np.clip(shift, 0, 1), np.clip(shift + 1, 0, 1)
         if settings.mosaic_bound:
             low, high = np.where(is_after, cut, low), np.where(is_after, high, cut)
-        tiles = _Tiles(slope, offset, low, high, is_other | ~is_after.any(1))
+        tiles = _MosaicTiles(slope, offset, low, high, is_other | ~is_after.any(1))
         targets = self._targets(rows, tiles, drawn[..., _DRAWS_FOR_A_TILE:], size)
-        return Draw(rows, views, (int(size[1]), int(size[0])), targets)
+        return WarpBatch(rows, views, (int(size[1]), int(size[0])), targets)

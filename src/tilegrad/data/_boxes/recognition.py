@@ -35,7 +35,7 @@ def _file_holds_boxes(path: Path) -> bool:
 
 
 def _describes_boxes(file: Path) -> bool:
-    """For a file in a folder of data, which may be there for another reason."""
+    """Whether a file in a folder of data describes boxes. It may be there for another reason."""
     if (suffix := file.suffix.lower()) in ultralytics.SUFFIXES:
         with contextlib.suppress(InputError):
             described = ultralytics.describe(file)
@@ -47,7 +47,7 @@ def _describes_boxes(file: Path) -> bool:
 
 
 def holds_boxes(source: str | Path) -> bool:
-    """A folder of class folders does not, whatever lies beside the pictures in those."""
+    """Whether the path holds a detector's data. A folder of class folders never does."""
     if not (path := Path(source).expanduser()).is_dir():
         return path.is_file() and _file_holds_boxes(path)
     files = sorted(x for x in path.iterdir() if not pictures.is_hidden(x.name) and x.is_file())

@@ -49,7 +49,7 @@ def hold_out(data: Annotations, seed: int) -> tuple[Annotations, Annotations]:
 
 
 class BoxedPictures(Samples):
-    """`shape` is the network's input. A picture's entry in `labels` counts its boxes."""
+    """A detector's samples. `shape` is its input's, and `labels` count each picture's boxes."""
 
     def __init__(self, annotations: Annotations, shape: ImageShape) -> None:
         self.annotations, self._shape = annotations, shape
@@ -65,7 +65,7 @@ class BoxedPictures(Samples):
         return "pictures"
 
     def pixels(self) -> Stream:
-        """All are stretched to their usual size, or to twice the network's if that is less."""
+        """The pictures, stretched to their median size or, if less, twice the network's."""
         channels, *sides = self.shape
         usual = usual_size(self.annotations.paths)
         width, height = (min(x, _MOST_DETAIL * y) for x, y in zip(usual, sides[::-1], strict=True))

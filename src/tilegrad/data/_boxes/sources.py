@@ -22,7 +22,7 @@ Reader = Callable[[Classes], Annotations]
 _Source = TypeVar("_Source")
 
 
-class Parts(NamedTuple):
+class BoxSplits(NamedTuple):
     """Readers of the part for training, and of that for scoring.
 
     Data that has only one part gives the same reader for both.
@@ -32,12 +32,12 @@ class Parts(NamedTuple):
     held_out: Reader
 
 
-def _parts(
+def _splits(
     reader: Callable[[_Source], Reader], train: _Source | None, held_out: _Source | None, path: Path
-) -> Parts:
+) -> BoxSplits:
     if not (readers := [reader(each) for each in (train, held_out) if each is not None]):
         raise InputError(f"{path} names no pictures for training or validation; give {KINDS}")
-    return Parts(readers[0], readers[-1])
+    return BoxSplits(readers[0], readers[-1])
 
 
 def _difficult(file: Path, count: int) -> list[Path | None]:
@@ -49,7 +49,7 @@ def _difficult(file: Path, count: int) -> list[Path | None]:
     return [label_file(x, yolo.SUFFIX) or label_file(file.parent / x, yolo.SUFFIX) for x in paths]
 
 
-def _from_darknet(path: Path) -> Parts:
+def _from_darknet(path: Path) -> BoxSplits:
     settings = darknet.Settings(path)
     names: Sequence[str] | None = None
     if names_file := settings.file("names"):
@@ -68,22 +68,22 @@ def _from_darknet(path: Path) -> Parts:
         )
 
     train, valid = (key if settings.value(key) else None for key in ("train", "valid"))
-    return _parts(lambda key: partial(read, key), train, valid, path)
+    return _splits(lambda key: partial(read, key), train, valid, path)
 
 
-def _from_yaml(path: Path) -> Parts:
+def _from_yaml(path: Path) -> BoxSplits:
     described = ultralytics.describe(path)
 
     def read(key: str, wanted: Classes) -> Annotations:
         return yolo.read(described.pictures(key), described.names(), wanted, f"{path} ({key})")
 
     train, held_out = described.first(*TRAINING), described.first(*HELD_OUT)
-    return _parts(lambda key: partial(read, key), train, held_out, path)
+    return _splits(lambda key: partial(read, key), train, held_out, path)
 
 
 def _labelled(source: Path, root: Path, wanted: Classes) -> Annotations:
     """A folder or list of pictures, each with a label file. `root` may hold the classes' names."""
-    paths = pictures.named_or_listed([source])
+    paths = pictures.expand_folders_and_lists([source])
     if any(file := label_file(path, yolo.SUFFIX) for path in paths) and file:
         return yolo.read(paths, class_names(file.parent, root), wanted, str(source))
     if any(file := label_file(path, voc.SUFFIX) for path in paths) and file:
@@ -107,21 +107,21 @@ def _voc_reader(root: Path, image_set: Path | None) -> Reader:
     def read(wanted: Classes) -> Annotations:
         if (folder := _child(root, PICTURE_FOLDERS)) is None:
             raise InputError(f"{root} has no folder JPEGImages or images; put the pictures there")
-        paths = voc.image_set(image_set, folder) if image_set else pictures.named([folder])
+        paths = voc.image_set(image_set, folder) if image_set else pictures.expand_folders([folder])
         return voc.read(paths, class_names(root), wanted, str(image_set or root))
 
     return read
 
 
-def _from_voc(root: Path) -> Parts:
-    """As is usual, `trainval` is scored on `test`, and `train` on `val`."""
+def _from_voc(root: Path) -> BoxSplits:
+    """The splits in ImageSets: `trainval` with `test`, or else `train` with `val`."""
     sets = {x.stem: x for x in root.glob("ImageSets/Main/*.txt") if x.stat().st_size}
     if {"trainval", "test"} <= sets.keys():
-        return Parts(_voc_reader(root, sets["trainval"]), _voc_reader(root, sets["test"]))
+        return BoxSplits(_voc_reader(root, sets["trainval"]), _voc_reader(root, sets["test"]))
     train, held_out = sets.get("train"), sets.get("val") or sets.get("test")
     if train or held_out:
-        return _parts(partial(_voc_reader, root), train, held_out, root)
-    return Parts(reader := _voc_reader(root, None), reader)
+        return _splits(partial(_voc_reader, root), train, held_out, root)
+    return BoxSplits(reader := _voc_reader(root, None), reader)
 
 
 def _coco_files(folder: Path) -> list[Path]:
@@ -131,7 +131,7 @@ def _coco_files(folder: Path) -> list[Path]:
     return [x for x in files if is_called(x, ["instances", "coco"])] or files
 
 
-def _from_coco(files: Sequence[Path], folder: Path) -> Parts:
+def _from_coco(files: Sequence[Path], folder: Path) -> BoxSplits:
     def only(words: Sequence[str]) -> Path | None:
         found = next(filter(None, ([x for x in files if is_called(x, [w])] for w in words)), [])
         return found[0] if len(found) == 1 else None
@@ -139,10 +139,10 @@ def _from_coco(files: Sequence[Path], folder: Path) -> Parts:
     train, held_out = (files[0], None) if len(files) == 1 else (only(TRAINING), only(HELD_OUT))
     if len(files) > 1 and not (train and held_out):
         raise InputError(f"{folder} holds {listed(x.name for x in files)}; give one of those files")
-    return _parts(lambda file: partial(coco.read, file), train, held_out, folder)
+    return _splits(lambda file: partial(coco.read, file), train, held_out, folder)
 
 
-def _in_folder(folder: Path, root: Path) -> Parts:
+def _in_folder(folder: Path, root: Path) -> BoxSplits:
     for suffixes in ultralytics.SUFFIXES, (darknet.SUFFIX,):
         files = _files(folder, *suffixes)
         if len(files := [x for x in files if x.stem in ("data", "dataset")] or files) > 1:
@@ -164,11 +164,11 @@ def _in_folder(folder: Path, root: Path) -> Parts:
     for parent in filter(None, (images, folder)):
         train, held_out = _child(parent, TRAINING), _child(parent, HELD_OUT)
         if train or held_out:
-            return _parts(lambda part: _in_folder(part, root).train, train, held_out, folder)
-    return Parts(reader := partial(_labelled, images or folder, root), reader)
+            return _splits(lambda part: _in_folder(part, root).train, train, held_out, folder)
+    return BoxSplits(reader := partial(_labelled, images or folder, root), reader)
 
 
-def locate(source: str | Path) -> Parts:
+def locate(source: str | Path) -> BoxSplits:
     path = Path(source).expanduser()
     suffix, above = path.suffix.lower(), path.absolute().parent
     if not path.exists():
@@ -188,5 +188,5 @@ def locate(source: str | Path) -> Parts:
     if suffix not in pictures.LIST_SUFFIXES:
         raise InputError(f"{path} holds no boxes that tilegrad reads; give {KINDS}")
     if above.parent.name == "ImageSets":
-        return Parts(reader := _voc_reader(above.parent.parent, path), reader)
-    return Parts(reader := partial(_labelled, path, path.parent), reader)
+        return BoxSplits(reader := _voc_reader(above.parent.parent, path), reader)
+    return BoxSplits(reader := partial(_labelled, path, path.parent), reader)

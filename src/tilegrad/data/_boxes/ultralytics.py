@@ -41,7 +41,7 @@ class Description:
         return list(map(class_name, names))
 
     def _find(self, key: str, written: str) -> Path:
-        """Roboflow writes ../train/images for a folder that is beside the file."""
+        """The existing path for an entry. Roboflow writes ../train for a folder beside the file."""
         here, given = self.file.parent, self.entries.get("path")
         top = Path(given.replace("\\", "/")) if isinstance(given, str) else Path()
         written = written.replace("\\", "/")
@@ -60,7 +60,7 @@ class Description:
         sources = given if isinstance(given, list) else [given]
         if not all(isinstance(each, str) for each in sources):
             raise InputError(f"{self.file}: {key} must be a folder or a list of pictures")
-        return pictures.named_or_listed([self._find(key, each) for each in sources])
+        return pictures.expand_folders_and_lists([self._find(key, each) for each in sources])
 
 
 def describe(file: Path) -> Description:

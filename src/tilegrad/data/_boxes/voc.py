@@ -81,7 +81,7 @@ def image_set(file: Path, folder: Path) -> list[Path]:
 def read(
     paths: Sequence[Path], names: Sequence[str] | None, wanted: Classes, origin: str
 ) -> Annotations:
-    """`names` are the data's own. Without any, the classes are in alphabetical order."""
+    """The pictures' boxes. Without the data's own `names`, classes are in alphabetical order."""
     boxes = [_boxes(x, file) if (file := label_file(x, SUFFIX)) else [] for x in paths]
     if names is None:
         names = sorted({box.label for in_picture in boxes for box in in_picture})

@@ -22,7 +22,7 @@ _LARGEST_SHARE = 1.5
 
 
 def _box(line: str, place: str, names: Sequence[str] | None) -> Box:
-    """Without `names`, the box's label is its class's number."""
+    """The box on one line. Without `names`, its label is its class's number."""
     first, *words = line.split()
     is_outline = len(words) >= 6 and len(words) % 2 == 0
     if len(words) != 4 and not is_outline:
@@ -64,7 +64,7 @@ def read(
     origin: str,
     difficult: Sequence[Path | None] | None = None,
 ) -> Annotations:
-    """`names` are the data's own. `difficult` has a label file of ignored objects for each path."""
+    """The pictures' boxes. `names` are the data's own, and `difficult` files hold ignored boxes."""
     if not any(files := [label_file(path, SUFFIX) for path in paths]):
         raise InputError(
             f"no picture in {origin} has labels; put {paths[0].stem}{SUFFIX} beside {paths[0]}, "

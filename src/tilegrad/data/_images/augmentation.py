@@ -10,7 +10,7 @@ SHIFT_DIVISOR = 8
 """An image moves by up to an eighth of its size: 4 pixels of 32."""
 
 
-def moved(pixels: Node, rows: Node, picks: Node, *, shift: bool, flip: bool) -> Node:
+def shift_and_flip(pixels: Node, rows: Node, picks: Node, *, shift: bool, flip: bool) -> Node:
     """These `rows` of the images, shifted with mirrored borders, and half of them flipped."""
     count, height, width, channels = pixels.shape
     each = rows.size, 1, 1

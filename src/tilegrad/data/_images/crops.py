@@ -9,7 +9,7 @@ from tilegrad._trace.purity import Immutable
 from tilegrad.data._images.images import Images
 from tilegrad.data._images.warping import COLOUR, MATRIX, VIEW_SIZE, ColourJitter, random_scales
 from tilegrad.data._sampler import uniforms
-from tilegrad.data._warping_feed import Draw
+from tilegrad.data._warping_feed import WarpBatch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,7 @@ class CropAugmenter(Immutable):
     def recolours(self) -> bool:
         return bool(self.crops.colour)
 
-    def draw(self, picks: Array) -> Draw:
+    def draw(self, picks: Array) -> WarpBatch:
         crops, (_, height, width), drawn = self.crops, self.images.shape, uniforms(picks, 9)
         aspect, sides = random_scales(crops.aspect, drawn[:, 0]), np.array([width, height])
         zoom = crops.zoom[0] + drawn[:, 1] * (crops.zoom[1] - crops.zoom[0])
@@ -56,4 +56,4 @@ class CropAugmenter(Immutable):
         views[:, 0, MATRIX] = np.concatenate([linear, offset], 2).reshape(-1, 6)
         views[:, 0, COLOUR] = crops.colour.drawn(drawn[:, 6:])
         labels = self.images.labels[picks[:, 0]].astype(np.int64)
-        return Draw(picks[:, :1].copy(), views, (height, width), labels)
+        return WarpBatch(picks[:, :1].copy(), views, (height, width), labels)

@@ -77,7 +77,7 @@ def check_size(sizes: Sequence[int], origin: str, things: str = "or smaller imag
         )
 
 
-def named(
+def with_classes(
     pixels: Array,
     labels: Array,
     classes: Sequence[str] | None,

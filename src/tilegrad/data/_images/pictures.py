@@ -50,7 +50,7 @@ def find(folder: Path) -> list[Path]:
     return found
 
 
-def named(inputs: Sequence[Path]) -> list[Path]:
+def expand_folders(inputs: Sequence[Path]) -> list[Path]:
     """The paths that are files, and the pictures inside those that are folders."""
     paths = []
     for path in inputs:
@@ -86,12 +86,12 @@ def in_list(file: Path) -> list[tuple[int, str, Path]]:
     return [(number, line, listed_file(line, file, number)) for number, line in lines]
 
 
-def named_or_listed(inputs: Sequence[Path]) -> list[Path]:
-    """As `named`, and the pictures in those paths that are lists of them."""
+def expand_folders_and_lists(inputs: Sequence[Path]) -> list[Path]:
+    """As `expand_folders`, and the pictures in those paths that are lists of them."""
     paths = []
     for path in inputs:
         is_list = path.suffix.lower() in LIST_SUFFIXES and not path.is_dir()
-        paths += [picture for _, _, picture in in_list(path)] if is_list else named([path])
+        paths += [picture for _, _, picture in in_list(path)] if is_list else expand_folders([path])
     return paths
 
 
@@ -157,7 +157,7 @@ def upright(path: Path, mode: str = "RGB", side: int | None = None) -> Image.Ima
         return picture.convert(mode)
 
 
-def _covering(picture: Image.Image, shape: ImageShape) -> Array:
+def _resize_and_crop(picture: Image.Image, shape: ImageShape) -> Array:
     channels, height, width = shape
     if picture.size != (width, height):
         picture = ImageOps.fit(picture, (width, height), Image.Resampling.BILINEAR)
@@ -166,7 +166,7 @@ def _covering(picture: Image.Image, shape: ImageShape) -> Array:
 
 def decode(path: Path, shape: ImageShape) -> Array:
     """A picture's pixels: upright, scaled to cover `shape`, and cropped at the centre."""
-    return _covering(upright(path, MODES[shape[0]], 2 * max(shape[1:])), shape)
+    return _resize_and_crop(upright(path, MODES[shape[0]], 2 * max(shape[1:])), shape)
 
 
 def rescaled(images: Images, shape: ImageShape) -> Images:
@@ -179,7 +179,7 @@ def rescaled(images: Images, shape: ImageShape) -> Images:
         picture = Image.fromarray(
             pixels[number, ..., 0] if images.shape[0] == 1 else pixels[number]
         )
-        return _covering(picture.convert(MODES[shape[0]]), shape)
+        return _resize_and_crop(picture.convert(MODES[shape[0]]), shape)
 
     scaled = Stream(np.arange(len(pixels)), rescale, (*shape[1:], shape[0]))
     return replace(images, pixels=scaled.kept_if_small())
@@ -197,7 +197,7 @@ def labelled(
     shape: ImageShape | int,
     origin: str,
 ) -> Images:
-    """`shape` is that of the result, or the longest side that it may have."""
+    """The files as `Images`. `shape` is that of the result, or its longest side."""
     if isinstance(shape, int):
         shape = common_shape(paths, shape)
     return Images(stream(paths, shape).kept_if_small(), np.asarray(labels), classes, origin)

@@ -41,7 +41,7 @@ class Preprocessing:
         return Preprocessing(shape, (0.0,) * shape[0], (1.0,) * shape[0])
 
     @staticmethod
-    def described(given: Mapping[str, Any]) -> "Preprocessing":
+    def from_dict(given: Mapping[str, Any]) -> "Preprocessing":
         """The inverse of `dataclasses.asdict`."""
         channels, height, width = map(int, given["shape"])
         mean, std = (tuple(map(float, given[key])) for key in ("mean", "std"))

@@ -61,7 +61,7 @@ def opened(path: Path) -> Iterator[Video]:
         ) from error
 
 
-class Recording:
+class VideoWriter:
     """Encodes pictures as H.264 in an MP4 file, at the size of the first."""
 
     def __init__(self, rate: Fraction) -> None:

@@ -88,7 +88,7 @@ def infer(table: Table, name: str) -> ColumnType:
     return ColumnType.CATEGORY if is_code else ColumnType.NUMBER
 
 
-def meant_markers(table: Table, name: str) -> list[str]:
+def false_missing_markers(table: Table, name: str) -> list[str]:
     """The values of a column that read like missing ones, but are not.
 
     They are NA among other codes in capitals, such as EU and AS, and the words Na and Nan.

@@ -69,7 +69,7 @@ def _day(text: str, order: Order) -> int | None:
 
 
 def _parse(text: str, order: Order) -> float | None:
-    """None for what is no date. A time without a date falls on day 0."""
+    """Days since 1970, or None if the text is no date. A time alone falls on day 0."""
     if len(text) > _LONGEST:
         return None
     if not (time := _TIME.search(text)):
@@ -103,7 +103,7 @@ def is_date(text: str) -> bool:
 
 
 def holds_dates(column: Column, name: str) -> bool:
-    """Plain numbers count as dates if they all read like 20240131, or the name says so."""
+    """Whether it is a column of dates. Numbers are if all read like 20240131, or by its name."""
     if not numbers.is_numeric(column):
         return numbers.mostly(column, is_date)
     values = [value for value in column.values if not numbers.is_blank(value)]

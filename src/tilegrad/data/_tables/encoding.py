@@ -88,7 +88,7 @@ class Encoding:
     column_count: int | None = None
 
     @staticmethod
-    def described(given: Mapping[str, Any]) -> "Encoding":
+    def from_dict(given: Mapping[str, Any]) -> "Encoding":
         """The inverse of `dataclasses.asdict`."""
         label, count = given["label"], given.get("column_count")
         if count is not None and not 1 <= int(label) <= int(count):

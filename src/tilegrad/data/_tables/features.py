@@ -18,11 +18,11 @@ from tilegrad.data._tables.columns import Column, Table, plain_value
 from tilegrad.data._text import tokenizer
 
 MOST_CATEGORIES, MOST_WORDS = 256, 1024
-Encoded = Callable[[Array], Array]
+RowEncoder = Callable[[Array], Array]
 
 
-def _one_hot(places: Array, width: int) -> Encoded:
-    """A place of -1 sets no input."""
+def _one_hot(places: Array, width: int) -> RowEncoder:
+    """One-hot rows of `width` inputs, with a 1 at each place. A place of -1 sets none."""
     places = places.astype(np.int16)
     return lambda rows: places[rows, None] == np.arange(width, dtype=np.int16)
 
@@ -55,10 +55,10 @@ class Number:
     def width(self) -> int:
         return 2 if self.gaps else 1
 
-    def encode(self, table: Table) -> Encoded:
+    def encode(self, table: Table) -> RowEncoder:
         return self.standardised(numbers.read(table, self.name, self.unit))
 
-    def standardised(self, values: Array) -> Encoded:
+    def standardised(self, values: Array) -> RowEncoder:
         values = (values - self.mean) / self.std
         inputs = [np.nan_to_num(values), *([np.isnan(values)] if self.gaps else [])]
         return np.stack(inputs, 1).astype(np.float32).__getitem__
@@ -103,7 +103,7 @@ class Category:
             found = [place if place >= 0 else numbered.get(_as_number(x), -1) for x, place in pairs]
         return column, np.array(found)
 
-    def encode(self, table: Table) -> Encoded:
+    def encode(self, table: Table) -> RowEncoder:
         column, places = self._places(table)
         return _one_hot(places[column.codes], self.width)
 
@@ -134,7 +134,7 @@ class Words:
     def width(self) -> int:
         return len(self.values)
 
-    def encode(self, table: Table) -> Encoded:
+    def encode(self, table: Table) -> RowEncoder:
         column, places = table[self.name], {x: place for place, x in enumerate(self.values)}
         size = (self.width + 7) // 8
         bits = b"".join(
@@ -201,7 +201,7 @@ class Date:
     def width(self) -> int:
         return sum(part.width for part in self.parts)
 
-    def encode(self, table: Table) -> Encoded:
+    def encode(self, table: Table) -> RowEncoder:
         days = dates.read(table, self.name, self.order)
         parts = [self.days.standardised(days)]
         parts += [_one_hot(_position(days, cycle), len(CYCLES[cycle])) for cycle in self.cycles]

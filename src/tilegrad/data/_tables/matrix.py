@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilegrad._graph.dtypes import Array
-from tilegrad.data._tables.features import Encoded
+from tilegrad.data._tables.features import RowEncoder
 
 MOST_BYTES_KEPT = 64_000_000
 """A larger matrix is expanded again in every epoch, unless it is mostly numbers."""
@@ -19,7 +19,7 @@ class LazyMatrix:
     Indexing it with a slice, or an array of row numbers, gives those rows.
     """
 
-    blocks: Sequence[Encoded]
+    blocks: Sequence[RowEncoder]
     shape: tuple[int, int]
 
     dtype = np.dtype(np.float32)

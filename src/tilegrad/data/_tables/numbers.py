@@ -36,7 +36,7 @@ _LEAST_SHARE = 0.9
 
 @functools.lru_cache(1 << 12)
 def _parse(text: str, mark: str) -> float | None:
-    """NaN for a missing value, and None for what is no number."""
+    """The number with this decimal `mark`: NaN if it is missing, and None if it is no number."""
     if (text := text.translate(_WITHOUT_UNITS).strip()).lower() in _BLANKS:
         return math.nan
     return float(text.translate(_TO_PYTHON[mark])) if _PATTERNS[mark].fullmatch(text) else None

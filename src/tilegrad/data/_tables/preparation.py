@@ -21,7 +21,7 @@ _FORMAT_1_ID = re.compile(r"(?i:id|index|rowid|rownames|unnamed: \d+|.*[ _]id)|.
 
 
 @dataclass(frozen=True, kw_only=True)
-class RowReading:
+class TableOptions:
     """`label` is the column to predict, and None for lines of text. `classify` takes numbers there
     for classes. An `encoding` is that of trained weights.
 
@@ -60,7 +60,7 @@ class Selection:
 
 
 def _columns_named(table: Table, options: Sequence[str]) -> list[str]:
-    """Each option names one column, or several with commas between them."""
+    """The columns that options name. An option may list several, with commas between them."""
     names = []
     for option in options:
         parts = [option] if find_name(option, table.columns) else option.split(",")
@@ -68,7 +68,7 @@ def _columns_named(table: Table, options: Sequence[str]) -> list[str]:
     return names
 
 
-def select(table: Table, reading: RowReading) -> Selection:
+def select(table: Table, reading: TableOptions) -> Selection:
     """Applies --label, --ignore and --categorical."""
     label = LABEL if reading.label is None else table.chosen(reading.label)
     ignored, categorical = (_columns_named(table, x) for x in (reading.ignore, reading.categorical))
@@ -79,7 +79,7 @@ def select(table: Table, reading: RowReading) -> Selection:
         if name in categorical and not numbers.is_numeric(table[name]):
             table = table.keeping(name, table.as_written(name).values)
         else:
-            table = table.keeping(name, column_types.meant_markers(table, name))
+            table = table.keeping(name, column_types.false_missing_markers(table, name))
     classify = reading.classify or reading.label is None or label in categorical
     inputs = [name for name in table.columns if name != label and name not in ignored]
     return Selection(labelled(table, label), label, classify, inputs, categorical)
@@ -94,8 +94,8 @@ def _format_1_type(train: Table, name: str) -> ColumnType:
     return ColumnType.NUMBER if numbers.is_numeric(column) else ColumnType.CATEGORY
 
 
-def _types(chosen: Selection, train: Table, reading: RowReading) -> dict[str, ColumnType]:
-    """Types follow from all rows, so that they do not depend on which are held out."""
+def _types(chosen: Selection, train: Table, reading: TableOptions) -> dict[str, ColumnType]:
+    """Each input's type. It is inferred from all rows, so it does not depend on the split."""
     if reading.label is None:
         return {TEXT: ColumnType.TEXT}
     if reading.format_1_tables:
@@ -134,7 +134,7 @@ def _sequence_columns(
 
 
 def _feature(whole: Table, train: Table, name: str, kind: ColumnType) -> Feature | None:
-    """None if there is nothing to learn from the column."""
+    """The column's feature, measured on `train`. None if there is nothing to learn from it."""
     match kind:
         case ColumnType.NUMBER:
             return Number.measure(train, name, numbers.unit_of(whole[name]))
@@ -147,7 +147,7 @@ def _feature(whole: Table, train: Table, name: str, kind: ColumnType) -> Feature
 
 
 def _measure(
-    chosen: Selection, train: Table, reading: RowReading
+    chosen: Selection, train: Table, reading: TableOptions
 ) -> tuple[Encoding, dict[str, str]]:
     """An encoding of the inputs, and the reason for each column that it leaves out."""
     types = _types(chosen, train, reading)
@@ -212,7 +212,7 @@ def _use(feature: Feature) -> str:
 
 
 def prepare(
-    chosen: Selection, valid: Table | None, reading: RowReading, seed: int
+    chosen: Selection, valid: Table | None, reading: TableOptions, seed: int
 ) -> tuple[Rows, Rows]:
     """Training and validation rows, with an encoding that is measured on the first alone."""
     train, label = chosen.table, chosen.label

@@ -21,7 +21,7 @@ _TEXT_FILE = re.compile(r"\S{1,200}\.txt")
 _TWO_LEVELS = re.compile(r"[^:]+:[^:]+")
 
 
-def _parted(line: str, place: str, *, marked: bool) -> tuple[str, str]:
+def _split_label(line: str, place: str, *, marked: bool) -> tuple[str, str]:
     if not marked:
         label, *rest = line.split("\t" if "\t" in line else None, 1)
         return label.strip(), "".join(rest)
@@ -89,8 +89,8 @@ def parse(text: str, path: Path, *, fine_labels: bool) -> Table:
     if not (lines := text_files.lines(text)):
         raise InputError(f"{path} is empty; write a label and a text on each line")
     marked = bool(_MARKED.search(text))
-    parted = [_parted(line, f"{path}, line {number}", marked=marked) for number, line in lines]
-    labels, texts = (Column.of(each) for each in zip(*parted, strict=True))
+    pairs = [_split_label(line, f"{path}, line {number}", marked=marked) for number, line in lines]
+    labels, texts = (Column.of(each) for each in zip(*pairs, strict=True))
     if not any(texts.values):
         raise InputError(
             f"{path} has one word to a line; write a label, a space and a text on each. "

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tilegrad._errors import InputError
-from tilegrad.data._images.images import Images, check_size, named
+from tilegrad.data._images.images import Images, check_size, with_classes
 from tilegrad.data._text import text_files
 
 SUFFIX = ".bin"
@@ -47,4 +47,4 @@ def read(paths: Sequence[Path], classes: Sequence[str] | None) -> Images:
     pixels = records[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
     listing = paths[0].with_name("batches.meta.txt" if counts[0] == 1 else "fine_label_names.txt")
     names = text_files.names(listing) if listing.is_file() else None
-    return named(np.ascontiguousarray(pixels), records[:, 0], classes, names, origin)
+    return with_classes(np.ascontiguousarray(pixels), records[:, 0], classes, names, origin)

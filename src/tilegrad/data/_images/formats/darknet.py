@@ -16,7 +16,7 @@ SUFFIX = ".data"
 
 
 @dataclass(frozen=True)
-class Listing:
+class ClassifierFiles:
     """A .data file's contents. `labels` are looked for in paths; `names` are their classes."""
 
     train: Path
@@ -59,7 +59,7 @@ class Settings:
             )
 
 
-def describe(path: Path) -> Listing:
+def describe(path: Path) -> ClassifierFiles:
     settings = Settings(path)
     file = settings.file
     train, labels_file = file("train"), file("labels") or file("names")
@@ -79,7 +79,7 @@ def describe(path: Path) -> Listing:
             "give each class one line in both"
         )
     settings.check_classes(labels, labels_file)
-    return Listing(train, file("valid"), labels, names)
+    return ClassifierFiles(train, file("valid"), labels, names)
 
 
 class _Matcher:
@@ -125,9 +125,9 @@ def _labelled(file: Path, lines: Sequence[tuple[int, str]], labels: Sequence[str
 
 
 def read(
-    file: Path, listing: Listing, shape: ImageShape | int, classes: Sequence[str] | None
+    file: Path, listing: ClassifierFiles, shape: ImageShape | int, classes: Sequence[str] | None
 ) -> Images:
-    """`shape` is that of the result, or the longest side that it may have."""
+    """The pictures in a list. `shape` is that of the result, or its longest side."""
     entries = pictures.in_list(file)
     lines, paths = [(number, line) for number, line, _ in entries], [x for _, _, x in entries]
     labels = _labelled(file, lines, listing.labels)

@@ -70,7 +70,7 @@ def _check_are_classes(folder: Path, found: Mapping[Path, Sequence[Path]]) -> No
 
 
 def read(folder: Path, shape: ImageShape | int, classes: Sequence[str] | None = None) -> Images:
-    """`shape` is that of the result, or the longest side that it may have."""
+    """The pictures in class folders. `shape` is that of the result, or its longest side."""
     found = {each: paths for each in subfolders(folder) if (paths := pictures.find(each))}
     if not found:
         raise InputError(

@@ -13,7 +13,7 @@ import numpy as np
 
 from tilegrad._errors import InputError, format_shape
 from tilegrad._graph.dtypes import Array
-from tilegrad.data._images.images import Images, check_size, named
+from tilegrad.data._images.images import Images, check_size, with_classes
 
 _IMAGES_NAME = re.compile(r"([^.].*)?images([-._])idx[34]([-._]ubyte)(\.gz)?", re.IGNORECASE)
 _UNSIGNED_BYTES = 8
@@ -82,7 +82,7 @@ def _parse(file: BinaryIO, path: Path, ranks: Sequence[int]) -> Array:
 
 
 def read(path: Path, classes: Sequence[str] | None, names: Sequence[str] | None) -> Images:
-    """A file of images with the labels beside it. See `named` for `classes` and `names`."""
+    """A file of images with the labels beside it. See `with_classes` for `classes` and `names`."""
     labels_path = _labels_beside(path)
     pixels, labels = read_array(path, (3, 4)), read_array(labels_path, (1,))
     if len(pixels) != len(labels):
@@ -95,4 +95,4 @@ def read(path: Path, classes: Sequence[str] | None, names: Sequence[str] | None)
             f"{path} has shape {format_shape(pixels.shape)}; it must be count x height x width, "
             "with 1 or 3 channels last"
         )
-    return named(pixels.reshape(*pixels.shape[:3], -1), labels, classes, names, str(path))
+    return with_classes(pixels.reshape(*pixels.shape[:3], -1), labels, classes, names, str(path))

@@ -13,7 +13,7 @@ import numpy as np
 
 from tilegrad._errors import InputError, format_shape, listed
 from tilegrad._graph.dtypes import Array
-from tilegrad.data._images.images import Images, check_size, named
+from tilegrad.data._images.images import Images, check_size, with_classes
 
 SUFFIX = ".npz"
 _DAMAGE = zipfile.BadZipFile, zlib.error, tokenize.TokenError
@@ -107,4 +107,4 @@ def read(path: Path, keys: tuple[str, str], classes: Sequence[str] | None) -> Im
     with _opened(path) as archive:
         pixels = _pixels(np.asarray(archive[keys[0]]), f"{keys[0]} in {path}")
         labels = _labels(np.asarray(archive[keys[1]]), len(pixels), f"{keys[1]} in {path}")
-    return named(pixels, labels, classes, None, str(path))
+    return with_classes(pixels, labels, classes, None, str(path))

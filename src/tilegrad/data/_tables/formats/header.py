@@ -154,7 +154,7 @@ def _repeats(grid: Grid, row: int) -> Array:
 
 
 def _named_columns(grid: Grid, header: int, rows: Array, origin: str) -> dict[str, Column]:
-    """Empty columns without a name are dropped."""
+    """The columns by the header's names. Empty columns without a name are dropped."""
     row_numbers = grid.numbers(header)
     columns = [(column.cell(header), column.subset(rows)) for column in grid.columns]
     columns = [(name, column) for name, column in columns if name or any(column.values)]
@@ -174,7 +174,7 @@ def _named_columns(grid: Grid, header: int, rows: Array, origin: str) -> dict[st
 
 
 def _numbered_columns(grid: Grid, rows: Array, origin: str) -> dict[str, Column]:
-    """Rows must be of one length, since a cell more or less would shift the others."""
+    """The columns by number. Raises for a row of another length, whose cells would shift."""
     columns, lengths = [column.subset(rows) for column in grid.columns], grid.lengths[rows]
     while not any(columns[-1].values):
         columns.pop()

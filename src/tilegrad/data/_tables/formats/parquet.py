@@ -17,7 +17,7 @@ _NOT_SCALAR = {"array", "blob", "list", "map", "struct", "union"}
 
 
 def read(path: Path) -> Table:
-    """Each value becomes text, as in a CSV file. Times with a zone are given in UTC."""
+    """The file as a table of text, like a CSV file's. Times with a zone are given in UTC."""
     with delimited.database() as (connection, _):
         import duckdb
 

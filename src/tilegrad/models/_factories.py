@@ -1,4 +1,4 @@
-"""What MODEL can name, other than a Darknet cfg."""
+"""Finds what builds a model from its name: a built-in one, an ONNX file or a Python file."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -18,13 +18,13 @@ PYTHON_COPY, ONNX_COPY = COPIES = "design.py", "design.onnx"
 
 
 @dataclass(frozen=True)
-class Design:
-    """`build` takes the data's shape and the number of outputs.
+class ModelFactory:
+    """Builds a model for the data's shape and number of outputs.
 
     `images` is the shape that images must have, or the longest side that they should. `files` go
-    into a run's folder, so that `stored` can find the design again. A design that comes with
-    trained weights has the `preprocessing` that they need. `usual` are a shape and a number of
-    outputs to build with when there is no data. A Darknet `network` does not depend on the data.
+    into a run's folder, for `from_run`. A model that comes with trained weights has the
+    `preprocessing` that they need. `usual` are a shape and a number of outputs to build with when
+    there is no data. A Darknet `network` does not depend on the data.
     """
 
     name: str
@@ -36,30 +36,30 @@ class Design:
     network: Network | None = None
 
 
-def named(model: str, kept: Mapping[str, bytes] | None = None) -> Design:
-    """`kept` are the `files` of an earlier design, which stand in for a file that has gone."""
-    return _design(
+def by_name(model: str, kept: Mapping[str, bytes] | None = None) -> ModelFactory:
+    """The factory for a name. `kept` are a resumed run's `files`, used if the original is gone."""
+    return _factory(
         model, lambda path, copy: (path, None if path.is_file() else (kept or {}).get(copy))
     )
 
 
-def stored(model: str, folder: Path) -> Design:
-    """The design of a run, from the files in its folder."""
-    return _design(model, lambda path, copy: (folder / copy, None))
+def from_run(model: str, folder: Path) -> ModelFactory:
+    """The factory of a run's model, from the files in its folder."""
+    return _factory(model, lambda path, copy: (folder / copy, None))
 
 
-def _from_onnx(model: str, path: Path, contents: bytes | None) -> Design:
+def _from_onnx(model: str, path: Path, contents: bytes | None) -> ModelFactory:
     extra("onnx", "onnx", f"reading {path}")
     from tilegrad.models._onnx_file import OnnxFile
 
     file = OnnxFile(path, contents)
-    images = file.preprocessing.shape if file.preprocessing else file.images or Design.images
+    images = file.preprocessing.shape if file.preprocessing else file.images or ModelFactory.images
     files = {ONNX_COPY: file.contents}
-    return Design(model, file.build, images, files, file.preprocessing, file.usual)
+    return ModelFactory(model, file.build, images, files, file.preprocessing, file.usual)
 
 
-def _design(model: str, find: Callable[[Path, str], tuple[Path, bytes | None]]) -> Design:
-    """From a file's path and its copy's name, `find` gives the path to use, and maybe contents."""
+def _factory(model: str, find: Callable[[Path, str], tuple[Path, bytes | None]]) -> ModelFactory:
+    """The factory for a name. `find` maps a file and its copy's name to a path and any contents."""
     if model.lower().endswith(".onnx"):
         return _from_onnx(model, *find(Path(model).expanduser(), ONNX_COPY))
     file, colon, attribute = model.rpartition(":")
@@ -71,11 +71,11 @@ def _design(model: str, find: Callable[[Path, str], tuple[Path, bytes | None]]) 
             raise InputError(f"there is no file {path}; check the path")
         source, original = source or path.read_bytes(), Path(file).expanduser().absolute()
         build = functools.partial(_python_file.build, source, path, original.parent, attribute)
-        return Design(f"{original}:{attribute}", build, files={PYTHON_COPY: source})
+        return ModelFactory(f"{original}:{attribute}", build, files={PYTHON_COPY: source})
     if model not in catalogue.CATALOGUE and Path(model).exists():
         raise InputError(
             f"{model} is not a model; give data as --data, and a run or a weights file as "
             f"--weights. A model is {catalogue.MODEL_NAMES}"
         )
-    entry, build = catalogue.entry(model), functools.partial(catalogue.build, model)
-    return Design(model, build, entry.side, usual=(entry.shape, entry.classes))
+    spec, build = catalogue.spec(model), functools.partial(catalogue.build, model)
+    return ModelFactory(model, build, spec.side, usual=(spec.shape, spec.classes))
