@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from tests.darknet.files import DETECTOR, random_values, weights_bytes, write_cfg
@@ -11,7 +10,7 @@ from tilegrad.data._images.formats import fashion
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 def yolo_files():
@@ -30,7 +29,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     text = page.read_text()
     if "yolov3-tiny.weights" in text:
         yolo_files()
-    names = {"batches": [(np.ones((8, 1, 28, 28), np.float32), np.arange(8))] * 2}
+    names = {}
     for block in BLOCK.finditer(text):
         line = text.count("\n", 0, block.start(1))
         exec(compile("\n" * line + block[1], page, "exec"), names)
