@@ -6,6 +6,8 @@ import dataclasses
 import functools
 import math
 import re
+import subprocess
+import sys
 import types
 
 import numpy as np
@@ -311,3 +313,17 @@ def test_a_plan_runs_nothing_unless_the_function_keeps_a_tensor(monkeypatch):
     assert kept[0].item() == 2
     monkeypatch.setattr(TapeProgram, "run", lambda *_: pytest.fail("a program ran"))
     assert not tg.compile(lambda x: kept.append(None) or x + 1).plan(ONE).skips_python
+
+
+@pytest.mark.slow
+def test_a_part_of_tilegrad_may_be_loaded_by_the_first_call():
+    script = """
+import sys
+import tilegrad as tg
+
+step = tg.compile(lambda x: tg.nn.functional.relu(x), fullgraph=True)
+assert "tilegrad.nn" not in sys.modules
+assert [step(tg.tensor([n - 1.0])).item() for n in range(3)] == [0, 0, 1]
+assert tg.compile(lambda x: x + tg.distributions.Normal(x, 1.0).mean).plan(tg.ones(1)).skips_python
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

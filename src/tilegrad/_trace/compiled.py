@@ -5,6 +5,7 @@ otherwise runs the Python, whose operations go through the same cached programs.
 import copy
 import functools
 import operator
+import sys
 import types
 import warnings
 from collections import OrderedDict
@@ -127,7 +128,7 @@ class Compiled(Wrapper):
 
     def _rehearsal(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "_Run":
         run = _Run(self, args, kwargs, planning=True)
-        return _Run(self, args, kwargs, planning=True) if run.has_found_device else run
+        return _Run(self, args, kwargs, planning=True) if run.is_provisional else run
 
     def _nested(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Inside another compiled function it is part of that, which takes on its options."""
@@ -185,7 +186,8 @@ def _key(arguments: Arguments) -> Hashable:
 class _Run:
     """One call whose Python runs. If it is watched and meets no obstacle, it leaves a replay.
 
-    When `planning`, it is always watched, and all that it does to tensors is undone.
+    When `planning`, it is always watched, and all that it does to tensors is undone. It
+    `is_provisional` if it found its device or loaded a part of tilegrad, as the next will not.
     """
 
     def __init__(
@@ -193,7 +195,7 @@ class _Run:
     ) -> None:
         self._function, self._planning = function, planning
         self.jobs: list[Job] = []
-        self.has_found_device = False
+        self.is_provisional = False
         arguments = Arguments(args, kwargs)
         joins_gradients = arguments.is_tracked or (function._gave_tracked and thread.grad_enabled)
         if planning or not joins_gradients:
@@ -237,9 +239,7 @@ class _Run:
 
     def _blames_python(self) -> bool:
         obstacle = self.call.obstacle
-        return (
-            bool(obstacle) and _NEEDS_GRADIENTS not in str(obstacle) and not self.has_found_device
-        )
+        return bool(obstacle) and _NEEDS_GRADIENTS not in str(obstacle) and not self.is_provisional
 
     def _run(self, is_watched: bool) -> None:
         function, call, watcher = self._function, self.call, None
@@ -249,8 +249,12 @@ class _Run:
             for each in self._arguments.objects:
                 watcher.guards.reach(each, "an argument")
             start = watcher.guards.line
+            names = len(package := vars(sys.modules["tilegrad"]))
             with watcher.watching():
                 self.result = function._python(*self._given)
+            if len(package) != names:
+                self.is_provisional = True
+                call.needs_python("it loads a part of tilegrad", start)
             self._look_back(watcher, before, start)
         else:
             self.result = function._python(*self._given)
@@ -293,7 +297,7 @@ class _Run:
         if is_watched and device is not None and self.call.device is None:
             known = function._remember(self._key)
             known.device, known.moves = device, Call.moves
-            self.has_found_device = _flushes() != self._flushes or len(tapes) > 1
+            self.is_provisional |= _flushes() != self._flushes or len(tapes) > 1
         if devices:
             function._warn_of_precision(device or devices[0])
 
