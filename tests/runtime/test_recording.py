@@ -94,7 +94,7 @@ def test_a_gradient_is_that_of_the_values_that_the_forward_pass_saw():
         weight.grad, loss = None, (weight * weight).sum()
         read(loss)
         before = weight.item()
-        weight.data.add_(1).item()
+        weight.detach().add_(1).item()
         loss.backward()
         assert weight.grad.item() == 2 * before
 

@@ -1,6 +1,7 @@
 """A call of a compiled function, as the operations inside it see it."""
 
 import sys
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType
@@ -50,10 +51,14 @@ class Observations:
     argument. `made` are the cells that were filled from the host. `used` are objects that must
     stay as the call left them, and `hooks` must return true before each replay. If one of the
     `conditions` is false when the call ends, its text says why the Python is needed.
+    `overwritten` are the cells that were written through `.data`, and `blanks` those that took
+    a parameter's first gradient.
     """
 
     inputs: dict[int, Any] = field(default_factory=dict)
     made: set[Cell] = field(default_factory=set)
+    overwritten: set[Cell] = field(default_factory=set)
+    blanks: weakref.WeakSet[Cell] = field(default_factory=weakref.WeakSet)
     gradients: dict[int, GradientUse] = field(default_factory=dict)
     used: list[object] = field(default_factory=list)
     hooks: dict[int, Callable[[], bool]] = field(default_factory=dict)

@@ -5,6 +5,7 @@ become part of the program that is built from it.
 """
 
 import contextlib
+import enum
 import zlib
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
@@ -41,11 +42,20 @@ def random_state() -> Node:
     return leaf(Placeholder((2,), DType.int32, (0,)))
 
 
+class Saved(enum.Enum):
+    """What PyTorch keeps of an operand, which decides what a write through `.data` does."""
+
+    ITSELF = "its gradient sees writes, and other data that the tensor is given"
+    VIEW = "its gradient sees writes to the memory"
+    NOT = "it keeps a copy, or nothing"
+
+
 @dataclass
 class Effects:
     """`checks` are int32 scalars, zero unless they failed. `messages` are sums over ranks.
 
     `saves` says that the operation's gradient needs its operands, so that `backward` frees it.
+    `saved` and `saves_result` say what PyTorch keeps for it, as far as that is known.
     `weight` is how many operations it stands for.
     """
 
@@ -55,6 +65,8 @@ class Effects:
     checks: list[Node] = field(default_factory=list)
     messages: list[Node] = field(default_factory=list)
     saves: bool = True
+    saved: dict[Node, Saved] = field(default_factory=dict)
+    saves_result: bool = False
     weight: int = 1
 
 
@@ -89,6 +101,24 @@ def precision() -> Precision:
 def saves_nothing() -> None:
     """Say that the gradient needs no values, so that any number of backward passes may cross."""
     current().saves = False
+
+
+def saves_operands(*operands: object, how: Saved = Saved.ITSELF) -> None:
+    """Say that PyTorch computes the gradient from these, and from nothing made of them."""
+    current().saved |= {x: how for x in operands if isinstance(x, Node)}
+
+
+def saves_factors(*factors: Node, how: Saved = Saved.ITSELF) -> None:
+    """The same for those of a matrix product, of which mixed precision keeps rounded copies."""
+    asked = precision()
+    for x in factors:
+        saves_operands(x, how=Saved.NOT if asked.is_mixed and x.dtype != asked.operands else how)
+
+
+def saves_result(instead_of: Node | None = None) -> None:
+    """Say that PyTorch's gradient reads the result, and perhaps that alone."""
+    saves_operands(instead_of, how=Saved.NOT)
+    current().saves_result = True
 
 
 def check(failed: Node, message: str) -> None:

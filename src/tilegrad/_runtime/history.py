@@ -10,7 +10,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from tilegrad._backends.interface import Device
 from tilegrad._graph import gradients, ops
@@ -20,6 +20,7 @@ from tilegrad._runtime.calls import DEFAULTS
 from tilegrad._runtime.cell import Cell, Pending
 from tilegrad._runtime.entries import Entry
 from tilegrad._runtime.operations import Number, Operation
+from tilegrad._runtime.overwrites import Overwrites, Rebinding
 from tilegrad._runtime.storage import Snapshot
 
 FREED = "an earlier backward() freed this graph; give that call retain_graph=True"
@@ -97,7 +98,10 @@ class Subgraph:
 
     A gradient only flows to subgraphs with lower serials. `ahead` is a backward pass that has run
     already, with its gradients. `recomputations` are called before each backward pass.
+    `cells` are those that it computed or wrote, with their slots.
     """
+
+    alive: ClassVar[weakref.WeakSet["Subgraph"]] = weakref.WeakSet()
 
     def __init__(
         self,
@@ -108,6 +112,8 @@ class Subgraph:
         taps: dict[int, Tap],
         random: Snapshot | None,
         histories: Collection[History],
+        overwrites: Overwrites,
+        cells: Collection[Cell],
     ) -> None:
         self.device, self.structure, self.serial = device, structure, next(_serials)
         self.entries: Sequence[Entry] = structure.entries
@@ -116,7 +122,19 @@ class Subgraph:
         self.options = DEFAULTS
         self.ahead: tuple[Expected, list[Cell]] | None = None
         self._histories = list(map(weakref.ref, histories))
+        self.overwrites = overwrites
+        self._cells = {weakref.ref(cell): cell.slot for cell in cells}
+        self._inputs: dict[Snapshot | Number, int] | None = None
         self._keep_for(histories)
+        Subgraph.alive.add(self)
+
+    def note_overwrite(self, cell: Cell, rebinding: Rebinding | None) -> None:
+        if self._inputs is None:
+            self._inputs = {x: slot for slot, x in self.given.items()}
+        snapshot = cell.storage and cell.storage.held_snapshot
+        slots = self._cells.get(weakref.ref(cell)), snapshot and self._inputs.get(snapshot)
+        found = [slot for slot in slots if slot is not None and slot in self._needed]
+        self.overwrites.note(cell, found, rebinding, len(self.entries))
 
     def history(self, slot: int) -> History:
         """A further one, for a slot that the others are computed from."""
@@ -127,6 +145,8 @@ class Subgraph:
 
     def _keep_for(self, histories: Collection[History]) -> None:
         needed = entries.ancestors(self.entries, (each.slot for each in histories))
+        self._needed, self._inputs = needed, None
+        self.overwrites.keep(needed)
         self.given = {slot: x for slot, x in self.given.items() if slot in needed}
         self.sources = {slot: x for slot, x in self.sources.items() if slot in needed}
         self.taps = {slot: x for slot, x in self.taps.items() if slot in needed}

@@ -107,7 +107,8 @@ class Operation:
 
     Results without any are not tracked. `is_single` says that the function returns a bare node.
     Otherwise its nodes may be followed by `details`: plain values that come from the shapes.
-    It `is_users` unless it only prepares an operand, as a view does.
+    It `is_users` unless it only prepares an operand, as a view does. It `has_constants` if it is
+    differentiated, but not by all of its tensors. `saved` goes by operand, counted from 0.
     """
 
     def __init__(self, key: Sequence[Any]) -> None:
@@ -126,6 +127,14 @@ class Operation:
         self.results = tuple(type_of(each.shape, each.dtype) for each in results)
         self.flows = tuple(_flows(each, operands) for each in results)
         self.draws, self.saves, self.weight = seen.draws, seen.saves, seen.weight
+        self.saved = {
+            n: seen.saved[x]
+            for n, x in enumerate(operands)
+            if isinstance(x, Node) and x in seen.saved
+        }
+        self.saves_result = seen.saves_result
+        untracked = any(isinstance(x, TensorType) and not x.is_tracked for x in types)
+        self.has_constants = untracked and self.saves and any(self.flows)
         self.checks, self.was_compiled = bool(seen.checks), False
         self.is_users = False
         self._widens = FLOAT_BESIDE_NARROW in types

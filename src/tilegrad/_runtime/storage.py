@@ -133,8 +133,8 @@ class Storage:
         return snapshot
 
     @property
-    def has_snapshot(self) -> bool:
-        return self.shared_with is not None and self.shared_with() is not None
+    def held_snapshot(self) -> "Snapshot | None":
+        return None if self.shared_with is None else self.shared_with()
 
     def prepare_to_write(self) -> None:
         """Give any snapshot a copy, and note that the values change."""

@@ -19,6 +19,7 @@ from tilegrad._runtime.context import Context
 from tilegrad._runtime.entries import FURTHER, Entry
 from tilegrad._runtime.history import Expected, History, Subgraph, Tap, structure_of
 from tilegrad._runtime.operations import Number, NumberType, Operation
+from tilegrad._runtime.overwrites import Overwrites, Rebinding
 from tilegrad._runtime.programs import Key, TapeProgram, program_for
 from tilegrad._runtime.storage import Snapshot, Storage
 
@@ -79,6 +80,7 @@ class Tape:
         self.sources: dict[int, Any] = {}
         self.taps: dict[int, Tap] = {}
         self.freed: set[int] = set()
+        self.overwrites = Overwrites()
         self.shared: dict[Hashable, int] = {}
         self._counts: dict[Operation, int] = {}
         self._weight = self._input_bytes = self.model_calls = 0
@@ -158,6 +160,18 @@ class Tape:
             self.cells.append(weakref.ref(cell))
         cell.slot = slot
 
+    def note_overwrite(self, cell: Cell, rebinding: Rebinding | None) -> None:
+        slots = [cell.slot] if cell.tape is self else []
+        if (snapshot := cell.storage and cell.storage.held_snapshot) in self.inputs:
+            slots.append(self.inputs[snapshot])
+        self.overwrites.note(cell, slots, rebinding, len(self.entries))
+
+    def _differentiable(self) -> list[History]:
+        """The histories that a backward pass can still start from."""
+        alive = [history for each in self.histories if (history := each())]
+        usable = entries.differentiable(self.entries, (x.slot for x in alive), self.freed)
+        return [each for each in alive if each.slot in usable]
+
     def pending_cells(self) -> list[Cell]:
         """Those that are still referred to."""
         cells = [cell for each in self.cells if (cell := each()) and cell.tape is self]
@@ -168,6 +182,9 @@ class Tape:
 
     def _job(self) -> Job | None:
         """The program for what has been recorded, or None if none of that is needed any more."""
+        if self.overwrites:
+            ends = [history.slot for history in self._differentiable()]
+            self.overwrites.keep(entries.ancestors(self.entries, ends))
         cells = self.pending_cells()
         if not (cells or self._has_effects):
             return None
@@ -261,17 +278,15 @@ class Tape:
 
     def _keep_histories(self, recorded: int) -> Subgraph | None:
         """Of the first `recorded` entries, keep what can still be differentiated."""
-        alive = [history for each in self.histories if (history := each())]
-        usable = entries.differentiable(self.entries, (x.slot for x in alive), self.freed)
-        if not usable:
+        if not (alive := self._differentiable()):
             return None
         given: dict[int, Snapshot | Number] = {slot: x for x, slot in self.inputs.items()}
         given |= self.numbers_by_slot()
         draws = any(isinstance(x[0], Operation) and x[0].draws for x in self.entries)
         random = self.context.random.snapshot() if draws else None
-        alive = [each for each in alive if each.slot in usable]
         structure = structure_of(tuple(self.entries[:recorded]))
-        subgraph = Subgraph(self.device, structure, given, self.sources, self.taps, random, alive)
+        parts = given, self.sources, self.taps, random, alive, self.overwrites
+        subgraph = Subgraph(self.device, structure, *parts, self.pending_cells())
         subgraph.options = self._options()
         for history in alive:
             history.subgraph = subgraph
@@ -326,6 +341,18 @@ def needs_python(reason: str) -> None:
     """Tell the compiled function that is running, if any, that its Python cannot be skipped."""
     if thread.call is not None:
         thread.call.needs_python(reason)
+
+
+def note_overwrite(cell: Cell, rebinding: Rebinding | None = None) -> None:
+    """Before a write through `.data`, tell the graphs that may have read the cell."""
+    with lock:
+        if thread.call is not None and thread.call.watched is not None and rebinding is None:
+            thread.call.watched.overwritten.add(cell)
+        for tape in Tape._all:
+            if tape.sources:
+                tape.note_overwrite(cell, rebinding)
+        for subgraph in Subgraph.alive or ():
+            subgraph.note_overwrite(cell, rebinding)
 
 
 def flush(*, every_thread: bool = False) -> None:

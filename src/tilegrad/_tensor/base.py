@@ -32,7 +32,8 @@ class TensorBase:
     `_origin` is where its gradient goes: nowhere (None), to itself (LEAF) or into a History. A view
     that shares its base's gradient has none of its own. Its `_base` is that tensor, and how many
     of the views are that tensor's. `_spare` is a gradient that was cleared, kept for its memory.
-    It has a `_tap` once it was given a hook, or told to retain its gradient.
+    It has a `_tap` once it was given a hook, or told to retain its gradient. It `_is_data` if
+    it came from `.data`, so that backward passes see what is written to it.
     """
 
     __slots__ = (
@@ -41,6 +42,7 @@ class TensorBase:
         "_base",
         "_cell",
         "_grad",
+        "_is_data",
         "_link",
         "_origin",
         "_spare",
@@ -55,6 +57,7 @@ class TensorBase:
     _base: tuple["TensorBase", int] | None
     _link: ViewLink | None
     _tap: Tap | None
+    _is_data: bool
     _origin: Any
     _grad: Any
     _spare: Any
@@ -67,11 +70,13 @@ class TensorBase:
         tensor._type = views[-1].view.type if views else cell.type
         tensor._base = tensor._link = tensor._origin = None
         tensor._grad = tensor._spare = tensor._tap = None
+        tensor._is_data = False
         return tensor
 
     def _start_over(self, other: "TensorBase") -> None:
         """For `__init__`: show the other tensor's memory, with no gradient."""
         self._base = self._link = self._origin = self._grad = self._tap = None
+        self._is_data = False
         self._become(other)
 
     @property

@@ -1,5 +1,6 @@
 """Tensors' values on their way to and from NumPy, without a kernel wherever that can be."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -12,8 +13,9 @@ from tilegrad._graph.node import constant
 from tilegrad._runtime.calls import Call
 from tilegrad._runtime.cell import Cell, Exposure, borrowing
 from tilegrad._runtime.operations import literal
+from tilegrad._runtime.overwrites import Place, Rebinding
 from tilegrad._runtime.storage import Storage
-from tilegrad._runtime.tape import lock, needs_python, thread, undo_later
+from tilegrad._runtime.tape import lock, needs_python, note_overwrite, thread, undo_later
 from tilegrad._tensor.arguments import checked_shape
 from tilegrad._tensor.base import TensorBase
 from tilegrad._tensor.recording import (
@@ -60,7 +62,7 @@ def in_place(tensor: TensorBase) -> Array | None:
     storage, exposure = cell.storage, cell.exposure
     if cell.device.name != "cpu" or cell.tape is not None or thread.call is not None:
         return None
-    if storage is None or storage.has_snapshot:
+    if storage is None or storage.held_snapshot is not None:
         return None
     whole = storage.on_host() if exposure is None else exposure.array
     assert whole is not None
@@ -76,6 +78,8 @@ def load(kind: type[TensorBase], tensor: TensorBase, array: Array) -> None:
     needs_python("values are loaded from the host")
     cell = tensor._cell
     with lock:
+        if tensor._is_data:
+            note_overwrite(cell)
         if not tensor._views:
             undo_later(cell.storage, cell)
             cell.load(array)
@@ -92,6 +96,15 @@ def keep_as_state(tensor: TensorBase) -> None:
         needs_python("a parameter or buffer is made")
         with lock:
             tensor._cell.keep_as_state()
+
+
+def rebind(tensor: TensorBase, other: TensorBase) -> None:
+    """For `tensor.data = other`."""
+    old, new = weakref.ref(tensor._cell), Place(other._cell, other._views)
+    note_overwrite(
+        tensor._cell, Rebinding(weakref.ref(tensor), id(tensor), old, tensor._views, new)
+    )
+    tensor._become(other)
 
 
 def move_in_place(kind: type[TensorBase], tensor: TensorBase, device: Device, dtype: DType) -> None:
@@ -151,6 +164,8 @@ def overwrote(kind: type[TensorBase], target: TensorBase, values: object) -> boo
         tape = thread.tape(target._cell.device)
         if tape.unchecked or (part := in_place(target)) is None:  # A failed check stops writes.
             return False
+        if target._is_data:
+            note_overwrite(target._cell)
         is_tensor = isinstance(values, TensorBase)
         part[...] = on_host(kind, values) if is_tensor else _element(values, target._type.dtype)  # type: ignore[arg-type]
     return True

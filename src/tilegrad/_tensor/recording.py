@@ -31,7 +31,7 @@ from tilegrad._runtime.operations import (
     requiring_grad,
 )
 from tilegrad._runtime.storage import Storage
-from tilegrad._runtime.tape import Tape, lock, needs_python, thread
+from tilegrad._runtime.tape import Tape, lock, needs_python, note_overwrite, thread
 from tilegrad._tensor import views
 from tilegrad._tensor.arguments import HashableList, not_a_tensor
 from tilegrad._tensor.base import LEAF, TensorBase, ViewLink
@@ -99,6 +99,8 @@ def _whole(cell: Cell, tape: Tape, shared: list[Storage]) -> int:
         if cell.exposure is not None:
             shared.append(storage)
     slot = tape.input(storage)
+    if shared and shared[-1] is storage:
+        tape.overwrites.copies[slot] = weakref.ref(cell), ()
     if thread.call is not None and thread.call.watched is not None:
         thread.call.watched.inputs[slot] = cell
     return slot
@@ -134,13 +136,16 @@ def _value(tensor: TensorBase, tape: Tape, shared: list[Storage]) -> int:
     may_copy = call is None or id(steps[0]) in call.slices or (cell.exposure and not watched)
     if may_copy and (rows := copied_out(cell, steps[0])):
         slot = tape.input(rows)
+        tape.overwrites.copies[slot] = weakref.ref(cell), steps[:1]
         if watched is not None:
             watched.inputs[slot] = steps[0]
         return _through(tape, slot, steps[1:])
     is_shared = cell.exposure is not None and cell.device.name == "cpu" and cell.tape is None
     if is_shared and watched is None and 4 * tensor._type.nbytes < cell.type.nbytes:
         part = host_view(cell.exposure.array, steps)  # type: ignore[union-attr]
-        return tape.input(Storage.of(part, cell.device))  # Not all of it need be copied.
+        slot = tape.input(Storage.of(part, cell.device))  # Not all of it need be copied.
+        tape.overwrites.copies[slot] = weakref.ref(cell), steps
+        return slot
     return _through(tape, _whole(cell, tape, shared), steps)
 
 
@@ -152,6 +157,10 @@ def _as_source(x: Node) -> Node:
 def _with_history(value: Node, history: Node) -> Node:
     effects.saves_nothing()
     return custom_vjp(value, [history], lambda g, *_: [g])
+
+
+ATTACHING = _as_source, _with_history
+"""The operations that only say where the gradient of their first operand goes."""
 
 
 def _attached(tape: Tape, value: int, type: TensorType, origin: Any) -> int:
@@ -332,6 +341,8 @@ def record_on(
                 return record_on(kind, device, function, plain)
             operation = operation_for(key)
             operation.is_users = True
+        if operation.has_constants:
+            tape.overwrites.readers[len(tape.entries)] = tuple(map(id, arguments))
         tensors = _results(kind, tape, operation, operands)
         tape.count(operation, call)
         if shared:
@@ -419,6 +430,7 @@ def view(kind: type[T], tensor: TensorBase, step: ViewStep) -> T:
             steps, step = (), ViewStep(views.after_reshape(last.source, step.view), step.starts)
     changes_nothing = type(step.view) is views.ReshapeView and step.view.type is step.view.source
     seen = kind._over(tensor._cell, steps if changes_nothing else (*steps, step))
+    seen._is_data = tensor._is_data
     if thread.grad_enabled:
         seen._base = base
         if (origin := base[0]._origin) is not None:
@@ -487,6 +499,8 @@ def _assign(kind: type[TensorBase], target: TensorBase, source: TensorBase) -> N
     if count:
         source = _with_part(kind, kind._over(cell), kind._over(source._cell), steps[:count])
     tape = thread.tapes.get(cell.device) or thread.tape(cell.device)
+    if target._is_data:
+        note_overwrite(cell)
     tape.write(cell, _whole(source._cell, tape, []))
     if history is not None:
         root._origin = history

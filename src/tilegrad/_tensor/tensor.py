@@ -304,7 +304,9 @@ class Tensor(TensorBase):
 
     def detach(self) -> "Tensor":
         """The same memory, without a gradient."""
-        return Tensor._over(self._cell, self._views)
+        alias = Tensor._over(self._cell, self._views)
+        alias._is_data = self._is_data
+        return alias
 
     def detach_(self) -> Self:
         self._set_origin(None)
@@ -313,7 +315,9 @@ class Tensor(TensorBase):
     @property
     def data(self) -> "Tensor":
         """The same memory, without a gradient. Assigning to it gives this tensor other memory."""
-        return Tensor._over(self._cell, self._views)
+        alias = Tensor._over(self._cell, self._views)
+        alias._is_data = True
+        return alias
 
     @data.setter
     def data(self, other: "Tensor") -> None:
@@ -321,7 +325,7 @@ class Tensor(TensorBase):
             raise TypeError(f"a tensor that requires grad cannot take data of {other.dtype}")
         if self._base is not None:
             self._set_origin(self.clone()._origin)
-        self._become(checked_tensor(other))
+        host.rebind(self, checked_tensor(other))
 
     # Types and devices
 

@@ -7,7 +7,8 @@ collects that program's cells in a list, in this order:
     given      the arguments'
     found      the gradients that were there when it was called
     copied     arrays and CPU tensors among the arguments, on the function's device
-    fresh      constants that it made and then changed or returned
+    fresh      constants that it made and then changed or returned, and gradients that it took
+               from their parameters
     renewed    the parameters' new gradients
     outputs
 """
@@ -19,10 +20,10 @@ from typing import Any, NamedTuple
 from tilegrad._backends.interface import Device
 from tilegrad._runtime.calls import Observations
 from tilegrad._runtime.cell import Cell
-from tilegrad._runtime.history import History
+from tilegrad._runtime.history import History, Subgraph
 from tilegrad._runtime.programs import Rerun, TapeProgram
 from tilegrad._runtime.storage import Storage, stamps, undisturbed
-from tilegrad._runtime.tape import Job, Tape, thread
+from tilegrad._runtime.tape import Job, Tape, note_overwrite, thread
 from tilegrad._tensor import autograd
 from tilegrad._tensor.base import TensorBase
 from tilegrad._tensor.ragged import Ragged
@@ -112,12 +113,15 @@ class CallReplay:
         cells += fresh
         homes = set(written.values()) - set(cells)
         self._renewed = [x for x in assigned if x._grad is not None and _take(homes, x._grad)]
-        cells += [x._grad._cell for x in self._renewed]
+        taken = [x for x in homes if x in observed.blanks]
+        self._fresh += [Storage(x.storage.layout) for x in taken if x.storage is not None]
+        cells += taken + [x._grad._cell for x in self._renewed]
 
         index = {cell: n for n, cell in reversed(list(enumerate(cells)))}
         self._written = [
             index[x] for x in written.values() if index.get(x, len(cells)) < self._checked
         ]
+        self._overwritten = [n for n in self._written if cells[n] in observed.overwritten]
         self._locate(job, sources, index, observed, given)
         index |= {cell: n for n, cell in enumerate(job.outputs if job else (), len(cells))}
         makers = _Makers(guards, index, given, arguments)
@@ -200,6 +204,8 @@ class CallReplay:
         if [each.layout for each in storages] != self._layouts:
             return MISS
 
+        for n in self._overwritten if Subgraph.alive else ():
+            note_overwrite(cells[n])
         for n, device in self._copied:
             cells.append(Cell.holding(uploaded(values[n], device)))
         for storage in self._fresh:

@@ -48,8 +48,7 @@ class Buffer(Tensor):
     __slots__ = ("persistent",)
 
     def __init__(self, data: Tensor | None = None, *, persistent: bool = True) -> None:
-        self._base = self._origin = self._grad = None
-        self._become(factories.zeros(0) if data is None else checked_tensor(data))
+        self._start_over(factories.zeros(0) if data is None else checked_tensor(data))
         self.persistent = persistent
 
 

@@ -1,8 +1,8 @@
 """A backward pass, from its outputs through their tapes and on through earlier subgraphs.
 
 Each of those is one entry if it can be (`whole`). It is taken an entry at a time (`steps`) where
-the pass calls hooks or the user's own functions, is to be differentiated in its turn, or is only
-asked for some gradients.
+the pass calls hooks or the user's own functions, is to be differentiated in its turn, is only
+asked for some gradients, or meets values that were written through `.data`.
 """
 
 import heapq
@@ -19,6 +19,7 @@ from tilegrad._tensor import recording
 from tilegrad._tensor.autograd import whole
 from tilegrad._tensor.autograd.hooks import hooked, retain_gradient
 from tilegrad._tensor.autograd.leaves import accumulate
+from tilegrad._tensor.autograd.overwritten import new_values
 from tilegrad._tensor.autograd.reach import Reach, key_of
 from tilegrad._tensor.autograd.scaling import LossScale
 from tilegrad._tensor.autograd.steps import BackwardStep, StepMaker
@@ -116,7 +117,8 @@ class _Walk:
         seeds = self._seeds.pop(subgraph)
         slots = [(history.slot, seed) for history, seed in seeds.items()]
         path = entries.gradient_path(subgraph.entries, [slot for slot, _ in slots])
-        if self._may_be_whole and not calls_python(subgraph.taps, path):
+        is_plain = self._may_be_whole and not calls_python(subgraph.taps, path)
+        if is_plain and not new_values(subgraph, path):
             self._deliver(whole.subgraph_pass(self._kind, subgraph, seeds, self._retain))
         else:
             tape = recording.tape_for(subgraph.device)
@@ -171,7 +173,8 @@ class _Walk:
         wanted = tuple(sorted(n for n in reached if step.slots[n] in path))
         if not wanted:
             return {}
-        pullback = Pullback(step.operation, step.draws, tuple(given), wanted, self._create)
+        settings = tuple(given), wanted, self._create, step.overwritten
+        pullback = Pullback(step.operation, step.draws, *settings)
         operands = *step.operands, *given.values(), *step.results
         parts = record(self._kind, pulled_back, pullback, step.random, *operands)
         return dict(zip(wanted, parts, strict=True))

@@ -61,10 +61,13 @@ def set_gradient(tensor: TensorBase, gradient: TensorBase | None) -> None:
 
 def _blank_gradient(kind: type[TensorBase], tensor: TensorBase) -> Any:
     """Memory for a parameter's next gradient: that of its last, if that was let go of."""
-    spare, tensor._spare = tensor._spare, None
-    if spare is not None:
-        return spare
-    return kind._over(Cell.of_state(tensor._cell.device, tensor._type.shape, tensor._type.dtype))
+    blank, tensor._spare = tensor._spare, None
+    if blank is None:
+        type = tensor._type
+        blank = kind._over(Cell.of_state(tensor._cell.device, type.shape, type.dtype))
+    if thread.call is not None and thread.call.watched is not None:
+        thread.call.watched.blanks.add(blank._cell)
+    return blank
 
 
 def renewed_gradients(kind: type[TensorBase], tensors: Sequence[TensorBase]) -> list[Cell]:

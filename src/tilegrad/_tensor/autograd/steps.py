@@ -21,8 +21,10 @@ from tilegrad._runtime.operations import (
     operation_for,
     type_of,
 )
+from tilegrad._runtime.overwrites import Place
 from tilegrad._runtime.tape import Tape
 from tilegrad._tensor import recording
+from tilegrad._tensor.autograd.overwritten import NewValues, new_values
 from tilegrad._tensor.base import TensorBase
 
 
@@ -31,7 +33,8 @@ class BackwardStep(NamedTuple):
 
     It is the way to a `source`, or has `operands` if a gradient goes on through it. One that draws
     has the `random` state, from which there were `draws` before it. A `function` of the user's own
-    needs its `results` too, and so does a gradient that is to be differentiated.
+    needs its `results` too, and so does a gradient that is to be differentiated, and one whose
+    results were `overwritten`.
     """
 
     slot: int
@@ -44,6 +47,7 @@ class BackwardStep(NamedTuple):
     results: list[TensorBase]
     random: TensorBase | None
     draws: int
+    overwritten: tuple[int, ...]
 
 
 class StepMaker:
@@ -65,27 +69,36 @@ class StepMaker:
         """In the order in which they were recorded. Gradients go on from the slots `crossed`."""
         own = self._entries
         firsts = {entries.first_slot(own, slot) for slot in crossed}
+        changed = new_values(self._graph, path)
         if isinstance(self._graph, Subgraph):
             self._record_again(firsts)
         slots = sorted({entries.first_slot(own, slot) for slot in path})
-        return [self._step(slot, is_crossed=slot in firsts) for slot in slots]
+        none = NewValues({}, {})
+        return [self._step(x, changed.get(x, none), is_crossed=x in firsts) for x in slots]
 
-    def _step(self, slot: int, *, is_crossed: bool) -> BackwardStep:
+    def _step(self, slot: int, new: NewValues, *, is_crossed: bool) -> BackwardStep:
         operation, *slots = self._entries[slot]
         taps = [self._graph.taps.get(slot + n) for n in range(len(operation.results))]
         source, operands, results, random, draws = self._graph.sources.get(slot), [], [], None, 0
         function = taps[0] and taps[0].function
         if is_crossed:
             operands = list(map(self._operand, slots, operation.operand_types))
-            if function is not None or self._tracked:
+            if function is not None or self._tracked or new.results:
                 pairs = enumerate(zip(operation.results, operation.flows, strict=True), slot)
                 results = [self._operand(n, x.tracked if flows else x) for n, (x, flows) in pairs]
+            for tensors, places in (operands, new.operands), (results, new.results):
+                for n, place in places.items():
+                    tensors[n] = self._overwritten(tensors[n], place)
             if operation.draws:
                 random = recording.result(self._kind, self._tape, self._random, _RANDOM, ())
                 draws = self._draws[slot]
-        return BackwardStep(
-            slot, operation, tuple(slots), taps, source, function, operands, results, random, draws
-        )
+        values = operands, results, random, draws, tuple(new.results)
+        return BackwardStep(slot, operation, tuple(slots), taps, source, function, *values)
+
+    def _overwritten(self, old: TensorBase, place: Place) -> TensorBase:
+        tensor = self._kind._over(*place)
+        tensor._origin = old._origin
+        return tensor
 
     def _operand(self, slot: int, type: TensorType | NumberType) -> Any:
         if isinstance(type, NumberType):

@@ -19,6 +19,7 @@ from tilegrad._runtime.operations import FLOAT, FLOAT_BESIDE_NARROW, Number, ope
 from tilegrad._runtime.tape import thread
 from tilegrad._tensor import recording
 from tilegrad._tensor.autograd.leaves import took_first_gradient
+from tilegrad._tensor.autograd.overwritten import new_values
 from tilegrad._tensor.base import TensorBase
 from tilegrad._tensor.recording import record_on
 
@@ -34,7 +35,7 @@ def _within_tape(output: Node, seed: Node | None, *sources: Node) -> list[Node]:
 def first_pass(
     kind: type[TensorBase], output: TensorBase, seed: TensorBase | None, retain: bool
 ) -> Parts | None:
-    """The pass through the tape, or None if that has to call Python.
+    """The pass through the tape, or None if that has to go an entry at a time.
 
     If it has work of its own, that runs apart from the subgraphs behind it. Their programs then
     stay the same where this one changes, as a loss over the elements of a mask does.
@@ -46,6 +47,8 @@ def first_pass(
         return None
     if not tape.freed.isdisjoint(path):
         raise RuntimeError(FREED)
+    if new_values(tape, path):
+        return None
     slots = sorted(path & tape.sources.keys())
     types = [tape.entries[each][0].results[0].tracked for each in slots]
     given = [] if seed is None else [recording.slot_of(seed, tape, tracked=False)]
@@ -82,7 +85,7 @@ def pass_ahead(kind: type[TensorBase], output: TensorBase, retain: bool) -> Part
     if type(history) is not History or not isinstance(subgraph := history.subgraph, Subgraph):
         return None
     path = entries.gradient_path(subgraph.entries, [history.slot])
-    if subgraph.recomputations or calls_python(subgraph.taps, path):
+    if subgraph.recomputations or calls_python(subgraph.taps, path) or new_values(subgraph, path):
         return None
     if subgraph.ahead is None or subgraph.ahead[0].loss != history.slot:
         subgraph.structure.expected = _expected(subgraph, history.slot, path)

@@ -22,17 +22,26 @@ from tilegrad._tensor.arguments import operand
 
 MOST_FACTORS = 8
 """Whole powers up to this one are products, which are faster and more exact than `pow`."""
+_SAVE_THEIR_RESULT = "exp", "expm1", "relu", "sigmoid", "sqrt", "tanh"
 
 
 def unary(name: str, x: Node) -> Node:
     if name == "neg":
         effects.saves_nothing()
+    elif name in _SAVE_THEIR_RESULT:
+        effects.saves_result(instead_of=x)
+    else:
+        effects.saves_operands(x)
     return apply(name, x)
 
 
 def binary(name: str, a: Operand, b: Operand) -> Node:
     if name in ("add", "sub"):
         effects.saves_nothing()
+    elif name == "div" and not isinstance(a, Node):  # PyTorch scales the reciprocal.
+        effects.saves_operands(b, how=effects.Saved.NOT)
+    else:
+        effects.saves_operands(a, b)
     return apply(name, a, b)
 
 
@@ -77,6 +86,8 @@ def has_own_formula(exponent: float) -> bool:
 
 def power(base: Operand, exponent: Operand) -> Node:
     dtype = result_type(base, exponent)
+    if not isinstance(exponent, Node):
+        effects.saves_operands(base)
     if isinstance(base, Node) and not isinstance(exponent, Node):
         if exponent == 0.5:
             return apply("sqrt", base)
@@ -175,6 +186,8 @@ def matmul(a: Node, b: Node, rank: int | None = None) -> Node:
             f"this product takes two tensors of {rank} dimensions and does not broadcast "
             f"{list(a.shape)} and {list(b.shape)}; use matmul"
         )
+    if rank or b.rank <= a.rank <= 2:
+        effects.saves_factors(a, b)
     return ops.matmul(a, b, effects.precision())
 
 

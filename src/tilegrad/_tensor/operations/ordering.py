@@ -54,6 +54,8 @@ def first_in_order(x: Node, count: int | None, dim: int, descending: bool) -> li
 
 def running(x: Node, name: str, dim: int, dtype: DType | None) -> Node:
     """Sums by "add", or products by "mul". Each pass reaches twice as far back as the last."""
+    if name == "mul":
+        effects.saves_result()
     x, axis = in_type(x, dtype), axis_of(dim, x.shape)
     dtype, size = dtype or sum_type(x), x.shape[axis] if x.shape else 1
     x = widen(x) if x.dtype.is_floating_point else cast(x, DType.int64)

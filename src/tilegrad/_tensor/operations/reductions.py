@@ -80,6 +80,7 @@ def total(x: Node, dim: Dims, keepdim: bool, dtype: DType | None) -> Node:
 
 
 def prod(x: Node, dim: Dims, keepdim: bool, dtype: DType | None) -> Node:
+    effects.saves_result()
     x, axes = in_type(x, dtype), axes_of(dim, x.shape)
     dtype = dtype or sum_type(x)
     return _reduced(product(cast(x, dtype), axes), axes, keepdim, dtype)
@@ -93,6 +94,8 @@ def mean(x: Node, dim: Dims, keepdim: bool, dtype: DType | None) -> Node:
 
 def spread(x: Node, dim: Dims, correction: float, keepdim: bool, root: bool) -> Node:
     """The variance or, with `root`, the standard deviation."""
+    if root:
+        effects.saves_result()
     axes = axes_of(dim, x.shape)
     count = math.prod(x.shape[axis] for axis in axes)
     factor = count / (count - correction) if count > correction else math.inf
@@ -104,12 +107,14 @@ def spread(x: Node, dim: Dims, correction: float, keepdim: bool, root: bool) -> 
 def norm(x: Node, p: float | str | None, dim: Dims, keepdim: bool) -> Node:
     if isinstance(p, str) and p != "fro":
         raise ValueError(f"the norm {p!r} is not supported; give a number or 'fro'")
+    effects.saves_result()
     axes, degree = axes_of(dim, x.shape), 2 if p is None or isinstance(p, str) else p
     y = vector_norm(floats(x, "a norm"), degree, axes)
     return _reduced(y, axes, keepdim, _statistic_type(x.dtype))
 
 
 def logsumexp(x: Node, dim: Dims, keepdim: bool) -> Node:
+    effects.saves_result()
     axes = axes_of(dim, x.shape)
     dtype = _statistic_type(x.dtype) if x.dtype.is_floating_point else DType.float32
     return _reduced(log_sum_exp(x, axes), axes, keepdim, dtype)
@@ -121,6 +126,7 @@ def _ordered(x: Node, smallest: bool) -> Node:
 
 def extreme(x: Node, dim: Dims, keepdim: bool, smallest: bool) -> Node:
     """Equal elements share the gradient."""
+    effects.saves_result()
     axes = axes_of(dim, x.shape)
     y = _ordered(ops.reduce("max", _ordered(x, smallest), axes), smallest)
     return _reduced(y, axes, keepdim, x.dtype)
@@ -154,6 +160,7 @@ def counted(x: Node, comparison: str, dim: Dims, keepdim: bool) -> Node:
 
 
 def softmax(x: Node, dim: int, dtype: DType | None, logarithm: bool) -> Node:
+    effects.saves_result(instead_of=x)
     x = floats(in_type(x, dtype), "softmax")
     layer = ops.log_softmax if logarithm else ops.softmax
     y = layer(reshape(x, x.shape or (1,)), axis_of(dim, x.shape))

@@ -3,6 +3,7 @@
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node
+from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import floats
 from tilegrad._tensor.ragged import Batch, Ragged, stepwise
 from tilegrad._tensor.tensor import Tensor, checked_tensor, record
@@ -10,6 +11,7 @@ from tilegrad.nn._module import Layer
 
 
 def _formula(name: str, x: Node, *settings: float) -> Node:
+    effects.saves_operands(x)
     return ops.activation(name, floats(x, "this activation"), *settings)
 
 

@@ -6,6 +6,7 @@ from typing import ClassVar
 from tilegrad._graph import dtypes, ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, Operand, detach, reshape, widen
+from tilegrad._runtime import effects
 from tilegrad._tensor import factories
 from tilegrad._tensor.recording import number
 from tilegrad._tensor.tensor import Tensor, assign, checked_tensor, record, record_many
@@ -27,6 +28,7 @@ def _inference(
     x = with_channels(input, "batch norm")
     affine = channel_values(weight, 1, x), channel_values(bias, 0, x)
     statistics = channel_values(mean, 0, x), channel_values(variance, 1, x)
+    effects.saves_operands(x, mean, variance, weight)
     return ops.batch_norm_inference(x, *affine, *statistics, eps)
 
 
@@ -55,6 +57,8 @@ def _training(
         )
     if momentum is None:
         momentum = 0.0 if counter is None else 1 / widen(counter + 1)
+    effects.saves_operands(weight)
+    effects.saves_operands(bias, how=effects.Saved.NOT)
     y, mean, variance = ops.norm(x, [0, *range(2, x.rank)], scale, shift, eps)
     latest = zip(
         (running_mean, running_var), old, (mean, variance * (count / (count - 1))), strict=True

@@ -30,6 +30,9 @@ def _linear(input: Node, weight: Node, bias: Node | None) -> Node:
             f"an input of shape {list(x.shape)}: its last size must be in_features. "
             "Flatten the input, or change in_features"
         )
+    if x.rank == 2:
+        effects.saves_factors(x)
+    effects.saves_factors(w, how=effects.Saved.VIEW)
     rows = reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
     y = ops.matmul(rows, ops.transposed(w), effects.precision())
     if bias is not None:

@@ -6,6 +6,7 @@ from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, cast, constant, widen
 from tilegrad._graph.ops import clamped
+from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import Dims, axes_of, floats, integers, operand
 from tilegrad._tensor.operations.reductions import vector_norm
 from tilegrad._tensor.ragged import Batch, Ragged
@@ -59,6 +60,8 @@ def _layer_norm(
             f"that ends in it, unlike {list(x.shape)}; change normalized_shape"
         )
     scale, shift = (None if each is None else operand(each) for each in (weight, bias))
+    effects.saves_operands(weight)
+    effects.saves_operands(bias, how=effects.Saved.NOT)
     y, _, _ = ops.norm(x, range(x.rank - len(shape), x.rank), scale, shift, eps)
     return y
 
@@ -80,6 +83,8 @@ def group_norm(
     x = with_channels(input, "group norm")
     scale, shift = channel_values(weight, 1, x), channel_values(bias, 0, x)
     _check_groups(num_groups, x.shape[1])
+    effects.saves_operands(weight)
+    effects.saves_operands(bias, how=effects.Saved.NOT)
     y, _, _ = ops.norm(x, range(2, x.rank), scale, shift, eps, group=x.shape[1] // num_groups)
     return y
 

@@ -5,6 +5,7 @@ from typing import ClassVar, cast
 
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, reshape
+from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import Sizes, operand
 from tilegrad._tensor.ragged import Batch, Ragged, RaggedNodes, record_on_batch
 from tilegrad._tensor.tensor import Tensor
@@ -71,6 +72,9 @@ def _convolve(
     stride, dilation = images.setting(stride, "stride"), images.setting(dilation, "dilation")
     window = images.slide(w.shape[2:], stride, before, after, dilation)
     is_ragged = isinstance(input, RaggedNodes)
+    effects.saves_factors(weight)
+    if isinstance(input, Node) and input.rank == weight.rank and before == after:
+        effects.saves_factors(input)
     return images.restored(products.conv(images.node, w, bias, window, groups, sequence=is_ragged))
 
 

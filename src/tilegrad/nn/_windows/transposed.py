@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node
+from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import Sizes
 from tilegrad._tensor.tensor import Tensor, record
 from tilegrad.nn._parameter import for_weight
@@ -36,6 +37,7 @@ def _spread(
 ) -> Node:
     images = Images(input, dimensions, what)
     w = filters(images, weight, groups, transposed=True)
+    effects.saves_factors(*([input, weight] if input.rank == weight.rank else [weight]))
     stride, dilation = images.setting(stride, "stride"), images.setting(dilation, "dilation")
     padding = images.setting(padding, "padding", neutral=0)
     extra = images.setting(output_padding, "output_padding", neutral=0)
