@@ -16,26 +16,21 @@ from tilegrad._training.storage import folders, saved_run
 from tilegrad.darknet._network import Network
 
 
-def _network(run: saved_run.Run, file: Path) -> Network:
+def _export_darknet(run: saved_run.Run, file: Path) -> dict[str, str]:
+    """Write a cfg's text or its weights, as the file's name says. There are no notes to return."""
     if not isinstance(run.model, Network):
         raise InputError(
             f"this run's model is {run.name}, and only one trained from a .cfg has a {file.suffix} "
             f"form; use its {folders.WEIGHTS}"
         )
-    return run.model
-
-
-def _darknet(run: saved_run.Run, file: Path) -> dict[str, str]:
-    darknet.save(_network(run, file), file)
+    if file.suffix.lower() == ".cfg":
+        write_whole(file, run.model.text.encode())
+    else:
+        darknet.save(run.model, file)
     return {}
 
 
-def _cfg(run: saved_run.Run, file: Path) -> dict[str, str]:
-    write_whole(file, _network(run, file).text.encode())
-    return {}
-
-
-_WRITERS = {".onnx": export_onnx, ".weights": _darknet, ".cfg": _cfg}
+_WRITERS = {".onnx": export_onnx, ".weights": _export_darknet, ".cfg": _export_darknet}
 _ENDINGS = " or ".join(_WRITERS)
 
 

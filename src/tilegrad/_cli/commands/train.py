@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from tilegrad._cli import options
 from tilegrad._cli.commands.train_run import train_run
+from tilegrad._training.jobs.resuming import CHOICES
 from tilegrad.data._boxes.sources import KINDS
 from tilegrad.models._catalogue import MODEL_NAMES
 
@@ -32,11 +33,12 @@ def train(
     categorical: options.Categorical = None,
     encoding: options.TextEncoding = None,
     classify: Annotated[
-        bool, Option("--classify", help="Take the numbers in --label for classes, not values.")
-    ] = False,
+        bool | None,
+        Option("--classify", help="Take the numbers in --label for classes, not values."),
+    ] = None,
     fine_labels: Annotated[
-        bool, Option("--fine-labels", help="Learn all of a label like COARSE:fine.")
-    ] = False,
+        bool | None, Option("--fine-labels", help="Learn all of a label like COARSE:fine.")
+    ] = None,
     vectors: Annotated[
         str | None, Option(metavar="FILE", help="Word vectors for textcnn, in GloVe's text format.")
     ] = None,
@@ -51,9 +53,9 @@ def train(
         ),
     ] = None,
     partial_weights: Annotated[
-        bool,
+        bool | None,
         Option("--partial-weights", help="Load only those of --weights that fit."),
-    ] = False,
+    ] = None,
     freeze: Annotated[
         list[str] | None,
         Option(metavar="PREFIX", help="Keep these parameters fixed; backbone is all but the head."),
@@ -85,9 +87,9 @@ def train(
         ),
     ] = None,
     keep_last: Annotated[
-        bool,
+        bool | None,
         Option("--keep-last", help="Save the last epoch, not that with the best held-out score."),
-    ] = False,
+    ] = None,
     resume: Annotated[
         bool, Option("--resume", help="Go on with the run in --out, or the last one in runs/.")
     ] = False,
@@ -96,37 +98,7 @@ def train(
     json: options.Json = False,
 ) -> None:
     """Train a model on images, boxes, a table or text, and save it as a run."""
-    choices = {
-        "model": model,
-        "data": data,
-        "valid": valid,
-        "label": label,
-        "classify": classify or None,
-        "ignore": ignore or None,
-        "categorical": categorical or None,
-        "encoding": encoding,
-        "fine_labels": fine_labels or None,
-        "vectors": vectors,
-        "weights": weights,
-        "partial_weights": partial_weights or None,
-        "freeze": freeze or None,
-        "epochs": epochs,
-        "batch_size": batch_size,
-        "lr": lr,
-        "augment": augment,
-        "flip": flip,
-        "keep_last": keep_last or None,
-        "seed": seed,
-        "device": device,
-        "precision": precision,
-        "memory_limit": memory_limit,
-    }
-    given = {name: x for name, x in choices.items() if x is not None}
-    train_run(
-        given,
-        out and out.expanduser(),
-        resume=resume,
-        overwrite=overwrite,
-        trust_code=trust_code,
-        json=json,
-    )
+    passed = dict(locals())
+    given = {name: x for name, x in passed.items() if name in CHOICES and x not in (None, [])}
+    out = out and out.expanduser()
+    train_run(given, out, resume=resume, overwrite=overwrite, trust_code=trust_code, json=json)

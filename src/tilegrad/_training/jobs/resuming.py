@@ -22,6 +22,9 @@ from tilegrad.data._samples import Samples
 from tilegrad.models._factories import PYTHON_COPY, ModelFactory
 from tilegrad.models._python_file import is_same_code
 
+CHOICES = {*(each.name for each in fields(Job)), "device", "precision", "memory_limit"}
+"""The options of `tilegrad train` that a checkpoint remembers, if they were given."""
+
 _ADVICE = "go back to what the run began with, or leave out --resume and give another --out"
 
 

@@ -1,10 +1,12 @@
 """What all of Darknet's layers share."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from tilegrad import nn
+from tilegrad._errors import format_shape
 from tilegrad._graph.dtypes import Array, DType
 from tilegrad._tensor.factories import full, tensor
 from tilegrad.darknet._cfg import Section
@@ -14,6 +16,7 @@ from tilegrad.data._images.images import ImageShape
 ArrayShapes = tuple[tuple[str, tuple[int, ...]], ...]
 """The names and shapes of a layer's arrays, in the order of a .weights file."""
 
+LARGEST_WINDOW = 255
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -48,6 +51,22 @@ class Layer(nn.Module):
 
     def _read_activation(self, default: str) -> None:
         self.activation = self.section.choice("activation", default, ACTIVATIONS)
+
+    def _read_stride(self) -> tuple[int, int]:
+        read = functools.partial(self.section.integer, most=LARGEST_WINDOW)
+        stride = read("stride", 1)
+        return read("stride_y", stride), read("stride_x", stride)
+
+    def _output_size(self, reach: int, padding: int, stride: tuple[int, int]) -> tuple[int, int]:
+        """How often a window of `reach` pixels fits along each side, with `padding` in all."""
+        height, width = (side + padding - reach for side in self.shape[1:])
+        if min(height, width) < 0:
+            raise self.section.error(
+                f"has a window of {reach} pixels, more than its input of "
+                f"{format_shape(self.shape[1:])} with padding; raise width and height in [net], "
+                "or use a smaller size"
+            )
+        return height // stride[0] + 1, width // stride[1] + 1
 
     def _referenced(self, key: str, earlier: Sequence["Layer"]) -> list["Layer"]:
         self.section.require(key)

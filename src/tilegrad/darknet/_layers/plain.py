@@ -11,8 +11,7 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._tensor.factories import rand
 from tilegrad._tensor.tensor import Tensor, record
 from tilegrad.darknet._cfg import LARGEST, Section
-from tilegrad.darknet._layers.base import Layer
-from tilegrad.darknet._layers.windows import LARGEST_WINDOW, positions, strides
+from tilegrad.darknet._layers.base import LARGEST_WINDOW, Layer
 
 
 def _max_pool(x: ops.Node, *window: ops.Pair) -> ops.Node:
@@ -30,10 +29,10 @@ class _Pool(Layer):
     """`padding` is the total on an axis, and its larger half comes after the image."""
 
     def _read(self, section: Section, earlier: Sequence[Layer]) -> None:
-        self.stride = strides(section)
+        self.stride = self._read_stride()
         self.size = section.integer("size", section.integer("stride", 1), most=LARGEST_WINDOW)
         self.padding = section.integer("padding", self.size - 1, 0, 2 * (self.size - 1))
-        self.shape = self.shape[0], *positions(self, self.size, self.padding, self.stride)
+        self.shape = self.shape[0], *self._output_size(self.size, self.padding, self.stride)
 
     @property
     def _window(self) -> tuple[ops.Pair, ...]:

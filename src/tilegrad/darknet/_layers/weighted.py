@@ -9,8 +9,7 @@ from tilegrad import nn
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.darknet._cfg import Section
 from tilegrad.darknet._layers.activations import ACTIVATIONS
-from tilegrad.darknet._layers.base import ArrayShapes, Layer
-from tilegrad.darknet._layers.windows import LARGEST_WINDOW, positions, strides
+from tilegrad.darknet._layers.base import LARGEST_WINDOW, ArrayShapes, Layer
 
 
 def _normalisation(channels: int) -> ArrayShapes:
@@ -42,7 +41,7 @@ class Convolutional(Layer):
     def _read(self, section: Section, earlier: Sequence[Layer]) -> None:
         channels, filters = self.shape[0], section.integer("filters", 1)
         size = section.integer("size", 1, most=LARGEST_WINDOW)
-        self.groups, self.stride = section.integer("groups", 1), strides(section)
+        self.groups, self.stride = section.integer("groups", 1), self._read_stride()
         if channels % self.groups or filters % self.groups:
             raise section.error(
                 f"must divide the {channels} input channels and the {filters} filters", "groups"
@@ -55,7 +54,7 @@ class Convolutional(Layer):
         self._read_activation("logistic")
 
         reach = self.dilation * (size - 1) + 1
-        self.shape = filters, *positions(self, reach, 2 * self.padding, self.stride)
+        self.shape = filters, *self._output_size(reach, 2 * self.padding, self.stride)
         kernel = filters, channels // self.groups, size, size
         normalisation = _normalisation(filters) if self.normalises else ()
         self.stored = ("bias", (filters,)), *normalisation, ("weight", kernel)
