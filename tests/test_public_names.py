@@ -15,7 +15,7 @@ from tilegrad._cli import app
 OBJECTS = {
     "Tensor": lambda: tg.Tensor,
     "Module": lambda: tg.nn.Module,
-    "Optimizer": lambda: tg.optim.Optimizer,
+    "Optimizer": lambda: tg.optim.Optimizer([tg.nn.Parameter(tg.ones(1))], {}),
     "a ragged batch": lambda: type(tg.ragged([[1]])),
     "a compiled function": lambda: type(tg.compile(print)),
     "a plan": lambda: type(tg.compile(tg.relu).plan(tg.ones(2))),
