@@ -67,9 +67,50 @@ def test_a_gradient_penalty_in_a_plain_loop(device):
     compare_twice("F.linear(a, a).softmax(1)", ARRAYS, device, eagerly)
 
 
-def test_a_recurrent_layer_refuses_a_second_derivative():
-    x = tg.ones(3, 1, 2, requires_grad=True)
-    (gradient,) = tg.autograd.grad(tg.nn.GRU(2, 2)(x)[0].sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="recurrent layer"):
-        gradient.sum().backward()
-        x.grad.tolist()
+def recurrent(kind):
+    layer = kind(3, 2)
+    return lambda x: layer(x)[0].sum()
+
+
+def ctc(x):
+    return tg.nn.functional.ctc_loss(x.log_softmax(2), tg.tensor([[1, 2]]), [4], [2])
+
+
+@pytest.mark.parametrize(
+    ("make", "advice"),
+    [
+        (lambda: recurrent(tg.nn.GRU), "GRUCell"),
+        (lambda: recurrent(tg.nn.LSTM), "LSTMCell"),
+        (lambda: tg.compile(recurrent(tg.nn.RNN)), "RNNCell"),
+        (lambda: ctc, "create_graph"),
+    ],
+)
+def test_a_missing_second_derivative_is_refused_at_once_and_harms_nothing(make, advice):
+    loss_of, x = make(), tg.tensor(normal(4, 1, 3), requires_grad=True)
+    (expected,) = tg.autograd.grad(loss_of(x), x)
+    for _ in range(2):
+        loss, pending = loss_of(x), tg.ones(2) + 1
+        with pytest.raises(NotImplementedError, match=advice):
+            tg.autograd.grad(loss, x, create_graph=True)
+        with pytest.raises(NotImplementedError, match=advice):
+            loss.backward(create_graph=True)
+        x.grad = None
+        loss.backward()
+        assert pending.tolist() == [2, 2]
+        assert tg.allclose(x.grad, expected, atol=1e-6)
+
+
+def test_the_layers_after_a_recurrent_one_have_second_derivatives():
+    states, _ = tg.nn.GRU(3, 2)(tg.tensor(normal(4, 1, 3)))
+    (slope,) = tg.autograd.grad(states.pow(3).sum(), states, create_graph=True)
+    (curvature,) = tg.autograd.grad(slope.sum(), states)
+    assert tg.allclose(curvature, 6 * states, atol=1e-6)
+
+
+def test_a_cell_in_a_loop_has_a_second_derivative():
+    cell, x, state = tg.nn.GRUCell(3, 2), tg.tensor(normal(2, 1, 3), requires_grad=True), None
+    for step in x:
+        state = cell(step, state)
+    (slope,) = tg.autograd.grad(state.sum(), x, create_graph=True)
+    slope.square().sum().backward()
+    assert cell.weight_hh.grad.abs().sum().item() > 0

@@ -63,6 +63,8 @@ def pulled_back(pullback: Pullback, random: Node | None, *operands: Any) -> list
             new |= {x: x for x in (*nodes, *seeds)}
             parts = [_rebuilt(part, new)[1][part] for part in parts]
         return list(map(detach, parts))
+    # An operation without a second derivative raises here, at the user's line, and not in a flush.
+    gradients.vjp([(x, x) for x in parts if x.tracked], {*nodes, *seeds}.__contains__)
     originals = dict(zip(results, operands[count + len(given) :], strict=True))
     return [_tracked(part, originals | {x: x for x in nodes}, seeds) for part in parts]
 

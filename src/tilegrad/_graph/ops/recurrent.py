@@ -138,7 +138,10 @@ class Scan(Op):
     precision: Precision
 
     def gradients(self, node: Node, given: Gradients) -> Gradients:
-        raise NotImplementedError("a recurrent layer's gradient cannot be differentiated again")
+        raise NotImplementedError(
+            "a recurrent layer has no second derivative; for create_graph=True, call nn.RNNCell, "
+            "nn.GRUCell or nn.LSTMCell in a loop over the steps"
+        )
 
     def reference(self, node: Node, *inputs: Array) -> Array:
         weights, bias, given, initial, starts, lengths = inputs

@@ -89,7 +89,9 @@ def _advanced(paths: Node, frame: Node, scores: Node, is_heard: Node, may_skip: 
 
 
 def _refuse_second_derivative(*_: Node) -> NoReturn:
-    raise NotImplementedError("ctc_loss has no second derivative")
+    raise NotImplementedError(
+        "ctc_loss has no second derivative; leave out create_graph, or use it on another loss"
+    )
 
 
 def _finished(
