@@ -220,6 +220,32 @@ def test_logits_match_pytorchs(name):
     np.testing.assert_allclose(tg.compile(model.eval())(images).numpy(), expected, atol=1e-3)
 
 
+@pytest.mark.parametrize("dot", [".", "_"])
+def test_the_frozen_batch_norms_of_an_onnx_file_keep_their_statistics(dot):
+    onnx = pytest.importorskip("onnx")
+    helper, fields = onnx.helper, ("scale", "bias", "mean", "var")
+    names = {norm: [f"{norm}{dot}{field}" for field in fields] for norm in "ab"}
+    nodes = [
+        helper.make_node("BatchNormalization", [source, *names[norm]], [norm], momentum=0.5)
+        for source, norm in ("xa", "ab")
+    ]
+    ones = [helper.make_tensor(x, 1, [1], [1]) for each in names.values() for x in each]
+    ends = ([helper.make_tensor_value_info(x, 1, [2, 1])] for x in "xb")
+    model = tg.onnx.load(helper.make_model(helper.make_graph(nodes, "norms", *ends, ones)))
+
+    def means():
+        model(tg.tensor([[2.0], [4.0]]))
+        return [model.state_dict()[f"{norm}{dot}mean"].item() for norm in "ab"]
+
+    freezing.freeze(model, ["a"])
+    model.train()
+    for norm in freezing.frozen_norms(model):
+        norm.eval()
+    assert means() == pytest.approx([1, 2], abs=1e-4)
+    model.train()  # As in PyTorch, this trains all norms.
+    assert means() == pytest.approx([2, 1.5], abs=1e-4)
+
+
 @pytest.mark.slow
 def test_an_onnx_file_gets_a_new_head_and_stays_with_the_run(tilegrad):
     onnx = pytest.importorskip("onnx")

@@ -4,8 +4,9 @@ import copy
 import dataclasses
 import os
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx
@@ -37,7 +38,13 @@ def _untie_statistics(program: Program) -> None:
 
 
 class Network(nn.Module):
-    """It has no public attributes of its own, which would take names away from the weights."""
+    """It has no public attributes of its own, which would take names away from the weights.
+
+    Its batch norms are not modules. `_frozen_norms` stands in for those whose parameters are all
+    frozen: while it is in eval mode, they keep their statistics.
+    """
+
+    _frozen_norms: nn.Module
 
     def __init__(self, program: Program) -> None:
         super().__init__()
@@ -55,7 +62,28 @@ class Network(nn.Module):
                 owner.register_buffer(key, value)
             else:
                 owner.register_parameter(key, nn.Parameter(value))
+        learned = self._places.keys() - statistics
+        self._norms = [
+            (
+                tuple(name for name in step.inputs if name in learned),
+                tuple(sorted(step.taken_as(Statistic))),
+            )
+            for step in program.steps
+            if step.taken_as(Statistic)
+        ]
+        vars(self)["_frozen_norms"] = nn.Module()  # It is not one of the children.
         self.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        self._frozen_norms.train(mode)
+        return super().train(mode)
+
+    def _fixed_statistics(self, state: Mapping[str, Tensor]) -> list[str]:
+        fixed: list[str] = []
+        for parameters, statistics in () if self._frozen_norms.training else self._norms:
+            if parameters and not any(state[name].requires_grad for name in parameters):
+                fixed += statistics
+        return fixed
 
     def _place(self, name: str) -> tuple[nn.Module, str]:
         """A dotted name makes a tree of modules. A part that is taken gets an underscore."""
@@ -78,7 +106,10 @@ class Network(nn.Module):
         members = dict(self.named_parameters(remove_duplicate=False))
         members.update(self.named_buffers(remove_duplicate=False))  # type: ignore[arg-type]
         state = {name: members[path] for name, path in self._places.items()}
-        outputs = tuple(self._program.run(inputs, state, wanted, training=self.training))
+        fixed = self._fixed_statistics(state)
+        outputs = tuple(
+            self._program.run(inputs, state, wanted, training=self.training, fixed=fixed)
+        )
         return outputs[0] if len(outputs) == 1 else outputs
 
     def forward(self, *inputs: Tensor) -> Any:

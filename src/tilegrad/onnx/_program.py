@@ -18,7 +18,7 @@ from tilegrad._tensor.recording import record_on
 from tilegrad._tensor.tensor import Tensor, assign, checked_tensor, record_many
 from tilegrad._trace.purity import Immutable
 from tilegrad.onnx import _file
-from tilegrad.onnx._scope import Scope, Unknown
+from tilegrad.onnx._scope import Scope, Statistic, Unknown
 from tilegrad.onnx._step import STANDARD_DOMAINS, Step, unsupported
 from tilegrad.onnx._types import array_of, type_of
 
@@ -55,12 +55,14 @@ def _checked_opset(model: onnx.ModelProto) -> int:
 class _Pass(NamedTuple):
     """One run through the steps. `read` are values that shapes depend on, by name.
 
-    A pass that `probes` only finds such a value, and stops there.
+    The batch norms of the `fixed` statistics do not train. A pass that `probes` only finds a value
+    to be read, and stops there.
     """
 
     training: bool | None
     state: tuple[str, ...]
     wanted: tuple[str, ...]
+    fixed: tuple[str, ...]
     read: tuple[tuple[str, bytes], ...] = ()
     probes: bool = False
 
@@ -139,10 +141,14 @@ class Program(Immutable):
         wanted: Sequence[str],
         *,
         training: bool | None,
+        fixed: Sequence[str] = (),
     ) -> list[Tensor]:
-        """The values `wanted`, as one recorded operation. In training, statistics are updated."""
+        """The values `wanted`, as one recorded operation.
+
+        In training, statistics are updated. Those that are `fixed` are used as they are instead.
+        """
         tensors = [*state.values(), *map(checked_tensor, inputs)]
-        whole = current = _Pass(training, tuple(state), tuple(wanted))
+        whole = current = _Pass(training, tuple(state), tuple(wanted), tuple(fixed))
         while True:
             try:
                 if tensors:
@@ -169,6 +175,7 @@ class Program(Immutable):
         nodes |= {**given, **state}
         batches = ((*self.shapes[name][:1], *x.shape[:1]) for name, x in given.items())
         rebatching = next(batches, None)
+        fixed = set(how.fixed)
         last_use = {name: step for step in self.steps for name in step.inputs}
         for step in self.steps:
             if how.probes and how.wanted[0] in nodes:
@@ -176,6 +183,7 @@ class Program(Immutable):
             for name in read.keys() & step.inputs:
                 array = np.frombuffer(read[name], dtypes.to_numpy(nodes[name].dtype))
                 scope.known[nodes[name]] = array.reshape(nodes[name].shape)
+            scope.training = how.training and fixed.isdisjoint(step.taken_as(Statistic))
             scope.rebatching = rebatching if self.varying.intersection(step.inputs[:1]) else None
             try:
                 nodes.update(zip(step.outputs, step.run(scope, nodes), strict=True))

@@ -30,7 +30,7 @@ class Unknown(Exception):
 
 
 class Scope:
-    """`training` is the module's mode, or None to do as the file says.
+    """`training` is the present node's mode, or None to do as the file says.
 
     `output_count` is how many results the present node takes. If its first input comes from
     the model's, `rebatching` is the batch size that the file declares and the actual one.

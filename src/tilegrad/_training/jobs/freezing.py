@@ -31,12 +31,17 @@ def freeze(model: nn.Module, prefixes: Sequence[str]) -> None:
 
 
 def frozen_norms(model: nn.Module) -> list[nn.Module]:
-    """The layers that have running statistics, and whose parameters are all frozen."""
+    """The layers that have running statistics, and whose parameters are all frozen.
+
+    An imported ONNX model has one module that stands in for all of its own.
+    """
     found = []
     for module in model.modules():
         learns = [each.requires_grad for each in module.parameters(recurse=False)]
         if hasattr(module, "running_mean") and learns and not any(learns):
             found.append(module)
+        if stand_in := vars(module).get("_frozen_norms"):
+            found.append(stand_in)
     return found
 
 
