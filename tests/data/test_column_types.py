@@ -188,7 +188,7 @@ def test_na_among_codes_differs_from_an_empty_cell(load):
 
 def test_a_checkpoint_of_format_1_gets_the_columns_that_it_began_with():
     def train(name, label):
-        return read(TABLES / name, None, ReadOptions(label=label, format_1_tables=True))[0]
+        return read(TABLES / name, None, ReadOptions(label=label, format_1=True))[0]
 
     assert train("dates.csv", "sales").shape == (259,)
     assert train("id_repeated.csv", "sick")._column_uses["id"] == "numbers"

@@ -44,7 +44,7 @@ def configure(
     fine_tuning: bool = False,
     flip: bool | None = None,
     keep_last: bool = False,
-    format_1_tables: bool = False,
+    format_1: bool = False,
     **choices: Any,
 ) -> TrainingConfig:
     """A config with the model's own recipe, and any `epochs`, `batch_size`, `lr` and `augment`."""
@@ -61,7 +61,7 @@ def configure(
         raise InputError("the model has no parameter to train; freeze less, or add a layer")
     if isinstance(train, Rows):
         _check_suits_rows(model, train, augment=choices.get("augment"), flip=flip)
-        for_table = table_recipe_for(model, strong_decay=not (fine_tuning or format_1_tables))
+        for_table = table_recipe_for(model, strong_decay=not (fine_tuning or format_1))
         recipe = (recipe_for(model) if train.tokens else for_table).adapted(len(train), **choices)
         return TrainingConfig(model, train, valid, train._encoding, recipe, keep_last=keep_last)
     if isinstance(model, Network):

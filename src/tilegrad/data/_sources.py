@@ -36,7 +36,9 @@ class ReadOptions(TableOptions):
     text_encoding: str | None = None
 
 
-def _locate(source: Source | None, label: str | None = None) -> splits.Splits | Path:
+def _locate(
+    source: Source | None, label: str | None = None, *, format_1: bool = False
+) -> splits.Splits | Path:
     """Images, or else the file of a table or of text."""
     if source is None or source == fashion.NAME:
         return splits.fashion_mnist(whole=source is not None)
@@ -46,7 +48,7 @@ def _locate(source: Source | None, label: str | None = None) -> splits.Splits | 
     if label is not None and path.suffix.lower() == darknet.SUFFIX and path.is_file():
         return path  # Many public tables are named like iris.data.
     if splits.holds_images(path):
-        return splits.locate(path)
+        return splits.locate(path, format_1=format_1)
     if path.suffix.lower() in _UNREAD:
         raise InputError(
             f"{path} is not data that tilegrad reads; give a folder of class folders, IDX files "
@@ -65,7 +67,7 @@ def _images(
     rescale: bool,
 ) -> Images:
     """The validation part. Pictures are always brought to `shape`, and arrays with `rescale`."""
-    if isinstance(found := _locate(source), Path):
+    if isinstance(found := _locate(source, format_1=reading.format_1), Path):
         if reading.label is None and found.suffix.lower() not in table_files.SUFFIXES:
             raise InputError(
                 f"{source} holds no images, and the model takes those; give other data"
@@ -88,14 +90,14 @@ def _file(source: Source | None, label: str | None) -> Path:
     return path
 
 
-def _labelled_lines(path: Path, fine_labels: bool, text_encoding: str | None) -> Table:
+def _labelled_lines(path: Path, reading: ReadOptions) -> Table:
     """A file of labelled lines as a table. Raises if it is a table, which needs --label."""
-    suffix = path.suffix.lower()
+    suffix, text_encoding = path.suffix.lower(), reading.text_encoding
     if suffix in _TABBED or suffix not in table_files.SUFFIXES:
-        text = labelled_lines.text_of(path, text_encoding)
+        text = labelled_lines.text_of(path, text_encoding, may_guess=reading.format_1)
         is_like_lines = suffix not in _TABBED or labelled_lines.is_label_and_text(text)
-        if is_like_lines and not labelled_lines.is_table(text):
-            return labelled_lines.parse(text, path, fine_labels=fine_labels)
+        if reading.format_1 or (is_like_lines and not labelled_lines.is_table(text)):
+            return labelled_lines.parse(text, path, fine_labels=reading.fine_labels)
     table = table_files.read(path, [], text_encoding)
     if table.positional:
         raise InputError(
@@ -115,10 +117,18 @@ def read_table(path: Path, encoding: Encoding, text_encoding: str | None = None)
     return encoding.aligned(table_files.read(path, wanted, text_encoding, positional=positional))
 
 
-def _validation_table(source: Source, like: Table, label: str, text_encoding: str | None) -> Table:
+def _training_table(path: Path, label: str, reading: ReadOptions) -> Table:
+    if reading.format_1:
+        return table_files.read_format_1(path, label, reading.text_encoding)
+    return table_files.read(path, [label], reading.text_encoding)
+
+
+def _validation_table(source: Source, like: Table, label: str, reading: ReadOptions) -> Table:
     path = _file(source, label)
+    if reading.format_1:
+        return _training_table(path, label, reading)
     wanted = [] if like.positional else list(like.columns)
-    table = table_files.read(path, wanted, text_encoding, positional=like.positional)
+    table = table_files.read(path, wanted, reading.text_encoding, positional=like.positional)
     if like.positional and len(table.columns) != len(like.columns):
         raise InputError(
             f"{path} has {len(table.columns)} columns, and {like.origin} has {len(like.columns)}; "
@@ -135,16 +145,16 @@ def _hold_out(images: Images, seed: int) -> tuple[Images, Images]:
 def _from_table(
     path: Path, valid: Source | None, label: str, reading: ReadOptions
 ) -> tuple[Images, Images] | tuple[Rows, Rows]:
-    table = table_files.read(path, [label], reading.text_encoding)
+    table = _training_table(path, label, reading)
     chosen = preparation.select(table, reading)
-    if not (reading.encoding or reading.format_1_tables) and (
+    if not (reading.encoding or reading.format_1) and (
         images := picture_tables.for_training(chosen, reading.shape)
     ):
         if valid is None:
             return _hold_out(images, reading.seed)
         reading = replace(reading, label=chosen.label)
         return images, _images(valid, images.shape, images.classes, reading, rescale=True)
-    other = None if valid is None else _validation_table(valid, table, label, reading.text_encoding)
+    other = None if valid is None else _validation_table(valid, table, label, reading)
     return preparation.prepare(chosen, other, reading, reading.seed)
 
 
@@ -152,11 +162,12 @@ def read(
     source: Source | None, valid: Source | None, reading: ReadOptions
 ) -> tuple[Images, Images] | tuple[Rows, Rows]:
     """Training and validation samples. Without `valid`, some of `source` are held out."""
-    found, shape, label = _locate(source, reading.label), reading.shape, reading.label
+    shape, label = reading.shape, reading.label
+    found = _locate(source, label, format_1=reading.format_1)
     if reading.fine_labels and (label is not None or not isinstance(found, Path)):
         raise InputError("--fine-labels is for lines of text, like COARSE:fine text; leave it out")
     if valid is not None:
-        _locate(valid, label)  # A wrong path shows before the long wait.
+        _locate(valid, label, format_1=reading.format_1)  # A wrong path shows before the long wait.
     if isinstance(found, Path) and label is not None:
         return _from_table(found, valid, label, reading)
     if label is not None:
@@ -166,9 +177,8 @@ def read(
             "--ignore and --categorical are for a table; give --label, or leave them out"
         )
     if isinstance(found, Path):
-        options = reading.fine_labels, reading.text_encoding
-        lines = preparation.select(_labelled_lines(found, *options), reading)
-        other = None if valid is None else _labelled_lines(_file(valid, None), *options)
+        lines = preparation.select(_labelled_lines(found, reading), reading)
+        other = None if valid is None else _labelled_lines(_file(valid, None), reading)
         return preparation.prepare(lines, other, reading, reading.seed)
     if reading.text_encoding is not None:
         raise InputError("--encoding is for a table or text, and the data is images; leave it out")
@@ -237,7 +247,8 @@ def load_held_out(
         raise InputError("the run knows which column it predicts; leave out --label")
     path = _file(source, preprocessing.label)
     if preprocessing.label is None:
-        table = _labelled_lines(path, preprocessing.fine_labels, text_encoding)
+        reading = ReadOptions(fine_labels=preprocessing.fine_labels, text_encoding=text_encoding)
+        table = _labelled_lines(path, reading)
     else:
         table = read_table(path, preprocessing, text_encoding)
     encoded = rows.encode(table, preprocessing, classes)

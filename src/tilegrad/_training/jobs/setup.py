@@ -46,7 +46,7 @@ class Job:
     ignore: Sequence[str] = ()
     categorical: Sequence[str] = ()
     encoding: str | None = None
-    format_1_tables: bool = False
+    format_1: bool = False
     fine_labels: bool = False
     vectors: str | None = None
     weights: str | None = None
@@ -117,7 +117,7 @@ def _reading(job: Job, factory: ModelFactory | None, weights: Pretrained | None)
         ignore=job.ignore,
         categorical=job.categorical,
         text_encoding=job.encoding,
-        format_1_tables=job.format_1_tables,
+        format_1=job.format_1,
         fine_labels=job.fine_labels,
     )
     if job.vectors:
@@ -133,6 +133,8 @@ def _reading(job: Job, factory: ModelFactory | None, weights: Pretrained | None)
 
 
 def _is_for_boxes(job: Job, factory: ModelFactory | None, weights: Pretrained | None) -> bool:
+    if job.format_1:
+        return False
     if factory:
         return bool(factory.network and factory.network.heads)
     if _yolo.NAME in (job.model, weights and weights.model):
@@ -215,7 +217,7 @@ def prepare(
         augment=job.augment,
         flip=job.flip,
         keep_last=job.keep_last,
-        format_1_tables=job.format_1_tables,
+        format_1=job.format_1,
     )
     run = Run(factory.name, model, tuple(train.classes), config.preprocessing, factory.files)
     return Setup(run, config, notes)

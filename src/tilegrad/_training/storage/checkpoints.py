@@ -74,11 +74,11 @@ def drop_latest(folder: Path) -> None:
 def _from_format_1(old: Checkpoint) -> Checkpoint:
     """Upgrade a checkpoint of format 1, which kept its last epoch and flipped if it shifted.
 
-    Its table keeps the column types and the weight decay that it began with.
+    Its data is read by the rules of that time, and a table keeps the weight decay it began with.
     """
     augment = old.identity["--augment"]
     choices = {**old.choices, "augment": augment, "flip": augment, "keep_last": True}
-    choices["format_1_tables"] = True
+    choices["format_1"] = True
     identity = {**old.identity, "--flip": augment, "--keep-last": True}
     if progress := old.progress:
         progress["predictions"] = progress.pop("guesses")

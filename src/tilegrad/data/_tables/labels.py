@@ -14,10 +14,16 @@ from tilegrad.data._tables.columns import MISSING, Column, Table, plain_value
 MOST_CLASSES, _FEW_VALUES = 10_000, 20
 
 
+def _is_numeric(labels: Column) -> bool:
+    """Lines of text may have labels like NA or ?, which count as names and not as gaps."""
+    named = ("name" if value and value.lower() in MISSING else value for value in labels.values)
+    return numbers.is_numeric(Column(list(named), labels.codes))
+
+
 def labelled(table: Table, label: str) -> Table:
     """The rows that have a label and some other value. A warning counts the rest."""
     present = table[label].present()
-    if numbers.is_numeric(table[label]):
+    if _is_numeric(table[label]):
         present = ~np.isnan(numbers.read(table, label))
     name = table.name_of(label)
     if len(others := [column for other, column in table.columns.items() if other != name]) > 1:
@@ -30,7 +36,7 @@ def labelled(table: Table, label: str) -> Table:
         return table
     markers = [x for x in table.as_written(label).subset(~present).values if x.lower() in MISSING]
     advice = ""
-    if any(markers) and not numbers.is_numeric(table[label]):
+    if any(markers) and not _is_numeric(table[label]):
         advice = f". If {max(markers)!r} is a class, train with the label as --categorical"
     warnings.warn(
         f"{table.origin}: leaving out {(~present).sum():,} of {len(table):,} rows, which have no "
@@ -46,7 +52,7 @@ def _class_names(table: Table, label: str, classes: Sequence[str] = ()) -> Colum
     That is the spelling in `classes`, or else the commonest.
     """
     column = table[label]
-    if not numbers.is_numeric(column) or set(column.values) <= set(classes):
+    if not _is_numeric(column) or set(column.values) <= set(classes):
         ranked = [column.values[code] for code in np.argsort(column.counts(), kind="stable")]
         spellings = {plain_value(name): name for name in (*ranked, *classes)}
         return column.renamed(spellings[plain_value(name)] for name in column.values)
@@ -57,7 +63,7 @@ def _class_names(table: Table, label: str, classes: Sequence[str] = ()) -> Colum
 def classes_of(table: Table, label: str, classify: bool) -> tuple[str, ...]:
     """The class names, sorted. Numbers give none, unless there are two or `classify` is set."""
     names = (found := _class_names(table, label)).values
-    if not numbers.is_numeric(table[label]):
+    if not _is_numeric(table[label]):
         names = sorted(names)
     elif len(names) > 2 and not classify:
         if len(names) <= _FEW_VALUES and all(name.isdecimal() for name in names):

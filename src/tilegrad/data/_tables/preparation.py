@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,6 +18,7 @@ from tilegrad.data._tables.labels import classes_of, labelled, labels_of
 from tilegrad.data._tables.rows import LABEL, TEXT, Rows, encode
 
 _FORMAT_1_ID = re.compile(r"(?i:id|index|rowid|rownames|unnamed: \d+|.*[ _]id)|.*[a-z]I[dD]")
+_FULL_WIDTH_MARK = re.compile("[\uff0d\uff0e]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +29,7 @@ class TableOptions:
     With `sequences`, columns of text become tokens, and without it a bag of words. Left open, they
     become tokens if there is nothing else to learn from, or if they hold more than short names.
 
-    `format_1_tables` types the columns as a checkpoint of format 1 had them, so that it resumes.
+    `format_1` gives the samples and inputs that a checkpoint of that format had, to resume it.
     """
 
     label: str | None = None
@@ -39,7 +40,7 @@ class TableOptions:
     sequences: bool | None = None
     embedding_width: int = Encoding.embedding_width
     encoding: Encoding | None = None
-    format_1_tables: bool = False
+    format_1: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def select(table: Table, reading: TableOptions) -> Selection:
     if both := [name for name in ignored if name == label or name in categorical]:
         option = "--label" if both[0] == label else "--categorical"
         raise InputError(f"{both[0]!r} is given to --ignore and to {option}; give it to only one")
-    for name in () if reading.format_1_tables else list(table.with_markers):
+    for name in () if reading.format_1 else list(table.with_markers):
         if name in categorical and not numbers.is_numeric(table[name]):
             table = table.keeping(name, table.as_written(name).values)
         else:
@@ -85,21 +86,22 @@ def select(table: Table, reading: TableOptions) -> Selection:
     return Selection(labelled(table, label), label, classify, inputs, categorical)
 
 
-def _format_1_type(train: Table, name: str) -> ColumnType:
-    column = train[name]
-    if column_types.is_text(column):
-        return ColumnType.TEXT
-    if _FORMAT_1_ID.fullmatch(name) and len(column.values) == len(train):
-        return ColumnType.IDENTIFIER
-    return ColumnType.NUMBER if numbers.is_numeric(column) else ColumnType.CATEGORY
+def _format_1_type(column: Column) -> ColumnType:
+    if numbers.mostly(column, lambda x: numbers.is_number(x) and not _FULL_WIDTH_MARK.search(x)):
+        return ColumnType.NUMBER
+    return ColumnType.TEXT if column_types.is_text(column) else ColumnType.CATEGORY
+
+
+def _format_1_identifiers(train: Table, names: Iterable[str]) -> list[str]:
+    return [x for x in names if _FORMAT_1_ID.fullmatch(x) and len(train[x].values) == len(train)]
 
 
 def _types(chosen: Selection, train: Table, reading: TableOptions) -> dict[str, ColumnType]:
     """Each input's type. It is inferred from all rows, so it does not depend on the split."""
     if reading.label is None:
         return {TEXT: ColumnType.TEXT}
-    if reading.format_1_tables:
-        return {name: _format_1_type(train, name) for name in chosen.inputs}
+    if reading.format_1:
+        return {name: _format_1_type(train[name]) for name in chosen.inputs}
     types = {}
     for name in chosen.inputs:
         if all(map(numbers.is_blank, train[name].values)):
@@ -153,6 +155,8 @@ def _measure(
     types = _types(chosen, train, reading)
     sequences = True if reading.label is None else reading.sequences
     texts = _sequence_columns(chosen, train, types, sequences)
+    if reading.format_1:  # An identifier could become tokens, and was left out only otherwise.
+        types |= dict.fromkeys(_format_1_identifiers(train, types), ColumnType.IDENTIFIER)
     found = {
         x: _feature(chosen.table, train, x, kind) for x, kind in types.items() if x not in texts
     }

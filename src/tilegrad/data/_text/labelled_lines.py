@@ -78,8 +78,9 @@ def is_label_and_text(text: str) -> bool:
     return pairs > 0.9 * len(rows) and labels[rows[0][0]] > 1
 
 
-def text_of(path: Path, text_encoding: str | None) -> str:
-    return text_files.read_data(path, "a file of text", MOST_BYTES, text_encoding)
+def text_of(path: Path, text_encoding: str | None, *, may_guess: bool = False) -> str:
+    kind = "a file of text"
+    return text_files.read_data(path, kind, MOST_BYTES, text_encoding, may_guess=may_guess)
 
 
 def parse(text: str, path: Path, *, fine_labels: bool) -> Table:

@@ -70,12 +70,17 @@ def read(path: Path, kind: str, most_bytes: int) -> str:
     return _decode(content, _detect(content, path, kind)[0], path)
 
 
-def read_data(path: Path, kind: str, most_bytes: int, encoding: str | None) -> str:
-    """The text of a file of data, in NFC. Without an `encoding`, it must be clear from the file."""
+def read_data(
+    path: Path, kind: str, most_bytes: int, encoding: str | None, *, may_guess: bool = False
+) -> str:
+    """The text of a file of data, in NFC.
+
+    Without an `encoding`, that must be clear from the file, unless `may_guess` is set.
+    """
     content = _content(path, kind, most_bytes)
     if encoding is None:
         encoding, is_sure = _detect(content, path, kind)
-        if not is_sure:
+        if not (is_sure or may_guess):
             raise InputError(
                 f"{path} is not UTF-8, and has too few words to show its encoding; "
                 f"save it as UTF-8, or give --encoding with {_ENCODINGS}"
@@ -89,11 +94,11 @@ def lines(text: str) -> list[tuple[int, str]]:
     return [(number, line) for number, line in enumerate(stripped, 1) if line]
 
 
-def names(path: Path) -> list[str]:
-    """Class names, one to a line."""
+def names(path: Path, *, may_guess: bool = False) -> list[str]:
+    """Class names, one to a line. Their encoding must be clear, unless `may_guess` is set."""
     content = _content(path, kind := "a list of class names", 4 << 20)
     encoding, is_sure = _detect(content, path, kind)
-    if not is_sure:
+    if not (is_sure or may_guess):
         raise InputError(f"{path} has too few words to show its encoding; save it as UTF-8")
     if not (found := lines(_decode(content, encoding, path))):
         raise InputError(f"{path} is empty; list the class names in it, one to a line")

@@ -33,7 +33,9 @@ def _label_bytes(path: Path) -> int:
     )
 
 
-def read(paths: Sequence[Path], classes: Sequence[str] | None) -> Images:
+def read(
+    paths: Sequence[Path], classes: Sequence[str] | None, *, may_guess: bool = False
+) -> Images:
     """The images of these batches. CIFAR-100's get their fine labels."""
     origin = str(paths[0] if len(paths) == 1 else paths[0].parent)
     check_size([sum(path.stat().st_size for path in paths)], origin)
@@ -46,5 +48,5 @@ def read(paths: Sequence[Path], classes: Sequence[str] | None) -> Images:
     )
     pixels = records[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
     listing = paths[0].with_name("batches.meta.txt" if counts[0] == 1 else "fine_label_names.txt")
-    names = text_files.names(listing) if listing.is_file() else None
+    names = text_files.names(listing, may_guess=may_guess) if listing.is_file() else None
     return with_classes(np.ascontiguousarray(pixels), records[:, 0], classes, names, origin)

@@ -59,7 +59,7 @@ class Settings:
             )
 
 
-def describe(path: Path) -> ClassifierFiles:
+def describe(path: Path, *, may_guess: bool = False) -> ClassifierFiles:
     settings = Settings(path)
     file = settings.file
     train, labels_file = file("train"), file("labels") or file("names")
@@ -69,7 +69,7 @@ def describe(path: Path) -> ClassifierFiles:
         )
         raise InputError(f"{path} needs the line {missing}")
     names_file = file("names") or labels_file
-    labels, names = text_files.names(labels_file), text_files.names(names_file)
+    labels, names = (text_files.names(x, may_guess=may_guess) for x in (labels_file, names_file))
     if len(set(labels)) < len(labels):
         repeated = next(label for label in labels if labels.count(label) > 1)
         raise InputError(f"{labels_file} lists {repeated!r} twice; give each class its own label")

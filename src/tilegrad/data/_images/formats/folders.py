@@ -69,8 +69,17 @@ def _check_are_classes(folder: Path, found: Mapping[Path, Sequence[Path]]) -> No
         )
 
 
-def read(folder: Path, shape: ImageShape | int, classes: Sequence[str] | None = None) -> Images:
-    """The pictures in class folders. `shape` is that of the result, or its longest side."""
+def read(
+    folder: Path,
+    shape: ImageShape | int,
+    classes: Sequence[str] | None = None,
+    *,
+    any_folders: bool = False,
+) -> Images:
+    """The pictures in class folders. `shape` is that of the result, or its longest side.
+
+    With `any_folders`, those whose names or contents speak against it are classes too.
+    """
     found = {each: paths for each in subfolders(folder) if (paths := pictures.find(each))}
     if not found:
         raise InputError(
@@ -80,7 +89,8 @@ def read(folder: Path, shape: ImageShape | int, classes: Sequence[str] | None = 
     # macOS spells accents as two characters where other systems use one.
     names = [unicodedata.normalize("NFC", each.name) for each in found]
     if classes is None:
-        _check_are_classes(folder, found)
+        if not any_folders:
+            _check_are_classes(folder, found)
         classes = sorted(set(names))
     labels = np.repeat(positions(names, classes, folder), [len(paths) for paths in found.values()])
     paths = [path for paths in found.values() for path in paths]

@@ -143,30 +143,50 @@ def _most_cells(text: str, delimiter: str) -> int:
     return max((re.sub(r'"[^"]*"', "", x).count(delimiter) + 1 for x in lines), default=0)
 
 
+def with_plain_lines(text: str) -> str:
+    """The text without byte order marks, and with a bare newline at the end of each line."""
+    return re.sub(r"\r+\n?", "\n", text.replace("\ufeff", ""))
+
+
+@contextlib.contextmanager
+def _copied(text: str, path: Path) -> Iterator[tuple[Any, Path]]:
+    """A connection, and a file of `text` for it to read. Its errors are put in terms of `path`."""
+    with database() as (connection, folder):
+        import duckdb
+
+        (file := folder / "table.csv").write_text(text, "utf-8", newline="")
+        try:
+            yield connection, file
+        except duckdb.Error as error:
+            raise InputError(
+                f"cannot read {path} as a table: {_cause(str(error))}; put double quotes around "
+                "text that holds the delimiter, and double each quote inside"
+            ) from error
+
+
+def split_at(text: str, path: Path, delimiter: str) -> tuple[list[Column], Array]:
+    """The columns of a text that begins with its widest row, and the length of each row."""
+    with _copied(text.replace("'", _APOSTROPHE), path) as (connection, file):
+        reader = f"read_csv(?, delim = ?, skip = 0, sample_size = -1, {_OPTIONS})"
+        connection.execute(f"CREATE TABLE cells AS FROM {reader}", [str(file), delimiter])
+        return _fetch(connection, path)
+
+
 def split(text: str, path: Path, wanted: Sequence[str]) -> Grid:
     """The cells of `text`, which was read from `path`. The header should have `wanted` names."""
-    text = re.sub(r"\r+\n?", "\n", text.replace("\ufeff", "")).replace("'", _APOSTROPHE)
+    text = with_plain_lines(text).replace("'", _APOSTROPHE)
     if not text.strip():
         return Grid([], np.zeros(0, int))
     above = len(text) - len(text := text.lstrip("\n"))
     lines = text.split("\n", 2 * ROWS_SEARCHED)[: 2 * ROWS_SEARCHED]
     filled = [line for line in lines if line.strip()]
     marks = _candidates(text, filled, wanted, path)
-    with database() as (connection, folder):
-        import duckdb
-
-        (file := folder / "table.csv").write_text(text, "utf-8", newline="")
-        try:
-            delimiter = _delimiter(connection, file, marks, filled, wanted)
-            if delimiter == " ":
-                file.write_text(re.sub(r"(?m)^ +| +$|(?<= ) +", "", text), "utf-8", newline="")
-            reader, parameters = _reader(connection, file, delimiter, -1)
-            connection.execute(f"CREATE TABLE cells AS FROM {reader}", parameters)
-        except duckdb.Error as error:
-            raise InputError(
-                f"cannot read {path} as a table: {_cause(str(error))}; put double quotes around "
-                "text that holds the delimiter, and double each quote inside"
-            ) from error
+    with _copied(text, path) as (connection, file):
+        delimiter = _delimiter(connection, file, marks, filled, wanted)
+        if delimiter == " ":
+            file.write_text(re.sub(r"(?m)^ +| +$|(?<= ) +", "", text), "utf-8", newline="")
+        reader, parameters = _reader(connection, file, delimiter, -1)
+        connection.execute(f"CREATE TABLE cells AS FROM {reader}", parameters)
         columns, lengths = _fetch(connection, path)
     # DuckDB passes over empty lines, except in a table of one column.
     numbers = [number for number, line in enumerate(lines, above + 1) if line or len(columns) == 1]

@@ -208,6 +208,12 @@ def table_of(
     return Table(blanked, row_numbers, origin, mark, positional, with_markers)
 
 
+def below_first_row(grid: Grid, origin: str) -> Table:
+    """The table whose header is the first row. Only empty rows and its repeats are left out."""
+    rows = np.flatnonzero((grid.filled() > 0) & ~_repeats(grid, 0))
+    return table_of(_named_columns(grid, 0, rows, origin), grid.numbers(0)[rows], origin)
+
+
 def to_table(grid: Grid, wanted: Sequence[str], origin: str, *, positional: bool) -> Table:
     """The table below the row that has the `wanted` names.
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tilegrad.data._tables.columns import Table
-from tilegrad.data._tables.formats import delimited, header, parquet, spreadsheets
+from tilegrad.data._tables.formats import delimited, format_1, header, parquet, spreadsheets
 from tilegrad.data._text import text_files
 
 SUFFIXES = (".csv", ".tsv", ".tab", *parquet.SUFFIXES, *spreadsheets.SUFFIXES)
@@ -33,3 +33,9 @@ def read(
         return header.to_table(grid, wanted, str(path), positional=positional)
     # Stored numbers have come out with a point, whatever mark the cells of text have.
     return replace(table, decimal_mark=None) if table.decimal_mark == "," else table
+
+
+def read_format_1(path: Path, label: str, text_encoding: str | None) -> Table:
+    """The table that a checkpoint of format 1 began with."""
+    text = text_files.read_data(path, "a table", MOST_BYTES, text_encoding, may_guess=True)
+    return format_1.table(text, path, label)
