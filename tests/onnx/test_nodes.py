@@ -24,7 +24,6 @@ TYPES = {
     TensorProto.BOOL,
 }
 LEFT_OUT = {
-    "unlike ONNX Runtime": r"test_averagepool_3d_.*_include_pad_is_1_ceil_mode_is_True",
     "NumPy's random numbers": r"test_training_dropout(_default)?(_mask)?",
 }
 
@@ -106,9 +105,9 @@ def test_resizing_rounds_as_onnx_runtime_does():
 
 
 def test_an_average_leaves_out_the_overhang_of_ceil_mode_as_onnx_runtime_does():
-    """ONNX's own case with these attributes counts it as padding."""
+    """That is with `pads`, as PyTorch writes. ONNX's own case has none, and counts it."""
     x = np.random.default_rng(0).standard_normal((1, 1, 11, 11, 11), np.float32)
-    window = {"kernel_shape": [5] * 3, "strides": [3] * 3, "dilations": [2] * 3}
+    window = {"kernel_shape": [5] * 3, "strides": [3] * 3, "dilations": [2] * 3, "pads": [0] * 6}
     node = helper.make_node("AveragePool", ["x"], ["y"], ceil_mode=1, count_include_pad=1, **window)
     given, wanted = ([helper.make_tensor_value_info(n, TensorProto.FLOAT, None)] for n in "xy")
     graph, opsets = helper.make_graph([node], "pool", given, wanted), [helper.make_opsetid("", 21)]

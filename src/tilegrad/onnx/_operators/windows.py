@@ -183,6 +183,10 @@ def average_pool(
         )
         counts.append(reshape(ops.reduce("sum", inside, [last]), window.positions))
     all_count = not ceil_mode and (count_include_pad or not any(window.padding + after))
+    # ONNX's reference counts the overhang of `ceil_mode` as padding, and PyTorch does not. A node
+    # that lists its `pads`, as PyTorch's all do, has only those counted.
+    if count_include_pad and not pads:
+        all_count = True
     divisor = constant(window.taps) if all_count else functools.reduce(operator.mul, counts)
     return _restored(sliding.avg_pool(_images(x), window, divisor), x)
 
