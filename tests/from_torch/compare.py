@@ -61,3 +61,14 @@ def assert_alike_in_both_modes(original, device="cpu", **inputs):
         assert_alike(ours.train(mode), original.train(mode), device, **inputs)
         # Otherwise the next mode would start from statistics that were rounded differently.
         ours.load_state_dict({name: x.numpy() for name, x in original.state_dict().items()})
+
+
+def assert_alike_in_float64(original, **inputs):
+    ours, wide = converted(original, **inputs).double(), original.double()
+    for mode in True, False:
+        exact = outcome(wide.train(mode), inputs, lambda x: torch.tensor(x).double())
+        found = outcome(ours.train(mode), inputs, lambda x: tg.tensor(x).double())
+        assert found.keys() == exact.keys()
+        for name, expected in exact.items():
+            tolerance = 1e-10 * np.abs(expected).max(initial=0.1)
+            np.testing.assert_allclose(found[name], expected, rtol=0, atol=tolerance, err_msg=name)
