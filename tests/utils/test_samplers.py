@@ -84,3 +84,20 @@ def test_random_samplers_draw_what_they_should():
 def test_mistakes_are_named(mistake, message):
     with pytest.raises((TypeError, ValueError), match=message):
         mistake()
+
+
+def test_what_a_worker_opens_on_first_use_is_its_own():
+    class Lazy(data.Dataset):
+        opener = None
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            if self.opener is None:
+                self.opener = data.get_worker_info().id
+            return self.opener
+
+    lazy = Lazy()
+    loader = data.DataLoader(data.Subset(lazy + lazy, range(8)), 2, num_workers=2)
+    assert ([x.tolist() for x in loader], lazy.opener) == ([[0, 0], [1, 1]] * 2, None)

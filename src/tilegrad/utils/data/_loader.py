@@ -61,8 +61,8 @@ def _flushed(samples: Iterable[Any]) -> Iterator[Any]:
 class DataLoader(Generic[Sample]):
     """`num_workers` are threads, which fetch `prefetch_factor` batches ahead each.
 
-    They share the data set itself, so they are as good as `persistent_workers`. Of an iterable
-    one, each reads a shallow copy. Uploads need no `pin_memory`.
+    Each reads a shallow copy of the data set, which costs so little that `persistent_workers` has
+    nothing to save. Uploads need no `pin_memory`.
     """
 
     def __init__(
@@ -124,8 +124,7 @@ class DataLoader(Generic[Sample]):
     def __len__(self) -> int:
         return len(self._keys)
 
-    def _fetch(self, key: Any) -> Any:
-        dataset = self.dataset
+    def _fetch(self, dataset: Any, key: Any) -> Any:
         if self.batch_sampler is None:
             return self.collate_fn(dataset[key])
         numbers = list(key)
@@ -153,4 +152,4 @@ class DataLoader(Generic[Sample]):
         elif count:
             yield from _workers.in_order(self._fetch, self._keys, self.dataset, count, ahead)
         else:
-            yield from map(self._fetch, self._keys)
+            yield from (self._fetch(self.dataset, key) for key in self._keys)
