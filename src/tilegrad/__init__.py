@@ -47,6 +47,7 @@ from tilegrad._tensor.functions import (
     where,
 )
 from tilegrad._tensor.functions import as_function as _function
+from tilegrad._tensor.functions import for_each as _for_each
 from tilegrad._tensor.hints import (
     memory_format,
     set_float32_matmul_precision,
@@ -57,11 +58,13 @@ from tilegrad._tensor.modes import (
     autocast,
     enable_grad,
     inference_mode,
+    is_autocast_enabled,
     is_grad_enabled,
     no_grad,
     set_grad_enabled,
 )
 from tilegrad._tensor.ragged import ragged
+from tilegrad._tensor.random_state import get_rng_state, set_rng_state
 from tilegrad._tensor.seeds import Generator, manual_seed
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._tensor.typed import (
@@ -85,6 +88,7 @@ if TYPE_CHECKING:
         cuda,
         data,
         distributions,
+        func,
         models,
         native,
         nn,
@@ -135,8 +139,11 @@ cos = _function(Tensor.cos)
 cosh = _function(Tensor.cosh)
 cumprod = _function(Tensor.cumprod)
 cumsum = _function(Tensor.cumsum)
+diag = _function(Tensor.diag)
+diagonal = _function(Tensor.diagonal)
 diff = _function(Tensor.diff)
 div = _function(Tensor.div, numbers=True)
+dot = _function(Tensor.dot)
 eq = _function(Tensor.eq)
 erf = _function(Tensor.erf)
 erfinv = _function(Tensor.erfinv)
@@ -149,6 +156,8 @@ gather = _function(Tensor.gather)
 ge = _function(Tensor.ge)
 gt = _function(Tensor.gt)
 index_add = _function(Tensor.index_add)
+index_copy = _function(Tensor.index_copy)
+index_fill = _function(Tensor.index_fill)
 index_select = _function(Tensor.index_select)
 isfinite = _function(Tensor.isfinite)
 isinf = _function(Tensor.isinf)
@@ -172,8 +181,11 @@ mean = _function(Tensor.mean)
 min = _function(Tensor.min)
 minimum = _function(Tensor.minimum)
 mm = _function(Tensor.mm)
+moveaxis = _function(Tensor.moveaxis)
+movedim = _function(Tensor.movedim)
 mul = _function(Tensor.mul, numbers=True)
 multinomial = _function(Tensor.multinomial)
+mv = _function(Tensor.mv)
 ne = _function(Tensor.ne)
 neg = _function(Tensor.neg)
 nonzero = _function(Tensor.nonzero)
@@ -183,6 +195,7 @@ outer = _function(Tensor.outer)
 permute = _function(Tensor.permute)
 pow = _function(Tensor.pow, numbers=True)
 prod = _function(Tensor.prod)
+ravel = _function(Tensor.ravel)
 reciprocal = _function(Tensor.reciprocal)
 relu = _function(Tensor.relu)
 repeat_interleave = _function(Tensor.repeat_interleave)
@@ -192,6 +205,7 @@ round = _function(Tensor.round)
 rsqrt = _function(Tensor.rsqrt)
 scatter = _function(Tensor.scatter)
 scatter_add = _function(Tensor.scatter_add)
+select = _function(Tensor.select)
 sigmoid = _function(Tensor.sigmoid)
 sign = _function(Tensor.sign)
 sin = _function(Tensor.sin)
@@ -205,6 +219,8 @@ squeeze = _function(Tensor.squeeze)
 std = _function(Tensor.std)
 sub = _function(Tensor.sub, numbers=True)
 sum = _function(Tensor.sum)
+swapaxes = _function(Tensor.swapaxes)
+swapdims = _function(Tensor.swapdims)
 tan = _function(Tensor.tan)
 tanh = _function(Tensor.tanh)
 topk = _function(Tensor.topk)
@@ -274,9 +290,12 @@ __all__ = [
     "data",
     "device",
     "devices",
+    "diag",
+    "diagonal",
     "diff",
     "distributions",
     "div",
+    "dot",
     "double",
     "dtype",
     "einsum",
@@ -304,18 +323,23 @@ __all__ = [
     "from_torch",
     "full",
     "full_like",
+    "func",
     "gather",
     "ge",
+    "get_rng_state",
     "gt",
     "half",
     "iinfo",
     "index_add",
+    "index_copy",
+    "index_fill",
     "index_select",
     "inf",
     "inference_mode",
     "int",
     "int32",
     "int64",
+    "is_autocast_enabled",
     "is_grad_enabled",
     "is_tensor",
     "isfinite",
@@ -347,8 +371,11 @@ __all__ = [
     "minimum",
     "mm",
     "models",
+    "moveaxis",
+    "movedim",
     "mul",
     "multinomial",
+    "mv",
     "nan",
     "native",
     "ne",
@@ -376,6 +403,7 @@ __all__ = [
     "randn",
     "randn_like",
     "randperm",
+    "ravel",
     "reciprocal",
     "relu",
     "repeat_interleave",
@@ -386,9 +414,11 @@ __all__ = [
     "save",
     "scatter",
     "scatter_add",
+    "select",
     "set_float32_matmul_precision",
     "set_grad_enabled",
     "set_num_threads",
+    "set_rng_state",
     "sigmoid",
     "sign",
     "sin",
@@ -403,6 +433,8 @@ __all__ = [
     "std",
     "sub",
     "sum",
+    "swapaxes",
+    "swapdims",
     "synchronize",
     "tan",
     "tanh",
@@ -425,7 +457,7 @@ __all__ = [
 
 _LOADED_ON_USE = (
     "accelerator amp autograd backends blas cuda darknet data distributed distributions "
-    "models native nn onnx optim utils"
+    "func models native nn onnx optim utils"
 )
 
 
@@ -434,6 +466,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"tilegrad.{name}")
     if name == "from_torch":
         return importlib.import_module("tilegrad._from_torch").from_torch
+    if name.startswith("_foreach_") and hasattr(Tensor, method := name.removeprefix("_foreach_")):
+        return _for_each(method)
     if name == "fit":
         return importlib.import_module("tilegrad._training.fit").fit
     if name == "__version__":

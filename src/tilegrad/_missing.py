@@ -13,13 +13,12 @@ _ADVICE = {
         "int8 int16 short": "use tg.int32",
         "concat concatenate hstack vstack": "use tg.cat",
         "masked_select": "use x[mask]",
-        "tensordot dot mv addmm baddbmm": "use @ or tg.einsum",
-        "movedim moveaxis swapaxes": "use permute or transpose",
+        "tensordot addmm baddbmm": "use @ or tg.einsum",
         "tile": "use x.repeat",
         "nan_to_num": "use tg.where with isfinite",
         "set_default_device set_default_dtype": "give device= and dtype=, or use .to()",
         "hub": "download the weights, and read them with tg.load",
-        "complex64 complex128 cfloat sparse quantization func vmap fx export profiler": "",
+        "complex64 complex128 cfloat sparse quantization vmap fx export profiler": "",
     },
     "tilegrad.nn": {
         "DataParallel parallel SyncBatchNorm": _RANKS,
@@ -28,6 +27,7 @@ _ADVICE = {
     },
     "tilegrad.nn.functional": {"pdist": "use tg.cdist"},
     "tilegrad.optim": {"Adamax NAdam RAdam SparseAdam Adafactor LBFGS ASGD": "use Adam or SGD"},
+    "tilegrad.func": {"grad vjp jacrev": "use autograd.grad", "vmap jvp jacfwd hessian": ""},
     "tilegrad.utils": {"tensorboard": ""},
     "tilegrad.autograd": {
         "functional": "call autograd.grad for each row of a Jacobian",

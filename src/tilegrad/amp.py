@@ -1,18 +1,57 @@
 """Mixed precision in plain loops: `autocast`, and the scaling of the loss that float16 needs."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tilegrad._graph.dtypes import DType
 from tilegrad._missing import explaining as _explaining
-from tilegrad._runtime.tape import needs_python
+from tilegrad._runtime.tape import needs_python, thread
 from tilegrad._tensor.autograd.scaling import Growth, LossScale
-from tilegrad._tensor.modes import autocast, no_grad
+from tilegrad._tensor.modes import autocast, is_autocast_enabled, no_grad
 from tilegrad._tensor.tensor import Tensor, assign
 from tilegrad.optim._fused import FusedOptimizer
 from tilegrad.optim._optimizer import Optimizer
 
-__all__ = ["GradScaler", "autocast"]
+__all__ = ["GradScaler", "autocast", "custom_bwd", "custom_fwd"]
+
+
+def custom_fwd(
+    fwd: Callable[..., Any] | None = None, *, device_type: str, cast_inputs: DType | None = None
+) -> Callable[..., Any]:
+    """For a Function's `forward`. With `cast_inputs`, it takes that type and leaves autocast."""
+    if fwd is None:
+        return functools.partial(custom_fwd, device_type=device_type, cast_inputs=cast_inputs)
+
+    def converted(thing: Any) -> Any:
+        if type(thing) in (list, tuple):
+            return type(thing)(map(converted, thing))
+        is_float = isinstance(thing, Tensor) and thing.is_floating_point()
+        return thing.to(cast_inputs) if is_float and thing.dtype is not DType.float64 else thing
+
+    @functools.wraps(fwd)
+    def forward(ctx: Any, *args: Any) -> Any:
+        keeps = cast_inputs is None or not is_autocast_enabled()
+        ctx._autocast = thread.precision.operands, keeps and is_autocast_enabled()
+        if keeps:
+            return fwd(ctx, *args)
+        with autocast(device_type, enabled=False):
+            return fwd(ctx, *converted(args))
+
+    return forward
+
+
+def custom_bwd(bwd: Callable[..., Any] | None = None, *, device_type: str) -> Callable[..., Any]:
+    """For its `backward`, which then runs in the precision that `forward` ran in."""
+    if bwd is None:
+        return functools.partial(custom_bwd, device_type=device_type)
+
+    @functools.wraps(bwd)
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        with autocast(device_type, *ctx._autocast):
+            return bwd(ctx, *gradients)
+
+    return backward
 
 
 class GradScaler:
@@ -78,7 +117,8 @@ class GradScaler:
             raise RuntimeError("the optimizer has no gradients; call scale(loss).backward() first")
         self._stepped.add(id(optimizer))
         is_built_in = getattr(optimizer.step, "__func__", None) is FusedOptimizer.step
-        if is_built_in and isinstance(optimizer, FusedOptimizer) and not (args or kwargs):
+        is_built_in &= not (args or kwargs or any(getattr(optimizer, "_step_hooks", ())))
+        if is_built_in and isinstance(optimizer, FusedOptimizer):
             return optimizer._step_unless(overflowed)
         return None if overflowed.item() else optimizer.step(*args, **kwargs)
 

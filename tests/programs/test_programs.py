@@ -1,7 +1,8 @@
 """Small programs with state and aliasing give PyTorch's results, with or without tg.compile.
 
 A program starts at a line `## name`, and leaves its result in `r`. It may use `torch`, `nn`, `F`,
-`np` and `compiled`, which is `tg.compile` on tilegrad and does nothing on PyTorch.
+`np` and `compiled`, which is `tg.compile` on tilegrad and does nothing on PyTorch. `batch(n)` and
+`linear()` give an input and a layer that are the same on both.
 """
 
 import copy
@@ -22,12 +23,25 @@ from tests.beside_pytorch import torch
 SLOW = "long_loop", "compiled_causal_convolution"
 QUICK = "third_derivatives", "hooks_that_read_values", "a_function_is_differentiated_twice"
 
+PRELUDE = """
+def batch(n):
+    return torch.arange(8.0).view(4, 2).add(n).sin()
+
+def linear():
+    layer = nn.Linear(2, 2)
+    weight, bias = torch.tensor([[0.5, -0.3], [0.2, 0.8]]), torch.tensor([0.1, -0.2])
+    layer.load_state_dict({"weight": weight, "bias": bias})
+    return layer
+"""
+
 
 def programs():
     for path in sorted(Path(__file__).parent.glob("*.txt")):
         for block in path.read_text().split("## ")[1:]:
             name, source = block.split("\n", 1)
-            is_slow = name in SLOW or (path.stem in ("training", "autograd") and name not in QUICK)
+            is_slow = name in SLOW or (
+                path.stem in ("training", "autograd", "habits") and name not in QUICK
+            )
             yield pytest.param(source, id=name, marks=[pytest.mark.slow] if is_slow else [])
 
 
@@ -53,6 +67,7 @@ def result(library, source):
     importlib.import_module(f"{library.__name__}.utils.checkpoint")
     names["compiled"] = tg.compile if library is tg else lambda function, **_: function
     try:
+        exec(compile(PRELUDE, "prelude.py", "exec"), names)
         exec(compile(source, "program.py", "exec"), names)
     finally:
         del sys.modules["program"]

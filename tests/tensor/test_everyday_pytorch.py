@@ -126,7 +126,7 @@ def test_hooks_change_inputs_and_outputs_until_they_are_removed(wrap):
     tg.zeros(2, pin_memory=True)
     x.div(2, rounding_mode='trunc')
     nn.Embedding(2, 2, sparse=True)
-    nn.Linear(2, 2).register_forward_hook(print, prepend=True)
+    nn.Linear(2, 2).register_forward_hook(print, always_call=True)
     nn.functional.interpolate(x[None], 4, antialias=True)
     tg.optim.Adam([nn.Parameter(x)], decoupled=True)
 """)

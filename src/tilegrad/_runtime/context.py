@@ -36,6 +36,8 @@ class Context:
 
     _all: ClassVar[dict[Device, "Context"]] = {}
     _key: ClassVar[bytes] = os.urandom(4)
+    _draws: ClassVar[dict[str, int]] = {}
+    """By name, where each device's stream starts."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -55,12 +57,23 @@ class Context:
 
     @classmethod
     def seed(cls, seed: int) -> None:
-        cls._key = hashlib.sha256(str(seed).encode()).digest()[:4]
+        cls.set_state(hashlib.sha256(str(seed).encode()).digest()[:4], {})
+
+    @classmethod
+    def state(cls) -> tuple[bytes, dict[str, int]]:
+        """The key, and by each device's name how often it has drawn."""
+        opened = {x.device.name: int(x.random.download()[1]) for x in cls._all.values()}
+        return cls._key, cls._draws | opened
+
+    @classmethod
+    def set_state(cls, key: bytes, draws: dict[str, int]) -> None:
+        cls._key, cls._draws = key, draws
         for context in cls._all.values():
             context._restart_random()
 
     def _restart_random(self) -> None:
-        self.random.upload(np.frombuffer(self._key + bytes(4), "<i4"))
+        (key,) = np.frombuffer(self._key, "<i4")
+        self.random.upload(np.array([key, self._draws.get(self.device.name, 0)], np.int32))
 
     def scratch(self) -> Scratch:
         """It lives as long as the models and compiled functions that have used it."""

@@ -8,9 +8,10 @@ the tensors: scalars are themselves, and all else is an object of one item, {kin
 import json
 import math
 import os
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -80,10 +81,10 @@ def _unpacked(structure: Any, arrays: Mapping[str, Array], device: str | None) -
     return unpack(structure)
 
 
-def save(obj: Any, f: str | os.PathLike[str]) -> None:
+def save(obj: Any, f: str | os.PathLike[str] | BinaryIO) -> None:
     """Write tensors, arrays and scalars in any nesting of dicts, lists and tuples.
 
-    The file appears whole or not at all.
+    `f` is an open file, or the path of one that appears whole or not at all.
     """
     import safetensors.numpy
 
@@ -91,7 +92,10 @@ def save(obj: Any, f: str | os.PathLike[str]) -> None:
     arrays: dict[str, Array] = {}
     structure = json.dumps(_packed(obj, (), arrays))
     contents = safetensors.numpy.save(arrays, {_KEY: f"{VERSION} {structure}"})
-    write_whole(f, contents)
+    if isinstance(f, str | os.PathLike):
+        write_whole(f, contents)
+    else:
+        f.write(contents)
 
 
 def write_whole(f: str | os.PathLike[str], contents: bytes) -> None:
@@ -119,7 +123,10 @@ def _check_readable(f: str | os.PathLike[str], name: str, dtype: str) -> None:
 
 
 def load(
-    f: str | os.PathLike[str], map_location: str | None = None, *, weights_only: bool = True
+    f: str | os.PathLike[str] | BinaryIO,
+    map_location: str | None = None,
+    *,
+    weights_only: bool = True,
 ) -> Any:
     """Read what `save` wrote, any safetensors file, or `torch.save`'s tensors and plain data.
 
@@ -129,6 +136,10 @@ def load(
     import safetensors
 
     needs_python("a file is read")
+    if not isinstance(f, str | os.PathLike):
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "stream")).write_bytes(f.read())
+            return load(path, map_location)
     dtypes.to_numpy(DType.bfloat16)  # Teaches NumPy the type's name.
     if not Path(f).is_file():
         raise FileNotFoundError(f"there is no file {f}; give a safetensors or PyTorch file")

@@ -21,10 +21,16 @@ Result = TypeVar("Result")
 def as_function(
     method: Callable[Concatenate[Any, P], Result], *, numbers: bool = False
 ) -> Callable[Concatenate[Any, P], Result]:
-    """A method, with its tensor as the argument `input`. With `numbers`, that may be a number."""
+    """A method, with its tensor as the argument `input`. With `numbers`, that may be a number.
+
+    The result is also written to `out`, if that is given.
+    """
 
     @functools.wraps(method)
     def function(input: Any, *args: P.args, **kwargs: P.kwargs) -> Any:
+        if "out" in kwargs:
+            out = kwargs.pop("out")
+            return _written_to(out, function(input, *args, **kwargs))
         if numbers and isinstance(input, int | float):
             input = host.full(Tensor, (), input, dtypes.of_scalar(input), named("cpu"))
         if isinstance(input, Ragged) and hasattr(input, method.__name__):
@@ -32,6 +38,39 @@ def as_function(
         return method(checked_tensor(input), *args, **kwargs)
 
     return function  # type: ignore[return-value]
+
+
+def _written_to(out: Any, result: Any) -> Any:
+    if out is None:
+        return result
+    if isinstance(result, tuple):
+        for target, part in zip(out, result, strict=True):
+            _written_to(target, part)
+        return out
+    if result.requires_grad:
+        raise RuntimeError("out= does not take part in gradients; assign the result instead")
+    if not checked_tensor(out).numel():
+        out.data = out.new_zeros(result.shape)
+    if out.shape != result.shape:
+        raise ValueError(f"out has shape {list(out.shape)}, and the result {list(result.shape)}")
+    return out._take(result.clone())
+
+
+def for_each(name: str) -> Callable[..., Any]:
+    """PyTorch's `_foreach_` form of a method. An argument that is a list has an item for each."""
+    method = getattr(Tensor, name)
+
+    def function(tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
+        lists = [x if isinstance(x, list | tuple) else [x] * len(tensors) for x in args]
+        rows, results = zip(tensors, *lists, strict=True), []
+        for row in rows:
+            if name.startswith("addc") and len(row) == 4:
+                results.append(method(*row[:3], value=row[3]))
+            else:
+                results.append(method(*row, **kwargs))
+        return tensors if name.endswith("_") else tuple(results)
+
+    return function
 
 
 def _parts(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

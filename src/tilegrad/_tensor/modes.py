@@ -88,6 +88,11 @@ def is_grad_enabled() -> bool:
     return thread.grad_enabled
 
 
+def is_autocast_enabled(device_type: str | None = None) -> bool:
+    """On every device alike."""
+    return thread.precision.is_mixed
+
+
 def precision_named(name: str | DType, choices: tuple[str, ...]) -> Precision:
     """The precision that a user asks for, by its name or its operands' type."""
     chosen = name.value if isinstance(name, DType) else name

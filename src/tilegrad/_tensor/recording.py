@@ -185,6 +185,8 @@ def link_of(view: TensorBase) -> ViewLink:
     assert view._base is not None
     link, (root, count) = view._link, view._base
     if link is None or link.origin is not root._origin:
+        if root._cell is view._cell and root._views != view._views[:count]:
+            raise RuntimeError("this view's base has changed shape in place; take the view again")
         steps = view._views[count:] or (views.reshaping(view._type, view._type.shape),)
         link = view._link = ViewLink(root._origin, None, steps)
         _keep_retaining(view)
@@ -491,8 +493,9 @@ def _assign(kind: type[TensorBase], target: TensorBase, source: TensorBase) -> N
         source = moved(kind, source, cell.device)
     if source._type is not target._type:
         source = record(kind, fitted, source, target._type.shape, target._type.dtype)
-    if target._base is not None and target._base[0]._cell is cell:
-        root, count = target._base
+    base = target._base
+    if base is not None and base[0]._cell is cell and base[0]._views == steps[: base[1]]:
+        root, count = base
         if count < len(steps):
             source = _with_part(kind, root, source, steps[count:])
     history = source._origin

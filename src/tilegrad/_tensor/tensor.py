@@ -16,6 +16,7 @@ from tilegrad._graph import dtypes, ops
 from tilegrad._graph.dtypes import Array, DType
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.operations import Size, literal
+from tilegrad._runtime.tape import needs_python, thread
 from tilegrad._tensor import autograd, devices, dlpack, hints, host, recording, subscripts, views
 from tilegrad._tensor.arguments import (
     Dims,
@@ -87,6 +88,14 @@ def _binary(name: str, *, reflected: bool = False) -> Callable[["Tensor", Other]
 def _in_place(method: Callable[..., "Tensor"]) -> Callable[..., "Tensor"]:
     def update(self: "Tensor", *args: Any, **kwargs: Any) -> "Tensor":
         return self._take(method(self, *args, **kwargs))
+
+    update.__name__ = update.__qualname__ = f"{method.__name__}_"
+    return update
+
+
+def _shape_in_place(method: Callable[..., "Tensor"]) -> Callable[..., "Tensor"]:
+    def update(self: "Tensor", *args: Any, **kwargs: Any) -> "Tensor":
+        return self._reshaped_in_place(method(self, *args, **kwargs))
 
     update.__name__ = update.__qualname__ = f"{method.__name__}_"
     return update
@@ -267,6 +276,10 @@ class Tensor(TensorBase):
             gradient = gradient.to(self)
         autograd.set_gradient(self, gradient)
 
+    @grad.deleter
+    def grad(self) -> None:
+        autograd.set_gradient(self, None)
+
     @property
     def grad_fn(self) -> Computed | None:
         """None for a leaf. For any other tensor it is only a mark, with nothing to look into."""
@@ -418,6 +431,12 @@ class Tensor(TensorBase):
         place = self._cell.device if device is None else devices.named(device)
         return from_host(np.array(data, dtypes.to_numpy(checked_dtype(dtype or self.dtype))), place)
 
+    def new(self, *data: Any) -> "Tensor":
+        """PyTorch's older way: zeros of the sizes given, or a copy of data."""
+        if _are_sizes(data) or isinstance(data[0], Size):
+            return self.new_zeros(*(data or [0]))
+        return self.new_tensor(*data)
+
     def contiguous(self, memory_format: hints.memory_format | None = None) -> "Tensor":
         """Itself or a copy, as in PyTorch. The copy costs nothing unless it is kept."""
         hints.check_format(memory_format)
@@ -446,7 +465,14 @@ class Tensor(TensorBase):
         return twin.requires_grad_(self.requires_grad)
 
     def __reduce__(self) -> Any:
-        raise TypeError("tensors are not pickled; write them with tg.save, or use .numpy()")
+        """The values are copied, so tensors that alias each other do so no longer."""
+        if not self.is_leaf:
+            raise RuntimeError("only a leaf can be pickled; use .detach()")
+        parts = builtins.type(self), self._values(), str(self.device), self.requires_grad
+        return _unpickled, parts, vars(self) or None
+
+    def _after_unpickling(self) -> None:
+        pass
 
     # Reading values
 
@@ -576,6 +602,47 @@ class Tensor(TensorBase):
     def transpose(self, dim0: Int, dim1: Int) -> "Tensor":
         return self._view(views.transposing(self._type, operator.index(dim0), operator.index(dim1)))
 
+    swapaxes = swapdims = transpose
+
+    def movedim(self, source: Sizes, destination: Sizes) -> "Tensor":
+        old, new = (
+            [axis_of(x, self.shape) for x in integers([each])] for each in (source, destination)
+        )
+        if not len(set(old)) == len(set(new)) == len(old) == len(new):
+            raise ValueError(f"cannot move dimensions {source} to {destination}: name each once")
+        order = [axis for axis in range(self.ndim) if axis not in old]
+        for place, axis in sorted(zip(new, old, strict=True)):
+            order.insert(place, axis)
+        return self.permute(order if self.ndim else [])
+
+    moveaxis = movedim
+
+    def select(self, dim: Int, index: Int) -> "Tensor":
+        before = (slice(None),) * axis_of(dim, self.shape, scalar=False)
+        return self[*before, operator.index(index)]
+
+    def ravel(self) -> "Tensor":
+        return self.contiguous().view(-1)
+
+    def diagonal(self, offset: Int = 0, dim1: Int = 0, dim2: Int = 1) -> "Tensor":
+        """A view, whose last dimension runs along the diagonal."""
+        matrices = self.movedim((dim1, dim2), (-2, -1))
+        rows, columns = matrices.shape[-2:]
+        row, column = builtins.max(-offset, 0), builtins.max(offset, 0)
+        length = builtins.max(builtins.min(rows - row, columns - column), 0)
+        flat = matrices.view(*matrices.shape[:-2], rows * columns)
+        return flat[..., row * columns + column :: columns + 1][..., :length]
+
+    def diag(self, diagonal: Int = 0) -> "Tensor":
+        """A copy of a matrix's diagonal, or the matrix that has this vector for one."""
+        if self.ndim not in (1, 2):
+            raise ValueError(f"diag takes a vector or a matrix, not shape {list(self.shape)}")
+        if self.ndim == 2:
+            return self.diagonal(diagonal).clone()
+        matrix = self.new_zeros([len(self) + builtins.abs(diagonal)] * 2)
+        matrix.diagonal(diagonal).copy_(self)
+        return matrix
+
     def t(self) -> "Tensor":
         if self.ndim > 2:
             raise ValueError(f"t() takes a matrix, not shape {list(self.shape)}; use transpose")
@@ -594,6 +661,9 @@ class Tensor(TensorBase):
 
     def expand_as(self, other: "Tensor") -> "Tensor":
         return self.expand(other.shape)
+
+    def unfold(self, dimension: Int, size: Int, step: Int) -> "Tensor":
+        return self._view(views.unfolding(self._type, *integers([dimension, size, step])))
 
     def narrow(self, dim: Int, start: Int, length: Int) -> "Tensor":
         axis, (start, length) = axis_of(dim, self.shape, scalar=False), integers([start, length])
@@ -693,6 +763,24 @@ class Tensor(TensorBase):
         terms = source if alpha == 1 else source * alpha
         return record(indexing.index_add, self, dim, index, terms)
 
+    def index_put(
+        self, indices: Sequence["Tensor"], values: "Tensor", accumulate: Bool = False
+    ) -> "Tensor":
+        """A copy after `copy[indices] = values` or, to `accumulate`, with all values added."""
+        result = self.clone()
+        part, axes, places = result._subscripted(tuple(indices))
+        function = indexing.added if accumulate else indexing.assigned
+        part._take(record(function, part, self._stored(values), axes, *places))
+        return result
+
+    def index_copy(self, dim: Int, index: "Tensor", source: "Tensor") -> "Tensor":
+        axes = (axis_of(dim, self.shape, scalar=False),)
+        return record(indexing.assigned, self, checked_tensor(source), axes, index.view(-1))
+
+    def index_fill(self, dim: Int, index: "Tensor", value: Other) -> "Tensor":
+        axes = (axis_of(dim, self.shape, scalar=False),)
+        return record(indexing.assigned, self, self._operand(value), axes, index.view(-1))
+
     def masked_fill(self, mask: "Tensor", value: Other) -> "Tensor":
         return record(arithmetic.masked, self, mask, self._operand(value))
 
@@ -753,6 +841,16 @@ class Tensor(TensorBase):
 
     def bmm(self, mat2: "Tensor") -> "Tensor":
         return record(arithmetic.matmul, self, mat2, 3)
+
+    def dot(self, tensor: "Tensor") -> "Tensor":
+        return record(arithmetic.matmul, self, tensor, 1)
+
+    def mv(self, vec: "Tensor") -> "Tensor":
+        if (self.ndim, checked_tensor(vec).ndim) != (2, 1):
+            raise ValueError(
+                f"mv takes a matrix and a vector, not {list(self.shape)} and {list(vec.shape)}"
+            )
+        return self.matmul(vec)
 
     def outer(self, vec2: "Tensor") -> "Tensor":
         return record(arithmetic.outer, self, vec2)
@@ -949,6 +1047,48 @@ class Tensor(TensorBase):
     sigmoid_ = _in_place(sigmoid)
     sqrt_ = _in_place(sqrt)
     tanh_ = _in_place(tanh)
+    acos_ = _in_place(acos)
+    asin_ = _in_place(asin)
+    atan_ = _in_place(atan)
+    ceil_ = _in_place(ceil)
+    cos_ = _in_place(cos)
+    erf_ = _in_place(erf)
+    expm1_ = _in_place(expm1)
+    floor_ = _in_place(floor)
+    log10_ = _in_place(log10)
+    log1p_ = _in_place(log1p)
+    log2_ = _in_place(log2)
+    reciprocal_ = _in_place(reciprocal)
+    round_ = _in_place(round)
+    rsqrt_ = _in_place(rsqrt)
+    sign_ = _in_place(sign)
+    sin_ = _in_place(sin)
+    square_ = _in_place(square)
+    tan_ = _in_place(tan)
+    index_copy_ = _in_place(index_copy)
+    index_fill_ = _in_place(index_fill)
+    index_put_ = _in_place(index_put)
+
+    def fill_diagonal_(self, fill_value: Float) -> Self:
+        if self.ndim != 2:
+            raise ValueError(f"fill_diagonal_ takes a matrix, not shape {list(self.shape)}")
+        self.diagonal().fill_(fill_value)
+        return self
+
+    def _reshaped_in_place(self, view: "Tensor") -> Self:
+        needs_python("a tensor's shape is changed in place")
+        if self.requires_grad:
+            if self._root._origin is LEAF or not thread.grad_enabled:
+                raise RuntimeError("this tensor requires grad, so it keeps its shape; use a view")
+            self._set_origin(view.clone()._origin)
+        self._base = self._link = None
+        self._become(view)
+        return self
+
+    squeeze_ = _shape_in_place(squeeze)
+    unsqueeze_ = _shape_in_place(unsqueeze)
+    transpose_ = _shape_in_place(transpose)
+    t_ = _shape_in_place(t)
 
     # Rearranging
 
@@ -971,6 +1111,9 @@ class Tensor(TensorBase):
 
     def triu(self, diagonal: Int = 0) -> "Tensor":
         return record(rearranging.triangle, self, operator.index(diagonal), False)
+
+    tril_ = _in_place(tril)
+    triu_ = _in_place(triu)
 
     # Reductions
 
@@ -1127,6 +1270,12 @@ def assign(*pairs: tuple[Tensor, Tensor]) -> None:
 
 def from_host(array: Array, device: Device) -> Tensor:
     return recording.from_host(Tensor, array, device)
+
+
+def _unpickled(kind: type[Tensor], array: Array, device: str, requires_grad: bool) -> Tensor:
+    tensor = recording.from_host(kind, array, devices.named(device))
+    tensor._after_unpickling()
+    return tensor.requires_grad_(requires_grad)
 
 
 def new_state(device: Device, shape: tuple[int, ...], dtype: DType) -> Tensor:

@@ -190,6 +190,30 @@ class SliceView(TensorView):
         return tuple(1 if size == 1 else next(long) for size in self.type.shape)
 
 
+@dataclass(frozen=True, eq=False)
+class UnfoldView(TensorView):
+    """Windows that are `step` apart along `axis`. Their elements make a new last axis."""
+
+    axis: int
+    step: int
+
+    def read(self, x: Node, starts: Starts) -> Node:
+        axis, shape = self.axis, (self.type.shape[self.axis], self.type.shape[-1])
+        windows = selected(x, axis, ops.iota(shape, 0) * self.step + ops.iota(shape, 1))
+        return ops.permute(windows, [*range(axis + 1), *range(axis + 2, windows.rank), axis + 1])
+
+    def write(self, x: Node, part: Node, starts: Starts) -> Node:
+        raise RuntimeError("the windows from unfold cannot be written to; clone them first")
+
+    def on_host(self, array: Array, starts: Starts) -> Array:
+        windows = np.lib.stride_tricks.sliding_window_view(array, self.type.shape[-1], self.axis)
+        return windows[(*[slice(None)] * self.axis, slice(None, None, self.step))]
+
+    def strides(self, before: Shape) -> Shape:
+        own = before[self.axis]
+        return (*before[: self.axis], own * self.step, *before[self.axis + 1 :], own)
+
+
 def completed(sizes: Sequence[int], shape: Sequence[int]) -> list[int]:
     """`sizes`, with its -1 replaced so that it has as many elements as `shape`."""
     total, known = math.prod(shape), math.prod(size for size in sizes if size != -1)
@@ -234,6 +258,15 @@ def expanding(source: TensorType, wanted: Shape) -> ViewStep:
     if math.prod(shape) == math.prod(source.shape):
         return reshaping(source, shape)
     return ViewStep(ExpandView(source, type_of(shape, source.dtype)))
+
+
+@_cached
+def unfolding(source: TensorType, dim: int, size: int, step: int) -> ViewStep:
+    axis, shape = axis_of(dim, source.shape, scalar=False), list(source.shape)
+    if not (1 <= size <= shape[axis] and step >= 1):
+        raise ValueError(f"windows of {size}, {step} apart, do not fit dimension {dim} of {shape}")
+    shape[axis] = (shape[axis] - size) // step + 1
+    return ViewStep(UnfoldView(source, type_of((*shape, size), source.dtype), axis, step))
 
 
 @_cached

@@ -4,15 +4,18 @@ import copy
 import functools
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
+from tilegrad._backends.interface import Device
 from tilegrad._graph.dtypes import Array, DType
 from tilegrad._runtime.tape import before_a_model, thread
-from tilegrad._tensor import hints, host
+from tilegrad._tensor import factories, hints, host
 from tilegrad._tensor.autograd.hooks import Hooks, RemovableHandle
 from tilegrad._tensor.devices import cuda_name
+from tilegrad._tensor.modes import no_grad
 from tilegrad._tensor.tensor import Tensor, destination
 from tilegrad._trace.compiled import Compiled, Settings, settings_for
 from tilegrad.nn._backward_hooks import BackwardHooks
@@ -26,6 +29,40 @@ _EXTRA = "_extra_state"
 class IncompatibleKeys(NamedTuple):
     missing_keys: list[str]
     unexpected_keys: list[str]
+
+
+@dataclass(frozen=True)
+class _Conversion:
+    """What `to` does to each tensor. `dtype` is for floats only."""
+
+    device: Device | None
+    dtype: DType | None
+
+    def destination(self, tensor: Tensor) -> tuple[Device, DType]:
+        dtype = self.dtype if self.dtype and tensor.is_floating_point() else tensor.dtype
+        return self.device or tensor._device, dtype
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        device, dtype = self.destination(tensor)
+        return tensor.to(device.name, dtype)
+
+
+@dataclass(frozen=True)
+class _WithKeywords:
+    """A forward hook that is also given the call's keyword arguments."""
+
+    hook: Callable[..., Any]
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.hook(*arguments)
+
+
+def _added(hooks: Hooks, hook: Any, *, prepend: bool, with_kwargs: bool = False) -> RemovableHandle:
+    others = dict(hooks)
+    handle = RemovableHandle(hooks, _WithKeywords(hook) if with_kwargs else hook)
+    for number in others if prepend else ():
+        hooks[number] = hooks.pop(number)
+    return handle
 
 
 def _joined(prefix: str, name: str) -> str:
@@ -74,7 +111,9 @@ class Module:
         if not (self._forward_pre_hooks or self._forward_hooks or has_backward_hooks):
             return self.forward(*args, **kwargs)
         for hook in list(self._forward_pre_hooks.values()):
-            if (changed := hook(self, args)) is not None:
+            if isinstance(hook, _WithKeywords):
+                args, kwargs = hook(self, args, kwargs) or (args, kwargs)
+            elif (changed := hook(self, args)) is not None:
                 args = changed if isinstance(changed, tuple) else (changed,)
         backward = None
         if has_backward_hooks and thread.grad_enabled:
@@ -83,24 +122,36 @@ class Module:
             args = backward.on_inputs(args)
         output = self.forward(*args, **kwargs)
         for hook in list(self._forward_hooks.values()):
-            output = output if (changed := hook(self, args, output)) is None else changed
+            if isinstance(hook, _WithKeywords):
+                changed = hook(self, args, kwargs, output)
+            else:
+                changed = hook(self, args, output)
+            output = output if changed is None else changed
         return output if backward is None else backward.on_output(output)
 
-    def register_forward_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        """`hook(module, inputs)` may return other inputs."""
-        return RemovableHandle(self._forward_pre_hooks, hook)
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """`hook(module, inputs)` may return other inputs. `with_kwargs`, both come as a pair."""
+        return _added(self._forward_pre_hooks, hook, prepend=prepend, with_kwargs=with_kwargs)
 
-    def register_forward_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        """`hook(module, inputs, output)` may return another output."""
-        return RemovableHandle(self._forward_hooks, hook)
+    def register_forward_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """`hook(module, inputs, output)` may return another output. Keywords follow the inputs."""
+        return _added(self._forward_hooks, hook, prepend=prepend, with_kwargs=with_kwargs)
 
-    def register_full_backward_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+    def register_full_backward_pre_hook(
+        self, hook: Callable[..., Any], prepend: bool = False
+    ) -> RemovableHandle:
         """`hook(module, outputs' gradients)` may return other gradients."""
-        return RemovableHandle(self._backward_pre_hooks, hook)
+        return _added(self._backward_pre_hooks, hook, prepend=prepend)
 
-    def register_full_backward_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+    def register_full_backward_hook(
+        self, hook: Callable[..., Any], prepend: bool = False
+    ) -> RemovableHandle:
         """`hook(module, inputs' gradients, outputs' gradients)` may return the inputs' anew."""
-        return RemovableHandle(self._backward_hooks, hook)
+        return _added(self._backward_hooks, hook, prepend=prepend)
 
     def register_backward_hook(self, hook: Callable[..., Any]) -> NoReturn:
         raise NotImplementedError(
@@ -223,6 +274,13 @@ class Module:
             raise AttributeError(f"{type(self).__name__} has no module {target!r}")
         return found[target]
 
+    def set_submodule(self, target: str, module: "Module", strict: bool = False) -> None:
+        """By its dotted name. If `strict`, it must replace one."""
+        if strict:
+            self.get_submodule(target)
+        path, _, name = target.rpartition(".")
+        self.get_submodule(path).add_module(name, module)
+
     def _member(self, registry: str, target: str) -> Any:
         path, _, name = target.rpartition(".")
         if (member := vars(self.get_submodule(path))[registry].get(name)) is None:
@@ -308,10 +366,21 @@ class Module:
         """Move all state, and convert its floats, in place, so that an optimizer stays valid."""
         hints.check_format(memory_format)
         target, dtype = destination(targets, device, dtype)
-        dtype = dtype and state_dtype(dtype)
-        for state in *self.parameters(), *self.buffers():
-            wanted = dtype if dtype and state.is_floating_point() else state.dtype
-            host.move_in_place(Tensor, state, target or state._device, wanted)
+        self._apply(_Conversion(target, dtype and state_dtype(dtype)))
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Give all state the data that `fn` makes of it. Override it to convert other tensors."""
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        for state in *self.parameters(recurse=False), *self.buffers(recurse=False):
+            if isinstance(fn, _Conversion):
+                host.move_in_place(Tensor, state, *fn.destination(state))
+                continue
+            with no_grad():
+                for each in [state] if state.grad is None else [state, state.grad]:
+                    each.data = fn(each)
+            host.keep_as_state(state)
         return self
 
     def cpu(self) -> Self:
@@ -334,6 +403,32 @@ class Module:
 
     # Saving and loading
 
+    def _state_hooks(self, name: str) -> Hooks:
+        """Few modules have any, so they are only stored once there is one."""
+        hooks: Hooks = vars(self).setdefault(name, {})
+        return hooks
+
+    def _call_state_hooks(self, name: str, *arguments: Any) -> None:
+        for hook in list(vars(self).get(name, {}).values()):
+            if hook(self, *arguments) is not None and name.endswith("post_hooks"):
+                raise RuntimeError("this hook must change its arguments in place, and return None")
+
+    def register_state_dict_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """`hook(module, prefix, keep_vars)`"""
+        return RemovableHandle(self._state_hooks("_state_dict_pre_hooks"), hook)
+
+    def register_state_dict_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """`hook(module, state_dict, prefix, metadata)` may change the state in place."""
+        return RemovableHandle(self._state_hooks("_state_dict_post_hooks"), hook)
+
+    def register_load_state_dict_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """`hook` gets the module, and the arguments of `_load_from_state_dict`."""
+        return RemovableHandle(self._state_hooks("_load_state_dict_pre_hooks"), hook)
+
+    def register_load_state_dict_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """`hook(module, incompatible_keys)` may change those in place."""
+        return RemovableHandle(self._state_hooks("_load_state_dict_post_hooks"), hook)
+
     def _own_state(self) -> dict[str, Tensor]:
         members = *self._parameters.items(), *self._buffers.items()
         unsaved = self._non_persistent_buffers_set
@@ -352,12 +447,14 @@ class Module:
     ) -> dict[str, Any]:
         """Parameters and persistent buffers, in their own memory: they follow later training."""
         destination = {} if destination is None else destination
+        self._call_state_hooks("_state_dict_pre_hooks", prefix, keep_vars)
         self._save_to_state_dict(destination, prefix, keep_vars)
         for name, child in self._modules.items():
             if child is not None:
                 child.state_dict(
                     destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars
                 )
+        self._call_state_hooks("_state_dict_post_hooks", destination, prefix, {})
         return destination
 
     def _load_from_state_dict(
@@ -379,8 +476,13 @@ class Module:
                 missing_keys += [] if name == "num_batches_tracked" else [key]
                 continue
             given = state_dict[key]
-            array = given._values() if isinstance(given, Tensor) else np.asarray(given)
-            loads.append(functools.partial(state._load, array))
+            array: Array | Tensor
+            if local_metadata.get("assign_to_params_buffers"):
+                array = factories.as_tensor(given)
+                loads.append(functools.partial(self._assign_state, name, array))
+            else:
+                array = given._values() if isinstance(given, Tensor) else np.asarray(given)
+                loads.append(functools.partial(state._load, array))
             if array.shape != state.shape:
                 error_msgs.append(
                     f"{key} has shape {list(array.shape)}, and the model needs {list(state.shape)}"
@@ -402,24 +504,39 @@ class Module:
             for load in loads:
                 load()
 
+    def _assign_state(self, name: str, tensor: Tensor) -> None:
+        if (own := self._parameters.get(name)) is not None:
+            tensor = tensor if isinstance(tensor, Parameter) else Parameter(tensor, False)
+            tensor.requires_grad = own.requires_grad
+        setattr(self, name, tensor)
+
     def _load_tree(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        self._call_state_hooks("_load_state_dict_pre_hooks", state, prefix, *arguments)
         self._load_from_state_dict(state, prefix, *arguments)
         for name, child in self._modules.items():
             if child is not None:
                 start = f"{prefix}{name}."
                 own = {key: value for key, value in state.items() if key.startswith(start)}
                 child._load_tree(own, start, *arguments)
+        _, _, missing, unexpected, _ = arguments
+        self._call_state_hooks("_load_state_dict_post_hooks", IncompatibleKeys(missing, unexpected))
 
     def load_state_dict(
-        self, state_dict: Mapping[str, Tensor | Array], strict: bool = True
+        self, state_dict: Mapping[str, Tensor | Array], strict: bool = True, assign: bool = False
     ) -> IncompatibleKeys:
-        """Copy tensors or NumPy arrays into the module.
+        """Copy tensors or NumPy arrays into the module or, to `assign`, make them its state.
 
-        After an error nothing has changed, unless a module overrides `_load_from_state_dict`.
+        After an error nothing has changed, unless a module overrides `_load_from_state_dict` or
+        has a hook that follows it.
         """
         usual = Module._load_from_state_dict
-        is_usual = all(type(each)._load_from_state_dict is usual for each in self.modules())
+        is_usual = all(
+            type(each)._load_from_state_dict is usual
+            and not vars(each).get("_load_state_dict_post_hooks")
+            for each in self.modules()
+        )
         metadata: dict[str, Any] = {"deferred": []} if is_usual else {}
+        metadata["assign_to_params_buffers"] = assign
         keys, problems = IncompatibleKeys([], []), list[str]()
         state = {str(key): value for key, value in state_dict.items()}
         self._load_tree(state, "", metadata, True, *keys, problems)

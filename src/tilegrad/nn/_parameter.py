@@ -38,6 +38,9 @@ class Parameter(Tensor):
             cell.load(np.broadcast_to(value, shape))
         return cls._over(cell).requires_grad_()
 
+    def _after_unpickling(self) -> None:
+        host.keep_as_state(self)
+
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"
 

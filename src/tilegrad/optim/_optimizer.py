@@ -1,6 +1,7 @@
 """What all optimizers share: parameter groups, and state that can be edited, saved and loaded."""
 
 import copy
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._runtime.tape import needs_python, thread
 from tilegrad._tensor import host
 from tilegrad._tensor.autograd import set_gradient
+from tilegrad._tensor.autograd.hooks import Hooks, RemovableHandle
 from tilegrad._tensor.tensor import Tensor, new_state
 
 Parameters = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
@@ -27,6 +29,32 @@ required = _Required()
 """The default of a setting that each group must then give."""
 
 
+def _with_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
+    """A subclass's `step`. If it calls its base's, the hooks still run once."""
+
+    @functools.wraps(step)
+    def hooked(self: "Optimizer", *args: Any, **kwargs: Any) -> Any:
+        before, after = self._step_hooks
+        if thread.call is not None and thread.call.watched is not None:
+            thread.call.watched.used += self, self._step_hooks
+        if not (before or after) or self._is_stepping:
+            return step(self, *args, **kwargs)
+        needs_python("an optimizer has hooks")
+        given = self, *args
+        for hook in list(before.values()):
+            given, kwargs = hook(self, given, kwargs) or (given, kwargs)
+        self._is_stepping = True
+        try:
+            result = step(*given, **kwargs)
+        finally:
+            self._is_stepping = False
+        for hook in list(after.values()):
+            hook(self, given, kwargs)
+        return result
+
+    return hooked
+
+
 class Optimizer:
     """The base of all optimizers. A subclass defines `step`.
 
@@ -34,6 +62,13 @@ class Optimizer:
     """
 
     _loaded: Sequence[dict[str, Any]] = ()
+    _step_hooks: tuple[Hooks, Hooks] = {}, {}
+    _is_stepping = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "step" in vars(cls):
+            cls.step = _with_hooks(cls.step)  # type: ignore[method-assign]
 
     def __init__(self, params: Parameters, defaults: Settings) -> None:
         self.defaults = dict(defaults)
@@ -49,6 +84,14 @@ class Optimizer:
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         raise NotImplementedError(f"{type(self).__name__} cannot take a step: define its step()")
+
+    def register_step_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """`hook(optimizer, args, kwargs)` may return another pair of those."""
+        return RemovableHandle(vars(self).setdefault("_step_hooks", ({}, {}))[0], hook)
+
+    def register_step_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """`hook(optimizer, args, kwargs)`"""
+        return RemovableHandle(vars(self).setdefault("_step_hooks", ({}, {}))[1], hook)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """After a copy or a load. A subclass may add settings that older states lack."""

@@ -6,20 +6,27 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, final
 
+from tilegrad.optim._cycles import CosineAnnealingWarmRestarts, CyclicLR
 from tilegrad.optim._one_cycle import OneCycleLR
 from tilegrad.optim._optimizer import Optimizer
 from tilegrad.optim._plateau import ReduceLROnPlateau
 from tilegrad.optim._scheduler import LRScheduler, cosine, per_group
-from tilegrad.optim._sequence import SequentialLR
+from tilegrad.optim._sequence import ChainedScheduler, SequentialLR
 
 __all__ = [
+    "ChainedScheduler",
+    "ConstantLR",
     "CosineAnnealingLR",
+    "CosineAnnealingWarmRestarts",
+    "CyclicLR",
     "ExponentialLR",
     "LRScheduler",
     "LambdaLR",
     "LinearLR",
     "MultiStepLR",
+    "MultiplicativeLR",
     "OneCycleLR",
+    "PolynomialLR",
     "ReduceLROnPlateau",
     "SequentialLR",
     "StepLR",
@@ -123,8 +130,45 @@ class CosineAnnealingLR(LRScheduler):
 
 
 @final
-class LambdaLR(LRScheduler):
-    """Sets the rate to the initial one times `lr_lambda(step)`."""
+class ConstantLR(LRScheduler):
+    """Scales the rate by `factor` for the first `total_iters` steps."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        factor: float = 1 / 3,
+        total_iters: int = 5,
+        last_epoch: int = -1,
+    ) -> None:
+        if not 0 < factor <= 1:
+            raise ValueError(f"factor must be above 0 and at most 1, not {factor}")
+        self.factor, self.total_iters = factor, total_iters
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        if self.last_epoch == 0:
+            return self._scaled(self.factor)
+        return self._scaled(1 / self.factor if self.last_epoch == self.total_iters else 1)
+
+
+@final
+class PolynomialLR(LRScheduler):
+    """Lowers the rate to zero in `total_iters` steps, as a `power` of the share that is left."""
+
+    def __init__(
+        self, optimizer: Optimizer, total_iters: int = 5, power: float = 1.0, last_epoch: int = -1
+    ) -> None:
+        self.total_iters, self.power = total_iters, power
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        left = self.total_iters - self.last_epoch
+        stays = self._step_count == 1 or left < 0
+        return self._scaled(1 if stays else (left / (left + 1)) ** self.power)
+
+
+class _ByFunctions(LRScheduler):
+    """A schedule with a function of the step for each group."""
 
     def __init__(
         self,
@@ -134,10 +178,6 @@ class LambdaLR(LRScheduler):
     ) -> None:
         self.lr_lambdas = per_group("lr_lambda", lr_lambda, optimizer)
         super().__init__(optimizer, last_epoch)
-
-    def get_lr(self) -> list[float]:
-        pairs = zip(self.base_lrs, self.lr_lambdas, strict=True)
-        return [base * factor(self.last_epoch) for base, factor in pairs]
 
     def state_dict(self) -> dict[str, Any]:
         """Of callable objects it holds the attributes, and of functions nothing."""
@@ -155,3 +195,23 @@ class LambdaLR(LRScheduler):
         for function, attributes in zip(functions, state_dict["lr_lambdas"], strict=True):
             if attributes:
                 vars(function).update(copy.deepcopy(attributes))
+
+
+@final
+class LambdaLR(_ByFunctions):
+    """Sets the rate to the initial one times `lr_lambda(step)`."""
+
+    def get_lr(self) -> list[float]:
+        pairs = zip(self.base_lrs, self.lr_lambdas, strict=True)
+        return [base * factor(self.last_epoch) for base, factor in pairs]
+
+
+@final
+class MultiplicativeLR(_ByFunctions):
+    """Multiplies the rate by `lr_lambda(step)` at every step."""
+
+    def get_lr(self) -> list[float]:
+        if self._step_count == 1:
+            return self._scaled(1)
+        pairs = zip(self._scaled(1), self.lr_lambdas, strict=True)
+        return [lr * factor(self.last_epoch) for lr, factor in pairs]

@@ -10,8 +10,11 @@ from tilegrad._tensor.modes import no_grad
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn._layers.batch_norm import _BatchNorm
 from tilegrad.nn._module import Module
+from tilegrad.optim._optimizer import Optimizer
+from tilegrad.optim._scheduler import LRScheduler, cosine, per_group
 
 __all__ = [
+    "SWALR",
     "AveragedModel",
     "get_ema_avg_fn",
     "get_ema_multi_avg_fn",
@@ -118,3 +121,35 @@ def update_bn(loader: Iterable[Any], model: Module, device: str | None = None) -
         for layer, momentum in momenta.items():
             layer.momentum = momentum
         model.train(was_training)
+
+
+class SWALR(LRScheduler):
+    """Moves the rate to `swa_lr` in `anneal_epochs` steps, and holds it there."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        swa_lr: float | Sequence[float],
+        anneal_epochs: int = 10,
+        anneal_strategy: str = "cos",
+        last_epoch: int = -1,
+    ) -> None:
+        if anneal_strategy not in ("cos", "linear"):
+            raise ValueError(f"anneal_strategy is 'cos' or 'linear', not {anneal_strategy!r}")
+        if anneal_epochs < 0:
+            raise ValueError(f"anneal_epochs must be at least 0, not {anneal_epochs}")
+        rates = per_group("swa_lr", swa_lr, optimizer)
+        for group, lr in zip(optimizer.param_groups, rates, strict=True):
+            group["swa_lr"] = lr
+        self.anneal_epochs, self._anneal_strategy = anneal_epochs, anneal_strategy
+        super().__init__(optimizer, last_epoch)
+
+    def _left(self, step: int) -> float:
+        """The share of the way that is still to go."""
+        progress = min(max(step, 0) / self.anneal_epochs, 1) if self.anneal_epochs else 1
+        return cosine(progress) if self._anneal_strategy == "cos" else 1 - progress
+
+    def get_lr(self) -> list[float]:
+        before, now = self._left(self._step_count - 2), self._left(self._step_count - 1)
+        share = now / before if before else 0
+        return [x["swa_lr"] + (x["lr"] - x["swa_lr"]) * share for x in self.optimizer.param_groups]

@@ -9,6 +9,7 @@ from tilegrad._graph.node import (
     Operand,
     cast,
     constant,
+    custom_vjp,
     detach,
     expand,
     reshape,
@@ -96,9 +97,39 @@ def power(base: Operand, exponent: Operand) -> Node:
         if dtype.is_floating_point and has_own_formula(exponent):
             product = _product(widen(base), int(abs(exponent)))
             return cast(1 / product if exponent < 0 else product, dtype)
+    if not isinstance(exponent, Node):
+        if not dtype.is_floating_point:
+            raise TypeError("an integer's exponent must be 0 or more; convert with .float()")
+        return apply("pow", base, exponent)
+    x = cast(base, dtype) if isinstance(base, Node) else constant(base, (), dtype)
     if not dtype.is_floating_point:
-        raise TypeError("an integer's exponent must be a number from 0 up; convert with .float()")
-    return apply("pow", base, exponent)
+        return _integer_power(x, exponent)
+    return _exact_if_whole(apply("pow", base, exponent), detach(widen(x)), detach(widen(exponent)))
+
+
+def _by_squaring(x: Node, exponent: Node, bits: int) -> Node:
+    """For whole exponents of so many binary digits."""
+    total = constant(1, (), x.dtype)
+    for _ in range(bits):
+        half = apply("floordiv", exponent, 2)
+        total = where(apply("ne", half * 2, exponent), total * x, total)
+        x, exponent = x * x, half
+    return total
+
+
+def _integer_power(x: Node, exponent: Node) -> Node:
+    """Beyond the exponents from 0 to 63, only those of 1 and -1 give a result other than 0."""
+    exponent = cast(exponent, DType.int64)
+    is_unit = apply("eq", apply("abs", x), 1)
+    return where(is_unit | ((exponent >= 0) & (exponent < 64)), _by_squaring(x, exponent, 6), 0)
+
+
+def _exact_if_whole(y: Node, x: Node, exponent: Node) -> Node:
+    """`y`, or the product if `x` and the exponent are whole, so that it can become an integer."""
+    are_whole = apply("eq", apply("floor", x), x) & apply("eq", apply("floor", exponent), exponent)
+    product = cast(_by_squaring(x, exponent, 5), y.dtype)
+    exact = where(are_whole & (exponent >= 0) & (exponent < 32), product, y)
+    return custom_vjp(exact, [y], lambda g, *_: [g]) if y.tracked else exact
 
 
 def rounded(x: Node) -> Node:

@@ -12,7 +12,18 @@ import numpy as np
 
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, Operand, Shape, cast, constant, expand, reshape, where
+from tilegrad._graph.node import (
+    Gradients,
+    Node,
+    Operand,
+    Shape,
+    cast,
+    constant,
+    custom_vjp,
+    expand,
+    reshape,
+    where,
+)
 from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import axis_of, operand
@@ -164,28 +175,48 @@ class _Rows:
     def picked(self) -> Node:
         return ops.permute(ops.take(self._table, self._rows), self._placing)
 
+    def _by_row(self, values: Node) -> Node:
+        """Values for what `picked` gives, with one row for each index."""
+        rows, rest = self._rows, self._table.shape[1:]
+        values = fitted(values, [(rows.shape + rest)[axis] for axis in self._placing])
+        return reshape(ops.permute(values, ops.inverse(self._placing)), (rows.size, *rest))
+
+    def _like_x(self, table: Node) -> Node:
+        shape = [self._x.shape[axis] for axis in self._order]
+        whole = reshape(expand(table, self._table.shape), shape)
+        return ops.permute(whole, ops.inverse(self._order))
+
+    def added(self, values: Node) -> Node:
+        rows = reshape(self._rows, [self._rows.size])
+        return self._like_x(_added_to_rows(self._table, rows, self._by_row(values)))
+
     def assigned(self, values: Node) -> Node:
         """Each row finds out which index names it last, and fetches that one's values."""
         table, rows = self._table, self._rows
-        rest, column = table.shape[1:], (table.shape[0],) + (1,) * (table.rank - 1)
+        column = (table.shape[0],) + (1,) * (table.rank - 1)
         if values.size == 1:
             values = reshape(values, ())
             is_named = ops.scatter_add(constant(1, rows.shape), rows, column) > 0
         elif rows.size > MOST_ASSIGNED:
             raise ValueError(f"one assignment takes {MOST_ASSIGNED:,} indices; use tg.where")
         else:
-            values = fitted(values, [(rows.shape + rest)[axis] for axis in self._placing])
-            values = reshape(ops.permute(values, ops.inverse(self._placing)), (rows.size, *rest))
+            values = self._by_row(values)
             if not rows.size:
                 return self._x
             writers = _last_writers(reshape(rows, [rows.size]), table.shape[0])
-            values, is_named = ops.take(values, writers), reshape(writers >= 0, column)
-        shape = [self._x.shape[axis] for axis in self._order]
-        is_named, values = (
-            ops.permute(reshape(expand(each, table.shape), shape), ops.inverse(self._order))
-            for each in (is_named, values)
-        )
-        return where(is_named, values, self._x)
+            values = _gradient_for_all(ops.take(values, writers), values, rows)
+            is_named = reshape(writers >= 0, column)
+        return where(self._like_x(is_named), self._like_x(values), self._x)
+
+
+def _gradient_for_all(table: Node, values: Node, rows: Node) -> Node:
+    """As in PyTorch, a value gets its row's gradient even if a later one took its place."""
+
+    def gradients(g: Node, _: Node, values: Node, rows: Node) -> Gradients:
+        return ops.take(g, rows), None
+
+    inputs = values, reshape(rows, [rows.size])
+    return custom_vjp(table, inputs, gradients) if values.tracked else table
 
 
 def _last_writers(rows: Node, count: int) -> Node:
@@ -219,3 +250,8 @@ def picked(x: Node, axes: Shape, *indices: Node) -> Node:
 def assigned(x: Node, values: Operand, axes: Shape, *indices: Node) -> Node:
     """`x` after `x[...] = values`. Of several values for one element, the last wins."""
     return _table(x, axes, indices).assigned(as_type_of(x, values))
+
+
+def added(x: Node, values: Operand, axes: Shape, *indices: Node) -> Node:
+    """`x`, with every value added to the element that it would be assigned to."""
+    return _table(x, axes, indices).added(as_type_of(x, values))
