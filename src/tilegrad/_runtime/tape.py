@@ -62,14 +62,14 @@ class Tape:
     `error` is zero, or the code of a check that failed, and then stops all writes.
     """
 
-    _all: ClassVar[weakref.WeakSet["Tape"]] = weakref.WeakSet()
+    _all: ClassVar[weakref.WeakValueDictionary[int, "Tape"]] = weakref.WeakValueDictionary()
 
     def __init__(self, device: Device) -> None:
         self.device, self.context = device, Context.of(device)
         self.error, self.unchecked = Storage.zeros(device, (), DType.int32, ()), False
         self.flushes = 0
         self.clear()
-        Tape._all.add(self)
+        Tape._all[id(self)] = self
 
     def clear(self) -> None:
         self.entries: list[Entry] = []
@@ -348,8 +348,8 @@ def note_overwrite(cell: Cell, rebinding: Rebinding | None = None) -> None:
     with lock:
         if thread.call is not None and thread.call.watched is not None and rebinding is None:
             thread.call.watched.overwritten.add(cell)
-        for tape in Tape._all:
-            if tape.sources:
+        for each in Tape._all.valuerefs():  # This is several times as fast as iterating.
+            if (tape := each()) is not None and tape.sources:
                 tape.note_overwrite(cell, rebinding)
         for subgraph in Subgraph.alive or ():
             subgraph.note_overwrite(cell, rebinding)
@@ -358,7 +358,7 @@ def note_overwrite(cell: Cell, rebinding: Rebinding | None = None) -> None:
 def flush(*, every_thread: bool = False) -> None:
     """Run all that this thread, or any, has recorded."""
     with lock:
-        for tape in list(Tape._all if every_thread else thread.tapes.values()):
+        for tape in list(Tape._all.values() if every_thread else thread.tapes.values()):
             tape.flush()
 
 

@@ -36,7 +36,7 @@ def _with_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
     def hooked(self: "Optimizer", *args: Any, **kwargs: Any) -> Any:
         before, after = self._step_hooks
         if thread.call is not None and thread.call.watched is not None:
-            thread.call.watched.used += self, self._step_hooks
+            thread.call.watched.used += self, vars(self).get("_step_hooks")
         if not (before or after) or self._is_stepping:
             return step(self, *args, **kwargs)
         needs_python("an optimizer has hooks")
