@@ -83,7 +83,7 @@ def _outputs(graph: Graph, layouts: Layouts) -> Outputs:
 
 def fuse(frozen: FrozenGraph, target: Target) -> tuple[list[FusionGroup], Lowering, Outputs]:
     """The graph's fusion groups, what turns them into kernels, and its outputs."""
-    graph = simplify(mark_sparse_gradients(Graph.thaw(frozen)), target.machine)
+    graph = simplify(mark_sparse_gradients(Graph.thaw(frozen)))
     graph = select_kernels(graph, Choices(target, frozen.winograd))
     graph = round_operands(graph, target)
     graph = arrange_operands(graph, target)

@@ -81,15 +81,19 @@ class Fused:
         return Totals(self.reductions)
 
     @cached_property
+    def computed(self) -> list[Node]:
+        """The nodes that are worked out here, rather than read."""
+        ends = [*(each.node for each in self.outputs), *self.reductions]
+        nodes = toposort(ends, lambda x: () if x in self.sources else x.inputs)
+        return [each for each in nodes if each not in self.sources]
+
+    @cached_property
     def seam(self) -> int:
         """The most lanes, from 4 to 64, that never span two parts of a concatenation's rows."""
-        computed = [*(each.node for each in self.outputs), *self.reductions]
-        nodes = toposort(computed, lambda x: () if x in self.sources else x.inputs)
         sizes = [
             part.shape[x.op.axis]
-            for x in nodes
-            if isinstance(x.op, Concat) and x not in self.sources
-            if x.shape[x.op.axis] == self.inner
+            for x in self.computed
+            if isinstance(x.op, Concat) and x.shape[x.op.axis] == self.inner
             for part in x.inputs
         ]
         return common if (common := math.gcd(64, *sizes)) >= 4 else 64

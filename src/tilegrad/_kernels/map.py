@@ -3,6 +3,7 @@
 import math
 
 from tilegrad import _lang as tl
+from tilegrad._graph.ops import Patches
 from tilegrad._kernels.fused import Fused
 from tilegrad._kernels.machine import Machine, ceil_div, lanes_for
 
@@ -15,13 +16,19 @@ def map_kernel(fused: Fused, machine: Machine) -> tl.Kernel:
 
 
 def _on_gpu(fused: Fused, machine: Machine) -> tl.Kernel:
-    """A thread takes up to 16 bytes at a time. On large tensors it takes two, to overlap loads."""
+    """A thread takes up to 16 bytes at a time. On large tensors it takes two, to overlap loads,
+    unless a window's taps already give it many.
+
+    The groups run backwards. Products run forwards, so each begins with what the other has left in
+    the L2 cache.
+    """
     threads = machine.threads
     lanes = lanes_for(fused.inner, fused.size, fused.most_lanes(machine))
     vectors = fused.size // lanes
-    repeats = 2 if vectors >= 16 * machine.units * threads else 1
+    has_windows = any(isinstance(x.op, Patches) for x in fused.computed)
+    repeats = 2 if vectors >= 16 * machine.units * threads and not has_windows else 1
     with tl.kernel(fused.name, ceil_div(vectors, threads * repeats), threads) as kernel:
-        first = tl.group_index() * (threads * repeats) + tl.thread_index()
+        first = (kernel.groups - 1 - tl.group_index()) * (threads * repeats) + tl.thread_index()
         if fused.size == 1:  # Its loads have no guards, and would race with an update in place.
             with tl.when(first.equals(0)):
                 fused.evaluate(()).store()

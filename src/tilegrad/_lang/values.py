@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar, Union
 
-from tilegrad._graph.dtypes import DType
+from tilegrad._graph.dtypes import HALVES, DType
 from tilegrad._lang import ir
 from tilegrad._lang.ir import Type
 
@@ -175,7 +175,12 @@ def where(condition: Condition, chosen: Operand, otherwise: Operand) -> Value:
     if isinstance(condition, bool):
         return a if condition else b
     lanes = max(condition.lanes, a.lanes, b.lanes)
-    return _pure("select", kind, lanes, (condition, a.spread(lanes), b.spread(lanes)))
+    result = _pure("select", kind, lanes, (condition, a.spread(lanes), b.spread(lanes)))
+    unrounded = building.get().unrounded
+    for half in HALVES if kind is Type.F32 else ():
+        if all(each.constant == 0 or (each, half) in unrounded for each in (a, b)):
+            unrounded[result, half] = result
+    return result
 
 
 def all_of(*conditions: Condition) -> Condition:

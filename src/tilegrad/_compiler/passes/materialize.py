@@ -98,12 +98,17 @@ class _Chooser:
             self.visits[x] = max(self.visits[x], rule_for(node).visits(node, x) * visits)
 
     def _store_rounded(self, node: Node) -> None:
-        """A short sum that is only ever narrowed is stored that way."""
+        """A short reduction that is only ever narrowed, perhaps a step later, is stored narrow."""
         if node.op != ops.CAST or node.nbytes >= (x := node.inputs[0]).nbytes:
             return
-        if _is_short_reduction(x) and self.readers[x] == 1 and x not in self.needed:
-            self.chosen.discard(x)
-            self.chosen.add(node)
+        is_a_step = isinstance(x.op, ops.Elementwise) and self._has_one_use(x)
+        for each in x.inputs if is_a_step else [x]:
+            if _is_short_reduction(each) and self._has_one_use(each):
+                self.chosen.discard(each)
+                self.chosen.add(node)
+
+    def _has_one_use(self, node: Node) -> bool:
+        return self.readers[node] == 1 and node not in self.needed
 
     def decide(self, node: Node) -> None:
         self._measure(node)

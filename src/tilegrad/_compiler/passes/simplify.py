@@ -14,7 +14,6 @@ that. After a norm, its input follows from values that the same kernel reads any
 concatenation.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -22,17 +21,16 @@ from tilegrad._compiler.rebuild import Graph, Rebuilder
 from tilegrad._compiler.rules.choices import MOST_READS
 from tilegrad._graph import ops
 from tilegrad._graph.node import LT, Node, cast, is_constant
-from tilegrad._kernels.machine import Machine
 
 _OVER_PIXELS = 0, 2, 3
 
 
-def simplify(graph: Graph, machine: Machine) -> Graph:
+def simplify(graph: Graph) -> Graph:
     def rewrite(node: Node) -> Node | Sequence[Node]:
         if node.op == ops.Sum(_OVER_PIXELS):
             return _sum_over_windows(node)
         if isinstance(node.op, ops.NormBackward):
-            return _norm_over_windows(node, node.op, machine)
+            return _norm_over_windows(node, node.op)
         if node.op == ops.ADD:
             return _joined(node)
         if node.op == LT:
@@ -56,19 +54,14 @@ def _sum_over_windows(node: Node) -> Node:
     return ops.sum_over(cast(unpooling.inputs[0], node.dtype), _OVER_PIXELS)
 
 
-def _norm_over_windows(node: Node, op: ops.NormBackward, machine: Machine) -> Node | Sequence[Node]:
-    """x[winner] is kept through the whole step. Behind overlapping windows it saves only about 2%
-    of a GPU's time, so there only the gradient's own sum is taken over the windows.
-    """
+def _norm_over_windows(node: Node, op: ops.NormBackward) -> Node | Sequence[Node]:
     g, x, _, _, weight = node.inputs
     unpooling = _unpooling(g)
     if unpooling is None or not {2, 3} <= set(op.axes) or weight.shape[2:] != (1, 1):
         return node
     assert isinstance(unpooling.op, ops.MaxPoolBackward)
     (pooled, winners), window = unpooling.inputs, unpooling.op.window
-    if machine.gpu and window.taps > math.prod(window.stride):
-        return op.with_terms(node, pooled, g, x)
-    return op.with_terms(node, pooled, pooled, ops.at_winners(x, winners, window))
+    return op.with_terms(node, pooled, ops.at_winners(x, winners, window))
 
 
 def _joined(node: Node) -> Node:

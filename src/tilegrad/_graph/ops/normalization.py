@@ -104,10 +104,10 @@ class NormBackward(_Normalizing):
 
     def decompose(self, node: Node) -> list[Node]:
         g, x, *_ = node.inputs
-        return self.with_terms(node, g, g, x)
+        return self.with_terms(node, g, x)
 
-    def with_terms(self, node: Node, g_alone: Node, g_terms: Node, x_terms: Node) -> list[Node]:
-        """The decomposition, with its sums taken over `g_alone`, and over `g_terms` * `x_terms`.
+    def with_terms(self, node: Node, g_terms: Node, x_terms: Node) -> list[Node]:
+        """The decomposition, with its sums taken over `g_terms`, and over `g_terms` * `x_terms`.
 
         Those may leave out any elements where the gradient is zero. The sums run first over the
         axes that the weight does not vary along.
@@ -115,7 +115,7 @@ class NormBackward(_Normalizing):
         g, x, mean, variance, weight = node.inputs
         inverse_deviation = self._inverse_deviation(variance)
         first = [axis for axis in self.axes if weight.shape[axis] == 1]
-        of_bias = sum_over(widen(g_alone), first)
+        of_bias = sum_over(widen(g_terms), first)
         centred = widen(x_terms) - mean
         of_weight = sum_over(widen(g_terms) * centred, first) * inverse_deviation
         # Unless they have been summed, these terms are as large as x, and better not shared.

@@ -26,6 +26,17 @@ def _has_won(winners: Node, window: Window) -> Node:
     return apply("eq", iota((*winners.shape[:4], window.taps), 4, winners.dtype), winners)
 
 
+def _first_tap_inside(winners: Node, window: Window) -> Node:
+    """For each window, the first tap that does not lie in the padding."""
+
+    def skipped(axis: int) -> Node:
+        position, step = iota(winners.shape, 2 + axis, winners.dtype), window.dilation[axis]
+        before = apply("maximum", position * -window.stride[axis] + window.padding[axis], 0)
+        return apply("floordiv", before + (step - 1), step) if step > 1 else before
+
+    return skipped(0) * window.size[1] + skipped(1)
+
+
 def _lowest(dtype: DType) -> float:
     if dtype.is_floating_point:
         return -math.inf
@@ -51,8 +62,7 @@ class MaxPool(Composite, MultiOutput):
         seen = patches(x, window, _lowest(x.dtype))
         largest, winners = reduce("max", seen, [4]), reduce("argmax", seen, [4])
         if any(window.padding):  # Among values of -inf, padding comes first but may not win.
-            inside = patches(iota((1, 1, *x.shape[2:]), 0) + 1, window)
-            winners = apply("maximum", winners, reduce("argmax", inside, [4]))
+            winners = apply("maximum", winners, _first_tap_inside(winners, window))
         winners = cast(winners, self.types(x)[1][1])
         return [reshape(largest, largest.shape[:4]), winners]
 
@@ -95,8 +105,8 @@ class AtWinners(Composite):
 
     def decompose(self, node: Node) -> Node:
         x, winners = node.inputs
-        seen = patches(x, self.window)
-        return _over_taps("max", where(_has_won(winners, self.window), seen, -math.inf))
+        terms = where(_has_won(winners, self.window), patches(x, self.window), 0)
+        return cast(_over_taps("sum", terms), x.dtype)
 
     def gradients(self, node: Node, given: Gradients) -> Gradients:
         (x, winners), (g,) = node.inputs, given
