@@ -12,6 +12,7 @@ from tilegrad._lang.values import (
     Condition,
     Value,
     Variable,
+    all_of,
     building,
     emit,
     literal,
@@ -141,7 +142,24 @@ def bundle(kernels: Sequence[ir.Kernel]) -> ir.Kernel:
         f"bundle_{name}", sum(each.groups for each in kernels), kernels[0].threads
     ) as whole:
         _dispatch(kernels, 0)
+    return _made_of(kernels, whole)
+
+
+def interleave(kernels: Sequence[ir.Kernel]) -> ir.Kernel:
+    """Like `bundle`, but the kernels' groups take turns, and so share what is in the caches."""
+    first, groups = kernels[0], max(each.groups for each in kernels) * len(kernels)
+    with kernel(first.name, groups, first.threads) as whole:
+        group, turn = divmod(group_index(), len(kernels))
+        for number, part in enumerate(kernels):
+            with when(all_of(turn.equals(number), group < part.groups)):
+                _inline(part, group)
+    return _made_of(kernels, whole)
+
+
+def _made_of(kernels: Sequence[ir.Kernel], whole: ir.Kernel) -> ir.Kernel:
+    whole.residents = min(each.residents for each in kernels)
     for each in kernels:
+        whole.has_barriers |= each.has_barriers
         whole.arguments.update(each.arguments)
         whole.written |= each.written
         whole.operations += each.operations
@@ -149,14 +167,16 @@ def bundle(kernels: Sequence[ir.Kernel]) -> ir.Kernel:
     return whole
 
 
+def _inline(part: ir.Kernel, group: Index) -> None:
+    comment(part.name)
+    emit(ir.Compute(part.group, "add", (group.value(), literal(0, Type.INDEX))))
+    emit(ir.Compute(part.thread, "add", (thread_index().value(), literal(0, Type.INDEX))))
+    building.get().block.extend(body_of(part))
+
+
 def _dispatch(kernels: Sequence[ir.Kernel], first_group: int) -> None:
-    whole = building.get().kernel
     if len(kernels) == 1:
-        (part,) = kernels
-        comment(part.name)
-        emit(ir.Compute(part.group, "sub", (whole.group, literal(first_group, Type.INDEX))))
-        emit(ir.Compute(part.thread, "add", (whole.thread, literal(0, Type.INDEX))))
-        building.get().block.extend(body_of(part))
+        _inline(kernels[0], group_index() - first_group)
         return
     half = len(kernels) // 2
     middle = first_group + sum(each.groups for each in kernels[:half])

@@ -100,7 +100,8 @@ class MmaPlan(TiledPlan[MmaTile]):
         gathers = pieces == 8
         copies = depth * (tile.m * min(pieces, 6) + tile.n) / 18
         step = max(volume / 1000, shared + copies / 3, copies) + 300 * (not product.transposed)
-        alone = max(1.5 * step + 100, (900 if gathers else 700 / (tile.stages - 1)))
+        stalls = 1.5 if tile.threads <= 128 else 1.05  # Few warps cannot hide each other's waits.
+        alone = max(stalls * step + 100, (900 if gathers else 700 / (tile.stages - 1)))
         ending = tile.m * tile.n / 4
         elements = product.groups * product.m * product.n / self.machine.units
         cycles = self.split_cycles() + elements * product.epilogue_cycles

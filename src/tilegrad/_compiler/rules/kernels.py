@@ -17,7 +17,7 @@ from tilegrad._kernels.fused import Fused
 from tilegrad._kernels.machine import Machine
 from tilegrad._kernels.map import map_kernel
 from tilegrad._kernels.matmul.epilogue import FusedEpilogue, PartialSums
-from tilegrad._kernels.matmul.problem import products
+from tilegrad._kernels.matmul.problem import Product, products
 from tilegrad._kernels.pointwise import Evaluator, narrowed
 from tilegrad._kernels.scan import Scanner, TiledScan
 from tilegrad._kernels.scatter import Sort, SortByRow
@@ -113,6 +113,7 @@ def contraction(spec: KernelSpec) -> list[tl.Kernel]:
         for part, plan in zip(parts, plans, strict=True):
             kernels += plan.kernels(FusedEpilogue(part, node, fused, partials, slot))
             slot += plan.slots
+        kernels = _phases_together(kernels, parts[0], machine)
         if fused.reductions:
             finish = reduce.finish_with_tail(fused)
             kernels += reduce.merge_kernels(fused.name, partials, fused.totals, finish, machine)
@@ -130,6 +131,22 @@ def contraction(spec: KernelSpec) -> list[tl.Kernel]:
     if splits > MANY_SPLITS and machine.gpu and not fused.reductions:
         return kernels + _sum_pieces(node, pieces, fused, machine)
     return kernels + sweep(replace(fused, sources={**fused.sources, node: pieces}), machine)
+
+
+def _phases_together(kernels: list[tl.Kernel], phase: Product, machine: Machine) -> list[tl.Kernel]:
+    """One launch for the phases of a strided input gradient, unless a group fills its whole unit.
+
+    They read the same rows and write neighbouring pixels, so if memory bounds them they take turns.
+    Long main loops would only push each other out of the instruction cache.
+    """
+    shapes = {(each.threads, each.residents) for each in kernels}
+    if not machine.gpu or machine.emulated or len(shapes) > 1 or not 1 < len(kernels) <= 4:
+        return kernels
+    if kernels[0].residents == 1:
+        return kernels
+    if sum(each.operations for each in kernels) < machine.balance * phase.nbytes:
+        return [tl.interleave(kernels)]
+    return [tl.bundle(sorted(kernels, key=lambda each: -each.operations))]
 
 
 def _sum_pieces(node: Node, pieces: BufferView, fused: Fused, machine: Machine) -> list[tl.Kernel]:

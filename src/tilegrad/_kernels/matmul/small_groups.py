@@ -25,7 +25,8 @@ from tilegrad._kernels.reduce import Team, merge_across
 MOST_CHANNELS, MOST_WIDTH = 8, 64
 LONGEST_SUM = 2048
 """A weight gradient's thread adds up at most so many terms, so that few roundings pile up."""
-STRIP, LANES = 8, 4
+SHORT_WINDOW = 9
+"""The taps of a window that a thread works through in straight code."""
 
 
 def suits(product: Product) -> bool:
@@ -35,11 +36,12 @@ def suits(product: Product) -> bool:
 
 
 def plans(product: Product, machine: Machine) -> list["SmallGroupsPlan"]:
-    lanes = LANES if product.a.window.size[1] <= 12 else 1
-    lanes = math.gcd(lanes, product.groups if product.n == 1 else product.n)
-    width = product.a.window.positions[1]
+    """A wide depthwise window gains more from a long strip than from a long vector."""
+    taps, width = product.a.window.size[1], product.a.window.positions[1]
+    lanes, longest = (2, 14) if taps > 3 and product.n == 1 else (4, 8)
+    lanes = math.gcd(lanes, product.groups if product.n == 1 else product.n) if taps <= 12 else 1
     # Of the lengths that are nearly the longest, the one that overhangs the row least.
-    lengths = range(min(STRIP, width), min(STRIP, width) // 2, -1)
+    lengths = range(min(longest, width), min(longest, width) // 2, -1)
     strip = min(lengths, key=lambda length: ceil_div(width, length) * (length + 1))
     return [SmallGroupsPlan(product, lanes, strip, machine)]
 
@@ -76,23 +78,35 @@ class SmallGroupsPlan:
     def down(self) -> int:
         state_bytes = 16 * self.lanes * self.across
         room = min(self.machine.threads // self.across, self.machine.local_bytes // state_bytes)
-        return power_of_two_below(room)
+        return room if room <= 8 else power_of_two_below(room)
+
+    @property
+    def residents(self) -> int:
+        """So few that the compiler has the registers to start all of a strip's loads at once."""
+        return 2 if self.lanes == 4 else 3
 
     @property
     def slots(self) -> int:
         if self.product.transposed:
             return 1
-        most = ceil_div(32 * self.machine.units, ceil_div(self.vectors, self.across))
+        most = ceil_div(6 * self.machine.units, ceil_div(self.vectors, self.across))
         shares = ceil_div(math.prod(self.strips), self.down)
         return ceil_div(shares, ceil_div(shares, most))
+
+    @property
+    def window_rows(self) -> int:
+        """Those that a weight gradient's thread takes: all of a small window's, or else one."""
+        height, width = self.product.a.window.size
+        return height if height * width <= SHORT_WINDOW and not self.machine.saves_registers else 1
 
     @property
     def splits(self) -> int:
         product = self.product
         if not product.transposed:
             return 1
-        threads = self.vectors * product.a.window.size[0] * product.a.shape[1]
-        wanted = max(1024 * self.machine.units // threads, ceil_div(product.k, LONGEST_SUM))
+        threads = self.vectors * product.a.window.size[0] // self.window_rows * product.a.shape[1]
+        at_once = 1024 if self.machine.saves_registers else self.residents * self.machine.threads
+        wanted = max(at_once * self.machine.units // threads, ceil_div(product.k, LONGEST_SUM))
         strips = math.prod(self.strips)
         return ceil_div(strips, max(4, ceil_div(strips, wanted)))
 
@@ -145,7 +159,9 @@ def _convolution(plan: SmallGroupsPlan, epilogue: Epilogue) -> tl.Kernel:
     """A group of threads keeps to its channels, so that their totals stay in registers."""
     across, down, count = plan.across, plan.down, math.prod(plan.strips)
     bands, turns = ceil_div(plan.vectors, across), ceil_div(count, plan.slots * down)
-    with tl.kernel(plan.product.name, plan.slots * bands, across * down) as kernel:
+    with tl.kernel(
+        plan.product.name, plan.slots * bands, across * down, residents=plan.residents
+    ) as kernel:
         (slot, band), (row, place) = (
             divmod(tl.group_index(), bands),
             divmod(tl.thread_index(), across),
@@ -154,7 +170,7 @@ def _convolution(plan: SmallGroupsPlan, epilogue: Epilogue) -> tl.Kernel:
         group, column = plan.channels(tl.minimum(vector, plan.vectors - 1))
         running = Running(epilogue.totals, plan.lanes)
         with tl.loop("turn", turns) as turn:
-            number = (slot * turns + turn) * down + row
+            number = (turn * plan.slots + slot) * down + row
             with tl.when(tl.all_of(number < count, vector < plan.vectors)):
                 strip = _Strip(plan, number, group)
                 _finish(plan, epilogue, strip, column, _sums(plan, strip, column), running)
@@ -176,7 +192,7 @@ def _sums(plan: SmallGroupsPlan, strip: _Strip, column: tl.Index) -> list[tl.Val
     sums = [tl.zeros(plan.lanes, "sum") for _ in range(plan.strip)]
     first = b.offset + b.groups.locate(strip.group) + b.columns.locate(column)
     together = math.gcd(depth, 4) if strip.group.lanes == 1 else 1
-    is_short = plan.product.k <= 9 and not plan.machine.emulated
+    is_short = plan.product.k <= SHORT_WINDOW and not plan.machine.emulated
     if plan.product.k:
         with (
             tl.loop("r", height, unroll=height if is_short else 1) as r,
@@ -203,7 +219,7 @@ def _finish(
 ) -> None:
     """A few pixels at a time, with all their loads before their stores."""
     height, width = strip.a.window.positions
-    together = 2 if epilogue.is_heavy else 4
+    together = 2 if epilogue.is_heavy else 8
     for first in range(0, plan.strip, together):
         elements = []
         for q, total in list(zip(strip.columns, sums, strict=True))[first : first + together]:
@@ -217,29 +233,32 @@ def _finish(
 
 
 def _weight_gradient(plan: SmallGroupsPlan, epilogue: Epilogue) -> tl.Kernel:
-    """A thread has one row of the window and one input channel, over every `splits`th strip."""
+    """A thread has some rows of the window and one input channel, over every `splits`th strip."""
     product, count, threads = plan.product, math.prod(plan.strips), plan.machine.threads
     b, (height, width), depth = product.b, product.a.window.size, product.a.shape[1]
-    grid = plan.splits, height, depth, plan.vectors
-    with tl.kernel(product.name, ceil_div(math.prod(grid), threads), threads) as kernel:
+    grid = plan.splits, height // plan.window_rows, depth, plan.vectors
+    with tl.kernel(
+        product.name, ceil_div(math.prod(grid), threads), threads, residents=plan.residents
+    ) as kernel:
         position = tl.group_index() * threads + tl.thread_index()
         with tl.when(position < math.prod(grid)):
             split, r, c, vector = tl.unravel(tl.minimum(position, math.prod(grid) - 1), grid)
             group, column = plan.channels(vector)
             first = b.offset + b.groups.locate(group) + b.columns.locate(column)
-            sums = [tl.zeros(plan.lanes, "sum") for _ in range(width)]
+            rows = [r + more for more in range(plan.window_rows)]
+            sums = {(row, s): tl.zeros(plan.lanes, "sum") for row in rows for s in range(width)}
             with tl.loop("turn", (count + plan.splits - 1 - split) // plan.splits) as turn:
                 strip = _Strip(plan, turn * plan.splits + split, group)
-                inputs = strip.inputs(r, c)
+                inputs = {row: strip.inputs(row, c) for row in rows}
                 for pixel, q in enumerate(strip.columns):
                     inside = q < product.a.window.positions[1]
                     offset = first + tl.dot((strip.image, strip.row, q), b.rows.strides)
                     gradient = tl.load(b.buffer, offset, inside)
-                    for s, total in enumerate(sums):
+                    for (row, s), total in sums.items():
                         # A pixel beyond the row must not turn an infinite input into NaN.
-                        x = tl.where(inside, inputs(pixel, s), 0)
+                        x = tl.where(inside, inputs[row](pixel, s), 0)
                         total.set(tl.fma(x, gradient, total.get()))
-            for s, total in enumerate(sums):
-                site = Site(split, group, (r * width + s) * depth + c, column)
+            for (row, s), total in sums.items():
+                site = Site(split, group, (row * width + s) * depth + c, column)
                 epilogue.evaluate(site, total.get()).store()
     return kernel
