@@ -27,7 +27,7 @@ def opencl(monkeypatch):
         device = registry.device("opencl")
     except DeviceError as error:
         pytest.skip(str(error))
-    monkeypatch.setattr(device.target, "machine", replace(device.target.machine, registers=128))
+    monkeypatch.setattr(device.target, "machine", replace(device.target.machine, registers=256))
     return device
 
 

@@ -14,6 +14,7 @@ class Machine:
     most_threads        those of a group that takes a long row, if it may have more
     warp                the threads that can read each other's registers
     lanes, registers    the float32 vector registers of a core, or the scalar ones of a GPU's thread
+    most_registers      those that a GPU's thread can have, if that is more
     multipliers         float32 multiply-adds a cycle on one unit of a GPU
     pair_speedup        a CPU's bfloat16 dot product over its float32 multiply-add; 0 without one
     balance             how many float32 operations take as long as moving a byte of memory
@@ -32,6 +33,7 @@ class Machine:
     warp: int = 1
     lanes: int = 4
     registers: int = 128
+    most_registers: int = 0
     multipliers: int = 128
     pair_speedup: float = 0
     balance: float = 16

@@ -49,6 +49,7 @@ class CudaTarget(Target):
                 threads=256,
                 most_threads=512,
                 warp=32,
+                most_registers=256,
                 local_bytes=shared_bytes,
                 most_arguments=512,
             )

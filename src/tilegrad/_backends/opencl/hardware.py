@@ -16,13 +16,14 @@ class Vendor:
     units_per_core: int = 1
     multipliers: int = 64
     registers: int = 64
+    most_registers: int = 0
     threads: int = 256
     balance: float = 24
     emulates_fma: bool = False
 
 
 VENDORS = {
-    "nvidia": Vendor(multipliers=128, registers=128, balance=16),
+    "nvidia": Vendor(multipliers=128, registers=128, most_registers=256, balance=16),
     "amd|advanced micro devices": Vendor(registers=128),
     "intel": Vendor(units_per_core=16, multipliers=128),  # Intel counts execution units.
     "arm": Vendor(multipliers=32, threads=64, emulates_fma=True),  # Mali turns large groups down.
@@ -66,6 +67,7 @@ def machine_of(device: Any) -> Machine:
         units=max(1, device.max_compute_units // vendor.units_per_core),
         multipliers=vendor.multipliers,
         registers=vendor.registers,
+        most_registers=vendor.most_registers,
         balance=vendor.balance,
         threads=power_of_two_below(threads),
         local_bytes=min(device.local_mem_size, 48 << 10),

@@ -22,6 +22,7 @@ from tilegrad._kernels.attention.tiles import (
     Update,
 )
 from tilegrad._kernels.machine import Machine, ceil_div, round_up
+from tilegrad._kernels.matmul.simt import Sums, add_outer_product, place_in_grid
 from tilegrad._kernels.pointwise import narrowed
 
 ACROSS, RUN = 8, 4
@@ -81,7 +82,7 @@ class _SimtTiles(Tiles):
         self, plan: SimtTilePlan, held: Sequence[Heads], at: Corner, streamed: Sequence[Heads]
     ) -> None:
         self.plan, self.at, self.streamed, self.team_rows = plan, at, streamed, plan.rows
-        down, self.across = divmod(tl.thread_index(), ACROSS)
+        down, self.across = place_in_grid(tl.thread_index(), ACROSS)
         self.rows = [down + slot * plan.down for slot in range(plan.slots)]
         self.held = [self._local(plan.rows, _pitch(each.size), "held") for each in held]
         self.blocks = [self._local(plan.block, _pitch(each.size), "block") for each in streamed]
@@ -121,9 +122,10 @@ class _SimtTiles(Tiles):
             with tl.loop("run", source.size // RUN, unroll=self.plan.unroll) as run:
                 along = run * RUN + tl.lane(RUN)
                 left = [tl.load(held, row * pitch + along) for row in self.rows]
-                right = {column: tl.load(block, column * pitch + along) for column in columns}
-                for lane, (cell, total) in itertools.product(range(RUN), cells):
-                    total.set(tl.fma(left[cell.slot][lane], right[cell.column][lane], total.get()))
+                right = [tl.load(block, column * pitch + along) for column in columns]
+                for lane in range(RUN):
+                    rows, others = ([each[lane] for each in side] for side in (left, right))
+                    add_outer_product(self._by_slot(cells), rows, others)
             results.append(cells)
         return results
 
@@ -132,6 +134,9 @@ class _SimtTiles(Tiles):
         return [
             (ScorePlace(slot, column), tl.zeros(column.lanes, "sum")) for slot, column in places
         ]
+
+    def _by_slot(self, cells: Cells) -> Sums:
+        return [[x for cell, x in cells if cell.slot == slot] for slot in range(self.plan.slots)]
 
     def zeros(self, size: int) -> Cells:
         firsts = range(0, size, ACROSS * RUN)
@@ -151,9 +156,8 @@ class _SimtTiles(Tiles):
                 left = [tl.load(staged, row * self.pitch + along) for row in self.rows]
                 for lane in range(RUN):
                     first = (run * RUN + lane) * pitch
-                    right = {x: tl.load(self.blocks[n], first + x) for x in columns}
-                    for cell, total in sums:
-                        total.set(tl.fma(left[cell.slot][lane], right[cell.column], total.get()))
+                    right = [tl.load(self.blocks[n], first + x) for x in columns]
+                    add_outer_product(self._by_slot(sums), [each[lane] for each in left], right)
 
     def update(self, fragments: Sequence[Cells], change: Update) -> None:
         for cells in zip(*fragments, strict=True):

@@ -11,7 +11,7 @@ each take part of every slice, and add up at the end.
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tilegrad import _lang as tl
@@ -57,11 +57,12 @@ class SimtTile:
     def residents(self) -> int:
         """How many groups fit in the 65,536 registers of a typical multiprocessor."""
         sums = self.thread_m * self.thread_n
-        registers = sums + (96 if sums == 64 and self.k > 8 else 64)
+        registers = sums + (96 if sums * self.k > 512 and sums >= 64 else 64)
         return min(8, max(1, 65536 // (self.threads * registers)))
 
 
 TILES = (
+    SimtTile(128, 128, 8, 16, 8),
     SimtTile(128, 64, 16, 8, 8),
     SimtTile(128, 128, 8, 8, 8),
     SimtTile(64, 128, 16, 8, 8),
@@ -86,22 +87,29 @@ def plans(product: Product, machine: Machine) -> list["SimtPlan"]:
         SimtPlan(product, tile, splits, machine)
         for tile in TILES
         if tile.threads <= machine.threads and tile.local_bytes <= machine.local_bytes
-        if tile.thread_m * tile.thread_n <= machine.registers // 2
+        if tile.thread_m * tile.thread_n <= max(machine.registers, machine.most_registers) // 2
         for splits in split_choices(product, 4 * tile.k, 4 * machine.units)
     ]
 
 
 class _Stream:
-    """One operand's way from global memory, through registers, to its two local slices."""
+    """One operand's way from global memory, through registers, to its two local slices.
+
+    If it is `swapped`, each two neighbours trade places there. A run and its sums both fill aligned
+    registers, so a compiler that moves neither would have each term in the same bank as its sum.
+    """
 
     def __init__(
         self,
         tile: SimtTile,
         extent: int,
-        along_k: bool,
         read: Callable[[tl.Index, tl.Index], tl.Value],
+        *,
+        along_k: bool,
+        swapped: bool = False,
     ) -> None:
         self.tile, self.extent, self.along_k, self.read = tile, extent, along_k, read
+        self.swapped = swapped
         self.pitch = extent + RUN  # Staggers the rows over the banks.
         self.slices = tl.local(DType.float32, 2 * tile.k * self.pitch, "slices")
 
@@ -123,21 +131,52 @@ class _Stream:
 
     def stash(self, half: tl.Integer, values: list[tl.Value]) -> None:
         for (position, k), value in zip(self._shares(), values, strict=True):
+            if self.swapped and position.lanes > 1:
+                value = _swap_pairs(value.spread(position.lanes))
+            elif self.swapped:
+                position += 1 - position % 2 * 2
             tl.store(self.slices, (k + half * self.tile.k) * self.pitch + position, value)
 
     def run(self, half: tl.Index, k: tl.Index, start: tl.Index) -> tl.Value:
-        return tl.load(self.slices, (half * self.tile.k + k) * self.pitch + start + tl.lane(RUN))
+        run = tl.load(self.slices, (half * self.tile.k + k) * self.pitch + start + tl.lane(RUN))
+        return _swap_pairs(run) if self.swapped else run
+
+
+def _swap_pairs(vector: tl.Value) -> tl.Value:
+    return tl.shuffle([vector], [lane ^ 1 for lane in range(vector.lanes)])
+
+
+def add_outer_product(sums: Sums, rows: Sequence[tl.Value], columns: Sequence[tl.Value]) -> None:
+    """sums[i][j] += rows[i] * columns[j], for scalar rows and vectors of columns.
+
+    It goes along the rows to and fro. Every multiply-add then finds one factor in the operand
+    cache, left there by the one before, and has only two registers to read.
+    """
+    for number, (row, totals) in enumerate(zip(rows, sums, strict=True)):
+        way = -1 if number % 2 else 1
+        for total, column in list(zip(totals, columns, strict=True))[::way]:
+            before, lanes = total.get(), range(column.lanes)[::way]
+            total.set(tl.pack([tl.fma(row, column[n], before[n]) for n in lanes][::way]))
+
+
+def place_in_grid(thread: tl.Index, width: int) -> tuple[tl.Index, tl.Index]:
+    """A thread's (row, column) in a grid whose `width` is a multiple of 8.
+
+    Each 32 threads form a patch of 4 by 8, which reads few words. Each 4 form a square, since
+    NVIDIA's local memory serves 16-byte reads twice as fast if they agree in pairs.
+    """
+    band, patch, half, column, row = tl.unravel(thread, (0, width // 8, 2, 8, 2))
+    return band * 4 + half * 2 + row, patch * 8 + column
 
 
 class _Thread:
-    """A thread's place in its group. Each 32 form a patch of 4 by 8, which reads few words."""
+    """A thread's place in its group."""
 
     def __init__(self, tile: SimtTile) -> None:
         self.layer, self.number = divmod(tl.thread_index(), tile.layer_threads)
         self.down, across = divmod(self.number, tile.n // tile.thread_n)
-        if (patches := tile.n // tile.thread_n // 8) > 1:
-            band, patch, row, column = tl.unravel(self.number, (0, patches, 4, 8))
-            self.down, across = band * 4 + row, patch * 8 + column
+        if tile.n // tile.thread_n >= 8 and tile.layer_threads >= 32:
+            self.down, across = place_in_grid(self.number, tile.n // tile.thread_n)
         self.row_runs = self._runs(self.down, tile.m, tile.thread_m // RUN)
         self.column_runs = self._runs(across, tile.n, tile.thread_n // RUN)
 
@@ -154,9 +193,9 @@ class SimtPlan(TiledPlan[SimtTile]):
         feeding = 3 * (1 / tile.thread_m + 1 / tile.thread_n) + 16 * (1 / tile.m + 1 / tile.n)
         step = tile.m * tile.n * tile.k / machine.multipliers * (0.4 + feeding)
         step *= max(1, 32 / tile.threads)
-        if tile.m * tile.n > 8192 and (not self.product.batch or self.product.epilogue_reads > 4):
-            step *= 1.2  # It has no registers to spare for windows, or for a long epilogue.
         alone = step * max(1, machine.multipliers / tile.threads) + 450
+        if tile.m * tile.n > 8192:  # Only two fit on a unit, and a last wave comes in pairs too.
+            step, alone = 1.2 * step, 2.4 * step
         ending = 2000 + tile.m * tile.n / 4 + 40 * tile.layers
         if machine.in_order and tile.threads == machine.threads:
             ending -= 1500  # It can share a launch.
@@ -193,7 +232,7 @@ class SimtPlan(TiledPlan[SimtTile]):
         return [kernel]
 
     def _multiply(self, sums: Sums, corner: Site, thread: _Thread) -> None:
-        product, tile = self.product, self.tile
+        product, tile, is_thrifty = self.product, self.tile, self.machine.saves_registers
 
         def read_a(m: tl.Index, k: tl.Index) -> tl.Value:
             return tl.load(product.a.buffer, *product.locate_a(corner.group, corner.row + m, k))
@@ -201,22 +240,27 @@ class SimtPlan(TiledPlan[SimtTile]):
         def read_b(n: tl.Index, k: tl.Index) -> tl.Value:
             return tl.load(product.b.buffer, *product.locate_b(corner.group, corner.column + n, k))
 
-        a = _Stream(tile, tile.m, not product.transposed, read_a)
-        b = _Stream(tile, tile.n, product.b_along_k, read_b)
+        a = _Stream(tile, tile.m, read_a, along_k=not product.transposed)
+        b = _Stream(tile, tile.n, read_b, along_k=product.b_along_k, swapped=is_thrifty)
         first, depth = corner.split * self.steps, tile.k // tile.layers
+
+        def multiply(half: tl.Index, start: tl.Integer, count: int) -> None:
+            with tl.loop("k", count, unroll=1 if self.machine.emulated else count) as own:
+                k = (start + own) * tile.layers + thread.layer
+                rows = [a.run(half, k, each) for each in thread.row_runs]
+                columns = [b.run(half, k, each) for each in thread.column_runs]
+                add_outer_product(sums, [x[n] for x in rows for n in range(RUN)], columns)
+
+        # A thrifty compiler moves a transposed A's loads down to their stores, but not past a loop.
+        parts = 2 if is_thrifty and product.transposed and tile.thread_m > RUN else 1
         a.stash(0, a.fetch(first))
         b.stash(0, b.fetch(first))
         tl.barrier()
         with tl.loop("step", self.steps) as step:
             following = first + tl.minimum(step + 1, self.steps - 1)
             next_a, next_b = a.fetch(following), b.fetch(following)
-            with tl.loop("k", depth, unroll=1 if self.machine.emulated else depth) as own:
-                k = own * tile.layers + thread.layer
-                rows = [a.run(step % 2, k, start) for start in thread.row_runs]
-                columns = [b.run(step % 2, k, start) for start in thread.column_runs]
-                for row, row_sums in enumerate(sums):
-                    for total, column in zip(row_sums, columns, strict=True):
-                        total.set(tl.fma(rows[row // RUN][row % RUN], column, total.get()))
+            with tl.loop("part", parts) as part:
+                multiply(step % 2, part * (depth // parts), depth // parts)
             a.stash(1 - step % 2, next_a)
             b.stash(1 - step % 2, next_b)
             tl.barrier()
@@ -244,15 +288,20 @@ class SimtPlan(TiledPlan[SimtTile]):
 def finish_block(
     epilogue: Epilogue, corner: Site, rows: list[tl.Index], column_runs: list[tl.Index], sums: Sums
 ) -> Iterator[tuple[tl.Index, Running]]:
-    """Run the epilogue on a thread's block, and give the totals of each vector of its columns."""
+    """Run the epilogue on a thread's block, and give the totals of each vector of its columns.
+
+    A loop takes a run of rows at a time, and moves the others up. As straight code, a long epilogue
+    would not fit in the instruction cache.
+    """
     lanes = math.gcd(RUN // (1 + epilogue.is_heavy), epilogue.product.n)
     for (number, run), first in itertools.product(enumerate(column_runs), range(0, RUN, lanes)):
         column, chosen = run + first + tl.lane(lanes), range(first, first + lanes)
         running = Running(epilogue.totals, lanes)
-        elements = [
-            (corner.moved(row, column), tl.shuffle([own[number].get()], chosen))
-            for row, own in zip(rows, sums, strict=True)
-        ]
-        for start in range(0, len(rows), RUN):
-            epilogue.run(elements[start : start + RUN], running)
+        queue = [tl.Variable(tl.shuffle([own[number].get()], chosen), "sum") for own in sums]
+        with tl.loop("run", len(rows) // RUN) as run_number:
+            down = run_number * (rows[RUN % len(rows)] - rows[0]).constant
+            sites = [corner.moved(row + down, column) for row in rows[:RUN]]
+            epilogue.run([(x, y.get()) for x, y in zip(sites, queue, strict=False)], running)
+            for place, later in zip(queue, queue[RUN:], strict=False):
+                place.set(later.get())
         yield column, running
