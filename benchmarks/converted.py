@@ -91,7 +91,7 @@ def main():
     row["launches"] = {name: len(plan.launches) for name, plan in plans.items()}
     row["only"] = {"native": first - second, "converted": second - first}
     row["peak_bytes"] = {name: plan.peak_bytes for name, plan in plans.items()}
-    row["skips_python"] = {name: plan.skips_python for name, plan in plans.items()}
+    row["obstacles"] = {name: plan.obstacle for name, plan in plans.items()}
     if not options.plan:
         row["first_loss"] = {name: step(*batch).item() for name, step in steps.items()}
         runs = {name: lambda step=step: step(*batch) for name, step in steps.items()}

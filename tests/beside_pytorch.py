@@ -129,6 +129,11 @@ def eagerly(function):
 
 
 def table(text):
-    """A test's cases, one expression to a line."""
-    lines = [line.strip() for line in text.splitlines() if line.strip()]
-    return pytest.mark.parametrize("expression", lines)
+    """A test's cases, one expression to a line. `# since 2.13` skips older PyTorches, which err."""
+    cases = []
+    for line in filter(None, map(str.strip, text.splitlines())):
+        expression, _, version = line.partition("  # since ")
+        is_wrong = bool(version) and torch.__version__ < version
+        marks = pytest.mark.skipif(is_wrong, reason=f"needs PyTorch {version}")
+        cases.append(pytest.param(expression, marks=marks))
+    return pytest.mark.parametrize("expression", cases)

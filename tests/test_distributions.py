@@ -24,7 +24,7 @@ def described(d, value):
     D.kl_divergence(D.Categorical(logits=x), D.Categorical(z.exp()))
     *described(d := D.Bernoulli(logits=x), (z > 0).to(x.dtype)), d.mean, d.variance, d.stddev
     *described(d := D.Bernoulli(x.sigmoid()), (y > 0).to(x.dtype)), d.logits
-    D.kl_divergence(D.Bernoulli(logits=x), D.Bernoulli(z.sigmoid()))
+    D.kl_divergence(D.Bernoulli(logits=x), D.Bernoulli(z[0].sigmoid()))
     *described(d := D.Independent(D.Normal(z, y.exp()), 2), x), d.mean, d.stddev
     D.kl_divergence(D.Independent(D.Normal(x, 1), 1), D.Independent(D.Normal(z, 2), 1))
 """)

@@ -28,8 +28,7 @@ def cuda():
 @pytest.mark.parametrize("pinned", [True, False])
 def test_an_upload_waits_only_if_the_memory_is_pinned(pinned, monkeypatch):
     calls = mock.Mock()
-    status = SUCCESS if pinned else cu.CUresult.CUDA_ERROR_INVALID_VALUE
-    calls.cuPointerGetAttribute.return_value = status, None
+    calls.cuPointerGetAttributes.return_value = SUCCESS, [int(pinned)]
     calls.cuMemcpyHtoDAsync.return_value = (SUCCESS,)
     monkeypatch.setattr(backend, "cu", calls)
     monkeypatch.setattr(driver, "cu", calls)

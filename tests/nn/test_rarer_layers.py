@@ -45,7 +45,8 @@ ARRAYS = {
     F.margin_ranking_loss(a[:, 0], b[:, 0], signs, 0.3), F.hinge_embedding_loss(a[:, 0], signs)
     F.cosine_embedding_loss(a, b, signs, -0.2, reduction='none')
     F.triplet_margin_loss(a, b, c, 0.5, 1, swap=True), F.pairwise_distance(a, b[0], 3, 0.1, True)
-    F.lp_pool1d(a, inf, 2), F.soft_margin_loss(a, b.detach())
+    F.lp_pool1d(a, inf, 2)  # since 2.13
+    F.soft_margin_loss(a, b.detach())
     F.multi_margin_loss(a, labels, 2, 0.5, b[0].detach()), F.multi_margin_loss(a[0], labels[0])
     F.multilabel_soft_margin_loss(a, b.sigmoid(), c[0], reduction='none')
     F.poisson_nll_loss(a.exp(), b.abs() * 2, False, True), F.gaussian_nll_loss(a, b, 2.0)

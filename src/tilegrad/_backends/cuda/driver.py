@@ -22,9 +22,13 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 def is_pinned(address: int) -> bool:
-    """Whether CUDA has allocated or registered this host memory. It knows nothing of the rest."""
+    """Whether CUDA has allocated or registered this host memory. It knows nothing of the rest.
+
+    Asked for one attribute, the driver would report any other address as an error.
+    """
     memory_type = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
-    return bool(cu.cuPointerGetAttribute(memory_type, address)[0] == SUCCESS)
+    status, values = cu.cuPointerGetAttributes(1, [memory_type], address)
+    return bool(status == SUCCESS and values[0])
 
 
 def encode(source: TiledMap | Im2colMap, address: int) -> bytes:
