@@ -105,6 +105,23 @@ def test_a_depthwise_block_takes_them_there_too():
     assert found == {"conv": 2, "conv_input_grad": 2, "conv_weight_grad": 2, "map": 4}
 
 
+def test_a_norm_before_overlapping_pooling_takes_its_gradient_sums_over_the_windows():
+    stem = nn.Sequential(*normed(16, 16, 1), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Conv2d(16, 16, 1))
+    inputs = tg.zeros(32, 16, 32, 32)
+    found = passes_over(inputs.numel(), training_graph(stem, inputs))
+    assert [x for x in found if x.startswith(("patches", "fold"))] == [
+        "patches_max_argmax_sum",
+        "fold",
+    ]
+
+
+@pytest.mark.parametrize("groups", [1, 64])
+def test_the_phases_of_a_strided_input_gradient_share_a_launch(groups):
+    layers = nn.Conv2d(64, 64, 1), nn.Conv2d(64, 64, 3, stride=2, padding=1, groups=groups)
+    program = compile_graph(training_graph(nn.Sequential(*layers), tg.zeros(32, 64, 32, 32)), GPU)
+    assert sum("conv_input_grad_3x3" in step.kernel.name for step in program.steps) == 1
+
+
 class Densely(nn.Sequential):
     def forward(self, x):
         return tg.cat([x, super().forward(x)], 1)

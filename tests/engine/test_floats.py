@@ -1,12 +1,14 @@
 """float16 and float64, and functions at the far ends of float32."""
 
 import functools
+import math
 import platform
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+import tilegrad as tg
 from tests.engine import harness, table
 from tilegrad._backends import registry
 from tilegrad._backends.cpu import jit
@@ -112,3 +114,17 @@ def test_the_cheaper_activations_of_bfloat16_differ_only_by_rounding(name, devic
     exact, got = graph_of(DType.float32), harness.run(graph_of(DType.bfloat16), device)
     for own, value in zip(got, reference.evaluate(exact.outputs, exact.given), strict=True):
         np.testing.assert_allclose(own.astype(float), value, rtol=2**-8, atol=2e-6)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(tg.float32, 1e-6), (tg.bfloat16, 2**-6)])
+def test_gelu_and_two_of_its_derivatives_are_those_of_the_error_function(dtype, error, device):
+    values = np.arange(-96, 97) / 16
+    x = tg.tensor(values, dtype=dtype, device=device, requires_grad=True)
+    found = [tg.nn.functional.gelu(x)]
+    for _ in range(2):
+        found += tg.autograd.grad(found[-1].sum(), x, create_graph=True)
+    below = (1 + np.vectorize(math.erf)(values / math.sqrt(2))) / 2
+    density = np.exp(-(values**2) / 2) / math.sqrt(2 * math.pi)
+    expected = values * below, below + values * density, (2 - values**2) * density
+    for own, exact in zip(found, expected, strict=True):
+        np.testing.assert_allclose(own.detach().float().numpy(), exact, rtol=error, atol=error)

@@ -42,20 +42,28 @@ _TAIL = 0.319381530, -0.356563782, 1.781477937, -1.821255978, 1.330274429
 is then within 1e-7 (Abramowitz and Stegun, 26.2.17)."""
 
 
-def _normal(x: Node) -> tuple[Node, Node]:
-    """(the standard normal distribution function, its density)"""
-    density = apply("rough_exp", x * x * -0.5) * (2 * math.pi) ** -0.5
+def _normal_density(x: Node) -> Node:
+    return apply("rough_exp", x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+
+
+def _normal_cdf(x: Node) -> Node:
     t = apply("rough_reciprocal", apply("fma", apply("abs", x), 0.2316419, 1))
     series: Operand = _TAIL[-1]
     for coefficient in reversed(_TAIL[:-1]):
         series = apply("fma", t, series, coefficient)
-    tail = density * t * series
-    return where(x < 0, tail, 1 - tail), density
+    tail = _normal_density(x) * t * series
+    return custom_vjp(where(x < 0, tail, 1 - tail), [x], lambda g, _, x: [g * _normal_density(x)])
+
+
+def _gelu(x: Node) -> Node:
+    """In float32, the value and the slope each take one exponential, and a third of erf's work."""
+    if x.dtype is dtypes.DType.float64:
+        return x * ((apply("erf", x * math.sqrt(0.5)) + 1) * 0.5)
+    return custom_vjp(x * _normal_cdf(x), [x], _gelu_slope)
 
 
 def _gelu_slope(g: Node, _: Node, x: Node) -> list[Node]:
-    below, density = _normal(x)
-    return [g * apply("fma", x, density, below)]
+    return [g * apply("fma", x, _normal_density(x), _normal_cdf(x))]
 
 
 def _between(x: Node, low: Operand | None, high: Operand | None) -> Node:
@@ -73,7 +81,7 @@ def _or_nan(beyond: Node, bound: Operand) -> Node:
 FORMULAS: dict[str, Callable[..., Node]] = {
     "clamp": _between,
     "elu": lambda x, alpha: where(x > 0, x, apply("expm1", where(x > 0, 0, x)) * alpha),
-    "gelu": lambda x: x * ((apply("erf", x * math.sqrt(0.5)) + 1) * 0.5),
+    "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
     "hardsigmoid": lambda x: _saturated(x + 3, 0, 6) * (1 / 6),
     "hardswish": lambda x: x * _saturated(x + 3, 0, 6) * (1 / 6),
@@ -87,7 +95,6 @@ FORMULAS: dict[str, Callable[..., Node]] = {
 """Each takes widened floats, and then its settings as scalars."""
 
 _FOR_HALVES: dict[str, Callable[..., Node]] = {
-    "gelu": lambda x: custom_vjp(x * _normal(x)[0], [x], _gelu_slope),
     "gelu_tanh": lambda x: _gelu_tanh(x, "rough_sigmoid"),
     "silu": lambda x: x * apply("rough_sigmoid", x),
 }

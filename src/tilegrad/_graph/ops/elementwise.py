@@ -83,7 +83,7 @@ _ALL = (
     ),
     Elementwise("sin", np.sin, (lambda g, y, x: g * apply("cos", x),), "floats", cost=_SERIES),
     Elementwise("cos", np.cos, (lambda g, y, x: -g * apply("sin", x),), "floats", cost=_SERIES),
-    # For values that come from 16-bit floats, these are exact enough, and far cheaper.
+    # Far cheaper forms, for results that are rounded to 16 bits, or whose tails matter little.
     Elementwise("rough_exp", np.exp, (lambda g, y, x: g * y,), "floats", cost=4),
     Elementwise("rough_reciprocal", np.reciprocal, (lambda g, y, x: -g * y * y,), "floats", cost=2),
     Elementwise("rough_sigmoid", _sigmoid, (lambda g, y, x: g * y * (1 - y),), "floats", cost=6),

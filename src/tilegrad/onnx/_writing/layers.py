@@ -49,6 +49,11 @@ def _activation(name: str, x: Node, settings: Sequence[Node]) -> Call | None:
             return call("Clip", x, scalar(0), scalar(6))
         case "clamp":
             return call("Clip", x, *map(scalar, numbers))
+        case "gelu":
+            below = call(
+                "Add", call("Erf", call("Mul", x, scalar(0.5**0.5, x.dtype))), scalar(1, x.dtype)
+            )
+            return call("Mul", x, call("Mul", below, scalar(0.5, x.dtype)))
         case "mish":
             return call("Mul", x, call("Tanh", call("Softplus", x)))
         case "softplus" if numbers[0] == 1 and numbers[1] >= 20:  # From there on, it rounds to x.
