@@ -48,7 +48,9 @@ def main() -> None:
     left, right = tg.tensor(a), tg.tensor(b)
     np.testing.assert_allclose((left @ right).numpy(), a @ b, atol=1e-6 * size)
     peak = peak_gflops()
-    times = race({"tilegrad": lambda: left @ right, "numpy": lambda: a @ b}, lambda: None, PAUSE)
+    product = tg.compile(tg.matmul)
+    steps = {"tilegrad": lambda: product(left, right), "numpy": lambda: a @ b}
+    times = race(steps, tg.synchronize, PAUSE)
     gflops = {name: round(2 * size**3 / ms / 1e6) for name, ms in times.items()}
     print(json.dumps({"gflops": {**gflops, "peak": round(peak)}}))
 

@@ -1,7 +1,8 @@
 """Work that shares one pass over a domain: what to store, and what to add up, at each element."""
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,6 +13,10 @@ from tilegrad._kernels.accumulators import Totals
 from tilegrad._kernels.machine import Machine, power_of_two_below
 from tilegrad._kernels.pointwise import Evaluator, narrowed
 from tilegrad._kernels.views import BufferView, Coordinates, reshaped
+
+MOST_PARTS = 8
+COSTLY = 4
+"""The cost of the cheapest exponential."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,17 @@ def _changes(
     return evaluator.at(node, at, guard), True
 
 
+def vectors_between(seams: Collection[int], length: int, lanes: int) -> Iterator[tl.Index]:
+    """Yields each vector's positions along a row, inside a loop for each part between `seams`.
+
+    A part's loop knows its range, and so reads that part of a concatenation alone, with no test.
+    """
+    inner = [each for each in seams if each % lanes == 0 and len(seams) <= MOST_PARTS]
+    for start, stop in itertools.pairwise(sorted({0, *inner, length})):
+        with tl.loop("vector", (stop - start) // lanes) as vector:
+            yield start + vector * lanes + tl.lane(lanes)
+
+
 @dataclass(frozen=True)
 class Fused:
     """`order` lists the axes of `shape` from outermost to innermost.
@@ -88,15 +104,28 @@ class Fused:
         return [each for each in nodes if each not in self.sources]
 
     @cached_property
+    def is_costly(self) -> bool:
+        """Whether an element takes so long a chain of instructions that a CPU would wait for each.
+
+        It then takes four registers of elements at a time, whose chains run side by side.
+        """
+        return any(getattr(each.op, "cost", 1) >= COSTLY for each in self.computed)
+
+    @cached_property
+    def seams(self) -> set[int]:
+        """Where the parts of concatenations end, along the innermost axis."""
+        joined = ((x, x.op.axis) for x in self.computed if isinstance(x.op, Concat))
+        return {
+            end
+            for x, axis in joined
+            if x.shape[axis] == self.inner
+            for end in itertools.accumulate(part.shape[axis] for part in x.inputs)
+        }
+
+    @cached_property
     def seam(self) -> int:
-        """The most lanes, from 4 to 64, that never span two parts of a concatenation's rows."""
-        sizes = [
-            part.shape[x.op.axis]
-            for x in self.computed
-            if isinstance(x.op, Concat) and x.shape[x.op.axis] == self.inner
-            for part in x.inputs
-        ]
-        return common if (common := math.gcd(64, *sizes)) >= 4 else 64
+        """The most lanes, from 4 to 64, that never span a seam."""
+        return common if (common := math.gcd(64, *self.seams)) >= 4 else 64
 
     def most_lanes(self, machine: Machine) -> int:
         """A CPU's register. On a GPU, 16 bytes of the narrowest floats, if threads are left."""

@@ -4,7 +4,7 @@ import math
 
 from tilegrad import _lang as tl
 from tilegrad._graph.ops import Patches
-from tilegrad._kernels.fused import Fused
+from tilegrad._kernels.fused import Fused, vectors_between
 from tilegrad._kernels.machine import Machine, ceil_div, lanes_for
 
 CPU_TASK_ELEMENTS = 16384
@@ -46,18 +46,19 @@ def _on_gpu(fused: Fused, machine: Machine) -> tl.Kernel:
 
 def _on_cpu(fused: Fused, machine: Machine) -> tl.Kernel:
     """Rows of the innermost axis, so that the other coordinates are worked out once a row."""
-    lanes = math.gcd(fused.inner, machine.lanes)
+    most = min(machine.lanes * (4 if fused.is_costly else 1), fused.seam)
+    lanes = math.gcd(fused.inner, most)
     row = fused.inner
     if lanes < min(4, machine.lanes) or row > CPU_TASK_ELEMENTS:
-        lanes = row = machine.lanes
+        lanes = row = max(most, machine.lanes)
     rows, rest = divmod(fused.size, row)
     each = ceil_div(CPU_TASK_ELEMENTS, row)
     with tl.kernel(fused.name, max(1, ceil_div(rows, each))) as kernel:
         first = tl.group_index() * each
         if rows:
             with tl.loop("row", tl.minimum(first + each, rows), start=first) as number:
-                with tl.loop("vector", row // lanes) as vector:
-                    fused.evaluate_flat(number * row + vector * lanes + tl.lane(lanes)).store()
+                for at in vectors_between(fused.seams if row == fused.inner else (), row, lanes):
+                    fused.evaluate_flat(number * row + at).store()
         if rest:
             with tl.when(first.equals(0)), tl.loop("rest", rest) as number:
                 fused.evaluate_flat(number + rows * row).store()

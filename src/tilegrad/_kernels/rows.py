@@ -214,7 +214,8 @@ class _CpuRows:
 
     def __init__(self, work: RowWork, machine: Machine) -> None:
         self.work, self.machine, (self.rows, self.length) = work, machine, work.columns.shape
-        self.lanes = math.gcd(self.length, 2 * machine.lanes)
+        is_costly = any(each.is_costly for each in work.parts)
+        self.lanes = math.gcd(self.length, machine.lanes * (4 if is_costly else 2))
         self.share = max(
             ceil_div(self.TASK_ELEMENTS, self.length), 32 if work.columns.reductions else 1
         )

@@ -52,6 +52,7 @@ class ScanTile:
 
     A GPU has few threads here to hide its loads behind, so each asks for `depth` rows at once.
     If they are `fenced`, a barrier keeps the compiler from moving each load down to its use.
+    A CPU with few registers sums the gates in two `passes`.
     """
 
     sequences: int
@@ -60,6 +61,7 @@ class ScanTile:
     threads: int
     depth: int = 1
     fenced: bool = False
+    passes: int = 1
 
     @staticmethod
     def choose(problem: ScanProblem, machine: Machine) -> "ScanTile":
@@ -74,8 +76,9 @@ class ScanTile:
             return ScanTile(sequences, 1, 1, threads, depth, fenced=machine.saves_registers)
         lanes = min(machine.lanes, power_of_two_above(hidden))
         vectors = 2 if gates <= 2 and hidden % (2 * lanes) == 0 else 1
-        most = min(8, (machine.registers - 1) // (gates * vectors + 1))
-        return ScanTile(ceil_div(each, ceil_div(each, most)), vectors, lanes, 1)
+        passes = 2 if 5 * gates * vectors >= machine.registers else 1
+        most = min(8, (machine.registers - 1) // (gates * vectors // passes) - 1)
+        return ScanTile(ceil_div(each, ceil_div(each, most)), vectors, lanes, 1, passes=passes)
 
     @property
     def width(self) -> int:
@@ -203,8 +206,19 @@ class _TileKernel:
 
     def _multiply(self, block: tl.Index, rows: Sequence[tl.Index]) -> list[list[list[tl.Value]]]:
         """A block of `rows` times the weights, plus the bias, as [row][vector][gate]."""
-        tile, read = self.tile, self.scanner.inputs.at
         parts = list(itertools.product(self._columns(), map(tl.Index, range(self.gates))))
+        share, sums = ceil_div(len(parts), self.tile.passes), [list[tl.Value]() for _ in rows]
+        for first in range(0, len(parts), share):
+            found = self._pass(block, rows, parts[first : first + share])
+            sums = [earlier + own for earlier, own in zip(sums, found, strict=True)]
+        starts = range(0, len(parts), self.gates)
+        return [[each[n : n + self.gates] for n in starts] for each in sums]
+
+    def _pass(
+        self, block: tl.Index, rows: Sequence[tl.Index], parts: Sequence[tuple[tl.Index, tl.Index]]
+    ) -> list[list[tl.Value]]:
+        """For each row, the sums of some (columns, gate)."""
+        tile, read = self.tile, self.scanner.inputs.at
         biases = [read(self.scanner.bias, (gate, block * tile.width + at)) for at, gate in parts]
         sums = [[tl.Variable(bias.spread(tile.lanes), "sum") for bias in biases] for _ in rows]
 
@@ -232,8 +246,7 @@ class _TileKernel:
                 advance(field, turn * tile.depth, tile.depth)
             if rest:
                 advance(field, tl.Index(turns * tile.depth), rest)
-        starts = range(0, len(parts), self.gates)
-        return [[[x.get() for x in each[n : n + self.gates]] for n in starts] for each in sums]
+        return [[x.get() for x in each] for each in sums]
 
     def _advance(
         self, sums: Sequence[tl.Value], row: tl.Index, before: tl.Index, column: tl.Index

@@ -1,11 +1,13 @@
 """A task's part of C. It grows in the thread's scratch memory, and the epilogue then sweeps it."""
 
 import math
+from collections.abc import Iterator
 
 from tilegrad import _lang as tl
 from tilegrad._backends.cpu.registers import Accumulators, RegisterTile
 from tilegrad._graph.dtypes import DType
 from tilegrad._kernels.accumulators import Running
+from tilegrad._kernels.fused import vectors_between
 from tilegrad._kernels.machine import Machine, ceil_div
 from tilegrad._kernels.matmul.epilogue import Epilogue, Site
 
@@ -54,22 +56,28 @@ class Block:
     def finish(self, slot: tl.Index, machine: Machine) -> None:
         """Sweep by rows, as memory runs; or by columns, if their totals must stay in registers."""
         epilogue = self.epilogue
-        lanes = math.gcd(epilogue.product.n, self.columns, 2 * machine.lanes)
-        vectors = self.width // lanes
+        lanes = math.gcd(epilogue.product.n, self.columns, 2 * machine.lanes, epilogue.most_lanes)
 
-        def visit(row: tl.Index, vector: tl.Index, running: Running) -> None:
-            column = vector * lanes + tl.lane(lanes)
+        def vectors() -> Iterator[tl.Index]:
+            if self.columns >= epilogue.product.n:
+                yield from vectors_between(epilogue.seams, epilogue.product.n, lanes)
+            else:
+                with tl.loop("vector", self.width // lanes) as vector:
+                    yield vector * lanes + tl.lane(lanes)
+
+        def visit(row: tl.Index, column: tl.Index, running: Running) -> None:
             value = tl.load(self.sums, row * self.pitch + column)
             element = epilogue.evaluate(self.corner.moved(row, column), value)
             element.store()
             running.add(element.terms)
 
         if not epilogue.totals.fields:
-            with tl.loop("row", self.height) as row, tl.loop("vector", vectors) as vector:
-                visit(row, vector, Running(epilogue.totals, lanes))
+            with tl.loop("row", self.height) as row:
+                for column in vectors():
+                    visit(row, column, Running(epilogue.totals, lanes))
             return
-        with tl.loop("vector", vectors) as vector:
+        for column in vectors():
             running = Running(epilogue.totals, lanes)
             with tl.loop("row", self.height) as row:
-                visit(row, vector, running)
-            epilogue.saver(slot, self.corner)(vector * lanes + tl.lane(lanes), running.get())
+                visit(row, column, running)
+            epilogue.saver(slot, self.corner)(column, running.get())

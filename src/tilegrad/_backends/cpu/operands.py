@@ -41,7 +41,8 @@ class Packing:
 
     @cached_property
     def most(self) -> int:
-        return max(128, PANEL_BYTES // (4 * self.tile.columns))
+        """A transposed A takes a line of the cache for every word, so its chunks are short."""
+        return 128 if self.product.transposed else max(128, PANEL_BYTES // (4 * self.tile.columns))
 
     @cached_property
     def run(self) -> int:

@@ -3,7 +3,7 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, Protocol, TypeVar
@@ -41,6 +41,7 @@ class Epilogue(ABC):
     It saves each column's state once in every one of its plan's `slots`. It may first round the
     elements to `dtype`. An epilogue that `is_heavy` reads so much that a GPU thread has registers
     for only half as many elements at a time. Vectors of up to `most_lanes` need no gathers.
+    `seams` are the columns at which the parts of any concatenation that it reads end.
     """
 
     product: Product
@@ -48,6 +49,7 @@ class Epilogue(ABC):
     totals: Totals
     is_heavy = False
     most_lanes = 64
+    seams: Collection[int] = ()
 
     @abstractmethod
     def evaluate(self, site: Site, value: tl.Value, guard: tl.Condition = True) -> Element: ...
@@ -84,6 +86,7 @@ class FusedEpilogue(Epilogue):
     ) -> None:
         self.product, self.dtype, self.totals = product, node.dtype, fused.totals
         self.is_heavy, self.most_lanes = len(fused.sources) > 11, fused.seam
+        self.seams = fused.seams if fused.inner == product.n else ()
         self.node, self.fused, self.partials, self.first_slot = node, fused, partials, first_slot
 
     def evaluate(self, site: Site, value: tl.Value, guard: tl.Condition = True) -> Element:
