@@ -54,10 +54,11 @@ _start:
     mov x19, 1  // The exit status.
     transfer 63, 0
     ldr x0, =state
-    ldr x1, =launches
-    ldr x2, ={count}
-    ldr x3, =image + {scratch}
-    mov x4, 0  // A leader without helpers never yields.
+    mov x1, 3  // Ranges of tasks, all of which the leader must find.
+    ldr x2, =launches
+    ldr x3, ={count}
+    ldr x4, =image + {scratch}
+    mov x5, 0  // A leader without helpers never yields.
     bl lead
     transfer 64, 1
     mov x19, 0
@@ -72,7 +73,7 @@ exit:
 
 .bss
 .balign 64
-state: .skip 192
+state: .skip 192 + 3 * 64
 image: .skip {image_bytes}
 """
 

@@ -12,6 +12,8 @@ import numpy as np
 
 from tilegrad._backends.cpu import jit
 
+MOST_RANGES = 16
+"""More threads share ranges of tasks, so that looking through all of them stays cheap."""
 PATIENCE = 3000
 """Idle turns, about a millisecond, before a helper leaves native code to sleep."""
 
@@ -41,16 +43,18 @@ def _yield_function() -> Any:
 
 
 class _Helper(threading.Thread):
-    def __init__(self, pool: "Pool") -> None:
+    def __init__(self, pool: "Pool", home: int) -> None:
         super().__init__(name="tilegrad helper", daemon=True)
-        self.pool, self.scratch = pool, Memory(pool.scratch_bytes)
+        self.pool, self.home, self.scratch = pool, home, Memory(pool.scratch_bytes)
         self.wanted, self.dismissed = threading.Event(), False
         self.start()
 
     def run(self) -> None:
         pool = self.pool
         while self.wanted.wait() and not self.dismissed:
-            pool.help(pool.state.address, PATIENCE, self.scratch.address, pool.offer_core)
+            pool.help(
+                pool.state.address, self.home, PATIENCE, self.scratch.address, pool.offer_core
+            )
             if not pool.running.locked():
                 self.wanted.clear()
                 if self.dismissed or pool.running.locked():
@@ -63,10 +67,12 @@ class Pool:
     def __init__(self, threads: int) -> None:
         self.library = jit.Library(runtime_source(jit.host()), "lead", "help")
         pointer, number = ctypes.c_void_p, ctypes.c_int64
-        self.lead = ctypes.CFUNCTYPE(None, pointer, pointer, number, pointer, pointer)(
+        self.lead = ctypes.CFUNCTYPE(None, pointer, number, pointer, number, pointer, pointer)(
             self.library["lead"]
         )
-        self.help = ctypes.CFUNCTYPE(None, pointer, number, pointer, pointer)(self.library["help"])
+        self.help = ctypes.CFUNCTYPE(None, pointer, number, number, pointer, pointer)(
+            self.library["help"]
+        )
         self.offer_core = _yield_function()
         self.threads, self.scratch_bytes = threads, 1 << 20
         self._start_afresh()
@@ -75,7 +81,7 @@ class Pool:
             os.register_at_fork(after_in_child=self._start_afresh)
 
     def _start_afresh(self) -> None:
-        self.state, self.scratch = Memory(192), Memory(self.scratch_bytes)
+        self.state, self.scratch = Memory(192 + 64 * MOST_RANGES), Memory(self.scratch_bytes)
         self.state.bytes[:] = 0
         self.running = threading.Lock()
         self.helpers: list[_Helper] = []
@@ -97,8 +103,9 @@ class Pool:
         with self.running:
             if shared:
                 while len(self.helpers) < self.threads - 1:
-                    self.helpers.append(_Helper(self))
+                    self.helpers.append(_Helper(self, len(self.helpers) + 1))
                 for helper in self.helpers:
                     if not helper.wanted.is_set():
                         helper.wanted.set()
-            self.lead(self.state.address, launches, count, self.scratch.address, self.offer_core)
+            state, ranges = self.state.address, min(self.threads, MOST_RANGES)
+            self.lead(state, ranges, launches, count, self.scratch.address, self.offer_core)

@@ -1,6 +1,9 @@
-/* The groups of all jobs are numbered by tickets that only ever grow, and whoever claims a ticket
- * runs its group. The leader publishes a job by raising the limit, and moves on when all of its
+/* A job has a ticket for each group. Their numbers only ever grow, and whoever claims a ticket
+ * runs one group. The leader publishes a job by raising the limit, and moves on when all of its
  * tickets are done, so it never waits for a helper that has claimed nothing.
+ *
+ * The groups are cut into equal ranges, and a thread takes from its own range while that lasts. So
+ * it gets the same rows in one job after another, and finds them in its own cache.
  *
  * Helpers spin during a run and for a moment after it, in case another follows. Then they sleep.
  */
@@ -17,6 +20,7 @@
 #include "processor.h"
 
 #define CACHE_LINE 64
+#define MOST_RANGES 16
 #define STACK_BYTES (1 << 20)
 #define SPINS 200     /* Idle turns before a thread offers its core to others. */
 #define PATIENCE 3000 /* Idle turns, about a millisecond, before a helper sleeps. */
@@ -33,10 +37,14 @@ struct tg_pool {
     OWN_LINE int64_t next_ticket;
     OWN_LINE int64_t tickets_done;
 
-    /* Only the leader writes these. A ticket below the limit is group `ticket - first_ticket`. */
+    /* Only the leader writes these. */
     OWN_LINE int64_t limit;
-    int64_t first_ticket;
+    int64_t range_count;
     const tg_job *job;
+
+    struct {
+        OWN_LINE int64_t taken;
+    } ranges[MOST_RANGES];
 
     /* The flags are set under the lock, so that no helper sleeps through them. */
     OWN_LINE bool is_running;
@@ -56,15 +64,26 @@ static void idle(int turns) {
         sched_yield();
 }
 
+/* Finds a group for the holder of a ticket. There is one, since there are as many as tickets. */
+static int64_t take(tg_pool *pool, int64_t home) {
+    const int64_t count = pool->range_count, groups = pool->job->groups;
+    for (int64_t range = home % count;; range = (range + 1) % count) {
+        int64_t taken = __atomic_fetch_add(&pool->ranges[range].taken, 1, __ATOMIC_RELAXED);
+        int64_t group = groups * range / count + taken;
+        if (group < groups * (range + 1) / count) return group;
+    }
+}
+
 /* Runs groups until none is left to claim. Returns whether it ran any. */
-static bool work(tg_pool *pool, void *scratch) {
+static bool work(const worker *self) {
+    tg_pool *pool = self->pool;
     bool any = false;
     for (;;) {
         int64_t ticket = __atomic_load_n(&pool->next_ticket, __ATOMIC_RELAXED);
         if (ticket >= __atomic_load_n(&pool->limit, __ATOMIC_ACQUIRE)) return any;
         if (__atomic_compare_exchange_n(&pool->next_ticket, &ticket, ticket + 1, false,
                                         __ATOMIC_ACQ_REL, __ATOMIC_RELAXED)) {
-            pool->job->task(pool->job->buffers, ticket - pool->first_ticket, scratch);
+            pool->job->task(pool->job->buffers, take(pool, self - pool->workers), self->scratch);
             __atomic_fetch_add(&pool->tickets_done, 1, __ATOMIC_RELEASE);
             any = true;
         }
@@ -86,7 +105,7 @@ static void *help(void *argument) {
     tg_flush_denormals();
     while (await_run(self->pool)) {
         for (int turns = 0; turns < PATIENCE; turns++) {
-            if (work(self->pool, self->scratch)) turns = 0;
+            if (work(self)) turns = 0;
             idle(turns);
         }
     }
@@ -103,11 +122,13 @@ static void announce(tg_pool *pool, bool *flag) {
 static void share(tg_pool *pool, const tg_job *job) {
     if (!__atomic_load_n(&pool->is_running, __ATOMIC_RELAXED)) announce(pool, &pool->is_running);
     pool->job = job;
-    pool->first_ticket = __atomic_load_n(&pool->limit, __ATOMIC_RELAXED);
-    int64_t limit = pool->first_ticket + job->groups;
+    pool->range_count = pool->started < MOST_RANGES ? pool->started : MOST_RANGES;
+    for (int64_t range = 0; range < pool->range_count; range++)
+        __atomic_store_n(&pool->ranges[range].taken, 0, __ATOMIC_RELAXED);
+    int64_t limit = __atomic_load_n(&pool->limit, __ATOMIC_RELAXED) + job->groups;
     __atomic_store_n(&pool->limit, limit, __ATOMIC_RELEASE);
 
-    work(pool, pool->workers[0].scratch);
+    work(&pool->workers[0]);
     for (int turns = 0; __atomic_load_n(&pool->tickets_done, __ATOMIC_ACQUIRE) != limit;) {
         idle(turns);
         if (turns < SPINS) turns++;
