@@ -2,7 +2,8 @@
 """Draw the README's chart of speed beside PyTorch.
 
 It reads the JSON lines that versus.py prints, each with one more key, "machine", and gives each
-machine, device and precision a panel, in the file's order. Of repeated results the last counts.
+machine, device, precision and mode a panel, in the file's order. Of repeated results the last
+counts, and a panel that lacks most networks is left out.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-TITLE = "Speed of a training step, as a multiple of PyTorch's at its best"
+TITLE = "Speed of a training step, as a multiple of PyTorch's"
 DEVICES = {"cpu": "CPU", "cuda": "CUDA", "opencl": "OpenCL"}
 AHEAD, BEHIND, INK, FAINT = "#2b7bba", "#e8710a", "#1f2328", "#6e7781"
 COLUMNS = 3
@@ -36,9 +37,11 @@ def read_panels(path: Path) -> dict[str, Ratios]:
     panels: dict[str, Ratios] = {}
     for result in map(json.loads, filter(str.strip, path.read_text().splitlines())):
         device = DEVICES[result["device"].partition(":")[0]]
-        title = f"{result['machine']}\n{device}, {result['precision']}"
+        mode = "neither compiled" if result["plain"] else "both compiled"
+        title = f"{result['machine']}\n{device}, {result['precision']}, {mode}"
         panels.setdefault(title, {})[result["workload"]] = result["ratio"]
-    return panels
+    most = max(map(len, panels.values()))
+    return {title: ratios for title, ratios in panels.items() if 2 * len(ratios) > most}
 
 
 def draw_panel(axes: Axes, ratios: Ratios, workloads: list[str], longest: float) -> None:
