@@ -37,7 +37,7 @@ def read_panels(path: Path) -> dict[str, Ratios]:
     panels: dict[str, Ratios] = {}
     for result in map(json.loads, filter(str.strip, path.read_text().splitlines())):
         device = DEVICES[result["device"].partition(":")[0]]
-        mode = "neither compiled" if result["plain"] else "both compiled"
+        mode = "plain loops" if result["plain"] else "compiled"
         title = f"{result['machine']}\n{device}, {result['precision']}, {mode}"
         panels.setdefault(title, {})[result["workload"]] = result["ratio"]
     most = max(map(len, panels.values()))
