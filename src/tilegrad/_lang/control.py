@@ -12,7 +12,6 @@ from tilegrad._lang.values import (
     Condition,
     Value,
     Variable,
-    all_of,
     building,
     emit,
     literal,
@@ -149,10 +148,7 @@ def interleave(kernels: Sequence[ir.Kernel]) -> ir.Kernel:
     """Like `bundle`, but the kernels' groups take turns, and so share what is in the caches."""
     first, groups = kernels[0], max(each.groups for each in kernels) * len(kernels)
     with kernel(first.name, groups, first.threads) as whole:
-        group, turn = divmod(group_index(), len(kernels))
-        for number, part in enumerate(kernels):
-            with when(all_of(turn.equals(number), group < part.groups)):
-                _inline(part, group)
+        _take_turns(kernels, *divmod(group_index(), len(kernels)))
     return _made_of(kernels, whole)
 
 
@@ -172,6 +168,19 @@ def _inline(part: ir.Kernel, group: Index) -> None:
     emit(ir.Compute(part.group, "add", (group.value(), literal(0, Type.INDEX))))
     emit(ir.Compute(part.thread, "add", (thread_index().value(), literal(0, Type.INDEX))))
     building.get().block.extend(body_of(part))
+
+
+def _take_turns(kernels: Sequence[ir.Kernel], group: Index, turn: Index) -> None:
+    """By halves, since Oclgrind misreads the switch that a chain of equalities becomes."""
+    if len(kernels) == 1:
+        with when(group < kernels[0].groups):
+            _inline(kernels[0], group)
+        return
+    half = len(kernels) // 2
+    with when(turn < half):
+        _take_turns(kernels[:half], group, turn)
+    with otherwise():
+        _take_turns(kernels[half:], group, turn - half)
 
 
 def _dispatch(kernels: Sequence[ir.Kernel], first_group: int) -> None:
