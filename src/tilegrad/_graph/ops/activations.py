@@ -56,7 +56,7 @@ def _normal_cdf(x: Node) -> Node:
 
 
 def _gelu(x: Node) -> Node:
-    """In float32, the value and the slope each take one exponential, and a third of erf's work."""
+    """In float32, the value and the slope each take one exponential, and no error function."""
     if x.dtype is dtypes.DType.float64:
         return x * ((apply("erf", x * math.sqrt(0.5)) + 1) * 0.5)
     return custom_vjp(x * _normal_cdf(x), [x], _gelu_slope)
