@@ -13,7 +13,7 @@ import pytest
 
 from tilegrad import distributed
 from tilegrad._backends.interface import DeviceError
-from tilegrad._runtime.ranks import world
+from tilegrad._runtime.distributed.ranks import world
 
 pytest.importorskip("mpi4py")
 MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec"

@@ -11,8 +11,8 @@ import numpy as np
 from tilegrad._backends import registry
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, Operand, constant, reshape, widen
-from tilegrad._runtime.averaging import averaged
-from tilegrad._runtime.ranks import world
+from tilegrad._runtime.distributed.averaging import averaged
+from tilegrad._runtime.distributed.ranks import world
 from tilegrad._runtime.tape import flush, needs_python, thread
 from tilegrad._tensor.devices import named
 from tilegrad._tensor.modes import no_grad

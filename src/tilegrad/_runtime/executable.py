@@ -28,7 +28,7 @@ class Executable:
     @functools.cached_property
     def _replays(self) -> tuple[Replay, Replay]:
         """If the driver turns a kernel down, all are generated again for smaller groups."""
-        from tilegrad._runtime.collectives import record
+        from tilegrad._runtime.distributed.collectives import record
 
         device = self.device
         while True:

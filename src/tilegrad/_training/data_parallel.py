@@ -9,7 +9,7 @@ import numpy as np
 
 from tilegrad._backends.interface import Device
 from tilegrad._graph.dtypes import Array, DType
-from tilegrad._runtime.ranks import world
+from tilegrad._runtime.distributed.ranks import world
 from tilegrad._tensor.tensor import Tensor, new_state
 from tilegrad.distributed import get_rank, get_world_size
 

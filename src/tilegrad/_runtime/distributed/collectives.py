@@ -10,7 +10,7 @@ import numpy as np
 from tilegrad._backends.interface import Device, Replay, Step
 from tilegrad._compiler.schedule.all_reduce import AllReduceLaunch
 from tilegrad._graph.dtypes import Array
-from tilegrad._runtime.ranks import world
+from tilegrad._runtime.distributed.ranks import world
 
 
 def record(device: Device, steps: Sequence[Step]) -> Replay:
