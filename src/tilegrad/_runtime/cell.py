@@ -2,7 +2,7 @@
 
 import sys
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -22,6 +22,13 @@ class Pending(Protocol):
     def flush(self) -> None: ...
 
 
+class Emulated(NamedTuple):
+    """PyTorch's `strides` unless they are row-major, and 8 or 16 `bits` for its int8 or int16."""
+
+    strides: Shape | None
+    bits: int | None
+
+
 class Cell:
     """Its value is in `storage` or, while `tape` is set, still to be computed in `slot` of that.
 
@@ -29,13 +36,14 @@ class Cell:
     values hold a snapshot.
     """
 
-    __slots__ = ("__weakref__", "device", "exposure", "slot", "storage", "tape", "type")
+    __slots__ = ("__weakref__", "device", "emulated", "exposure", "slot", "storage", "tape", "type")
 
     def __init__(self, device: Device, type: TensorType, storage: Storage | None) -> None:
         self.device, self.type, self.storage = device, type, storage
         self.tape: Pending | None = None
         self.slot = 0
         self.exposure: Exposure | None = None
+        self.emulated: Emulated | None = None
 
     @staticmethod
     def holding(storage: Storage) -> "Cell":

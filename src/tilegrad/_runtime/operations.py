@@ -13,7 +13,18 @@ from typing import Any, NamedTuple, SupportsIndex, overload
 from tilegrad._compiler.frozen import check_size
 from tilegrad._graph import gradients, ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, Operand, Shape, cast, detach, widen
+from tilegrad._graph.node import (
+    Alias,
+    Expand,
+    Node,
+    Operand,
+    Reshape,
+    Shape,
+    cast,
+    detach,
+    toposort,
+    widen,
+)
 from tilegrad._graph.precision import PRECISIONS
 from tilegrad._runtime import effects
 from tilegrad._runtime.storage import leaf
@@ -109,6 +120,7 @@ class Operation:
     Otherwise its nodes may be followed by `details`: plain values that come from the shapes.
     It `is_users` unless it only prepares an operand, as a view does. It `has_constants` if it is
     differentiated, but not by all of its tensors. `saved` goes by operand, counted from 0.
+    It `is_elementwise` if it does nothing but broadcast its operands and combine their elements.
     """
 
     def __init__(self, key: Sequence[Any]) -> None:
@@ -126,6 +138,7 @@ class Operation:
             check_size(each.shape, each.size)
         self.results = tuple(type_of(each.shape, each.dtype) for each in results)
         self.flows = tuple(_flows(each, operands) for each in results)
+        self.is_elementwise = self.is_single and _is_elementwise(returned, operands)
         self.draws, self.saves, self.weight = seen.draws, seen.saves, seen.weight
         self.saved = {
             n: seen.saved[x]
@@ -164,6 +177,19 @@ class Operation:
 def _widened(x: Any) -> Node:
     node: Node = widen(x) if x.dtype.is_floating_point else x
     return node
+
+
+_ELEMENTWISE = ops.Elementwise, ops.Activation, ops.Constant, ops.Input, ops.Random, Alias, Expand
+
+
+def _is_elementwise(result: Node, operands: Sequence[Operand]) -> bool:
+    def only_broadcasts(node: Node) -> bool:
+        before = node.inputs[0].shape if isinstance(node.op, Reshape) else None
+        return before is not None and node.shape == (1,) * (node.rank - len(before)) + before
+
+    fits = all(x.rank <= result.rank for x in operands if isinstance(x, Node))
+    nodes = toposort([result]) if fits else []
+    return fits and all(isinstance(x.op, _ELEMENTWISE) or only_broadcasts(x) for x in nodes)
 
 
 def _flows(result: Node, operands: Sequence[Operand]) -> tuple[int, ...]:

@@ -20,6 +20,7 @@ from tilegrad._graph import dtypes
 from tilegrad._graph.dtypes import Array, DType
 from tilegrad._runtime.cell import Cell, borrowing
 from tilegrad._runtime.storage import Storage
+from tilegrad._tensor import emulation
 
 VERSION = 1, 0
 HOST = 1, 0
@@ -121,6 +122,12 @@ def borrow(source: Any, copy: bool | None) -> Cell:
     if header.code == _BFLOAT:
         array = array.view(dtypes.to_numpy(DType.bfloat16))
     check_size(array.shape, array.size)
+    cell = _cell_for(array, device, copy)
+    cell.emulated = emulation.of_array(array)
+    return cell
+
+
+def _cell_for(array: Array, device: Device, copy: bool | None) -> Cell:
     dtype = dtypes.held_exactly(array.dtype)
     if not array.size:
         return Cell.holding(Storage.zeros(device, array.shape, dtype, tuple(range(array.ndim))))

@@ -14,13 +14,13 @@ from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._runtime.operations import INTEGER, Number
 from tilegrad._runtime.tape import needs_python
-from tilegrad._tensor import dlpack, hints, host
+from tilegrad._tensor import dlpack, emulation, hints, host
 from tilegrad._tensor.arguments import Sizes, checked_dtype, checked_shape, integers
 from tilegrad._tensor.devices import home, named
 from tilegrad._tensor.operations import sampling
 from tilegrad._tensor.recording import record_on
 from tilegrad._tensor.seeds import Generator, HostRandom
-from tilegrad._tensor.tensor import Tensor, from_host, record
+from tilegrad._tensor.tensor import Tensor, record
 
 RANDOM_BITS = 24
 """A uniform draw is a whole number of so many bits, scaled to below one."""
@@ -74,19 +74,28 @@ def _like(other: Tensor, options: Options) -> Options:
     return {**options, "dtype": dtype, "device": device}
 
 
+def _laid_out_like(other: Tensor, options: Options, made: Tensor) -> Tensor:
+    """`made`, with the strides of a copy of `other` and, if no type was given, its width."""
+    emulated = emulation.of_copy(other, hints.order_of(options.get("memory_format"), other.ndim))
+    if emulated is not None:
+        made._cell.emulated = emulated._replace(bits=None) if options.get("dtype") else emulated
+    return made
+
+
 def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     """A copy of numbers, nested lists, an array or a tensor. Python's floats become float32."""
     if isinstance(data, Tensor):
-        options = _like(data, options)
-        copied = data.detach().to(options["device"], options["dtype"], copy=True)
+        _dtype(options, data.dtype)
+        copied = data.detach().to(options.get("device"), options.get("dtype"), copy=True)
         return copied.requires_grad_(options.get("requires_grad", False))
     array = np.asarray(data := _unwrapped(data))
     dtype = _dtype(
         options, (dtypes.held_exactly if _has_own_type(data) else dtypes.from_numpy)(array.dtype)
     )
-    if array.dtype != dtypes.to_numpy(dtype):
+    is_narrow = array.dtype in (np.int8, np.int16) and options.get("dtype") is None
+    if array.dtype != dtypes.to_numpy(dtype) and not is_narrow:
         array = np.asarray(data, dtypes.to_numpy(dtype))  # Python integers that overflow raise.
-    return _made(from_host(array, home(options.get("device"))), options)
+    return _made(host.copied(Tensor, array, home(options.get("device"))), options)
 
 
 def as_tensor(data: Any, dtype: DType | None = None, device: str | None = None) -> Tensor:
@@ -119,7 +128,10 @@ def from_dlpack(ext_tensor: Any, *, device: str | None = None, copy: bool | None
 def full(size: Sequence[int], fill_value: float, **options: Unpack[Options]) -> Tensor:
     fill_value = _number(fill_value)
     dtype, device = _dtype(options, dtypes.of_scalar(fill_value)), home(options.get("device"))
-    return _made(host.full(Tensor, size, fill_value, dtype, device), options)
+    made = host.full(Tensor, size, fill_value, dtype, device)
+    if order := hints.order_of(options.get("memory_format"), made.ndim):
+        made._cell.emulated = emulation.of_copy(made, order)
+    return _made(made, options)
 
 
 def zeros(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]) -> Tensor:
@@ -236,7 +248,7 @@ def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Op
 
 
 def full_like(input: Tensor, fill_value: float, **options: Unpack[Options]) -> Tensor:
-    return full(input.shape, fill_value, **_like(input, options))
+    return _laid_out_like(input, options, full(input.shape, fill_value, **_like(input, options)))
 
 
 def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
@@ -254,13 +266,15 @@ def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
 def rand_like(
     input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
-    return rand(input.shape, generator=generator, **_like(input, options))
+    made = rand(input.shape, generator=generator, **_like(input, options))
+    return _laid_out_like(input, options, made)
 
 
 def randn_like(
     input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
-    return randn(input.shape, generator=generator, **_like(input, options))
+    made = randn(input.shape, generator=generator, **_like(input, options))
+    return _laid_out_like(input, options, made)
 
 
 def randint_like(
@@ -271,7 +285,8 @@ def randint_like(
     generator: Generator | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
-    return randint(low, high, input.shape, generator=generator, **_like(input, options))
+    made = randint(low, high, input.shape, generator=generator, **_like(input, options))
+    return _laid_out_like(input, options, made)
 
 
 def normal(

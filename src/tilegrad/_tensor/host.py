@@ -16,6 +16,7 @@ from tilegrad._runtime.operations import literal
 from tilegrad._runtime.overwrites import Place, Rebinding
 from tilegrad._runtime.storage import Storage
 from tilegrad._runtime.tape import lock, needs_python, note_overwrite, thread, undo_later
+from tilegrad._tensor import emulation
 from tilegrad._tensor.arguments import checked_shape
 from tilegrad._tensor.base import TensorBase
 from tilegrad._tensor.recording import (
@@ -33,6 +34,8 @@ T = TypeVar("T", bound=TensorBase)
 
 def copy_of(kind: type[TensorBase], tensor: TensorBase) -> Array:
     array, cell = on_host(kind, tensor), tensor._cell
+    if emulation.bits_of(tensor):
+        return np.array(array, emulation.numpy_type(tensor), order="C")
     is_new = not tensor._views and (cell.exposure is None or not cell.exposure.is_mirror)
     return array if is_new else np.array(array, order="C")
 
@@ -53,7 +56,16 @@ def sharing(kind: type[T], array: Array, cpu: Device) -> T:
         cell = Cell.holding(Storage.of(array, cpu))
         if array.dtype == dtypes.to_numpy(cell.type.dtype) and array.size:
             cell.exposure = Exposure(array, is_mirror=True)
+    cell.emulated = emulation.of_array(array)
     return stored(kind, cell)
+
+
+def copied(kind: type[T], array: Array, device: Device) -> T:
+    """A tensor with a copy of a user's array."""
+    tensor = from_host(kind, array, device)
+    tensor._cell.emulated = emulation.of_array(array)
+    tensor._cell.emulated = emulation.of_copy(tensor)  # It has none of the array's gaps.
+    return tensor
 
 
 def in_place(tensor: TensorBase) -> Array | None:
@@ -114,6 +126,7 @@ def move_in_place(kind: type[TensorBase], tensor: TensorBase, device: Device, dt
         Call.moves += 1
         cell = Cell.of_state(device, tensor._type.shape, dtype)
         cell.load(on_host(kind, tensor))
+        cell.emulated = emulation.of_copy(tensor)
         tensor._become(kind._over(cell))
         if tensor._grad is not None:
             move_in_place(kind, tensor._grad, device, dtype)
@@ -140,7 +153,9 @@ def _element(value: float, dtype: DType) -> Array:
 def duplicate(cell: Cell) -> Cell:
     needs_python("a tensor is copied")
     with lock:
-        return Cell.holding(cell.current().copy())
+        twin = Cell.holding(cell.current().copy())
+    twin.emulated = cell.emulated
+    return twin
 
 
 def are_one(first: TensorBase, second: TensorBase) -> bool:
@@ -152,6 +167,8 @@ def are_one(first: TensorBase, second: TensorBase) -> bool:
 def overwrote(kind: type[TensorBase], target: TensorBase, values: object) -> bool:
     """Write a number, or a tensor of the same type, if the host has both sides at hand."""
     if is_tracked(target) or target._cell.device.name != "cpu" or thread.call is not None:
+        return False
+    if emulation.bits_of(target):  # The values may have to wrap around.
         return False
     if isinstance(values, TensorBase):
         cell = values._cell

@@ -17,7 +17,17 @@ from tilegrad._graph.dtypes import Array, DType
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.operations import Size, literal
 from tilegrad._runtime.tape import needs_python, thread
-from tilegrad._tensor import autograd, devices, dlpack, hints, host, recording, subscripts, views
+from tilegrad._tensor import (
+    autograd,
+    devices,
+    dlpack,
+    emulation,
+    hints,
+    host,
+    recording,
+    subscripts,
+    views,
+)
 from tilegrad._tensor.arguments import (
     Dims,
     Sizes,
@@ -77,9 +87,11 @@ def _computed(
 
 
 def _binary(name: str, *, reflected: bool = False) -> Callable[["Tensor", Other], "Tensor"]:
+    function = arithmetic.reflected if reflected else binary
+
     def method(self: "Tensor", other: Other) -> "Tensor":
         given = other if isinstance(other, Tensor) else self._operand(other)
-        return record(binary, name, given, self) if reflected else record(binary, name, self, given)
+        return record(function, name, self, given)
 
     method.__name__ = method.__qualname__ = name
     return method
@@ -217,9 +229,13 @@ class Tensor(TensorBase):
     def is_floating_point(self) -> Bool:
         return bool(self.dtype.is_floating_point)
 
-    def is_contiguous(self) -> Bool:
+    def is_contiguous(self, memory_format: hints.memory_format | None = None) -> Bool:
         """Whether it would be in PyTorch. Here the compiler chooses the order in memory."""
-        return views.is_contiguous(tuple([step.view for step in self._views]))
+        if memory_format is None and not self._views and self._cell.emulated is None:
+            return True
+        if memory_format is hints.memory_format.channels_last and self.ndim != 4:
+            return False
+        return emulation.lies_in(self, hints.order_of(memory_format, self.ndim) or range(self.ndim))
 
     @overload
     def size(self, dim: None = None) -> Size: ...
@@ -352,7 +368,9 @@ class Tensor(TensorBase):
         memory_format: hints.memory_format | None = None,
     ) -> "Tensor":
         """Copies keep their order on a device, so `non_blocking` makes no difference."""
-        hints.check_format(memory_format)
+        if memory_format is not None and hints.order_of(memory_format, self.ndim) is not None:
+            converted = self.to(*targets, device=device, dtype=dtype, copy=copy)
+            return converted.contiguous(memory_format)
         target, dtype = destination(targets, device, dtype)
         there, place = self, target or self._cell.device
         is_narrowed = self._type.dtype is DType.float64 and dtype not in (None, DType.float64)
@@ -361,7 +379,7 @@ class Tensor(TensorBase):
             return recording.moved(Tensor, there, place)
         if target is not None and target is not self._cell.device:
             there = recording.moved(Tensor, self, target)
-        if dtype is not None and dtype is not self._type.dtype:
+        if dtype is not None and (dtype is not self._type.dtype or emulation.bits_of(self)):
             return record(arithmetic.converted, there, dtype)
         return self.clone() if copy and there is self else there
 
@@ -439,12 +457,16 @@ class Tensor(TensorBase):
 
     def contiguous(self, memory_format: hints.memory_format | None = None) -> "Tensor":
         """Itself or a copy, as in PyTorch. The copy costs nothing unless it is kept."""
-        hints.check_format(memory_format)
-        return self if self.is_contiguous() else self.clone()
+        if self.is_contiguous(memory_format):
+            return self
+        return self.clone(memory_format=memory_format or hints.memory_format.contiguous_format)
 
     def clone(self, *, memory_format: hints.memory_format | None = None) -> "Tensor":
-        hints.check_format(memory_format)
-        return record(recording.cloned, self)
+        order = None if memory_format is None else hints.order_of(memory_format, self.ndim)
+        twin = record(recording.cloned, self)
+        if order is not None:
+            twin._cell.emulated = emulation.of_copy(self, order)
+        return twin
 
     def __deepcopy__(self, memo: dict[Int, Any]) -> Self:
         """Tensors that alias each other do so in the copy too."""
@@ -566,8 +588,8 @@ class Tensor(TensorBase):
     def reshape(self, *shape: Sizes) -> "Tensor":
         """A view where PyTorch gives one, and otherwise a copy."""
         step = views.reshaping(self._type, integers(shape))
-        if self._views and views.strides_of((*[x.view for x in self._views], step.view)) is None:
-            return self.clone()._view(step)
+        if (self._views or self._cell.emulated) and not emulation.can_view(self, step.view):
+            return self.contiguous()._view(step)
         return self._view(step)
 
     def view_as(self, other: "Tensor") -> "Tensor":
@@ -779,7 +801,9 @@ class Tensor(TensorBase):
 
     def index_fill(self, dim: Int, index: "Tensor", value: Other) -> "Tensor":
         axes = (axis_of(dim, self.shape, scalar=False),)
-        return record(indexing.assigned, self, self._operand(value), axes, index.view(-1))
+        filled = record(indexing.assigned, self, self._operand(value), axes, index.view(-1))
+        filled._cell.emulated = emulation.of_copy(self)
+        return filled
 
     def masked_fill(self, mask: "Tensor", value: Other) -> "Tensor":
         return record(arithmetic.masked, self, mask, self._operand(value))
@@ -996,7 +1020,8 @@ class Tensor(TensorBase):
 
     def bernoulli(self, p: Float | None = None, *, generator: Generator | None = None) -> "Tensor":
         """Ones with the probability `p`, or else with those that this tensor holds."""
-        return self.clone().bernoulli_(self if p is None else p, generator=generator)
+        blank = self.clone(memory_format=hints.memory_format.contiguous_format)
+        return blank.bernoulli_(self if p is None else p, generator=generator)
 
     def _drawn(
         self, generator: Generator | None, shape: Sequence[Int] | None = None, normal: Bool = False
@@ -1273,7 +1298,7 @@ def from_host(array: Array, device: Device) -> Tensor:
 
 
 def _unpickled(kind: type[Tensor], array: Array, device: str, requires_grad: bool) -> Tensor:
-    tensor = recording.from_host(kind, array, devices.named(device))
+    tensor = host.copied(kind, array, devices.named(device))
     tensor._after_unpickling()
     return tensor.requires_grad_(requires_grad)
 

@@ -291,26 +291,6 @@ def slicing(source: TensorType, ranges: Sequence[range], shape: Sequence[int]) -
     return ViewStep(_slice(source, axes, steps, sizes, tuple(shape)), starts)
 
 
-@_cached
-def strides_of(chain: tuple[TensorView, ...]) -> Shape | None:
-    """Those that PyTorch has after these views of a contiguous tensor, or None if it cannot."""
-    shape = chain[0].source.shape
-    strides: Shape | None = ops.dense_strides(shape, range(len(shape)))
-    for view in chain:
-        strides = None if strides is None else view.strides(strides)
-    return strides
-
-
-def is_contiguous(chain: tuple[TensorView, ...]) -> bool:
-    if not chain or not chain[-1].type.nbytes:
-        return True
-    shape, strides = chain[-1].type.shape, strides_of(chain)
-    dense = ops.dense_strides(shape, range(len(shape)))
-    return strides is not None and all(
-        size == 1 or own == wanted for size, own, wanted in zip(shape, strides, dense, strict=True)
-    )
-
-
 def viewed(view: TensorView, x: Node, *starts: Any) -> Node:
     effects.saves_nothing()
     return view.read(x, starts)

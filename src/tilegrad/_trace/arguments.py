@@ -9,8 +9,9 @@ import numpy as np
 
 from tilegrad._backends.interface import Device
 from tilegrad._graph.dtypes import Array
-from tilegrad._runtime.cell import Cell
+from tilegrad._runtime.cell import Cell, Emulated
 from tilegrad._runtime.storage import Storage
+from tilegrad._tensor import emulation
 from tilegrad._tensor.base import LEAF
 from tilegrad._tensor.ragged import Ragged
 from tilegrad._tensor.recording import narrowed, on_host
@@ -91,12 +92,12 @@ class Arguments:
             if thing.__dict__:  # Attributes of the user's own. Such a call is never replayed.
                 return None
             if not views:
-                return thing._type, cell.device
+                return thing._type, cell.device, cell.emulated
             first = views[0].view if can_copy_rows(thing) else views[0]
-            return cell.device, first, *views[1:]
+            return cell.device, cell.emulated, first, *views[1:]
         if isinstance(thing, np.ndarray):
             self.values.append(thing)
-            return thing.shape, thing.dtype
+            return thing.shape, thing.dtype, thing.flags.c_contiguous or thing.strides
         if kind in purity.VALUES or isinstance(thing, np.number):
             return kind, repr(thing)
         if kind is Ragged:
@@ -141,6 +142,10 @@ def _on_host(value: Value) -> Array:
     return on_host(Tensor, value) if isinstance(value, Tensor) else narrowed(value)
 
 
+def _emulated_for(value: Value) -> Emulated | None:
+    return emulation.of_tensor(value) if isinstance(value, Tensor) else emulation.of_array(value)
+
+
 def uploaded(value: Value, device: Device) -> Storage:
     return Storage.of(_on_host(value), device)
 
@@ -163,6 +168,7 @@ class StandIns:
                     continue
             if id(value) not in self.copies:
                 self.copies[id(value)] = copy = from_host(_on_host(value), device)
+                copy._cell.emulated = _emulated_for(value)
                 self._originals[id(copy)] = value
                 self._stamps.append((copy, copy._cell.current().stamp))
 

@@ -368,10 +368,11 @@ class _Makers:
             self.used.add(number)
         origin, fixed = _FREED if tensor.requires_grad else None, cell if number is None else None
         latest = self._latest[id(tensor)] = [weakref.ref(tensor)]
+        emulated = cell.emulated
 
         def make(cells: Cells, _: object) -> Tensor:
             made = Tensor._over(fixed or cells[number], views)  # type: ignore[index]
-            made._origin, latest[0] = origin, weakref.ref(made)
+            made._origin, made._cell.emulated, latest[0] = origin, emulated, weakref.ref(made)
             return made
 
         return make

@@ -10,6 +10,7 @@ from tilegrad._runtime.history import History
 from tilegrad._runtime.operations import TensorType
 from tilegrad._runtime.storage import undisturbed
 from tilegrad._runtime.tape import Tape, needs_python, thread
+from tilegrad._tensor import emulation
 from tilegrad._tensor.base import LEAF, TensorBase
 from tilegrad._tensor.operations.arithmetic import binary
 from tilegrad._tensor.recording import assign, record
@@ -65,6 +66,7 @@ def _blank_gradient(kind: type[TensorBase], tensor: TensorBase) -> Any:
     if blank is None:
         type = tensor._type
         blank = kind._over(Cell.of_state(tensor._cell.device, type.shape, type.dtype))
+        blank._cell.emulated = emulation.of_copy(tensor)
     if thread.call is not None and thread.call.watched is not None:
         thread.call.watched.blanks.add(blank._cell)
     return blank
@@ -92,6 +94,7 @@ def accumulate(kind: type[TensorBase], leaf: TensorBase, part: TensorBase) -> No
         assign(kind, (total := _blank_gradient(kind, leaf), part))
         set_gradient(leaf, total)
     else:
+        part._cell.emulated = emulation.of_copy(leaf)
         set_gradient(leaf, part)
 
 

@@ -46,6 +46,10 @@ def binary(name: str, a: Operand, b: Operand) -> Node:
     return apply(name, a, b)
 
 
+def reflected(name: str, a: Operand, b: Operand) -> Node:
+    return binary(name, b, a)
+
+
 def scaled_sum(name: str, a: Node, b: Operand, alpha: Operand) -> Node:
     return binary(name, a, b * alpha)
 

@@ -20,7 +20,7 @@ def view(kind: type[T], tensor: TensorBase, step: ViewStep) -> T:
     if may_merge and type(last := steps[-1].view) is views.ReshapeView:
         if type(step.view) is views.ReshapeView:
             steps, step = steps[:-1], views.reshaping(last.source, step.view.type.shape)
-        elif type(step.view) is SliceView and len(steps) == 1:
+        elif type(step.view) is SliceView and len(steps) == 1 and not _has_strides(tensor):
             steps, step = (), ViewStep(views.after_reshape(last.source, step.view), step.starts)
     changes_nothing = type(step.view) is views.ReshapeView and step.view.type is step.view.source
     seen = kind._over(tensor._cell, steps if changes_nothing else (*steps, step))
@@ -30,6 +30,11 @@ def view(kind: type[T], tensor: TensorBase, step: ViewStep) -> T:
         if (origin := base[0]._origin) is not None:
             seen._link = ViewLink(origin, tensor._base and link_of(tensor), (own,))
     return seen
+
+
+def _has_strides(tensor: TensorBase) -> bool:
+    emulated = tensor._cell.emulated
+    return emulated is not None and emulated.strides is not None
 
 
 def link_of(view: TensorBase) -> ViewLink:

@@ -28,6 +28,7 @@ from tilegrad._runtime.operations import (
 )
 from tilegrad._runtime.storage import Storage
 from tilegrad._runtime.tape import Tape, lock, needs_python, thread
+from tilegrad._tensor import emulation
 from tilegrad._tensor.arguments import HashableList, not_a_tensor
 from tilegrad._tensor.base import LEAF, TensorBase
 from tilegrad._tensor.recording.slots import (
@@ -125,15 +126,17 @@ def record_on(
         parts: list[Any] = [function, thread.precision.name]
         operands: list[int] = []
         shared: list[Storage] = []
+        are_ordinary = True
         for each in arguments:
             if isinstance(each, TensorBase):
-                base = each._base
+                base, cell = each._base, each._cell
+                if each._views or cell.emulated is not None:
+                    are_ordinary = False
                 if grad_enabled and (each if base is None else base[0])._origin is not None:
                     parts.append(each._type.tracked)
                     operands.append(tracked_slot(each, tape, shared))
                 else:
                     parts.append(each._type)
-                    cell = each._cell
                     is_at_hand = cell.tape is tape and not each._views
                     operands.append(cell.slot if is_at_hand else value_slot(each, tape, shared))
             elif type(each) is Number:
@@ -158,7 +161,20 @@ def record_on(
         tape.count(operation, call)
         if shared:
             _read_now(tape, shared, operation)
-        return tensors
+        return tensors if are_ordinary else _emulating(kind, operation, arguments, tensors)
+
+
+def _emulating(
+    kind: type[TensorBase], operation: Operation, arguments: Sequence[Any], results: Any
+) -> Any:
+    """The results, with the strides and the integer width that PyTorch would give them."""
+    tensors = [results] if operation.is_single else results
+    for n, emulated in enumerate(emulation.of_results(operation, arguments)):
+        if emulated is not None:
+            if emulated.bits:
+                tensors[n] = record(kind, emulation.wrapped, tensors[n], emulated.bits)
+            tensors[n]._cell.emulated = emulated
+    return tensors[0] if operation.is_single else tensors
 
 
 def _results(
@@ -231,11 +247,11 @@ def moved(kind: type[T], tensor: TensorBase, device: Device) -> T:
     if call is not None and cell.device.name == "cpu" and not is_tracked(tensor):
         copy: T = record_on(kind, device, cloned, [tensor])  # Its program uploads it.
         return copy
-    if not is_tracked(tensor):
-        return from_host(kind, on_host(kind, tensor), device)
-    with lock:
-        source = tensor if tensor._base is None else record(kind, cloned, tensor)
-        copy = from_host(kind, on_host(kind, source), device)
+    is_tracked_view = is_tracked(tensor) and tensor._base is not None
+    source = record(kind, cloned, tensor) if is_tracked_view else tensor
+    copy = from_host(kind, on_host(kind, source), device)
+    copy._cell.emulated = emulation.of_copy(tensor)
+    if is_tracked(tensor):
         origin = source if source._origin is LEAF else source._origin
         if isinstance(origin, History) and origin.tape is not None:
             origin.tape.flush()

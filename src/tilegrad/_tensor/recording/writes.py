@@ -9,7 +9,7 @@ from tilegrad._runtime.operations import (
 )
 from tilegrad._runtime.storage import Storage
 from tilegrad._runtime.tape import lock, needs_python, note_overwrite, thread
-from tilegrad._tensor import views
+from tilegrad._tensor import emulation, views
 from tilegrad._tensor.base import LEAF, TensorBase
 from tilegrad._tensor.recording.links import keep_retaining
 from tilegrad._tensor.recording.recorder import fitted, moved, record
@@ -65,6 +65,8 @@ def _assign(kind: type[TensorBase], target: TensorBase, source: TensorBase) -> N
         source = moved(kind, source, cell.device)
     if source._type is not target._type:
         source = record(kind, fitted, source, target._type.shape, target._type.dtype)
+    if cell.emulated is not None and cell.emulated.bits not in (None, emulation.bits_of(source)):
+        source = record(kind, emulation.wrapped, source, cell.emulated.bits)
     base = target._base
     if base is not None and base[0]._cell is cell and base[0]._views == steps[: base[1]]:
         root, count = base
