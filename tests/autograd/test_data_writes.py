@@ -1,4 +1,4 @@
-"""After a write through `.data`, a backward pass gives PyTorch's gradients, or says it cannot."""
+"""After a write through `.data` or NumPy, a backward pass gives PyTorch's gradients, or raises."""
 
 import numpy as np
 import pytest
@@ -33,6 +33,7 @@ REFUSED_FOR_THE_INPUT = {
 WRITES = {
     "in_place": "x.data.mul_(-2)",
     "to_a_part": "x.data[0] = 0.25",
+    "numpy": "x.detach().numpy()[0] = 0.25",
     "rebinding": "x.data = x.data * -2",
 }
 
@@ -65,7 +66,7 @@ def assert_alike(*arguments, **options):
 @pytest.mark.parametrize("name", FOLLOWED)
 def test_operands_and_results_are_read_as_pytorch_reads_them(name):
     for target in "aby":
-        for write in WRITES["in_place"], WRITES["rebinding"]:
+        for write in WRITES["in_place"], WRITES["rebinding"], WRITES["numpy"]:
             assert_alike(FOLLOWED[name], target, write)
 
 
@@ -75,11 +76,21 @@ def test_a_forward_pass_that_has_run_sees_the_write_too(name, target, write):
     assert_alike(FOLLOWED[name], target, WRITES[write], reads=True)
 
 
+@pytest.mark.parametrize("write", ["in_place", "numpy"])
 @pytest.mark.parametrize("name", REFUSED_FOR_THE_INPUT)
-def test_what_cannot_be_followed_is_refused(name):
-    assert_alike(REFUSED_FOR_THE_INPUT[name], "b", WRITES["in_place"])
-    with pytest.raises(RuntimeError, match=r"was changed through \.data"):
-        gradients(tg, REFUSED_FOR_THE_INPUT[name], "a", WRITES["in_place"])
+def test_what_cannot_be_followed_is_refused(name, write):
+    assert_alike(REFUSED_FOR_THE_INPUT[name], "b", WRITES[write])
+    with pytest.raises(RuntimeError, match=r"was changed through \.data or NumPy"):
+        gradients(tg, REFUSED_FOR_THE_INPUT[name], "a", WRITES[write])
+
+
+def test_a_tensors_own_write_to_shared_memory_leaves_the_gradient_as_it_was():
+    for write in tg.Tensor.zero_, tg.Tensor.neg_:
+        array, weight = np.full(2, 3, np.float32), tg.ones(2, requires_grad=True)
+        loss = (weight * (x := tg.from_numpy(array))).sum()
+        write(x)
+        loss.backward()
+        assert (weight.grad.tolist(), array[0] == 3) == ([3, 3], False)
 
 
 @pytest.mark.parametrize("formula", ["amax(1)", "prod(1)", "norm()", "logsumexp(1)", "std()"])

@@ -88,9 +88,11 @@ class Cell:
         self.publish()
 
     def make_writable(self) -> None:
-        """Part from another library's memory if that is read-only."""
-        if self.exposure is not None and not self.exposure.array.flags.writeable:
-            self.storage, self.exposure = self.current().copy(), None
+        """Called before each write. If another library's memory is read-only, it is copied."""
+        if self.exposure is not None:
+            self.exposure.writes += 1
+            if not self.exposure.array.flags.writeable:
+                self.storage, self.exposure = self.current().copy(), None
 
     def publish(self) -> None:
         """After a write to the storage, let another library see it."""
@@ -127,12 +129,13 @@ class Exposure:
 
     That lies in the cell's own memory or, if it `is_mirror`, is copied in before each read and out
     after each write. An array over a GPU's memory only describes it, and is never read.
+    `writes` counts our own, which tells them from the other library's.
     """
 
-    __slots__ = ("array", "is_mirror")
+    __slots__ = ("array", "is_mirror", "writes")
 
     def __init__(self, array: Array, is_mirror: bool) -> None:
-        self.array, self.is_mirror = array, is_mirror
+        self.array, self.is_mirror, self.writes = array, is_mirror, 0
 
     def is_held(self) -> bool:
         """Whether anything but this object can still reach the array's memory."""

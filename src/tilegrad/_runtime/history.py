@@ -9,7 +9,7 @@ gradients at once instead, and the subgraph keeps them.
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, MutableMapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from tilegrad._backends.interface import Device
@@ -20,7 +20,7 @@ from tilegrad._runtime.calls import DEFAULTS
 from tilegrad._runtime.cell import Cell, Pending
 from tilegrad._runtime.entries import Entry
 from tilegrad._runtime.operations import Number, Operation
-from tilegrad._runtime.overwrites import Overwrites, Rebinding
+from tilegrad._runtime.overwrites import Overwrites, Uses
 from tilegrad._runtime.storage import Snapshot
 
 FREED = "an earlier backward() freed this graph; give that call retain_graph=True"
@@ -102,6 +102,10 @@ class Subgraph:
     """
 
     alive: ClassVar[weakref.WeakSet["Subgraph"]] = weakref.WeakSet()
+    _unindexed: ClassVar[weakref.WeakSet["Subgraph"]] = weakref.WeakSet()
+    _index: ClassVar[MutableMapping[object, weakref.WeakSet["Subgraph"]]] = (
+        weakref.WeakKeyDictionary()
+    )
 
     def __init__(
         self,
@@ -127,14 +131,29 @@ class Subgraph:
         self._inputs: dict[Snapshot | Number, int] | None = None
         self._keep_for(histories)
         Subgraph.alive.add(self)
+        Subgraph._unindexed.add(self)
 
-    def note_overwrite(self, cell: Cell, rebinding: Rebinding | None) -> None:
+    @classmethod
+    def using(cls, cell: Cell) -> set["Subgraph"]:
+        """Those that may hold the cell's values. Each is indexed when that is first asked."""
+        while cls._unindexed:
+            subgraph = cls._unindexed.pop()
+            cells = [*subgraph._cells, *(own for own, _ in subgraph.overwrites.copies.values())]
+            for key in *(each() for each in cells), *subgraph.given.values():
+                if isinstance(key, Cell | Snapshot):
+                    if key not in cls._index:
+                        cls._index[key] = weakref.WeakSet()
+                    cls._index[key].add(subgraph)
+        keys = cell, cell.storage and cell.storage.held_snapshot
+        return {each for key in keys if key is not None for each in cls._index.get(key, ())}
+
+    def uses_of(self, cell: Cell) -> Uses:
         if self._inputs is None:
             self._inputs = {x: slot for slot, x in self.given.items()}
         snapshot = cell.storage and cell.storage.held_snapshot
         slots = self._cells.get(weakref.ref(cell)), snapshot and self._inputs.get(snapshot)
         found = [slot for slot in slots if slot is not None and slot in self._needed]
-        self.overwrites.note(cell, found, rebinding, len(self.entries))
+        return self.overwrites.with_copies(cell, found)
 
     def history(self, slot: int) -> History:
         """A further one, for a slot that the others are computed from."""

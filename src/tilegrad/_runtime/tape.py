@@ -19,7 +19,7 @@ from tilegrad._runtime.context import Context
 from tilegrad._runtime.entries import FURTHER, Entry
 from tilegrad._runtime.history import Expected, History, Subgraph, Tap, structure_of
 from tilegrad._runtime.operations import Number, NumberType, Operation
-from tilegrad._runtime.overwrites import Overwrites, Rebinding
+from tilegrad._runtime.overwrites import Overwrites, Rebinding, Uses
 from tilegrad._runtime.programs import Key, TapeProgram, program_for
 from tilegrad._runtime.storage import Snapshot, Storage
 
@@ -160,11 +160,11 @@ class Tape:
             self.cells.append(weakref.ref(cell))
         cell.slot = slot
 
-    def note_overwrite(self, cell: Cell, rebinding: Rebinding | None) -> None:
+    def uses_of(self, cell: Cell) -> Uses:
         slots = [cell.slot] if cell.tape is self else []
         if (snapshot := cell.storage and cell.storage.held_snapshot) in self.inputs:
             slots.append(self.inputs[snapshot])
-        self.overwrites.note(cell, slots, rebinding, len(self.entries))
+        return self.overwrites.with_copies(cell, slots)
 
     def _differentiable(self) -> list[History]:
         """The histories that a backward pass can still start from."""
@@ -343,16 +343,22 @@ def needs_python(reason: str) -> None:
         thread.call.needs_python(reason)
 
 
+def graphs_using(cell: Cell) -> list[tuple[Tape | Subgraph, Uses]]:
+    """The forward passes that have read or computed the cell's values."""
+    graphs: list[Tape | Subgraph] = list(Subgraph.using(cell)) if Subgraph.alive else []
+    for each in Tape._all.valuerefs():  # This is several times as fast as iterating.
+        if (tape := each()) is not None and tape.sources:
+            graphs.append(tape)
+    return [(graph, uses) for graph in graphs if (uses := graph.uses_of(cell))]
+
+
 def note_overwrite(cell: Cell, rebinding: Rebinding | None = None) -> None:
     """Before a write through `.data`, tell the graphs that may have read the cell."""
     with lock:
         if thread.call is not None and thread.call.watched is not None and rebinding is None:
             thread.call.watched.overwritten.add(cell)
-        for each in Tape._all.valuerefs():  # This is several times as fast as iterating.
-            if (tape := each()) is not None and tape.sources:
-                tape.note_overwrite(cell, rebinding)
-        for subgraph in Subgraph.alive or ():
-            subgraph.note_overwrite(cell, rebinding)
+        for graph, uses in graphs_using(cell):
+            graph.overwrites.note(cell, uses, rebinding, len(graph.entries))
 
 
 def flush(*, every_thread: bool = False) -> None:

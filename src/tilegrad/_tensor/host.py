@@ -13,9 +13,16 @@ from tilegrad._graph.node import constant
 from tilegrad._runtime.calls import Call
 from tilegrad._runtime.cell import Cell, Exposure, borrowing
 from tilegrad._runtime.operations import literal
-from tilegrad._runtime.overwrites import Place, Rebinding
+from tilegrad._runtime.overwrites import Place, Rebinding, SharedValue
 from tilegrad._runtime.storage import Storage
-from tilegrad._runtime.tape import lock, needs_python, note_overwrite, thread, undo_later
+from tilegrad._runtime.tape import (
+    graphs_using,
+    lock,
+    needs_python,
+    note_overwrite,
+    thread,
+    undo_later,
+)
 from tilegrad._tensor import emulation
 from tilegrad._tensor.arguments import checked_shape
 from tilegrad._tensor.base import TensorBase
@@ -43,9 +50,18 @@ def copy_of(kind: type[TensorBase], tensor: TensorBase) -> Array:
 def exposed(tensor: TensorBase, *, row_major: bool) -> Array:
     """An array in the tensor's memory. Each sees what is written to the other."""
     needs_python("a tensor's value is read")
+    cell = tensor._cell
     with lock:
-        array = tensor._cell.expose(row_major=row_major)
-        thread.tape(tensor._cell.device).raise_failed_check()
+        storage = cell.current()
+        is_new = cell.exposure is None and cell.device.name == "cpu"
+        graphs = graphs_using(cell) if is_new else []
+        snapshot = storage.snapshot() if graphs else None
+        array = cell.expose(row_major=row_major)
+        for graph, uses in graphs:
+            assert snapshot is not None
+            for slot, views in uses.items():
+                graph.overwrites.shared[slot] = SharedValue(Place(cell, views), snapshot, views)
+        thread.tape(cell.device).raise_failed_check()
     return host_view(array, tensor._views)
 
 
@@ -81,6 +97,7 @@ def in_place(tensor: TensorBase) -> Array | None:
     part = host_view(whole, tensor._views)
     if not (part.flags.writeable and np.may_share_memory(part, whole)):
         return None
+    cell.make_writable()
     storage.prepare_to_write()
     return part
 

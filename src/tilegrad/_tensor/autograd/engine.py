@@ -2,7 +2,7 @@
 
 Each of those is one entry if it can be (`whole`). It is taken an entry at a time (`steps`) where
 the pass calls hooks or the user's own functions, is to be differentiated in its turn, is only
-asked for some gradients, or meets values that were written through `.data`.
+asked for some gradients, or meets values that were written through `.data` or NumPy.
 """
 
 import heapq

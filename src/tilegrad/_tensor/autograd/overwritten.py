@@ -1,4 +1,4 @@
-"""The values that PyTorch's backward pass would see after writes through `.data`.
+"""The values that PyTorch's backward pass would see after writes through `.data` or NumPy.
 
 An operation may say what PyTorch saves for it (`effects.saves_operands`, `effects.saves_result`).
 For any other it is an error if a value that its gradient needs has been written to.
@@ -7,11 +7,13 @@ For any other it is an error if a value that its gradient needs has been written
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tilegrad._runtime import entries, pullbacks
 from tilegrad._runtime.effects import Saved
 from tilegrad._runtime.history import History, Subgraph
 from tilegrad._runtime.operations import Number, NumberType, Operation, TensorType
-from tilegrad._runtime.overwrites import Place, Rebinding
+from tilegrad._runtime.overwrites import Place, Rebinding, SharedValue
 from tilegrad._runtime.tape import Tape
 from tilegrad._tensor import recording, views
 from tilegrad._tensor.base import TensorBase
@@ -27,23 +29,40 @@ class NewValues(NamedTuple):
 
 def new_values(graph: Tape | Subgraph, path: Collection[int]) -> dict[int, NewValues]:
     """By their first slots, the entries along `path` whose gradients a write has changed."""
-    if not graph.overwrites:
+    changed = {slot: x for slot, x in graph.overwrites.shared.items() if _has_changed(x, ())}
+    if not (graph.overwrites or changed):
         return {}
-    own, finder = graph.entries, _Finder(graph)
+    own, finder = graph.entries, _Finder(graph, changed)
     firsts = sorted({entries.first_slot(own, slot) for slot in path})
     found = {slot: finder.for_entry(slot, path) for slot in firsts if own[slot][0].saves}
     return {slot: x for slot, x in found.items() if x.operands or x.results}
 
 
+def _has_changed(value: SharedValue, steps: tuple[ViewStep, ...]) -> bool:
+    """Whether NumPy has changed any bits in what `steps` show of it."""
+    if value.was_written_by_us:
+        return False
+    before = value.snapshot.storage.on_host()
+    assert before is not None
+    bits = f"u{before.itemsize}"
+    old = recording.host_view(before.view(bits), (*value.views, *steps))
+    new = recording.host_view(value.array.view(bits), (*value.place.views, *steps))
+    return not np.array_equal(old, new)
+
+
 class _Finder:
-    def __init__(self, graph: Tape | Subgraph) -> None:
+    """`changed` are the values that NumPy has written to."""
+
+    def __init__(self, graph: Tape | Subgraph, changed: dict[int, SharedValue]) -> None:
+        self._changed = changed
+        self._written = {slot: x.place for slot, x in changed.items()} | graph.overwrites.written
         self._graph, self._entries, self._overwrites = graph, graph.entries, graph.overwrites
         self._numbers: Any = graph.given if isinstance(graph, Subgraph) else graph.numbers_by_slot()
         self._is_checkpointed = isinstance(graph, Subgraph) and bool(graph.recomputations)
 
     def for_entry(self, slot: int, path: Collection[int]) -> NewValues:
         operation = self._entries[slot][0]
-        outputs, written = range(len(operation.results)), self._overwrites.written
+        outputs, written = range(len(operation.results)), self._written
         new = NewValues({}, {n: written[slot + n] for n in outputs if slot + n in written})
         tap = self._graph.taps.get(slot)
         is_function = tap is not None and tap.function is not None
@@ -94,7 +113,9 @@ class _Finder:
                 now = rebinding.new if tensor is None else Place(tensor._cell, tensor._views)
                 if now != (rebinding.old(), rebinding.views):
                     return now
-        whole = self._overwrites.written.get(slot)
+        whole = self._written.get(slot)
+        if steps and slot in self._changed and not _has_changed(self._changed[slot], steps):
+            whole = self._overwrites.written.get(slot)  # NumPy wrote to another part of it.
         return None if whole is None else Place(whole.cell, (*whole.views, *steps))
 
     def _unviewed(self, slot: int) -> tuple[int, tuple[ViewStep, ...]]:
@@ -124,7 +145,7 @@ class _Finder:
 
 def _refusal(type: TensorType, what: str) -> RuntimeError:
     return RuntimeError(
-        f"a tensor of shape {list(type.shape)} {what} through .data after a forward pass used it, "
-        "and its old values are needed for a gradient; write to it after backward(), "
+        f"a tensor of shape {list(type.shape)} {what} through .data or NumPy after a forward pass "
+        "used it, and its old values are needed for a gradient; write to it after backward(), "
         "or give the forward pass a clone()"
     )

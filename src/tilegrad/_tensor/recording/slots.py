@@ -21,6 +21,7 @@ from tilegrad._runtime.operations import (
     operation_for,
     requiring_grad,
 )
+from tilegrad._runtime.overwrites import Place, SharedValue
 from tilegrad._runtime.storage import Storage
 from tilegrad._runtime.tape import Tape, thread
 from tilegrad._tensor import views
@@ -59,6 +60,16 @@ def host_view(array: Array, steps: Sequence[ViewStep]) -> Array:
     return array
 
 
+def _copied_input(tape: Tape, storage: Storage, cell: Cell, steps: tuple[ViewStep, ...]) -> int:
+    """The slot for a copy of what `steps` show of the cell. It notes where that came from."""
+    slot = tape.input(storage)
+    tape.overwrites.copies[slot] = weakref.ref(cell), steps
+    is_shared = cell.exposure is not None and cell.exposure.is_held()
+    if is_shared and thread.grad_enabled and cell.device.name == tape.device.name == "cpu":
+        tape.overwrites.shared[slot] = SharedValue(Place(cell, steps), storage.snapshot())
+    return slot
+
+
 def cell_slot(cell: Cell, tape: Tape, shared: list[Storage]) -> int:
     if cell.tape is tape:
         return cell.slot
@@ -67,9 +78,7 @@ def cell_slot(cell: Cell, tape: Tape, shared: list[Storage]) -> int:
         storage = cell.current()
         if cell.exposure is not None:
             shared.append(storage)
-    slot = tape.input(storage)
-    if shared and shared[-1] is storage:
-        tape.overwrites.copies[slot] = weakref.ref(cell), ()
+    slot = tape.input(storage) if cell.exposure is None else _copied_input(tape, storage, cell, ())
     if thread.call is not None and thread.call.watched is not None:
         thread.call.watched.inputs[slot] = cell
     return slot
@@ -100,17 +109,14 @@ def value_slot(tensor: TensorBase, tape: Tape, shared: list[Storage]) -> int:
     watched = None if call is None else call.watched
     may_copy = call is None or id(steps[0]) in call.slices or (cell.exposure and not watched)
     if may_copy and (rows := copied_out(cell, steps[0])):
-        slot = tape.input(rows)
-        tape.overwrites.copies[slot] = weakref.ref(cell), steps[:1]
+        slot = _copied_input(tape, rows, cell, steps[:1])
         if watched is not None:
             watched.inputs[slot] = steps[0]
         return _through(tape, slot, steps[1:])
     is_shared = cell.exposure is not None and cell.device.name == "cpu" and cell.tape is None
     if is_shared and watched is None and 4 * tensor._type.nbytes < cell.type.nbytes:
         part = host_view(cell.exposure.array, steps)  # type: ignore[union-attr]
-        slot = tape.input(Storage.of(part, cell.device))  # Not all of it need be copied.
-        tape.overwrites.copies[slot] = weakref.ref(cell), steps
-        return slot
+        return _copied_input(tape, Storage.of(part, cell.device), cell, steps)
     return _through(tape, cell_slot(cell, tape, shared), steps)
 
 
