@@ -128,6 +128,14 @@ def test_initialising_after_spectral_norm_reaches_the_parameter():
     assert "tensor" not in repr(layer)
 
 
+@pytest.mark.parametrize("form", ["U", "P"])
+@pytest.mark.parametrize("dimensions", [1, 2, 3])
+def test_spectral_norm_takes_a_transposed_convolution_by_its_outputs(form, dimensions):
+    ours, theirs = pair(f"{form}.spectral_norm(nn.ConvTranspose{dimensions}d(2, 3, 2))")
+    x = normal(1, 2, *[2] * dimensions)
+    assert_matches(ours(tg.tensor(x)), theirs(torch.tensor(x).double()), "output")
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [

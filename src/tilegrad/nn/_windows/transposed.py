@@ -99,7 +99,7 @@ def conv_transpose3d(
     return record(_spread, for_weight(input, weight), 3, "conv_transpose3d", *settings)
 
 
-class _Transposed(Convolution):
+class TransposedConvolution(Convolution):
     _transposed = True
 
     def __init__(
@@ -149,13 +149,13 @@ class _Transposed(Convolution):
         return record(_spread, for_weight(input, weight), *described, weight, self.bias, *settings)
 
 
-class ConvTranspose1d(_Transposed):
+class ConvTranspose1d(TransposedConvolution):
     _dimensions = 1
 
 
-class ConvTranspose2d(_Transposed):
+class ConvTranspose2d(TransposedConvolution):
     _dimensions = 2
 
 
-class ConvTranspose3d(_Transposed):
+class ConvTranspose3d(TransposedConvolution):
     _dimensions = 3

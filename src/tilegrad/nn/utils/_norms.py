@@ -5,7 +5,7 @@ from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn import init
 from tilegrad.nn._layers.normalisation import normalize
 from tilegrad.nn._module import Module
-from tilegrad.nn._windows.transposed import ConvTranspose1d, ConvTranspose2d
+from tilegrad.nn._windows.transposed import TransposedConvolution
 
 
 def lengths(weight: Tensor, dim: int | None) -> Tensor:
@@ -23,7 +23,7 @@ def rescaled(length: Tensor, direction: Tensor, dim: int | None) -> Tensor:
 def output_axis(module: Module, dim: int | None) -> int:
     if dim is not None:
         return dim
-    return 1 if isinstance(module, ConvTranspose1d | ConvTranspose2d) else 0
+    return 1 if isinstance(module, TransposedConvolution) else 0
 
 
 def check_iterations(count: int) -> None:
