@@ -128,3 +128,10 @@ class Sequences(nn.Module):
 def test_recurrent_layers_and_an_encoder():
     original, x = Sequences(), normal(2, 5, 4)
     assert_alike(converted(original, x=x), original, x=x)
+
+
+@pytest.mark.parametrize(("name", "dim"), [("weight", -2), ("weight", None), ("bias", 0)])
+def test_weight_norm_along_any_dimension(name, dim):
+    original = nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 3, 2), name, dim)
+    x = normal(2, 2, 5)
+    assert_alike(converted(original, input=x), original, input=x)

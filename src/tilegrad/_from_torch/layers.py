@@ -8,6 +8,7 @@ from tilegrad import nn
 from tilegrad._graph import ops
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn import functional as F
+from tilegrad.nn.utils._norms import rescaled
 
 _REDUCTIONS = "none", "mean", "sum"
 _SAMPLING, _BORDERS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
@@ -55,11 +56,6 @@ def _elu(x: Tensor, alpha: float = 1.0, scale: float = 1, input_scale: float = 1
 def _glu(x: Tensor, dim: int = -1) -> Tensor:
     values, gates = x.chunk(2, dim)
     return values * gates.sigmoid()
-
-
-def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
-    others = [axis for axis in range(v.ndim) if axis != dim]
-    return v * (g / v.norm(2, others, keepdim=True))
 
 
 def _resizing(mode: str) -> Callable[..., Tensor]:
@@ -135,7 +131,7 @@ LAYERS: dict[str, Callable[..., Any]] = {
     "group_norm": lambda x, groups, weight=None, bias=None, eps=1e-5, cudnn_enabled=True: (
         F.group_norm(x, groups, weight, bias, eps)
     ),
-    "_weight_norm": _weight_norm,
+    "_weight_norm": lambda v, g, dim=0: rescaled(g, v, dim),
     "feature_dropout": lambda x, p, train: (
         x * F.dropout(x.new_ones(*x.shape[:2], *[1] * (x.ndim - 2)), p, train)
     ),
