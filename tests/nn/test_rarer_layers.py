@@ -158,3 +158,15 @@ def test_offsets_that_fall_are_an_error():
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         evaluate(mistake, tg)
+
+
+@table("""
+    F.pixel_shuffle(x, 1)
+    F.pixel_shuffle(x, 2)
+    F.pixel_unshuffle(x, 1)
+    F.channel_shuffle(x, 1)
+""")
+def test_a_shuffle_copies_even_if_it_moves_nothing(expression):
+    x = tg.zeros(2, 4, 1, 1)
+    evaluate(expression, tg, x=x).add_(1)
+    assert not x.any()

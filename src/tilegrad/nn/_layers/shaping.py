@@ -16,7 +16,7 @@ def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
         )
     *batch, channels, height, width = shape
     blocks = input.reshape(-1, factor, factor, height, width).permute(0, 3, 1, 4, 2)
-    return blocks.reshape(*batch, channels // factor**2, height * factor, width * factor)
+    return blocks.reshape(*batch, channels // factor**2, height * factor, width * factor).clone()
 
 
 def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
