@@ -223,6 +223,7 @@ def test_a_compiled_model_notices_changes_to_its_tree():
 @table("""
     nn.utils.clip_grad_norm_(weights, 1)
     nn.utils.clip_grad_norm_(weights, 100, 1)
+    nn.utils.clip_grad_norm_([*weights, weights[1]], 5)
     nn.utils.clip_grad_norm_(weights[0], 0.5, inf)
     nn.utils.clip_grad_value_(weights, 0.5) or weights[1].grad
 """)
