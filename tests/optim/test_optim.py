@@ -346,3 +346,35 @@ def test_a_schedule_resumes_whether_it_is_made_before_or_after_the_optimizer_loa
             second.load_state_dict(first.state_dict())
         resumed.load_state_dict(schedule.state_dict())
         assert list(rates(second, resumed, 6)) == list(rates(first, schedule, 6))
+
+
+@pytest.mark.parametrize("last_epoch", [1, 4, 9])
+def test_warm_restarts_resume_at_last_epoch_as_in_pytorch(torch, last_epoch):
+    def rates(library):
+        group = {"params": [library.nn.Parameter(library.ones(1))], "initial_lr": 1.0}
+        optimizer = library.optim.SGD([group], 1.0)
+        kind = library.optim.lr_scheduler.CosineAnnealingWarmRestarts
+        schedule = kind(optimizer, 2, 2, last_epoch=last_epoch)
+        for _ in range(8):
+            yield schedule.get_last_lr()[0]
+            optimizer.step()
+            schedule.step()
+
+    assert list(rates(tg)) == pytest.approx(list(rates(torch)))
+
+
+@pytest.mark.parametrize("name", ["LambdaLR", "MultiplicativeLR"])
+def test_a_resumed_schedule_of_functions_saves_no_weights_and_resumes_again(name):
+    def started(state=None):
+        optimizer = optim.SGD([nn.Parameter(tg.ones(1))], 1.0)
+        if state is not None:
+            optimizer.load_state_dict(state)
+        return optimizer, getattr(optim.lr_scheduler, name)(optimizer, lambda step: 0.5**step)
+
+    first, _ = started()
+    optimizer, schedule = started(first.state_dict())
+    schedule.step()
+    assert "_loaded" not in schedule.state_dict()
+    last, resumed = started(optimizer.state_dict())
+    resumed.load_state_dict(schedule.state_dict())
+    assert last.param_groups[0]["lr"] == 0.5

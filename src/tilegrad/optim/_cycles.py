@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, final
+from typing import final
 
 from tilegrad.optim._optimizer import Optimizer
 from tilegrad.optim._scheduler import LRScheduler, cosine, per_group
@@ -31,22 +31,26 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         return [self.eta_min + (base - self.eta_min) * share for base in self.base_lrs]
 
     def step(self, epoch: float | None = None) -> None:
-        """To the next epoch, or to the one given, which may be a fraction."""
+        """Go to the next epoch, or to the one given, which may be a fraction."""
         if epoch is None:
             self.T_cur += 1
+            if self.T_cur >= self.T_i:  # Like PyTorch, restart only once, even after resuming.
+                self.T_cur, self.T_i = self.T_cur % self.T_i, self.T_i * self.T_mult
         elif epoch < 0:
             raise ValueError(f"an epoch cannot be negative, as {epoch} is")
         else:
             self.T_cur = epoch % self.T_0 if self.T_mult == 1 else epoch
             self.T_i, self.last_epoch = self.T_0, math.floor(epoch) - 1
-        while self.T_cur >= self.T_i:
-            self.T_cur, self.T_i = self.T_cur - self.T_i, self.T_i * self.T_mult
+            while self.T_cur >= self.T_i:
+                self.T_cur, self.T_i = self.T_cur - self.T_i, self.T_i * self.T_mult
         super().step()
 
 
 @final
 class CyclicLR(LRScheduler):
     """The rate goes up and down in straight lines, and the momentum the other way."""
+
+    _UNSAVED = (*LRScheduler._UNSAVED, "_scale_fn")
 
     def __init__(
         self,
@@ -110,7 +114,3 @@ class CyclicLR(LRScheduler):
                 group["betas"] = momentum, *group["betas"][1:]
             else:
                 group["momentum"] = momentum
-
-    def state_dict(self) -> dict[str, Any]:
-        """It leaves out `scale_fn`."""
-        return {name: x for name, x in super().state_dict().items() if name != "_scale_fn"}

@@ -4,7 +4,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from tilegrad.optim._optimizer import Optimizer
 
@@ -23,6 +23,8 @@ def per_group(name: str, value: _T | Sequence[_T], optimizer: Optimizer) -> list
 class LRScheduler(ABC):
     """The base of all schedules. A subclass gives each group's rate at `last_epoch`."""
 
+    _UNSAVED: ClassVar[tuple[str, ...]] = "optimizer", "_loaded"
+    """The attributes that `state_dict` leaves out."""
     _loaded: Sequence[Mapping[str, Any]] = ()
     """The optimizer's groups, if they had just been loaded when the schedule was made."""
 
@@ -53,7 +55,7 @@ class LRScheduler(ABC):
         return list(self._last_lr)
 
     def state_dict(self) -> dict[str, Any]:
-        own = {name: x for name, x in vars(self).items() if name not in ("optimizer", "_loaded")}
+        own = {name: x for name, x in vars(self).items() if name not in self._UNSAVED}
         return copy.deepcopy(own)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

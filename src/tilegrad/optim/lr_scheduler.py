@@ -170,6 +170,8 @@ class PolynomialLR(LRScheduler):
 class _ByFunctions(LRScheduler):
     """A schedule with a function of the step for each group."""
 
+    _UNSAVED = (*LRScheduler._UNSAVED, "lr_lambdas")
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -180,19 +182,16 @@ class _ByFunctions(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Of callable objects it holds the attributes, and of functions nothing."""
-        state = {name: x for name, x in vars(self).items() if name != "optimizer"}
-        state["lr_lambdas"] = [
+        """It holds the attributes of callable objects, and None for plain functions."""
+        attributes = [
             None if isinstance(each, types.FunctionType) else getattr(each, "__dict__", None)
             for each in self.lr_lambdas
         ]
-        return copy.deepcopy(state)
+        return {**super().state_dict(), "lr_lambdas": copy.deepcopy(attributes)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        functions = self.lr_lambdas
-        super().load_state_dict(state_dict)
-        self.lr_lambdas = functions
-        for function, attributes in zip(functions, state_dict["lr_lambdas"], strict=True):
+        super().load_state_dict({k: x for k, x in state_dict.items() if k not in self._UNSAVED})
+        for function, attributes in zip(self.lr_lambdas, state_dict["lr_lambdas"], strict=True):
             if attributes:
                 vars(function).update(copy.deepcopy(attributes))
 
