@@ -149,7 +149,7 @@ def test_offsets_that_fall_are_an_error():
         ("nn.Bilinear(2, 3, 1)(T.ones(4, 3), T.ones(4, 2))", "not [4, 3] and [4, 2]"),
         ("nn.EmbeddingBag(3, 2)(T.tensor([1]))", "vector of offsets"),
         ("F.ctc_loss(T.ones(4, 1, 3), T.tensor([[1]]), [5], [1])", "from 0 to 4, not [5]"),
-        ("F.ctc_loss(T.ones(4, 2, 3), T.tensor([1, 2, 1]), [4, 4], [1, 1])", "their 2 letters"),
+        ("F.ctc_loss(T.ones(4, 2, 3), T.tensor([1, 2, 1]), [4, 4], [1, 1])", "their 2 labels"),
         ("F.margin_ranking_loss(T.ones(2, 1), T.ones(2, 1), T.ones(2))", "[2, 1], [2, 1], [2]"),
         ("F.gaussian_nll_loss(T.ones(2, 3), T.ones(2, 3), T.ones(3))", "not [3]"),
         ("F.pixel_unshuffle(T.ones(1, 3, 4), 2)", "must divide"),

@@ -8,7 +8,7 @@ from tilegrad import nn
 from tilegrad._graph import ops
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn import functional as F
-from tilegrad.nn.utils._norms import rescaled
+from tilegrad.nn.utils._norms import weight_from_norm
 
 _REDUCTIONS = "none", "mean", "sum"
 _SAMPLING, _BORDERS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
@@ -131,7 +131,7 @@ LAYERS: dict[str, Callable[..., Any]] = {
     "group_norm": lambda x, groups, weight=None, bias=None, eps=1e-5, cudnn_enabled=True: (
         F.group_norm(x, groups, weight, bias, eps)
     ),
-    "_weight_norm": lambda v, g, dim=0: rescaled(g, v, dim),
+    "_weight_norm": lambda v, g, dim=0: weight_from_norm(g, v, dim),
     "feature_dropout": lambda x, p, train: (
         x * F.dropout(x.new_ones(*x.shape[:2], *[1] * (x.ndim - 2)), p, train)
     ),

@@ -6,20 +6,29 @@ from tilegrad._missing import explaining as _explaining
 from tilegrad.nn import common_types, functional, init, modules, parameter, utils
 from tilegrad.nn._containers import ModuleDict, ModuleList, Sequential
 from tilegrad.nn._layers.activations import (
+    CELU,
     ELU,
     GELU,
+    GLU,
+    SELU,
+    Hardshrink,
     Hardsigmoid,
     Hardswish,
+    Hardtanh,
     LeakyReLU,
-    LogSoftmax,
+    LogSigmoid,
     Mish,
+    PReLU,
     ReLU,
     ReLU6,
     Sigmoid,
     SiLU,
-    Softmax,
     Softplus,
+    Softshrink,
+    Softsign,
     Tanh,
+    Tanhshrink,
+    Threshold,
 )
 from tilegrad.nn._layers.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from tilegrad.nn._layers.distances import CosineSimilarity, PairwiseDistance
@@ -28,22 +37,7 @@ from tilegrad.nn._layers.embedding import Embedding
 from tilegrad.nn._layers.embedding_bag import EmbeddingBag
 from tilegrad.nn._layers.instance_norm import InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
 from tilegrad.nn._layers.linear import Bilinear, Linear
-from tilegrad.nn._layers.normalisation import GroupNorm, LayerNorm
-from tilegrad.nn._layers.prelu import PReLU
-from tilegrad.nn._layers.rarer_activations import (
-    CELU,
-    GLU,
-    SELU,
-    Hardshrink,
-    Hardtanh,
-    LogSigmoid,
-    Softmax2d,
-    Softmin,
-    Softshrink,
-    Softsign,
-    Tanhshrink,
-    Threshold,
-)
+from tilegrad.nn._layers.normalization import GroupNorm, LayerNorm, RMSNorm
 from tilegrad.nn._layers.recurrent import GRU, LSTM, RNN, RNNBase
 from tilegrad.nn._layers.recurrent_cells import GRUCell, LSTMCell, RNNCell
 from tilegrad.nn._layers.shaping import (
@@ -54,7 +48,8 @@ from tilegrad.nn._layers.shaping import (
     PixelUnshuffle,
     Unflatten,
 )
-from tilegrad.nn._losses.classes import CrossEntropyLoss, NLLLoss
+from tilegrad.nn._layers.softmax import LogSoftmax, Softmax, Softmax2d, Softmin
+from tilegrad.nn._losses.classification import CrossEntropyLoss, NLLLoss
 from tilegrad.nn._losses.ctc import CTCLoss
 from tilegrad.nn._losses.elementwise import (
     BCELoss,
@@ -81,7 +76,6 @@ from tilegrad.nn._parameter import Buffer, Parameter
 from tilegrad.nn._parameter_containers import ParameterDict, ParameterList
 from tilegrad.nn._transformers.blocks import TransformerDecoderLayer, TransformerEncoderLayer
 from tilegrad.nn._transformers.multihead import MultiheadAttention
-from tilegrad.nn._transformers.rms_norm import RMSNorm
 from tilegrad.nn._transformers.stacks import Transformer, TransformerDecoder, TransformerEncoder
 from tilegrad.nn._windows.adaptive_pooling import (
     AdaptiveAvgPool1d,

@@ -37,9 +37,8 @@ class _Ordered(Module):
         return self.extend(modules)
 
     def __add__(self, other: Iterable[Module]) -> "_Ordered":
-        return (Sequential if isinstance(self, Sequential) else ModuleList)().extend(
-            [*self, *other]
-        )
+        joined = Sequential() if isinstance(self, Sequential) else ModuleList()
+        return joined.extend([*self, *other])
 
     def pop(self, key: int) -> Module:
         module: Module = list(self)[key]

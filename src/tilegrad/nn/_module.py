@@ -1,6 +1,5 @@
 """Module: a tree of layers, with their parameters and buffers."""
 
-import copy
 import functools
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +17,8 @@ from tilegrad._tensor.devices import cuda_name
 from tilegrad._tensor.modes import no_grad
 from tilegrad._tensor.tensor import Tensor, destination
 from tilegrad._trace.compiled import Compiled, Settings, settings_for
-from tilegrad.nn._backward_hooks import BackwardHooks
+from tilegrad.nn._compiled_module import compiled_module
+from tilegrad.nn._hooks import add_hook, call_with_hooks
 from tilegrad.nn._parameter import Buffer, Parameter, state_dtype
 
 _REGISTRIES = "_parameters", "_buffers", "_modules"
@@ -45,24 +45,6 @@ class _Conversion:
     def __call__(self, tensor: Tensor) -> Tensor:
         device, dtype = self.destination(tensor)
         return tensor.to(device.name, dtype)
-
-
-@dataclass(frozen=True)
-class _WithKeywords:
-    """A forward hook that is also given the call's keyword arguments."""
-
-    hook: Callable[..., Any]
-
-    def __call__(self, *arguments: Any) -> Any:
-        return self.hook(*arguments)
-
-
-def _added(hooks: Hooks, hook: Any, *, prepend: bool, with_kwargs: bool = False) -> RemovableHandle:
-    others = dict(hooks)
-    handle = RemovableHandle(hooks, _WithKeywords(hook) if with_kwargs else hook)
-    for number in others if prepend else ():
-        hooks[number] = hooks.pop(number)
-    return handle
 
 
 def _joined(prefix: str, name: str) -> str:
@@ -108,50 +90,39 @@ class Module:
             finally:
                 thread.in_model = False
         has_backward_hooks = self._backward_hooks or self._backward_pre_hooks
-        if not (self._forward_pre_hooks or self._forward_hooks or has_backward_hooks):
-            return self.forward(*args, **kwargs)
-        for hook in list(self._forward_pre_hooks.values()):
-            if isinstance(hook, _WithKeywords):
-                args, kwargs = hook(self, args, kwargs) or (args, kwargs)
-            elif (changed := hook(self, args)) is not None:
-                args = changed if isinstance(changed, tuple) else (changed,)
-        backward = None
-        if has_backward_hooks and thread.grad_enabled:
-            hooks = list(self._backward_pre_hooks.values()), list(self._backward_hooks.values())
-            backward = BackwardHooks(self, *hooks)
-            args = backward.on_inputs(args)
-        output = self.forward(*args, **kwargs)
-        for hook in list(self._forward_hooks.values()):
-            if isinstance(hook, _WithKeywords):
-                changed = hook(self, args, kwargs, output)
-            else:
-                changed = hook(self, args, output)
-            output = output if changed is None else changed
-        return output if backward is None else backward.on_output(output)
+        if self._forward_pre_hooks or self._forward_hooks or has_backward_hooks:
+            return call_with_hooks(self, args, kwargs)
+        return self.forward(*args, **kwargs)
 
     def register_forward_pre_hook(
         self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
     ) -> RemovableHandle:
-        """`hook(module, inputs)` may return other inputs. `with_kwargs`, both come as a pair."""
-        return _added(self._forward_pre_hooks, hook, prepend=prepend, with_kwargs=with_kwargs)
+        """`hook(module, args)` may return new arguments.
+
+        If `with_kwargs`, it is `hook(module, args, kwargs)`, and may return a new (args, kwargs).
+        """
+        return add_hook(self._forward_pre_hooks, hook, prepend=prepend, with_kwargs=with_kwargs)
 
     def register_forward_hook(
         self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
     ) -> RemovableHandle:
-        """`hook(module, inputs, output)` may return another output. Keywords follow the inputs."""
-        return _added(self._forward_hooks, hook, prepend=prepend, with_kwargs=with_kwargs)
+        """`hook(module, args, output)` may return a new output.
+
+        If `with_kwargs`, it is `hook(module, args, kwargs, output)`.
+        """
+        return add_hook(self._forward_hooks, hook, prepend=prepend, with_kwargs=with_kwargs)
 
     def register_full_backward_pre_hook(
         self, hook: Callable[..., Any], prepend: bool = False
     ) -> RemovableHandle:
-        """`hook(module, outputs' gradients)` may return other gradients."""
-        return _added(self._backward_pre_hooks, hook, prepend=prepend)
+        """`hook(module, grad_output)` may return a new `grad_output`."""
+        return add_hook(self._backward_pre_hooks, hook, prepend=prepend)
 
     def register_full_backward_hook(
         self, hook: Callable[..., Any], prepend: bool = False
     ) -> RemovableHandle:
-        """`hook(module, inputs' gradients, outputs' gradients)` may return the inputs' anew."""
-        return _added(self._backward_hooks, hook, prepend=prepend)
+        """`hook(module, grad_input, grad_output)` may return a new `grad_input`."""
+        return add_hook(self._backward_hooks, hook, prepend=prepend)
 
     def register_backward_hook(self, hook: Callable[..., Any]) -> NoReturn:
         raise NotImplementedError(
@@ -165,12 +136,8 @@ class Module:
         self._compiled_call = None if disable else Compiled(self._call_impl, settings)
 
     def _compiled_twin(self, settings: Settings) -> Self:
-        """For `tg.compile`: a module with these very attributes, whose calls are compiled."""
-        kind: Any = type(self)
-        twin: Self = object.__new__(_compiled_class(kind))
-        object.__setattr__(twin, "__dict__", vars(self))
-        object.__setattr__(twin, "_compiled", Compiled(self, settings))
-        return twin
+        """What `tg.compile` returns for this module."""
+        return compiled_module(self, settings)
 
     # Attributes
 
@@ -268,14 +235,14 @@ class Module:
         return (module for _, module in self.named_modules())
 
     def get_submodule(self, target: str) -> "Module":
-        """By its dotted name."""
+        """The module with the dotted name `target`."""
         found = dict(self.named_modules(remove_duplicate=False))
         if target not in found:
             raise AttributeError(f"{type(self).__name__} has no module {target!r}")
         return found[target]
 
     def set_submodule(self, target: str, module: "Module", strict: bool = False) -> None:
-        """By its dotted name. If `strict`, it must replace one."""
+        """Put `module` at the dotted name `target`. If `strict`, one must be there already."""
         if strict:
             self.get_submodule(target)
         path, _, name = target.rpartition(".")
@@ -370,9 +337,10 @@ class Module:
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Give all state the data that `fn` makes of it. Override it to convert other tensors."""
-        for child in self.children() if recurse else ():
-            child._apply(fn)
+        """Replace each parameter's and buffer's data with `fn` of it. Subclasses may extend it."""
+        if recurse:
+            for child in self.children():
+                child._apply(fn)
         for state in *self.parameters(recurse=False), *self.buffers(recurse=False):
             if isinstance(fn, _Conversion):
                 host.move_in_place(Tensor, state, *fn.destination(state))
@@ -404,7 +372,7 @@ class Module:
     # Saving and loading
 
     def _state_hooks(self, name: str) -> Hooks:
-        """Few modules have any, so they are only stored once there is one."""
+        """The hooks of this kind. Their dict is made on first use, since few modules have any."""
         hooks: Hooks = vars(self).setdefault(name, {})
         return hooks
 
@@ -445,7 +413,7 @@ class Module:
     def state_dict(
         self, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
     ) -> dict[str, Any]:
-        """Parameters and persistent buffers, in their own memory: they follow later training."""
+        """Parameters and persistent buffers, not copied: they follow later training."""
         destination = {} if destination is None else destination
         self._call_state_hooks("_state_dict_pre_hooks", prefix, keep_vars)
         self._save_to_state_dict(destination, prefix, keep_vars)
@@ -467,27 +435,32 @@ class Module:
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        """Load this module's own state, or add that to the metadata's list of `deferred` loads."""
+        """Load this module's own state, and add any problems to the three lists.
+
+        If the metadata has a list `deferred`, the loads are appended to it instead of being run.
+        """
         own: dict[str, Any] = self._own_state()
         loads: list[Callable[[], object]] = []
         for name, state in own.items():
             if (key := prefix + name) not in state_dict:
-                # Files from before batch norm counted its batches lack that key.
-                missing_keys += [] if name == "num_batches_tracked" else [key]
+                if name != "num_batches_tracked":  # PyTorch's older files lack it.
+                    missing_keys.append(key)
                 continue
             given = state_dict[key]
             array: Array | Tensor
+            load: Callable[[], object]
             if local_metadata.get("assign_to_params_buffers"):
                 array = factories.as_tensor(given)
-                loads.append(functools.partial(self._assign_state, name, array))
+                load = functools.partial(self._assign_state, name, array)
             else:
                 array = given._values() if isinstance(given, Tensor) else np.asarray(given)
-                loads.append(functools.partial(state._load, array))
-            if array.shape != state.shape:
+                load = functools.partial(state._load, array)
+            if array.shape == state.shape:
+                loads.append(load)
+            else:
                 error_msgs.append(
                     f"{key} has shape {list(array.shape)}, and the model needs {list(state.shape)}"
                 )
-                loads.pop()
         if hasattr(type(self), "set_extra_state"):
             own[_EXTRA] = None
             if prefix + _EXTRA in state_dict:
@@ -496,7 +469,8 @@ class Module:
                 missing_keys.append(prefix + _EXTRA)
         for key in (key for key in state_dict if key.startswith(prefix)):
             name, dot, _ = key.removeprefix(prefix).partition(".")
-            if (self._modules.get(name) is None) if dot else (name not in own):
+            is_known = self._modules.get(name) is not None if dot else name in own
+            if not is_known:
                 unexpected_keys.append(key)
         if "deferred" in local_metadata:
             local_metadata["deferred"] += loads
@@ -524,18 +498,18 @@ class Module:
     def load_state_dict(
         self, state_dict: Mapping[str, Tensor | Array], strict: bool = True, assign: bool = False
     ) -> IncompatibleKeys:
-        """Copy tensors or NumPy arrays into the module or, to `assign`, make them its state.
+        """Copy tensors or NumPy arrays into the module or, with `assign`, make them its state.
 
-        After an error nothing has changed, unless a module overrides `_load_from_state_dict` or
-        has a hook that follows it.
+        After an error nothing has changed, unless a module overrides `_load_from_state_dict` or has
+        a load post-hook: those must see each value loaded at once.
         """
-        usual = Module._load_from_state_dict
-        is_usual = all(
-            type(each)._load_from_state_dict is usual
+        built_in = Module._load_from_state_dict
+        can_defer = all(
+            type(each)._load_from_state_dict is built_in
             and not vars(each).get("_load_state_dict_post_hooks")
             for each in self.modules()
         )
-        metadata: dict[str, Any] = {"deferred": []} if is_usual else {}
+        metadata: dict[str, Any] = {"deferred": []} if can_defer else {}
         metadata["assign_to_params_buffers"] = assign
         keys, problems = IncompatibleKeys([], []), list[str]()
         state = {str(key): value for key, value in state_dict.items()}
@@ -562,34 +536,6 @@ class Module:
             return f"{type(self).__name__}({settings})"
         body = textwrap.indent("\n".join([*settings.splitlines(), *lines]), "  ")
         return f"{type(self).__name__}(\n{body}\n)"
-
-
-@functools.lru_cache(maxsize=128)
-def _compiled_class(kind: Any) -> Any:
-    """The class of a compiled module. It keeps the name, for code that goes by it."""
-
-    class Twin(kind):  # type: ignore[misc]
-        __slots__ = ("_compiled",)
-
-        def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            return self._compiled(*args, **kwargs)
-
-        def __getattr__(self, name: str) -> Any:
-            try:
-                return super().__getattr__(name)
-            except AttributeError:
-                if name not in ("_orig_mod", "plan", "profile"):
-                    raise
-            return getattr(self._compiled, "_wrapped" if name == "_orig_mod" else name)
-
-        def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-            return copy.deepcopy(self._orig_mod, memo)._compiled_twin(self._compiled._settings)
-
-        def _compiled_twin(self, settings: Settings) -> Any:
-            return self._orig_mod._compiled_twin(settings)
-
-    Twin.__name__, Twin.__qualname__ = kind.__name__, kind.__qualname__
-    return Twin
 
 
 class Layer(Module):

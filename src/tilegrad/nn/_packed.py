@@ -1,7 +1,8 @@
 """PyTorch's packed sequence, held as a ragged batch.
 
-Its `data` has a row for each step, and so another shape, and other programs, for nearly every
-batch. So it is computed only when it is read. From then on it is what counts, as it may be written.
+`data` has one row for each step, so nearly every batch would give it a new shape and need new
+programs. It is therefore computed only when it is read. From then on it replaces the ragged batch,
+because the user may write to it.
 """
 
 from collections.abc import Iterator
@@ -74,6 +75,7 @@ class PackedSequence:
         return packed
 
     def _holding(self, content: Tensor | Ragged) -> Self:
+        """A packed sequence of the same lengths and order, with another content."""
         return self._of(content, self._lengths, self._order)
 
     def _rows(self) -> Array:
@@ -84,6 +86,7 @@ class PackedSequence:
         return rows
 
     def _sequences(self) -> Ragged:
+        """The content as a ragged batch, in the order before sorting."""
         if isinstance(data := self._content, Ragged):
             return data
         starts, lengths, count = storage_for(self._lengths, data.device)

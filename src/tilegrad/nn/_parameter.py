@@ -56,13 +56,14 @@ class Buffer(Tensor):
 
 
 def state_dtype(dtype: object) -> DType:
+    """The type for a layer's weights: `dtype`, which must be a float, or float32 for None."""
     if not (dtype := checked_dtype(dtype or DType.float32)).is_floating_point:
         raise TypeError(f"a model's weights are floats, and cannot be {dtype}")
     return dtype
 
 
 def for_weight(input: Input, weight: object) -> Input:
-    """A layer takes float64 input, such as NumPy's default, in the type of its weight."""
+    """`input`, converted to the weight's type if it is float64, which is NumPy's default."""
     if (
         isinstance(input, Tensor)
         and input._type.dtype is DType.float64

@@ -10,7 +10,7 @@ from tilegrad.nn._module import Module
 from tilegrad.nn._parameter import Parameter
 
 
-def _learned(value: Any) -> Any:
+def _as_parameter(value: Any) -> Any:
     """A plain tensor becomes a parameter, and anything else stays as it is."""
     is_plain = isinstance(value, Tensor) and not isinstance(value, Parameter)
     return Parameter(value) if is_plain else value
@@ -39,7 +39,7 @@ class ParameterList(Module):
         return getattr(self, self._name_at(index))
 
     def __setitem__(self, index: int, value: Any) -> None:
-        setattr(self, self._name_at(index), _learned(value))
+        setattr(self, self._name_at(index), _as_parameter(value))
 
     def __iadd__(self, values: Iterable[Any]) -> Self:
         return self.extend(values)
@@ -77,7 +77,7 @@ class ParameterDict(Module):
         return getattr(self, key)
 
     def __setitem__(self, key: str, value: Any) -> None:
-        setattr(self, key, _learned(value))
+        setattr(self, key, _as_parameter(value))
         self._keys[key] = None
 
     def __delitem__(self, key: str) -> None:

@@ -1,25 +1,33 @@
-"""The layers and losses as functions, by custom imported as F."""
+"""The layers and losses as functions. The module is usually imported as F."""
 
 from typing import TYPE_CHECKING
 
 from tilegrad._missing import explaining as _explaining
 from tilegrad.nn._layers.activations import (
+    celu,
     elu,
     gelu,
+    glu,
+    hardshrink,
     hardsigmoid,
     hardswish,
+    hardtanh,
     leaky_relu,
-    log_softmax,
     logsigmoid,
     mish,
+    prelu,
     relu,
     relu6,
     relu_,
+    selu,
     sigmoid,
     silu,
-    softmax,
     softplus,
+    softshrink,
+    softsign,
     tanh,
+    tanhshrink,
+    threshold,
 )
 from tilegrad.nn._layers.attention import scaled_dot_product_attention
 from tilegrad.nn._layers.batch_norm import batch_norm
@@ -29,24 +37,11 @@ from tilegrad.nn._layers.embedding import embedding, one_hot
 from tilegrad.nn._layers.embedding_bag import embedding_bag
 from tilegrad.nn._layers.instance_norm import instance_norm
 from tilegrad.nn._layers.linear import bilinear, linear
-from tilegrad.nn._layers.normalisation import group_norm, layer_norm, normalize
+from tilegrad.nn._layers.normalization import group_norm, layer_norm, normalize, rms_norm
 from tilegrad.nn._layers.over_time import max_over_time, mean_over_time
-from tilegrad.nn._layers.prelu import prelu
-from tilegrad.nn._layers.rarer_activations import (
-    celu,
-    glu,
-    gumbel_softmax,
-    hardshrink,
-    hardtanh,
-    selu,
-    softmin,
-    softshrink,
-    softsign,
-    tanhshrink,
-    threshold,
-)
 from tilegrad.nn._layers.shaping import channel_shuffle, pixel_shuffle, pixel_unshuffle
-from tilegrad.nn._losses.classes import cross_entropy, nll_loss
+from tilegrad.nn._layers.softmax import gumbel_softmax, log_softmax, softmax, softmin
+from tilegrad.nn._losses.classification import cross_entropy, nll_loss
 from tilegrad.nn._losses.ctc import ctc_loss
 from tilegrad.nn._losses.elementwise import (
     binary_cross_entropy,
@@ -69,7 +64,6 @@ from tilegrad.nn._losses.margins import (
     triplet_margin_with_distance_loss,
 )
 from tilegrad.nn._transformers.multihead import multi_head_attention_forward
-from tilegrad.nn._transformers.rms_norm import rms_norm
 from tilegrad.nn._windows.adaptive_pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,

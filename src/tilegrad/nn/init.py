@@ -92,9 +92,8 @@ def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
 def uniform_(
     tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Generator | None = None
 ) -> Tensor:
-    return _set(
-        tensor, HostRandom.generator(generator).random(tensor.shape, np.float32) * (b - a) + a
-    )
+    draws = HostRandom.generator(generator).random(tensor.shape, np.float32)
+    return _set(tensor, draws * (b - a) + a)
 
 
 def normal_(
@@ -118,8 +117,8 @@ def trunc_normal_(
     stream, normal = HostRandom.generator(generator), statistics.NormalDist(mean, std)
     values = stream.normal(mean, std, tensor.shape)
     outside = (values < a) | (values > b)
-    shares = stream.uniform(normal.cdf(a), normal.cdf(b), outside.sum())
-    values[outside] = [normal.inv_cdf(share) for share in shares.clip(1e-300, 1 - 1e-16)]
+    quantiles = stream.uniform(normal.cdf(a), normal.cdf(b), outside.sum())
+    values[outside] = [normal.inv_cdf(p) for p in quantiles.clip(1e-300, 1 - 1e-16)]
     return _set(tensor, values.clip(a, b))
 
 
@@ -131,17 +130,15 @@ def xavier_uniform_(
 
 
 def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Generator | None = None) -> Tensor:
-    return normal_(
-        tensor, 0, gain * math.sqrt(2 / sum(_calculate_fan_in_and_fan_out(tensor))), generator
-    )
+    std = gain * math.sqrt(2 / sum(_calculate_fan_in_and_fan_out(tensor)))
+    return normal_(tensor, 0, std, generator)
 
 
-def _kaiming_deviation(tensor: Tensor, a: float, mode: str, nonlinearity: str) -> float:
+def _kaiming_std(tensor: Tensor, a: float, mode: str, nonlinearity: str) -> float:
     if mode not in ("fan_in", "fan_out"):
         raise ValueError(f"mode must be 'fan_in' or 'fan_out', not {mode!r}")
-    return calculate_gain(nonlinearity, a) / math.sqrt(
-        _calculate_fan_in_and_fan_out(tensor)[mode == "fan_out"]
-    )
+    fan_in, fan_out = _calculate_fan_in_and_fan_out(tensor)
+    return calculate_gain(nonlinearity, a) / math.sqrt(fan_in if mode == "fan_in" else fan_out)
 
 
 def kaiming_uniform_(
@@ -151,7 +148,7 @@ def kaiming_uniform_(
     nonlinearity: str = "leaky_relu",
     generator: Generator | None = None,
 ) -> Tensor:
-    bound = math.sqrt(3) * _kaiming_deviation(tensor, a, mode, nonlinearity)
+    bound = math.sqrt(3) * _kaiming_std(tensor, a, mode, nonlinearity)
     return uniform_(tensor, -bound, bound, generator)
 
 
@@ -162,7 +159,7 @@ def kaiming_normal_(
     nonlinearity: str = "leaky_relu",
     generator: Generator | None = None,
 ) -> Tensor:
-    return normal_(tensor, 0, _kaiming_deviation(tensor, a, mode, nonlinearity), generator)
+    return normal_(tensor, 0, _kaiming_std(tensor, a, mode, nonlinearity), generator)
 
 
 def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:

@@ -1,22 +1,43 @@
 """Activation functions."""
 
+from collections.abc import Callable
+
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node
+from tilegrad._graph.node import Node, cast, reshape, where, widen
+from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
-from tilegrad._tensor.arguments import floats
-from tilegrad._tensor.ragged import Batch, Ragged, stepwise
-from tilegrad._tensor.tensor import Tensor, checked_tensor, record
+from tilegrad._tensor.arguments import floats, operand
+from tilegrad._tensor.ragged import Batch, stepwise
+from tilegrad._tensor.tensor import Tensor, checked_tensor, record, recorded
 from tilegrad.nn._module import Layer
+from tilegrad.nn._parameter import Parameter, for_weight
+from tilegrad.nn.init import constant_
+
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
+_IN_PRIMITIVES: dict[str, Callable[..., Node]] = {
+    "celu": lambda x, a: where(x > 0, x, apply("expm1", where(x > 0, 0, x) / a) * a),
+    "hardshrink": lambda x, width: where(apply("abs", x) <= width, 0, x),
+    "hardtanh": lambda x, low, high: where(x <= low, low, where(x >= high, high, x)),
+    "selu": lambda x: where(x > 0, x, apply("expm1", where(x > 0, 0, x)) * SELU_ALPHA) * SELU_SCALE,
+    "softshrink": lambda x, w: where(apply("abs", x) <= w, 0, where(x > 0, x - w, x + w)),
+    "softsign": lambda x: x / (apply("abs", x) + 1),
+    "tanhshrink": lambda x: x - apply("tanh", x),
+    "threshold": lambda x, limit, value: where(x <= limit, value, x),
+}
+"""Activations that are recorded as primitives. The others are whole `ops.Activation` nodes."""
 
 
-def _formula(name: str, x: Node, *settings: float) -> Node:
+def _activation(name: str, x: Node, *settings: float) -> Node:
+    if name in _IN_PRIMITIVES:
+        return cast(_IN_PRIMITIVES[name](widen(floats(x, name)), *settings), x.dtype)
     effects.saves_operands(x)
     return ops.activation(name, floats(x, "this activation"), *settings)
 
 
 def _activated(name: str, input: Tensor, *settings: float, inplace: bool = False) -> Tensor:
-    output = record(_formula, name, checked_tensor(input), *map(float, settings))
+    output = record(_activation, name, checked_tensor(input), *map(float, settings))
     return input._take(output) if inplace else output
 
 
@@ -94,24 +115,74 @@ def tanh(input: Tensor) -> Tensor:
     return checked_tensor(input).tanh()
 
 
-def _class_axis(input: Tensor | Ragged, dim: int | None) -> int:
-    """Without `dim`, PyTorch's old rule."""
-    if dim is not None:
-        return dim
-    if isinstance(input, Ragged):
-        return -1
-    return 0 if checked_tensor(input).ndim in (0, 1, 3) else 1
+@stepwise
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    return _activated("selu", input, inplace=inplace)
 
 
-def softmax(input: Batch, dim: int | None = None, *, dtype: DType | None = None) -> Batch:
-    return input.softmax(_class_axis(input, dim), dtype)
+@stepwise
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    if alpha == 0:
+        raise ValueError("celu's alpha cannot be zero")
+    return _activated("celu", input, alpha, inplace=inplace)
 
 
-def log_softmax(input: Batch, dim: int | None = None, *, dtype: DType | None = None) -> Batch:
-    return input.log_softmax(_class_axis(input, dim), dtype)
+@stepwise
+def hardtanh(
+    input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+) -> Tensor:
+    """Unlike in clamp, an element on a bound has no gradient."""
+    if min_val > max_val:
+        raise ValueError(f"min_val={min_val} cannot be above max_val={max_val}")
+    return _activated("hardtanh", input, min_val, max_val, inplace=inplace)
 
 
-class _Plain(Layer):
+@stepwise
+def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
+    return _activated("threshold", input, threshold, value, inplace=inplace)
+
+
+@stepwise
+def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    return _activated("hardshrink", input, lambd)
+
+
+@stepwise
+def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    if lambd < 0:
+        raise ValueError(f"lambd cannot be negative, as {lambd} is")
+    return _activated("softshrink", input, lambd)
+
+
+@stepwise
+def softsign(input: Tensor) -> Tensor:
+    return _activated("softsign", input)
+
+
+@stepwise
+def tanhshrink(input: Tensor) -> Tensor:
+    return _activated("tanhshrink", input)
+
+
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    """The first half along `dim`, times the sigmoid of the second."""
+    if checked_tensor(input).size(dim) % 2:
+        raise ValueError(f"glu halves dimension {dim} of {list(input.shape)}, which must be even")
+    values, gates = input.chunk(2, dim)
+    return values * gates.sigmoid()
+
+
+@recorded
+def prelu(input: Node, weight: Node) -> Node:
+    """`weight` is the slope below zero: one for all, or one for each channel."""
+    x, w = operand(input), operand(weight)
+    if w.size != 1 and w.shape != x.shape[1:2]:
+        raise ValueError(f"{w.size} slopes do not fit the channels of {list(x.shape)}")
+    slope = reshape(w, ()) if w.size == 1 else ops.per_channel(w, x.rank)
+    return where(x > 0, x, cast(x * slope, x.dtype))
+
+
+class _WithInplace(Layer):
     """An activation whose only setting is `inplace`."""
 
     def __init__(self, inplace: bool = False) -> None:
@@ -122,32 +193,32 @@ class _Plain(Layer):
         return "inplace=True" if self.inplace else ""
 
 
-class ReLU(_Plain):
+class ReLU(_WithInplace):
     def forward(self, input: Batch) -> Batch:
         return relu(input, self.inplace)
 
 
-class ReLU6(_Plain):
+class ReLU6(_WithInplace):
     def forward(self, input: Batch) -> Batch:
         return relu6(input, self.inplace)
 
 
-class SiLU(_Plain):
+class SiLU(_WithInplace):
     def forward(self, input: Batch) -> Batch:
         return silu(input, self.inplace)
 
 
-class Mish(_Plain):
+class Mish(_WithInplace):
     def forward(self, input: Batch) -> Batch:
         return mish(input, self.inplace)
 
 
-class Hardsigmoid(_Plain):
+class Hardsigmoid(_WithInplace):
     def forward(self, input: Batch) -> Batch:
         return hardsigmoid(input, self.inplace)
 
 
-class Hardswish(_Plain):
+class Hardswish(_WithInplace):
     def forward(self, input: Batch) -> Batch:
         return hardswish(input, self.inplace)
 
@@ -196,17 +267,91 @@ class Softplus(Layer):
         return softplus(input, self.beta, self.threshold)
 
 
-class _AlongDimension(Layer):
-    def __init__(self, dim: int | None = None) -> None:
+class SELU(_WithInplace):
+    def forward(self, input: Batch) -> Batch:
+        return selu(input, self.inplace)
+
+
+class CELU(Layer):
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__()
+        self.alpha, self.inplace = alpha, inplace
+
+    def forward(self, input: Batch) -> Batch:
+        return celu(input, self.alpha, self.inplace)
+
+
+class Hardtanh(Layer):
+    def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
+        super().__init__()
+        self.min_val, self.max_val, self.inplace = min_val, max_val, inplace
+
+    def forward(self, input: Batch) -> Batch:
+        return hardtanh(input, self.min_val, self.max_val, self.inplace)
+
+
+class Threshold(Layer):
+    def __init__(self, threshold: float, value: float, inplace: bool = False) -> None:
+        super().__init__()
+        self.threshold, self.value, self.inplace = threshold, value, inplace
+
+    def forward(self, input: Batch) -> Batch:
+        return threshold(input, self.threshold, self.value, self.inplace)
+
+
+class _Shrink(Layer):
+    def __init__(self, lambd: float = 0.5) -> None:
+        super().__init__()
+        self.lambd = lambd
+
+
+class Hardshrink(_Shrink):
+    def forward(self, input: Batch) -> Batch:
+        return hardshrink(input, self.lambd)
+
+
+class Softshrink(_Shrink):
+    def forward(self, input: Batch) -> Batch:
+        return softshrink(input, self.lambd)
+
+
+class Softsign(Layer):
+    forward = staticmethod(softsign)
+
+
+class Tanhshrink(Layer):
+    forward = staticmethod(tanhshrink)
+
+
+class LogSigmoid(Layer):
+    forward = staticmethod(logsigmoid)
+
+
+class GLU(Layer):
+    def __init__(self, dim: int = -1) -> None:
         super().__init__()
         self.dim = dim
 
-
-class Softmax(_AlongDimension):
-    def forward(self, input: Batch) -> Batch:
-        return softmax(input, self.dim)
+    def forward(self, input: Tensor) -> Tensor:
+        return glu(input, self.dim)
 
 
-class LogSoftmax(_AlongDimension):
-    def forward(self, input: Batch) -> Batch:
-        return log_softmax(input, self.dim)
+class PReLU(Layer):
+    def __init__(
+        self,
+        num_parameters: int = 1,
+        init: float = 0.25,
+        device: str | None = None,
+        dtype: DType | None = None,
+    ) -> None:
+        super().__init__()
+        self.num_parameters, self.init = num_parameters, init
+        self.weight = Parameter._filled(init, (num_parameters,), device, dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        constant_(self.weight, self.init)
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        return prelu(for_weight(input, weight), weight)

@@ -38,8 +38,8 @@ def _attend(
     key_heads = _heads(k) if _heads(k) == _heads(v) else heads
     if mask is not None and mask.dtype is DType.bool:
         mask = where(mask, 0.0, -math.inf)
-    share = 1 / (1 - dropout_p) if dropout_p < 1 else 0.0
-    keep = None if draws is None else where(draws >= dropout_p, share, 0.0)
+    keep_scale = 1 / (1 - dropout_p) if dropout_p < 1 else 0.0
+    keep = None if draws is None else where(draws >= dropout_p, keep_scale, 0.0)
     bias, keep = (x and _by_head(expand(x, shape), batch, heads) for x in (mask, keep))
     out = ops.scaled_attention(
         _by_head(q, batch, heads),
@@ -55,16 +55,16 @@ def _attend(
 
 
 def _scores_shape(q: Node, k: Node, v: Node) -> ops.Shape:
-    """Heads that share a key head count as the query's."""
+    """[..., queries, keys]. With grouped-query attention it has the query's number of heads."""
     shared = _heads(k) == _heads(v) and 0 < _heads(k) < _heads(q) and _heads(q) % _heads(k) == 0
     others = ((*x.shape[:-3], 1) if shared and x.rank > 2 else x.shape[:-2] for x in (k, v))
     return *broadcast_shapes(q.shape[:-2], *others), q.shape[-2], k.shape[-2]
 
 
-def _attend_within(
+def _attend_to_ragged(
     q: RaggedNodes, k: Node, v: Node, dropout_p: float, causal: bool, scale: float | None
 ) -> RaggedNodes:
-    """The whole batch is one sequence, with a mask that the kernels know how to skip."""
+    """Attend over all rows at once, under a block-diagonal mask whose gaps the kernels skip."""
     rows, heads, size = q.items("attention", "heads", "size").shape
     if k.rank != 3 or k.shape[:2] != v.shape[:-1] or k.shape[2] != size or heads % k.shape[1]:
         raise ValueError(
@@ -103,7 +103,9 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         raise ValueError("attention takes no mask with ragged batches; is_causal needs none")
     keys, values = (query._beside(each, "attention") for each in (key, value))
-    out: Ragged = record_on_batch(_attend_within, query, keys, values, dropout_p, is_causal, scale)
+    out: Ragged = record_on_batch(
+        _attend_to_ragged, query, keys, values, dropout_p, is_causal, scale
+    )
     return query._with(out._values)
 
 

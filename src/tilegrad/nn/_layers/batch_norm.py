@@ -11,7 +11,7 @@ from tilegrad._tensor import factories
 from tilegrad._tensor.recording import number
 from tilegrad._tensor.tensor import Tensor, assign, checked_tensor, record, record_many
 from tilegrad.nn import init
-from tilegrad.nn._layers.normalisation import Affine, channel_values, with_channels
+from tilegrad.nn._layers.normalization import Affine, channel_values, with_channels
 from tilegrad.nn._parameter import for_weight
 
 
@@ -42,9 +42,9 @@ def _training(
     momentum: Operand | None,
     counter: Node | None,
 ) -> list[Node]:
-    """The output, and the next values of the statistics and the counter that there are.
+    """The output, then the next values of the running statistics and the counter, where given.
 
-    Without `momentum`, the statistics are the plain means of all batches so far.
+    With `momentum` None, the running statistics are cumulative averages.
     """
     x = with_channels(input, "batch norm")
     scale, shift = channel_values(weight, 1, x), channel_values(bias, 0, x)
@@ -71,7 +71,7 @@ def _training(
     return [y, *statistics, *([] if counter is None else [counter + 1])]
 
 
-def _trained(
+def _by_batch_statistics(
     input: Tensor,
     running: tuple[Tensor | None, Tensor | None],
     affine: tuple[Tensor | None, Tensor | None],
@@ -79,12 +79,10 @@ def _trained(
     eps: float,
     counter: Tensor | None = None,
 ) -> Tensor:
-    share = (
-        None
-        if momentum is None
-        else number(float(momentum), dtypes.accumulator(checked_tensor(input).dtype))
-    )
-    output, *updates = record_many(_training, input, *running, *affine, eps, share, counter)
+    """Normalise by the batch's own statistics, and update `running` and `counter` in place."""
+    wide = dtypes.accumulator(checked_tensor(input).dtype)
+    factor = None if momentum is None else number(float(momentum), wide)
+    output, *updates = record_many(_training, input, *running, *affine, eps, factor, counter)
     assign(*zip([x for x in (*running, counter) if x is not None], updates, strict=True))
     return output
 
@@ -102,7 +100,7 @@ def batch_norm(
     """Normalise each channel. In training, the running statistics are updated in place."""
     if not training:
         return record(_inference, input, running_mean, running_var, weight, bias, eps)
-    return _trained(input, (running_mean, running_var), (weight, bias), momentum, eps)
+    return _by_batch_statistics(input, (running_mean, running_var), (weight, bias), momentum, eps)
 
 
 class WithStatistics(Affine):
@@ -125,7 +123,7 @@ class WithStatistics(Affine):
         super().__init__()
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
         self.affine, self.track_running_stats = affine, track_running_stats
-        self._add_affine((num_features,), (affine, affine and bias), device, dtype)
+        self._add_affine((num_features,), affine, bias, device, dtype)
         for name, value in self._STATISTICS.items():
             shape = () if isinstance(value, int) else (num_features,)
             start = (
@@ -164,8 +162,9 @@ class _BatchNorm(WithStatistics):
         if not self.training and running[0] is not None:
             return record(_inference, input, *running, *affine, self.eps)
         if not (self.training and self.track_running_stats):
-            return _trained(input, (None, None), affine, None, self.eps)
-        return _trained(input, running, affine, self.momentum, self.eps, self.num_batches_tracked)
+            return _by_batch_statistics(input, (None, None), affine, None, self.eps)
+        counter = self.num_batches_tracked
+        return _by_batch_statistics(input, running, affine, self.momentum, self.eps, counter)
 
 
 class BatchNorm1d(_BatchNorm):

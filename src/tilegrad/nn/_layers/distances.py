@@ -2,7 +2,7 @@
 
 from tilegrad._graph.node import broadcast_shapes
 from tilegrad._tensor.tensor import Tensor, checked_tensor
-from tilegrad.nn._layers.normalisation import normalize
+from tilegrad.nn._layers.normalization import normalize
 from tilegrad.nn._module import Layer
 
 

@@ -8,7 +8,7 @@ from tilegrad._tensor.arguments import floats
 from tilegrad._tensor.ragged import Batch, stepwise
 from tilegrad._tensor.recording import number
 from tilegrad._tensor.tensor import Tensor, checked_tensor, record
-from tilegrad.nn._layers.rarer_activations import SELU_ALPHA, SELU_SCALE
+from tilegrad.nn._layers.activations import SELU_ALPHA, SELU_SCALE
 from tilegrad.nn._module import Layer
 
 
@@ -21,33 +21,33 @@ _SELU_FLOOR = -SELU_ALPHA * SELU_SCALE
 """What SELU gives for minus infinity, and alpha dropout for a dropped element."""
 
 
-def _masked(x: Node, p: Operand, scale: Operand, drawn_axes: int | None) -> Node:
-    kept = effects.draw(_mask_shape(x, drawn_axes)) >= p
+def _masked(x: Node, p: Operand, scale: Operand, mask_axes: int | None) -> Node:
+    kept = effects.draw(_mask_shape(x, mask_axes)) >= p
     return cast(where(kept, widen(floats(x, "dropout")) * scale, 0), x.dtype)
 
 
-def _mask_shape(x: Node, drawn_axes: int | None) -> Shape:
-    drawn = x.shape[:drawn_axes]
-    return drawn + (1,) * (x.rank - len(drawn))
+def _mask_shape(x: Node, mask_axes: int | None) -> Shape:
+    sizes = x.shape[:mask_axes]
+    return sizes + (1,) * (x.rank - len(sizes))
 
 
-def _dropped(
-    input: Tensor, p: float, training: bool, inplace: bool, drawn_axes: int | None = None
+def _dropout(
+    input: Tensor, p: float, training: bool, inplace: bool, mask_axes: int | None = None
 ) -> Tensor:
-    """Elements that differ only after the first `drawn_axes` axes are dropped together."""
+    """The mask varies along the first `mask_axes` axes, or along all if that is None."""
     check_probability(p := float(p))
     if not training or p == 0:
         return checked_tensor(input)
     wide = dtypes.accumulator(checked_tensor(input).dtype)
     numbers = number(p, DType.float32), number(1 / (1 - p) if p < 1 else 0.0, wide)
-    output = record(_masked, input, *numbers, drawn_axes)
+    output = record(_masked, input, *numbers, mask_axes)
     return input._take(output) if inplace else output
 
 
 @stepwise
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Zero each element with probability `p`, and scale the others to keep the mean."""
-    return _dropped(input, p, training, inplace)
+    return _dropout(input, p, training, inplace)
 
 
 def dropout1d(
@@ -56,21 +56,21 @@ def dropout1d(
     """Zero whole channels of [batch, channels, length] or [channels, length]."""
     if (rank := checked_tensor(input).ndim) not in (2, 3):
         raise ValueError(f"dropout1d takes 2 or 3 dimensions, not shape {list(input.shape)}")
-    return _dropped(input, p, training, inplace, rank - 1)
+    return _dropout(input, p, training, inplace, rank - 1)
 
 
 def dropout2d(
     input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
     """Zero whole channels of [batch, channels, ...]."""
-    return _dropped(input, p, training, inplace, 2)
+    return _dropout(input, p, training, inplace, 2)
 
 
 def dropout3d(
     input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
     """Zero whole channels of [batch, channels, d, h, w] or, of any other rank, [channels, ...]."""
-    return _dropped(input, p, training, inplace, 2 if checked_tensor(input).ndim == 5 else 1)
+    return _dropout(input, p, training, inplace, 2 if checked_tensor(input).ndim == 5 else 1)
 
 
 def _alpha_masked(x: Node, p: float) -> Node:

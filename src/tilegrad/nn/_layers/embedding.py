@@ -17,6 +17,7 @@ from tilegrad.nn._parameter import Parameter
 
 
 def padding_row(padding_idx: int | None, rows: int) -> int | None:
+    """`padding_idx`, checked and counted from the first row."""
     if padding_idx is not None and not -rows <= padding_idx < rows:
         raise ValueError(f"padding_idx {padding_idx} is not one of the table's {rows} rows")
     return None if padding_idx is None else padding_idx % rows
@@ -31,9 +32,9 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Batch:
-    """The rows of `weight` that `input` names. The row `padding_idx` gets no gradient.
+    """The rows of `weight` at the indices `input`. The row `padding_idx` gets no gradient.
 
-    Those of the rows that are longer than `max_norm` are first shortened, in `weight` itself.
+    Used rows whose norm exceeds `max_norm` are first scaled down to it, in `weight` itself.
     """
     _refuse_sparse(sparse)
     if isinstance(input, Ragged):
@@ -42,7 +43,7 @@ def embedding(
         return input._with(record(_embedding, input._values, weight, padding_idx, False))
     if max_norm is not None:
         table = checked_tensor(weight).detach()
-        table.copy_(record(_shortened, input, table, float(max_norm), float(norm_type)))
+        table.copy_(record(_renormalized, input, table, float(max_norm), float(norm_type)))
     return record(_embedding, input, weight, padding_idx, bool(scale_grad_by_freq))
 
 
@@ -51,16 +52,18 @@ def _refuse_sparse(sparse: bool) -> None:
         raise NotImplementedError("tilegrad has no sparse gradients; leave out sparse=True")
 
 
-def _uses(tokens: Node, rows: int) -> Node:
-    """How often each row is named, as [rows, 1]."""
+def _counts(tokens: Node, rows: int) -> Node:
+    """How often each row occurs in `tokens`, as [rows, 1]."""
     return ops.scatter_add(constant(1, (tokens.size, 1), DType.float32), tokens, (rows, 1))
 
 
-def _shortened(input: Node, table: Node, most: float, p: float) -> Node:
+def _renormalized(input: Node, table: Node, max_norm: float, p: float) -> Node:
+    """`table`, with the rows that `input` uses scaled down to a p-norm of at most `max_norm`."""
     _embedding(input, table, None, False)  # For its checks.
-    lengths = vector_norm(table, p, [1])
-    is_long = (_uses(input, table.shape[0]) > 0) & (lengths > most)
-    return cast(where(is_long, widen(table) * (most / (lengths + 1e-7)), widen(table)), table.dtype)
+    norms = vector_norm(table, p, [1])
+    is_long = (_counts(input, table.shape[0]) > 0) & (norms > max_norm)
+    scaled = widen(table) * (max_norm / (norms + 1e-7))
+    return cast(where(is_long, scaled, widen(table)), table.dtype)
 
 
 def _embedding(input: Node, weight: Node, padding_idx: int | None, by_frequency: bool) -> Node:
@@ -69,8 +72,8 @@ def _embedding(input: Node, weight: Node, padding_idx: int | None, by_frequency:
         raise ValueError(f"an embedding table is [tokens, features], not {list(table.shape)}")
     rows = table.shape[0]
     if by_frequency:
-        uses = cast(apply("maximum", _uses(tokens, rows), 1), widen(table).dtype)
-        table = custom_vjp(table, [table, uses], lambda g, y, x, n: [cast(g / n, x.dtype), None])
+        counts = cast(apply("maximum", _counts(tokens, rows), 1), widen(table).dtype)
+        table = custom_vjp(table, [table, counts], lambda g, y, x, n: [cast(g / n, x.dtype), None])
     y = ops.embedding(table, tokens, padding_row(padding_idx, rows))
     effects.check(
         (tokens < 0) | (tokens >= rows),
@@ -81,7 +84,7 @@ def _embedding(input: Node, weight: Node, padding_idx: int | None, by_frequency:
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """Without `num_classes`, the largest label is read."""
+    """int64 of shape [*tensor.shape, num_classes]. Without `num_classes`, it reads the labels."""
     if checked_tensor(tensor).is_floating_point():
         raise TypeError(f"one_hot needs integers, not {tensor.dtype}; convert with .long()")
     return record(
@@ -99,8 +102,8 @@ def _one_hot(labels: Node, classes: int) -> Node:
     return cast(hot, DType.int64)
 
 
-class Table(Layer):
-    """A layer with a vector for each token."""
+class EmbeddingBase(Layer):
+    """The settings and the weight that `Embedding` and `EmbeddingBag` share."""
 
     def __init__(
         self,
@@ -132,7 +135,7 @@ class Table(Layer):
             self.weight._load(table)
 
 
-class Embedding(Table):
+class Embedding(EmbeddingBase):
     @classmethod
     def from_pretrained(
         cls,

@@ -10,22 +10,24 @@ from tilegrad._graph.ops import Segments, apply
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import operand
 from tilegrad._tensor.tensor import Tensor, checked_tensor, record
-from tilegrad.nn._layers.embedding import Table, embedding, padding_row
+from tilegrad.nn._layers.embedding import EmbeddingBase, embedding, padding_row
 from tilegrad.nn._parameter import Parameter
 
 
-def _bags(tokens: Node, offsets: Node | None, has_end: bool) -> Segments:
+def _bags(tokens: Node, offsets: Node | None, include_last_offset: bool) -> Segments:
+    """Each bag's segment of the flattened tokens."""
     if tokens.rank == 2 and offsets is None:
         return Segments.equal(*tokens.shape)
-    if tokens.rank != 1 or offsets is None or operand(offsets).rank != 1 or offsets.size <= has_end:
+    extra = 1 if include_last_offset else 0
+    if tokens.rank != 1 or offsets is None or operand(offsets).rank != 1 or offsets.size <= extra:
         raise ValueError(
             "bags are the rows of a matrix of tokens, without offsets, or start at a vector of "
             f"offsets into a vector of tokens; the tokens have shape {list(tokens.shape)}"
         )
     if offsets.dtype not in (DType.int32, DType.int64):
         raise TypeError(f"offsets must be int64 or int32, not {offsets.dtype}; use .long()")
-    count = offsets.size - int(has_end)
-    edges = offsets if has_end else ops.pad(offsets, [0], [count + 1], fill=tokens.size)
+    count = offsets.size - extra
+    edges = offsets if include_last_offset else ops.pad(offsets, [0], [count + 1], fill=tokens.size)
     starts, ends = (ops.narrow(edges, 0, first, count) for first in range(2))
     effects.check(
         (ends < starts) | (ends > tokens.size) | apply("ne", ops.narrow(edges, 0, 0, 1), 0),
@@ -39,19 +41,19 @@ def _pooled(
     vectors: Node,
     tokens: Node,
     offsets: Node | None,
-    shares: Node | None,
+    per_sample_weights: Node | None,
     mode: str,
-    has_end: bool,
+    include_last_offset: bool,
     padding: int | None,
 ) -> Node:
-    bags, column = _bags(tokens, offsets, has_end), (tokens.size, 1)
+    bags, column = _bags(tokens, offsets, include_last_offset), (tokens.size, 1)
     rows = widen(reshape(vectors, (tokens.size, vectors.shape[-1])))
-    if shares is not None:
-        if mode != "sum" or operand(shares).shape != tokens.shape:
+    if per_sample_weights is not None:
+        if mode != "sum" or operand(per_sample_weights).shape != tokens.shape:
             raise ValueError(
                 f"per_sample_weights need mode='sum' and the tokens' shape, {list(tokens.shape)}"
             )
-        rows = rows * reshape(shares, column)
+        rows = rows * reshape(per_sample_weights, column)
     counted = constant(True, column, DType.bool)
     if padding is not None:
         counted = apply("ne", reshape(tokens, column), padding)
@@ -86,7 +88,7 @@ def embedding_bag(
     return record(_pooled, vectors, input, offsets, per_sample_weights, *settings)
 
 
-class EmbeddingBag(Table):
+class EmbeddingBag(EmbeddingBase):
     def __init__(
         self,
         num_embeddings: int,

@@ -9,11 +9,11 @@ from tilegrad._graph.node import Node, Operand, detach, reshape
 from tilegrad._tensor.recording import number
 from tilegrad._tensor.tensor import Tensor, assign, checked_tensor, record_many
 from tilegrad.nn._layers.batch_norm import WithStatistics, batch_norm
-from tilegrad.nn._layers.normalisation import channel_values, with_channels
+from tilegrad.nn._layers.normalization import channel_values, with_channels
 from tilegrad.nn._parameter import for_weight
 
 
-def _by_own_statistics(
+def _by_instance_statistics(
     input: Node,
     running_mean: Node | None,
     running_var: Node | None,
@@ -22,7 +22,7 @@ def _by_own_statistics(
     momentum: Operand,
     eps: float,
 ) -> list[Node]:
-    """The output, and the next values of the running statistics that there are."""
+    """The output, then the next values of the running statistics, where given."""
     x = with_channels(input, "instance norm")
     if (count := math.prod(x.shape[2:])) < 2:
         raise ValueError(
@@ -49,12 +49,17 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """With `use_input_stats`, running statistics move in place towards the samples' average."""
+    """Normalise each channel of each sample, by its own statistics or by the running ones.
+
+    With `use_input_stats`, running statistics are updated in place from the mean over the batch.
+    """
     running = running_mean, running_var
     if not use_input_stats:
         return batch_norm(input, *running, weight, bias, eps=eps)
-    share = number(float(momentum), dtypes.accumulator(checked_tensor(input).dtype))
-    output, *updates = record_many(_by_own_statistics, input, *running, weight, bias, share, eps)
+    factor = number(float(momentum), dtypes.accumulator(checked_tensor(input).dtype))
+    output, *updates = record_many(
+        _by_instance_statistics, input, *running, weight, bias, factor, eps
+    )
     if updates:
         assign(*zip([x for x in running if x is not None], updates, strict=True))
     return output
@@ -87,8 +92,8 @@ class _InstanceNorm(WithStatistics):
             )
         running, affine = (self.running_mean, self.running_var), (self.weight, self.bias)
         x = for_weight(input, running[0] if affine[0] is None else affine[0])
-        own = self.training or not self.track_running_stats
-        settings = *running, *affine, own, self.momentum or 0.0, self.eps
+        use_input_stats = self.training or not self.track_running_stats
+        settings = *running, *affine, use_input_stats, self.momentum or 0.0, self.eps
         if leading == 1:
             return instance_norm(x.unsqueeze(0), *settings).squeeze(0)
         return instance_norm(x, *settings)

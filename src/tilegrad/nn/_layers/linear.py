@@ -52,8 +52,8 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
             f"a bilinear layer with weight {list(shape)} ([out, in1, in2]) takes [..., in1] and "
             f"[..., in2], not {list(first)} and {list(second)}"
         )
-    halves = linear(input2, weight.flatten(0, 1)).unflatten(-1, shape[:2])
-    y = (halves * for_weight(input1, weight).unsqueeze(-2)).sum(-1)
+    partial = linear(input2, weight.flatten(0, 1)).unflatten(-1, shape[:2])
+    y = (partial * for_weight(input1, weight).unsqueeze(-2)).sum(-1)
     return y if bias is None else y + bias
 
 

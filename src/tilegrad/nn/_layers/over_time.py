@@ -29,7 +29,7 @@ def _over_time(input: Ragged, pool: Callable[[Node, Segments], Node]) -> Tensor:
 
 
 def max_over_time(input: Ragged) -> Tensor:
-    """[batch, features]. The first of equals takes the gradient; an empty sequence gives zeros."""
+    """[batch, features]. The first maximum gets the gradient. An empty sequence gives zeros."""
     return _over_time(input, ops.segment_max)
 
 

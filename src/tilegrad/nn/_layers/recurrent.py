@@ -1,7 +1,7 @@
 """Recurrent layers, over padded tensors, ragged batches and packed sequences."""
 
 import math
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
@@ -21,11 +21,28 @@ from tilegrad.nn._parameter import Parameter
 Steps = TypeVar("Steps", Tensor, Ragged, PackedSequence)
 
 
+def checked_state(hx: Any, count: int, shape: tuple[int, ...], what: str) -> list[Tensor]:
+    """`hx` as a list of `count` tensors of `shape`: [h], or for an LSTM [h, c]."""
+    parts = [checked_tensor(part) for part in (hx if isinstance(hx, tuple | list) else [hx])]
+    if [part.shape for part in parts] != [shape] * count:
+        kind = "a tensor" if count == 1 else "a pair (h, c), each"
+        raise ValueError(
+            f"{what} is {kind} of shape {list(shape)}, "
+            f"not {' and '.join(str(list(part.shape)) for part in parts)}"
+        )
+    return parts
+
+
+def check_nonlinearity(nonlinearity: str) -> None:
+    if nonlinearity not in ("tanh", "relu"):
+        raise ValueError(f"nonlinearity must be 'tanh' or 'relu', not {nonlinearity!r}")
+
+
 def _direction(
-    shares: Node | RaggedNodes,
+    projected: Node | RaggedNodes,
     cell: ops.RecurrentCell,
     count: int,
-    number: int,
+    index: int,
     reverse: bool,
     weight: Node,
     bias: Node | None,
@@ -33,17 +50,18 @@ def _direction(
 ) -> list[Node]:
     """One layer's outputs and last states, in one direction, for `count` sequences.
 
-    `shares` are the inputs' shares of the gates. Row `number` of each `initial` is its own.
+    `projected` is the input times `weight_ih`, plus `bias_ih`. Row `index` of each tensor in
+    `initial` is this layer's and direction's state.
     """
-    if isinstance(shares, RaggedNodes):
-        shares, segments = shares
+    if isinstance(projected, RaggedNodes):
+        projected, segments = projected
     else:
-        segments = Segments.equal(count, shares.shape[0] // count)
+        segments = Segments.equal(count, projected.shape[0] // count)
     hidden, wide = weight.shape[1], widen(weight).dtype
-    parts = [reshape(ops.narrow(cast(x, wide), 0, number, 1), (count, 1, hidden)) for x in initial]
+    parts = [reshape(ops.narrow(cast(x, wide), 0, index, 1), (count, 1, hidden)) for x in initial]
     first = ops.concat(parts, 1) if parts else constant(0, (count, cell.states, hidden), wide)
     bias = constant(0, weight.shape[:1], wide) if bias is None else bias
-    operands = cell, widen(shares), weight, bias, first, segments
+    operands = cell, widen(projected), weight, bias, first, segments
     return list(ops.recur(*operands, reverse=reverse, precision=effects.precision()))
 
 
@@ -53,7 +71,6 @@ class RNNBase(Layer):
     """
 
     _cell: ops.RecurrentCell
-    _states: ClassVar[str] = "a tensor"
 
     def __init__(
         self,
@@ -78,12 +95,12 @@ class RNNBase(Layer):
         self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
         self.bias, self.batch_first = bias, batch_first
         self.dropout, self.bidirectional = dropout, bidirectional
-        shares = self._cell.gates * hidden_size
+        rows = self._cell.gates * hidden_size
         self._all_weights: list[list[str]] = []
         for layer in range(num_layers):
-            inputs = hidden_size * (1 + bidirectional) if layer else input_size
-            sizes = {"weight_ih": (shares, inputs), "weight_hh": (shares, hidden_size)}
-            biases = {"bias_ih": (shares,), "bias_hh": (shares,)} if bias else {}
+            inputs = hidden_size * self._directions if layer else input_size
+            sizes = {"weight_ih": (rows, inputs), "weight_hh": (rows, hidden_size)}
+            biases = {"bias_ih": (rows,), "bias_hh": (rows,)} if bias else {}
             for suffix in self._suffixes(layer):
                 for name, shape in [*sizes.items(), *biases.items()]:
                     setattr(self, name + suffix, Parameter._filled(0, shape, device, dtype))
@@ -103,8 +120,13 @@ class RNNBase(Layer):
     def flatten_parameters(self) -> None:
         """Nothing to do: a program packs the weights as its kernels need them."""
 
+    @property
+    def _directions(self) -> int:
+        return 2 if self.bidirectional else 1
+
     def _suffixes(self, layer: int) -> list[str]:
-        return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
+        """The endings of a layer's parameter names, one for each direction."""
+        return [f"_l{layer}", f"_l{layer}_reverse"][: self._directions]
 
     def forward(self, input: Steps, hx: Any = None) -> tuple[Steps, Any]:
         if isinstance(input, PackedSequence):
@@ -121,7 +143,7 @@ class RNNBase(Layer):
                 )
             steps = input._ending_in((self.input_size,), type(self).__name__)
             outputs, last = self._layers(steps, len(input), self._initial(hx, len(input)), input)
-            return input._with(outputs), self._returned(last)
+            return input._with(outputs), self._as_hx(last)
         shape = checked_tensor(input).shape
         if len(shape) not in (2, 3) or shape[-1] != self.input_size or 0 in shape:
             axes = "batch, length" if self.batch_first else "length, batch"
@@ -132,28 +154,24 @@ class RNNBase(Layer):
         if len(shape) == 2:
             first = self._initial(hx)
             outputs, last = self._layers(input, 1, first)
-            return outputs, self._returned(last.squeeze(1))
+            return outputs, self._as_hx(last.squeeze(1))
         x = input if self.batch_first else input.transpose(0, 1)
         count, length, _ = x.shape
         first = self._initial(hx, count)
         outputs, last = self._layers(x.flatten(0, 1), count, first)
         outputs = outputs.reshape(count, length, -1)
-        return outputs if self.batch_first else outputs.transpose(0, 1), self._returned(last)
+        return outputs if self.batch_first else outputs.transpose(0, 1), self._as_hx(last)
 
     def _initial(self, hx: Any, *batch: int) -> list[Tensor]:
-        """The given states, if any, once they are known to fit."""
+        """The parts of the initial state, or an empty list if none is given."""
         if hx is None:
             return []
-        shape = self.num_layers * (2 if self.bidirectional else 1), *batch, self.hidden_size
-        parts = [checked_tensor(part) for part in (hx if isinstance(hx, tuple | list) else [hx])]
-        if [part.shape for part in parts] != [shape] * self._cell.states:
-            raise ValueError(
-                f"the initial state of this {type(self).__name__} is {self._states} of shape "
-                f"{list(shape)}, not {' and '.join(str(list(part.shape)) for part in parts)}"
-            )
-        return parts
+        shape = self.num_layers * self._directions, *batch, self.hidden_size
+        what = f"the initial state of this {type(self).__name__}"
+        return checked_state(hx, self._cell.states, shape, what)
 
-    def _returned(self, last: Tensor) -> Any:
+    def _as_hx(self, last: Tensor) -> Any:
+        """[..., states, hidden] as users get it: h, or for an LSTM (h, c)."""
         states = tuple(last[..., number, :] for number in range(self._cell.states))
         return states if len(states) > 1 else states[0]
 
@@ -166,15 +184,12 @@ class RNNBase(Layer):
             x = dropout(x, self.dropout, self.training) if layer else x
             outputs = []
             for suffix in self._suffixes(layer):
-                w_ih, w_hh = (
-                    getattr(self, f"weight_ih{suffix}"),
-                    getattr(self, f"weight_hh{suffix}"),
-                )
+                w_ih, w_hh = (getattr(self, name + suffix) for name in ("weight_ih", "weight_hh"))
                 b_ih, b_hh = (getattr(self, name + suffix, None) for name in ("bias_ih", "bias_hh"))
-                shares = linear(x, w_ih, b_ih)
-                place = self._cell, count, len(finals), suffix.endswith("reverse")
-                batch = shares if ragged is None else ragged._with(shares)
-                output, final = record_on_batch(_direction, batch, *place, w_hh, b_hh, *initial)
+                projected = linear(x, w_ih, b_ih)
+                settings = self._cell, count, len(finals), suffix.endswith("reverse")
+                batch = projected if ragged is None else ragged._with(projected)
+                output, final = record_on_batch(_direction, batch, *settings, w_hh, b_hh, *initial)
                 outputs.append(output)
                 finals.append(final)
             x = cat(outputs, 1)
@@ -191,8 +206,7 @@ class RNN(RNNBase):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        if nonlinearity not in ("tanh", "relu"):
-            raise ValueError(f"nonlinearity must be 'tanh' or 'relu', not {nonlinearity!r}")
+        check_nonlinearity(nonlinearity)
         vars(self)["_cell"] = ops.TANH_CELL if nonlinearity == "tanh" else ops.RELU_CELL
         super().__init__(input_size, hidden_size, num_layers, *args, **kwargs)
         self.nonlinearity = nonlinearity
@@ -203,4 +217,4 @@ class GRU(RNNBase):
 
 
 class LSTM(RNNBase):
-    _cell, _states = ops.LSTM_CELL, "a pair (h, c), each"
+    _cell = ops.LSTM_CELL

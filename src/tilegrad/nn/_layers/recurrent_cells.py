@@ -7,6 +7,7 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._tensor.tensor import Tensor, checked_tensor
 from tilegrad.nn import init
 from tilegrad.nn._layers.linear import linear
+from tilegrad.nn._layers.recurrent import check_nonlinearity, checked_state
 from tilegrad.nn._module import Layer
 from tilegrad.nn._parameter import Parameter, for_weight
 
@@ -31,8 +32,8 @@ class _Cell(Layer):
         self.weight_ih = Parameter._filled(0, (rows, input_size), device, dtype)
         self.weight_hh = Parameter._filled(0, (rows, hidden_size), device, dtype)
         for name in "bias_ih", "bias_hh":
-            made = Parameter._filled(0, (rows,), device, dtype) if bias else None
-            self.register_parameter(name, made)
+            parameter = Parameter._filled(0, (rows,), device, dtype) if bias else None
+            self.register_parameter(name, parameter)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -40,8 +41,8 @@ class _Cell(Layer):
         for parameter in self.parameters():
             init.uniform_(parameter, -bound, bound)
 
-    def _shares(self, input: Tensor, hx: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """The input's and the state's shares of the gates, and the last part of the state."""
+    def _projections(self, input: Tensor, hx: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """The projections of the input and of h, and the old state: h, or for an LSTM c."""
         name, input = type(self).__name__, for_weight(checked_tensor(input), self.weight_ih)
         if input.ndim not in (1, 2) or input.shape[-1] != self.input_size:
             raise ValueError(
@@ -51,13 +52,7 @@ class _Cell(Layer):
         shape = (*input.shape[:-1], self.hidden_size)
         if hx is None:
             hx = [input.new_zeros(shape)] * self._states
-        parts = [checked_tensor(x) for x in (hx if isinstance(hx, tuple | list) else [hx])]
-        if [part.shape for part in parts] != [shape] * self._states:
-            kind = "a tensor" if self._states == 1 else "a pair (h, c), each"
-            raise ValueError(
-                f"the state of this {name} is {kind} of shape {list(shape)}, "
-                f"not {' and '.join(str(list(part.shape)) for part in parts)}"
-            )
+        parts = checked_state(hx, self._states, shape, f"the state of this {name}")
         return (
             checked_tensor(linear(input, self.weight_ih, self.bias_ih)),
             checked_tensor(linear(parts[0], self.weight_hh, self.bias_hh)),
@@ -77,24 +72,23 @@ class RNNCell(_Cell):
         device: str | None = None,
         dtype: DType | None = None,
     ) -> None:
-        if nonlinearity not in ("tanh", "relu"):
-            raise ValueError(f"nonlinearity must be 'tanh' or 'relu', not {nonlinearity!r}")
+        check_nonlinearity(nonlinearity)
         super().__init__(input_size, hidden_size, bias, device, dtype)
         self.nonlinearity = nonlinearity
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        new, old, _ = self._shares(input, hx)
-        return (new + old).tanh() if self.nonlinearity == "tanh" else (new + old).relu()
+        x, h, _ = self._projections(input, hx)
+        return (x + h).tanh() if self.nonlinearity == "tanh" else (x + h).relu()
 
 
 class GRUCell(_Cell):
     _gates = 3
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        *shares, hidden = self._shares(input, hx)
-        new, old = (each.chunk(3, -1) for each in shares)
-        reset, update = (new[0] + old[0]).sigmoid(), (new[1] + old[1]).sigmoid()
-        candidate = (new[2] + reset * old[2]).tanh()
+        *projections, hidden = self._projections(input, hx)
+        x, h = (each.chunk(3, -1) for each in projections)
+        reset, update = (x[0] + h[0]).sigmoid(), (x[1] + h[1]).sigmoid()
+        candidate = (x[2] + reset * h[2]).tanh()
         return candidate + update * (hidden - candidate)
 
 
@@ -104,7 +98,7 @@ class LSTMCell(_Cell):
     def forward(
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
-        new, old, memory = self._shares(input, hx)
-        admit, keep, candidate, emit = (new + old).chunk(4, -1)
-        memory = keep.sigmoid() * memory + admit.sigmoid() * candidate.tanh()
-        return emit.sigmoid() * memory.tanh(), memory
+        x, h, c = self._projections(input, hx)
+        input_gate, forget_gate, candidate, output_gate = (x + h).chunk(4, -1)
+        c = forget_gate.sigmoid() * c + input_gate.sigmoid() * candidate.tanh()
+        return output_gate.sigmoid() * c.tanh(), c

@@ -1,25 +1,15 @@
-"""Losses of single elements. All losses are computed and returned in float32."""
+"""Losses of single elements: regression, divergence and binary cross-entropy."""
 
 import math
 import warnings
 from collections.abc import Callable
 
-from tilegrad._graph import ops
-from tilegrad._graph.node import Node, Operand, custom_vjp, expand, where, widen
+from tilegrad._graph.node import Node, custom_vjp, expand, where, widen
 from tilegrad._graph.ops import apply, clamped, smooth_relu
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import operand
 from tilegrad._tensor.tensor import Tensor, checked_tensor, record, recorded
-from tilegrad.nn._module import Layer
-
-
-def reduced(losses: Node, reduction: str, count: Operand | None = None) -> Node:
-    if reduction not in ("none", "sum", "mean"):
-        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
-    if reduction == "none":
-        return losses
-    total = ops.total(losses)
-    return total if reduction == "sum" else total / (losses.size if count is None else count)
+from tilegrad.nn._losses.base import Loss, WeightedLoss, reduced
 
 
 def _of_difference(
@@ -52,20 +42,20 @@ def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tenso
 
 
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    return _regression(_smoothed, input, target, reduction, 0)
+    return _regression(_smooth_l1, input, target, reduction, 0)
 
 
 def _huber(difference: Node, delta: float) -> Node:
-    return _smoothed(difference, delta) * delta
+    return _smooth_l1(difference, delta) * delta
 
 
-def _smoothed(difference: Node, width: float) -> Node:
-    """The absolute value, with a parabola for its corner. No far value is squared."""
+def _smooth_l1(difference: Node, beta: float) -> Node:
+    """|difference|, but quadratic below `beta`. Larger values are never squared."""
     gap = apply("abs", difference)
-    if not width:
+    if not beta:
         return gap
-    near = where(far := gap >= width, 0, gap)
-    return where(far, gap - 0.5 * width, near * near * (0.5 / width))
+    near = where(far := gap >= beta, 0, gap)
+    return where(far, gap - 0.5 * beta, near * near * (0.5 / beta))
 
 
 def smooth_l1_loss(
@@ -73,7 +63,7 @@ def smooth_l1_loss(
 ) -> Tensor:
     if beta < 0:
         raise ValueError(f"beta cannot be negative, as {beta} is")
-    return _regression(_smoothed, input, target, reduction, beta)
+    return _regression(_smooth_l1, input, target, reduction, beta)
 
 
 def huber_loss(
@@ -111,14 +101,14 @@ def _weighted(losses: Node, weight: Node | None) -> Node:
     return losses if weight is None else losses * expand(operand(weight), losses.shape)
 
 
-def _bounded_logs(p: Node) -> tuple[Node, Node]:
-    """Of 1 - p and of p."""
+def _clamped_logs(p: Node) -> tuple[Node, Node]:
+    """log(1 - p) and log(p), each at least -100."""
     return clamped(apply("log1p", -p), -100, None), clamped(apply("log", p), -100, None)
 
 
 def _binary_gradients(g: Node, _: Node, p: Node, target: Node) -> list[Node]:
-    no, yes = _bounded_logs(p)
-    return [g * (p - target) / apply("maximum", p * (1 - p), 1e-12), g * (no - yes)]
+    log_q, log_p = _clamped_logs(p)
+    return [g * (p - target) / apply("maximum", p * (1 - p), 1e-12), g * (log_q - log_p)]
 
 
 @recorded
@@ -132,15 +122,15 @@ def binary_cross_entropy(
         "binary_cross_entropy takes inputs and targets from 0 to 1; "
         "for raw scores, use binary_cross_entropy_with_logits",
     )
-    no, yes = _bounded_logs(x)
-    losses = custom_vjp((y - 1) * no - y * yes, [x, y], _binary_gradients)
+    log_q, log_p = _clamped_logs(x)
+    losses = custom_vjp((y - 1) * log_q - y * log_p, [x, y], _binary_gradients)
     return reduced(_weighted(losses, weight), reduction)
 
 
-def _term(share: Node, logit: Node) -> Node:
-    """share * log(1 + exp(logit)), where a share of 0 keeps out even an infinite logit."""
-    is_ruled_out = apply("eq", share, 0) & apply("eq", logit, math.inf)
-    return share * smooth_relu(where(is_ruled_out, 0, logit))
+def _weighted_softplus(weight: Node, logit: Node) -> Node:
+    """weight * log(1 + exp(logit)). It is 0 where the weight is, even for an infinite logit."""
+    is_ruled_out = apply("eq", weight, 0) & apply("eq", logit, math.inf)
+    return weight * smooth_relu(where(is_ruled_out, 0, logit))
 
 
 @recorded
@@ -153,20 +143,8 @@ def binary_cross_entropy_with_logits(
     pos_weight: Node | None = None,
 ) -> Node:
     x, y = _binary_operands(input, target)
-    losses = _weighted(_term(y, -x), pos_weight) + _term(1 - y, x)
+    losses = _weighted(_weighted_softplus(y, -x), pos_weight) + _weighted_softplus(1 - y, x)
     return reduced(_weighted(losses, weight), reduction)
-
-
-class Loss(Layer):
-    def __init__(self, *, reduction: str = "mean") -> None:
-        super().__init__()
-        self.reduction = reduction
-
-
-class WeightedLoss(Loss):
-    def __init__(self, weight: Tensor | None = None, *, reduction: str = "mean") -> None:
-        super().__init__(reduction=reduction)
-        self.register_buffer("weight", weight)
 
 
 class MSELoss(Loss):

@@ -7,7 +7,7 @@ from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import operand
 from tilegrad._tensor.tensor import Tensor, recorded
-from tilegrad.nn._losses.elementwise import Loss, reduced
+from tilegrad.nn._losses.base import Loss, reduced
 
 
 @recorded

@@ -1,4 +1,4 @@
-"""Losses that want a margin: between ranks, between pairs of vectors, or around zero."""
+"""Margin losses: between ranks, between pairs of vectors, or around zero."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ from tilegrad._tensor.arguments import operand
 from tilegrad._tensor.operations.indexing import checked_indices
 from tilegrad._tensor.tensor import Tensor, checked_tensor, record, recorded
 from tilegrad.nn._layers.distances import pairwise_distance
-from tilegrad.nn._losses.elementwise import Loss, WeightedLoss, reduced
+from tilegrad.nn._losses.base import Loss, WeightedLoss, reduced
 
 
 def _hinge(x: Node) -> Node:

@@ -1,1 +1,1 @@
-"""Multi-head attention, transformers and their norm, written with tensor methods alone."""
+"""Multi-head attention and transformers, written with tensor methods alone."""

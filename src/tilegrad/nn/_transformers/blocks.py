@@ -10,7 +10,7 @@ from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn._layers.activations import gelu, relu
 from tilegrad.nn._layers.dropout import Dropout
 from tilegrad.nn._layers.linear import Linear
-from tilegrad.nn._layers.normalisation import LayerNorm
+from tilegrad.nn._layers.normalization import LayerNorm
 from tilegrad.nn._module import Module
 from tilegrad.nn._transformers.masks import additive
 from tilegrad.nn._transformers.multihead import MultiheadAttention

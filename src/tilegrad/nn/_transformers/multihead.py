@@ -83,8 +83,8 @@ def _join_heads(x: Tensor, batched: bool, batch_first: bool) -> Tensor:
     return (x.transpose(1, 2) if batch_first else x.permute(2, 0, 1, 3)).flatten(2)
 
 
-def _with_extra_steps(x: Tensor, learned: Tensor | None, zeros: bool) -> Tensor:
-    """Keys or values by head, followed by a learned one and by one of zeros, as asked for."""
+def _with_extra_keys(x: Tensor, learned: Tensor | None, zeros: bool) -> Tensor:
+    """Keys or values by head, followed by `learned` if given, and by a row of zeros if `zeros`."""
     batch, heads, _, size = x.shape
     if learned is not None:
         x = cat([x, learned.to(x.dtype).reshape(heads, 1, size).expand(batch, heads, 1, size)], 2)
@@ -123,13 +123,13 @@ def _attend(
             "nn.Transformer.generate_square_subsequent_mask(length) too"
         )
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
-    # The hint stands in for the mask where PyTorch lets it, and where the two cannot differ.
+    # The hint replaces the mask where PyTorch does so too, and where the two must agree.
     plain = queries == keys and bias_k is None and not add_zero_attn
     causal = is_causal and key_padding_mask is None and (plain or not need_weights)
     mask = None
     if need_weights or not causal:
         mask = masks.merged(attn_mask, key_padding_mask, (batch, heads, queries, keys), batched)
-    k, v = _with_extra_steps(k, bias_k, add_zero_attn), _with_extra_steps(v, bias_v, add_zero_attn)
+    k, v = _with_extra_keys(k, bias_k, add_zero_attn), _with_extra_keys(v, bias_v, add_zero_attn)
     if mask is not None and k.shape[2] > keys:
         mask = pad(mask, (0, k.shape[2] - keys))
 
@@ -296,7 +296,7 @@ class MultiheadAttention(Layer):
                 raise ValueError(
                     "attention takes no mask with ragged batches; is_causal needs none"
                 )
-            return self._within_sequences(query, key, value, is_causal), None
+            return self._forward_ragged(query, key, value, is_causal), None
         inputs = query, key, value
         _check_inputs(inputs, (self.embed_dim, self.kdim, self.vdim), self.batch_first)
         output, attention = _attend(
@@ -320,7 +320,7 @@ class MultiheadAttention(Layer):
         weights = self.in_proj_weight if self._qkv_same_embed_dim else separate
         return _project(inputs, weights, self.in_proj_bias)
 
-    def _within_sequences(self, query: Ragged, key: Ragged, value: Ragged, causal: bool) -> Ragged:
+    def _forward_ragged(self, query: Ragged, key: Ragged, value: Ragged, causal: bool) -> Ragged:
         if self.bias_k is not None or self.add_zero_attn:
             raise ValueError("add_bias_kv and add_zero_attn do not work on ragged batches")
         rows = [query._beside(each, "attention") for each in (query, key, value)]

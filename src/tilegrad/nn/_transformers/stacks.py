@@ -14,7 +14,7 @@ from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn import init
 from tilegrad.nn._containers import ModuleList
 from tilegrad.nn._layers.activations import relu
-from tilegrad.nn._layers.normalisation import LayerNorm
+from tilegrad.nn._layers.normalization import LayerNorm
 from tilegrad.nn._module import Module
 from tilegrad.nn._transformers.blocks import (
     Activation,

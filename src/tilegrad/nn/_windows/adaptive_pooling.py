@@ -29,6 +29,7 @@ def _output_size(images: Images, output_size: OutputSize) -> Shape:
 
 
 def _even_bins(image: Shape, size: Shape) -> Sliding | None:
+    """The equivalent fixed window if `size` divides `image`, or else None."""
     bins, extra = zip(*map(divmod, image, size), strict=True)
     return None if any(extra) else Sliding(bins, bins, extra, (1,) * len(size), size)
 
@@ -49,14 +50,14 @@ def _bins(x: Node, axis: int, count: int) -> tuple[Node, Node]:
     return ops.take(table, apply("minimum", places, last)), inside
 
 
-def _in_place_of(pooled: Node, axis: int) -> Node:
-    """Bins that have been reduced go back to where their axis was."""
+def _moved_to_axis(pooled: Node, axis: int) -> Node:
+    """Reduced bins [count, 1, ...], with their first axis moved back to `axis`."""
     y = reshape(pooled, (pooled.shape[0], *pooled.shape[2:]))
     return ops.permute(y, [*range(1, axis + 1), 0, *range(axis + 1, y.rank)])
 
 
 def _changed_axes(image: Shape, size: Shape) -> list[int]:
-    """The last comes first, so that of equal maxima the first in memory wins."""
+    """The axes to pool, last first, so that of equal maxima the first in memory wins."""
     return [2 + axis for axis in reversed(range(len(size))) if image[axis] != size[axis]]
 
 
@@ -71,27 +72,31 @@ def adaptive_average(input: Node, dimensions: int, what: str, output_size: Outpu
         for axis in _changed_axes(images.size, size):
             values, inside = _bins(x, axis, size[axis - 2])
             sums = ops.reduce("sum", where(inside, values, 0), [1])
-            x = _in_place_of(sums / ops.reduce("sum", widen(inside), [1]), axis)
+            x = _moved_to_axis(sums / ops.reduce("sum", widen(inside), [1]), axis)
     return images.restored(cast(x, images.node.dtype))
 
 
 def _adaptive_max(
-    input: Node, dimensions: int, what: str, output_size: OutputSize, indices: bool
+    input: Node, dimensions: int, what: str, output_size: OutputSize, return_indices: bool
 ) -> list[Node]:
     images = Images(input, dimensions, what)
     size, x = _output_size(images, output_size), images.node
-    places = expand(sliding.pixel_numbers(images.size), x.shape)
+    indices = expand(sliding.pixel_numbers(images.size), x.shape)
     if not (window := _even_bins(images.size, size)):
         for axis in _changed_axes(images.size, size):
-            values, numbers = (_bins(each, axis, size[axis - 2])[0] for each in (x, places))
+            values, numbers = (_bins(each, axis, size[axis - 2])[0] for each in (x, indices))
             largest, winners = ops.largest_with_place(values, [1])
             chosen = where(apply("eq", ops.iota(numbers.shape, 1), winners), numbers, 0)
-            x, places = (_in_place_of(y, axis) for y in (largest, ops.reduce("max", chosen, [1])))
-    elif indices:
-        x, places = sliding.max_pool_with_places(x, window, places)
+            x, indices = (
+                _moved_to_axis(y, axis) for y in (largest, ops.reduce("max", chosen, [1]))
+            )
+    elif return_indices:
+        x, indices = sliding.max_pool_with_indices(x, window, indices)
     else:
         x = sliding.max_pool(x, window)
-    return [images.restored(y) for y in ([x, cast(places, DType.int64)] if indices else [x])]
+    return [
+        images.restored(y) for y in ([x, cast(indices, DType.int64)] if return_indices else [x])
+    ]
 
 
 def adaptive_avg_pool1d(input: Tensor, output_size: OutputSize) -> Tensor:

@@ -12,7 +12,7 @@ from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn import init
 from tilegrad.nn._module import Layer
 from tilegrad.nn._parameter import Parameter, for_weight
-from tilegrad.nn._windows import products
+from tilegrad.nn._windows import conv_lowering
 from tilegrad.nn._windows.images import Images, RaggedImages, as_images, per_axis
 from tilegrad.nn._windows.padding import BORDER_MODES, pad
 
@@ -34,7 +34,7 @@ def _margins(
 
 
 def filters(images: Images | RaggedImages, weight: Node, groups: int, *, transposed: bool) -> Node:
-    """The weight with as many axes as the images, once it is known to fit the input."""
+    """The weight, checked against the input, and reshaped to as many axes as the images."""
     w, channels = operand(weight), images.node.shape[1]
     if w.rank != images.dimensions + 2 or groups < 1 or w.shape[0] % groups:
         raise ValueError(
@@ -75,7 +75,9 @@ def _convolve(
     effects.saves_factors(weight)
     if isinstance(input, Node) and input.rank == weight.rank and before == after:
         effects.saves_factors(input)
-    return images.restored(products.conv(images.node, w, bias, window, groups, sequence=is_ragged))
+    return images.restored(
+        conv_lowering.conv(images.node, w, bias, window, groups, sequence=is_ragged)
+    )
 
 
 def conv1d(

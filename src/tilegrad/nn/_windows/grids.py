@@ -33,8 +33,8 @@ def _is_odd(whole: Node) -> Node:
 
 def _nearest_even(x: Node) -> Node:
     below = _floor(x)
-    share = detach(x) - below
-    return where((share > 0.5) | (apply("eq", share, 0.5) & _is_odd(below)), below + 1, below)
+    fraction = detach(x) - below
+    return where((fraction > 0.5) | (apply("eq", fraction, 0.5) & _is_odd(below)), below + 1, below)
 
 
 def _reflected(x: Node, low: float, span: float) -> Node:
@@ -46,8 +46,8 @@ def _reflected(x: Node, low: float, span: float) -> Node:
     return where(_is_odd(turns), span - rest, rest) + low
 
 
-def _brought_inside(x: Node, length: int, padding_mode: str, corners: bool) -> Node:
-    """On the border a point has no gradient, and NaN goes to the first pixel."""
+def _apply_padding(x: Node, length: int, padding_mode: str, corners: bool) -> Node:
+    """Coordinates moved inside the image. Those on the border get no gradient, and NaN gives 0."""
     if padding_mode == "zeros":
         return x
     if padding_mode == "reflection":
@@ -65,12 +65,12 @@ def _neighbours(
         offset = tap - 1 - (x - _floor(x))
         distance = where(tap < 2, -offset, offset)
         weights = where((tap < 1) | (tap > 2), cubic_far(distance), cubic_near(distance))
-        return _brought_inside(_floor(x) + tap - 1, length, padding_mode, corners), weights
-    x = _brought_inside(x, length, padding_mode, corners)
+        return _apply_padding(_floor(x) + tap - 1, length, padding_mode, corners), weights
+    x = _apply_padding(x, length, padding_mode, corners)
     if mode == "nearest":  # The grid's gradient is zero, and not absent.
         return _nearest_even(x), where(constant(True, (), DType.bool), 1, x)
-    share = x - _floor(x)
-    return _floor(x) + tap, where(tap > 0, share, 1 - share)
+    fraction = x - _floor(x)
+    return _floor(x) + tap, where(tap > 0, fraction, 1 - fraction)
 
 
 def _check_sampling(x: Node, grid: Node, mode: str, padding_mode: str) -> None:
@@ -109,10 +109,10 @@ def grid_sample(
         point = ops.narrow(points, 1, axes - 1 - axis, 1)
         shape = [count, *(_TAPS[mode] if each == axis else 1 for each in range(axes))]
         found = _neighbours(point, length, mode, padding_mode, bool(align_corners))
-        pixels, shares = (reshape(each, shape) for each in found)
+        pixels, axis_weights = (reshape(each, shape) for each in found)
         exists = (pixels >= 0) & (pixels < length)
         rows = rows * length + cast(where(exists, pixels, 0), DType.int32)
-        weights, inside = weights * shares, inside & exists
+        weights, inside = weights * axis_weights, inside & exists
     table = reshape(ops.permute(x, (0, *range(2, x.rank), 1)), (batch * math.prod(image), channels))
     taps = (count, _TAPS[mode] ** axes, 1)
     values = widen(ops.take(table, reshape(rows, taps[:2])))

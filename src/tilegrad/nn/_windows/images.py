@@ -1,4 +1,4 @@
-"""Brings sequences, images and volumes, batched or not, to the forms that windows slide over."""
+"""Reshapes sequences, images and volumes, batched or not, for windows to slide over."""
 
 import operator
 from collections.abc import Sequence
@@ -63,9 +63,9 @@ class Images:
 
 
 class RaggedImages:
-    """A ragged batch as one tall image, down which its sequences follow each other.
+    """A ragged batch as one tall image, with its sequences one below the other.
 
-    `slide` parts them, so that no window that counts sees two.
+    `slide` inserts gaps between them, so that no kept window covers two sequences.
     """
 
     def __init__(self, input: RaggedNodes, dimensions: int, what: str) -> None:
@@ -85,7 +85,7 @@ class RaggedImages:
     def slide(self, *settings: Shape) -> Sliding:
         size, stride, before, after, dilation = settings
         reach = dilation[0] * (size[0] - 1) + 1
-        slide((reach, self.node.shape[3]), *settings)  # Refuses what makes no sense.
+        slide((reach, self.node.shape[3]), *settings)  # For its checks.
         margins = before[0], after[0]
         self._values, self._segments = ops.spaced(
             self._values, self._segments, reach, stride[0], margins

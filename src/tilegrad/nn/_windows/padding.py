@@ -28,7 +28,8 @@ def _bordered(x: Node, axis: int, before: int, after: int, mode: str) -> Node:
             return expand(ops.narrow(x, axis, 0 if first else size - 1, 1), shape)
         if mode == "circular":
             return ops.narrow(x, axis, size - width if first else 0, width)
-        starts = [(width if first else size - 2) * (each == axis) for each in range(x.rank)]
+        start = width if first else size - 2
+        starts = [start if each == axis else 0 for each in range(x.rank)]
         return ops.strided(x, starts, [-1 if a == axis else 1 for a in range(x.rank)], shape)
 
     return ops.concat([border(before, first=True), x, border(after, first=False)], axis)
@@ -43,8 +44,9 @@ def padded(x: Node, widths: Sequence[int], mode: str, value: float = 0) -> Node:
             raise ValueError(f"padding {list(widths)} crops more than shape {list(x.shape)} has")
         grow = max(before, 0), max(after, 0)
         if mode == "constant":
-            shape = [n + sum(grow) * (each == axis) for each, n in enumerate(x.shape)]
-            x = ops.pad(x, [grow[0] * (a == axis) for a in range(x.rank)], shape, fill=value)
+            shape = [n + sum(grow) if each == axis else n for each, n in enumerate(x.shape)]
+            starts = [grow[0] if each == axis else 0 for each in range(x.rank)]
+            x = ops.pad(x, starts, shape, fill=value)
         elif mode == "circular":  # It wraps around what is left after cropping.
             kept = ops.narrow(x, axis, grow[0] - before, length - sum(grow))
             x, before = _bordered(kept, axis, *grow, mode), grow[0]

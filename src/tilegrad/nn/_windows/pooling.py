@@ -32,14 +32,16 @@ def _window(
     return sliding.slide(images.size, size, stride, padding, padding, dilation, ceil_mode=ceil_mode)
 
 
-def _max_pool(input: Node, dimensions: int, what: str, indices: bool, *settings: Any) -> list[Node]:
+def _max_pool(
+    input: Node, dimensions: int, what: str, return_indices: bool, *settings: Any
+) -> list[Node]:
     images = Images(input, dimensions, what)
     window = _window(images, *settings)
-    if not indices:
+    if not return_indices:
         return [images.restored(sliding.max_pool(images.node, window))]
     numbers = sliding.pixel_numbers(images.size)
-    largest, places = sliding.max_pool_with_places(images.node, window, numbers)
-    return [images.restored(largest), images.restored(cast(places, DType.int64))]
+    largest, indices = sliding.max_pool_with_indices(images.node, window, numbers)
+    return [images.restored(largest), images.restored(cast(indices, DType.int64))]
 
 
 def one_or_pair(results: list[Tensor]) -> Any:
@@ -68,7 +70,7 @@ def _max_pooling(dimensions: int) -> Callable[..., Any]:
 max_pool1d, max_pool2d, max_pool3d = map(_max_pooling, (1, 2, 3))
 
 
-def _covered(window: Sliding, axis: int, length: int, count_padding: bool) -> Operand:
+def _pixels_counted(window: Sliding, axis: int, length: int, count_padding: bool) -> Operand:
     """How many pixels count in each window, along one axis. ceil_mode's overhang never does."""
     size, stride, padding = window.size[axis], window.stride[axis], window.padding[axis]
     low, high = (-padding, length + padding) if count_padding else (0, length)
@@ -95,7 +97,9 @@ def _avg_pool(
         raise ValueError("divisor_override cannot be zero")
     images = Images(input, dimensions, what)
     window = _window(images, size, stride, padding, 1, ceil_mode)
-    counts: list[Any] = [_covered(window, *each, count_padding) for each in enumerate(images.size)]
+    counts: list[Any] = [
+        _pixels_counted(window, *each, count_padding) for each in enumerate(images.size)
+    ]
     x = floats(images.node, "averaging")
     return images.restored(cast(sliding.avg_pool(x, window, divisor or math.prod(counts)), x.dtype))
 

@@ -24,31 +24,31 @@ _BLENDING_MODES = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2}
 _OTHER_MODES = "nearest", "nearest-exact", "area"
 
 
-def _picked(x: Node, axis: int, places: Array) -> Node:
-    rows = effects.table(np.clip(places, 0, x.shape[axis] - 1).astype(np.int32))
+def _picked(x: Node, axis: int, indices: Array) -> Node:
+    rows = effects.table(np.clip(indices, 0, x.shape[axis] - 1).astype(np.int32))
     return selected(x, axis, rows)
 
 
 def _nearest(x: Node, axis: int, size: int, step: float, offset: float) -> Node:
     # In float32, since PyTorch's rounding decides between two neighbours.
-    places = np.floor((np.arange(size, dtype=np.float32) + offset) * np.float32(step))
+    indices = np.floor((np.arange(size, dtype=np.float32) + offset) * np.float32(step))
     copies = size // x.shape[axis]
-    if np.array_equal(places, np.arange(x.shape[axis]).repeat(copies)):
+    if np.array_equal(indices, np.arange(x.shape[axis]).repeat(copies)):
         return interleaved(x, axis, copies)
-    return _picked(x, axis, places)
+    return _picked(x, axis, indices)
 
 
-def _linear(x: Node, axis: int, size: int, step: float, corners: bool) -> Node:
-    if corners:
-        places = np.linspace(0, x.shape[axis] - 1, size)
+def _linear(x: Node, axis: int, size: int, step: float, align_corners: bool) -> Node:
+    if align_corners:
+        positions = np.linspace(0, x.shape[axis] - 1, size)
     else:
-        places = np.maximum((np.arange(size) + 0.5) * step - 0.5, 0)
-    below = np.floor(places)
-    shares = effects.table(
-        (places - below).astype(to_numpy(x.dtype)).reshape(-1, *[1] * (x.rank - 1 - axis))
+        positions = np.maximum((np.arange(size) + 0.5) * step - 0.5, 0)
+    below = np.floor(positions)
+    weights = effects.table(
+        (positions - below).astype(to_numpy(x.dtype)).reshape(-1, *[1] * (x.rank - 1 - axis))
     )
     first, second = (_picked(x, axis, below + ahead) for ahead in range(2))
-    return first * (1 - shares) + second * shares
+    return first * (1 - weights) + second * weights
 
 
 def cubic_near(distance: Any, slope: float = -0.75) -> Any:
@@ -61,41 +61,43 @@ def cubic_far(distance: Any, slope: float = -0.75) -> Any:
     return (((distance - 5) * distance + 8) * distance - 4) * slope
 
 
-def _blended(x: Node, axis: int, places: Array, weights: Array) -> Node:
-    """Each new pixel is a sum over its row of `places` and of `weights`."""
-    shares = effects.table(weights.astype(to_numpy(x.dtype)))
-    terms = _picked(x, axis, places) * reshape(shares, shares.shape + (1,) * (x.rank - 1 - axis))
+def _blended(x: Node, axis: int, indices: Array, weights: Array) -> Node:
+    """Each new pixel is the weighted sum of the old ones in its row of `indices` and `weights`."""
+    table = effects.table(weights.astype(to_numpy(x.dtype)))
+    terms = _picked(x, axis, indices) * reshape(table, table.shape + (1,) * (x.rank - 1 - axis))
     y = ops.sum_over(terms, [axis + 1])
     return reshape(y, y.shape[: axis + 1] + y.shape[axis + 2 :])
 
 
-def _cubic(x: Node, axis: int, size: int, step: float, corners: bool) -> Node:
+def _cubic(x: Node, axis: int, size: int, step: float, align_corners: bool) -> Node:
     centres = (np.arange(size) + 0.5) * step - 0.5
-    if corners:
+    if align_corners:
         centres = np.linspace(0, x.shape[axis] - 1, size)
-    places = np.floor(centres)[:, None] + np.arange(-1, 3)
-    distances = np.abs(places - centres[:, None])
+    indices = np.floor(centres)[:, None] + np.arange(-1, 3)
+    distances = np.abs(indices - centres[:, None])
     weights = np.where(distances <= 1, cubic_near(distances), cubic_far(distances))
-    return _blended(x, axis, places, weights)
+    return _blended(x, axis, indices, weights)
 
 
-def _antialiased(x: Node, axis: int, size: int, step: float, corners: bool, cubic: bool) -> Node:
+def _antialiased(
+    x: Node, axis: int, size: int, step: float, align_corners: bool, cubic: bool
+) -> Node:
     """As in Pillow: when shrinking, the kernel widens by the step. It ends at the image's edge."""
     length = x.shape[axis]
-    if corners:
+    if align_corners:
         step = (length - 1) / (size - 1) if size > 1 else 0
     width, centres = max(step, 1), (np.arange(size)[:, None] + 0.5) * step
     reach = width * (2 if cubic else 1)
     first = np.maximum(np.floor(centres - reach + 0.5), 0)
     ends = np.minimum(np.floor(centres + reach + 0.5), length)
-    places = first + np.arange((ends - first).max())
-    distances = np.abs(places + 0.5 - centres) / width
+    indices = first + np.arange((ends - first).max())
+    distances = np.abs(indices + 0.5 - centres) / width
     weights = np.maximum(1 - distances, 0)
     if cubic:
         far = np.where(distances < 2, cubic_far(distances, -0.5), 0)
         weights = np.where(distances < 1, cubic_near(distances, -0.5), far)
-    weights = np.where(places < ends, weights, 0)
-    return _blended(x, axis, np.minimum(places, ends - 1), weights / weights.sum(1, keepdims=True))
+    weights = np.where(indices < ends, weights, 0)
+    return _blended(x, axis, np.minimum(indices, ends - 1), weights / weights.sum(1, keepdims=True))
 
 
 def _check_mode(x: Node, mode: str, align_corners: bool | None, antialias: bool) -> None:
@@ -113,7 +115,7 @@ def _check_mode(x: Node, mode: str, align_corners: bool | None, antialias: bool)
         raise ValueError(f"antialias needs the mode 'bilinear' or 'bicubic', not {mode!r}")
 
 
-def _sets_factor_aside(mode: str, antialias: bool, sizes: Sequence[int]) -> bool:
+def _ignores_factor(mode: str, antialias: bool, sizes: Sequence[int]) -> bool:
     """Whether PyTorch ignores a factor such as 1.1, where that leaves a size as it was.
 
     For "nearest" it does so on small images only, and then also where a size doubles.
@@ -133,15 +135,15 @@ def _interpolate(
     antialias: bool,
 ) -> Node:
     _check_mode(x := operand(input), mode, align_corners, antialias)
-    sizes, steps = _plan(x.shape[2:], size, scale_factor, recompute)
+    sizes, steps = _sizes_and_steps(x.shape[2:], size, scale_factor, recompute)
     if mode == "area":
         return adaptive_average(x, len(sizes), "area resizing", sizes)
     y = widen(floats(x, f"{mode} resizing")) if mode in _BLENDING_MODES else x
-    corners, sets_aside = bool(align_corners), _sets_factor_aside(mode, antialias, sizes)
+    corners, ignores_factor = bool(align_corners), _ignores_factor(mode, antialias, sizes)
     for axis, (count, step) in reversed(list(enumerate(zip(sizes, steps, strict=True), 2))):
-        if sets_aside and count == x.shape[axis]:
+        if ignores_factor and count == x.shape[axis]:
             step = 1
-        elif sets_aside and mode == "nearest" and count == 2 * x.shape[axis]:
+        elif ignores_factor and mode == "nearest" and count == 2 * x.shape[axis]:
             step = 0.5
         if count == x.shape[axis] and (step == 1 or corners):
             continue
@@ -152,7 +154,7 @@ def _interpolate(
         elif mode in _BLENDING_MODES:
             y = _linear(y, axis, count, step, corners)
         else:
-            y = _nearest(y, axis, count, step, 0.5 * (mode == "nearest-exact"))
+            y = _nearest(y, axis, count, step, 0.5 if mode == "nearest-exact" else 0.0)
     return cast(y, x.dtype)
 
 
@@ -181,7 +183,7 @@ def upsample(
     return interpolate(input, size, scale_factor, mode, align_corners)
 
 
-def _plan(
+def _sizes_and_steps(
     lengths: Sequence[int], size: Sizes | None, factor: Factor | None, recompute: bool
 ) -> tuple[Sequence[int], list[float]]:
     """The new sizes, and the distance between new pixels, measured in old ones."""

@@ -36,15 +36,16 @@ class Sliding:
 
     @property
     def plane(self) -> ops.Window:
+        """The window over the last two axes."""
         return ops.Window(*map(_last_two, astuple(self)))
 
     def down(self, columns: int) -> ops.Window:
-        """The window along the depth, over so many columns."""
+        """The window along the depth, for the volume seen as an image of `columns` columns."""
         size, stride, padding, dilation, positions = (each[0] for each in astuple(self))
         return ops.Window((size, 1), (stride, 1), (padding, 0), (dilation, 1), (positions, columns))
 
     def keeps(self, axis: int, length: int) -> bool:
-        """Whether it leaves an axis of `length` as it is."""
+        """Whether the window is the identity along `axis`, whose size is `length`."""
         settings = self.size[axis], self.stride[axis], self.padding[axis], self.positions[axis]
         return settings == (1, 1, 0, length)
 
@@ -146,24 +147,27 @@ def max_pool(x: Node, window: Sliding) -> Node:
     return from_columns(ops.max_pool(columns(y), window.down(math.prod(y.shape[3:]))), y.shape[3:])
 
 
-def _won(x: Node, window: ops.Window, places: Node) -> tuple[Node, Node]:
-    """The maxima of images, and the elements of `places` that lie where they do."""
+def _max_pool_plane(x: Node, window: ops.Window, indices: Node) -> tuple[Node, Node]:
+    """`max_pool_with_indices` for a window of two axes."""
     largest, winners = ops.MaxPool(window)(x)
-    seen = ops.patches(ops.expand(places, x.shape), window)
+    seen = ops.patches(ops.expand(indices, x.shape), window)
     chosen = where(apply("eq", ops.iota(seen.shape, 4, winners.dtype), winners), seen, 0)
-    return largest, cast(reshape(ops.reduce("max", chosen, [4]), largest.shape), places.dtype)
+    return largest, cast(reshape(ops.reduce("max", chosen, [4]), largest.shape), indices.dtype)
 
 
-def max_pool_with_places(x: Node, window: Sliding, places: Node) -> tuple[Node, Node]:
-    """Also each winner's element of `places`, which broadcasts to `x` and is not negative."""
+def max_pool_with_indices(x: Node, window: Sliding, indices: Node) -> tuple[Node, Node]:
+    """The maxima, and the element of `indices` at each maximum.
+
+    `indices` broadcasts to `x`, and is not negative.
+    """
     if x.rank == 4:
-        return _won(x, window.plane, places)
-    flat = _won(planes(x), window.plane, planes(ops.expand(places, x.shape)))
-    y, places = (columns(from_planes(each, x.shape[0], x.shape[2])) for each in flat)
-    y, places = _won(y, window.down(y.shape[3]), places)
-    return from_columns(y, window.positions[1:]), from_columns(places, window.positions[1:])
+        return _max_pool_plane(x, window.plane, indices)
+    flat = _max_pool_plane(planes(x), window.plane, planes(ops.expand(indices, x.shape)))
+    y, indices = (columns(from_planes(each, x.shape[0], x.shape[2])) for each in flat)
+    y, indices = _max_pool_plane(y, window.down(y.shape[3]), indices)
+    return from_columns(y, window.positions[1:]), from_columns(indices, window.positions[1:])
 
 
 def pixel_numbers(image: Shape) -> Node:
-    """[1, 1, *image], counted row by row."""
+    """Each pixel's row-major index, as [1, 1, *image]."""
     return reshape(ops.iota([math.prod(image)], 0), (1, 1, *image))

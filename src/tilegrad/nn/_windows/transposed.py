@@ -9,7 +9,7 @@ from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import Sizes
 from tilegrad._tensor.tensor import Tensor, record
 from tilegrad.nn._parameter import for_weight
-from tilegrad.nn._windows import products
+from tilegrad.nn._windows import conv_lowering
 from tilegrad.nn._windows.convolution import Convolution, filters
 from tilegrad.nn._windows.images import Images, per_axis
 from tilegrad.nn._windows.sliding import Sliding
@@ -23,7 +23,7 @@ def _least_size(*axes: Sequence[int]) -> list[int]:
     ]
 
 
-def _spread(
+def _convolve_transposed(
     input: Node,
     dimensions: int,
     what: str,
@@ -51,7 +51,7 @@ def _spread(
             f"{images.described} gives a {'x'.join(map(str, size))} output; all must be positive"
         )
     window = Sliding(w.shape[2:], stride, padding, dilation, images.size)
-    return images.restored(products.conv_transpose(images.node, w, bias, window, size, groups))
+    return images.restored(conv_lowering.conv_transpose(images.node, w, bias, window, size, groups))
 
 
 def conv_transpose1d(
@@ -66,7 +66,7 @@ def conv_transpose1d(
 ) -> Tensor:
     """[n, in, length] with a weight [in, out / groups, width]."""
     settings = weight, bias, stride, padding, output_padding, groups, dilation
-    return record(_spread, for_weight(input, weight), 1, "conv_transpose1d", *settings)
+    return record(_convolve_transposed, for_weight(input, weight), 1, "conv_transpose1d", *settings)
 
 
 def conv_transpose2d(
@@ -81,7 +81,7 @@ def conv_transpose2d(
 ) -> Tensor:
     """[n, in, height, width] with a weight [in, out / groups, rows, columns]."""
     settings = weight, bias, stride, padding, output_padding, groups, dilation
-    return record(_spread, for_weight(input, weight), 2, "conv_transpose2d", *settings)
+    return record(_convolve_transposed, for_weight(input, weight), 2, "conv_transpose2d", *settings)
 
 
 def conv_transpose3d(
@@ -96,7 +96,7 @@ def conv_transpose3d(
 ) -> Tensor:
     """[n, in, depth, height, width] with a weight [in, out / groups, planes, rows, columns]."""
     settings = weight, bias, stride, padding, output_padding, groups, dilation
-    return record(_spread, for_weight(input, weight), 3, "conv_transpose3d", *settings)
+    return record(_convolve_transposed, for_weight(input, weight), 3, "conv_transpose3d", *settings)
 
 
 class TransposedConvolution(Convolution):
@@ -146,7 +146,14 @@ class TransposedConvolution(Convolution):
         settings = self.stride, self.padding, extra, self.groups, self.dilation
         described = self._dimensions, type(self).__name__
         weight = self.weight  # Each read of a parametrized weight computes it.
-        return record(_spread, for_weight(input, weight), *described, weight, self.bias, *settings)
+        return record(
+            _convolve_transposed,
+            for_weight(input, weight),
+            *described,
+            weight,
+            self.bias,
+            *settings,
+        )
 
 
 class ConvTranspose1d(TransposedConvolution):

@@ -36,14 +36,14 @@ def _output_size(images: Images, window: Sliding, wanted: Sequence[int] | None) 
     return size
 
 
-def _is_overwritten(places: Node, window: Sliding) -> Node:
-    """Whether a later window names the same pixel. Only those that overlap can."""
+def _is_overwritten(indices: Node, window: Sliding) -> Node:
+    """Whether a later, overlapping window has the same index."""
     reach = tuple((taps - 1) // step for taps, step in zip(window.size, window.stride, strict=True))
     ones = (1,) * len(reach)
     around = Sliding(tuple(2 * n + 1 for n in reach), ones, reach, ones, window.positions)
-    seen, last = sliding.patches(places + 1, around), places.rank
+    seen, last = sliding.patches(indices + 1, around), indices.rank
     is_later = ops.iota(seen.shape, last) > around.taps // 2
-    is_same = apply("eq", seen, reshape(places + 1, (*places.shape, 1)))
+    is_same = apply("eq", seen, reshape(indices + 1, (*indices.shape, 1)))
     return ops.reduce("max", is_later & is_same, [last])
 
 

@@ -1,6 +1,6 @@
 """The bases of hand-written losses."""
 
-from tilegrad.nn._losses.elementwise import Loss, WeightedLoss
+from tilegrad.nn._losses.base import Loss, WeightedLoss
 
 _Loss, _WeightedLoss = Loss, WeightedLoss
 

@@ -34,8 +34,8 @@ class _WeightNorm(_Hook):
     suffixes = "g", "v"
 
     def weight(self, module: Module) -> Tensor:
-        length, direction = self.parts(module)
-        return _norms.rescaled(length, direction, self.dim)
+        magnitude, direction = self.parts(module)
+        return _norms.weight_from_norm(magnitude, direction, self.dim)
 
 
 @dataclass
@@ -54,7 +54,7 @@ class _SpectralNorm(_Hook):
         if module.training:
             original, left, right = self.parts(module)
             matrix = _norms.as_matrix(original, self.dim)
-            _norms.iterate(matrix.T, right, left, self.iterations, self.eps)
+            _norms.power_iteration(matrix.T, right, left, self.iterations, self.eps)
         super().__call__(module, inputs)
 
 
@@ -67,9 +67,9 @@ def _parameter(module: Module, name: str) -> Parameter:
 
 
 def weight_norm(module: M, name: str = "weight", dim: int | None = 0) -> M:
-    """Replace a parameter by its lengths, `name`_g, and its directions, `name`_v."""
+    """Replace a parameter by its magnitudes, `name`_g, and its directions, `name`_v."""
     weight, hook = _parameter(module, name).detach(), _WeightNorm(name, dim)
-    module.register_parameter(f"{name}_g", Parameter(_norms.lengths(weight, dim)))
+    module.register_parameter(f"{name}_g", Parameter(_norms.norm_except_dim(weight, dim)))
     module.register_parameter(f"{name}_v", Parameter(weight))
     delattr(module, name)
     module.register_forward_pre_hook(hook)
@@ -87,7 +87,7 @@ def spectral_norm(
     """Divide a parameter, kept as `name`_orig, by an estimate of its largest singular value."""
     _norms.check_iterations(n_power_iterations)
     weight, dim = _parameter(module, name), _norms.output_axis(module, dim)
-    left, right = _norms.first_vectors(_norms.as_matrix(weight, dim), eps)
+    left, right = _norms.random_vectors(_norms.as_matrix(weight, dim), eps)
     delattr(module, name)
     module.register_parameter(f"{name}_orig", weight)
     module.register_buffer(f"{name}_u", left)

@@ -3,24 +3,25 @@
 from tilegrad._tensor.arguments import axis_of
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn import init
-from tilegrad.nn._layers.normalisation import normalize
+from tilegrad.nn._layers.normalization import normalize
 from tilegrad.nn._module import Module
 from tilegrad.nn._windows.transposed import TransposedConvolution
 
 
-def lengths(weight: Tensor, dim: int | None) -> Tensor:
-    """The norm of each slice along `dim`. As in PyTorch, -1 is like None: one norm of it all."""
+def norm_except_dim(weight: Tensor, dim: int | None) -> Tensor:
+    """The norm of each slice along `dim`. As in PyTorch, -1 and None give the whole norm."""
     if dim is None or dim == -1:
         return weight.norm()
     others = [axis for axis in range(weight.ndim) if axis != axis_of(dim, weight.shape)]
     return weight.norm(2, others, keepdim=True) if others else weight.abs()
 
 
-def rescaled(length: Tensor, direction: Tensor, dim: int | None) -> Tensor:
-    return direction * (length / lengths(direction, dim))
+def weight_from_norm(magnitude: Tensor, direction: Tensor, dim: int | None) -> Tensor:
+    return direction * (magnitude / norm_except_dim(direction, dim))
 
 
 def output_axis(module: Module, dim: int | None) -> int:
+    """`dim` or, if that is None, the axis of the layer's output channels."""
     if dim is not None:
         return dim
     return 1 if isinstance(module, TransposedConvolution) else 0
@@ -42,13 +43,13 @@ def unit(vector: Tensor, eps: float) -> Tensor:
     return normalize(vector, dim=0, eps=eps)
 
 
-def first_vectors(matrix: Tensor, eps: float) -> list[Tensor]:
+def random_vectors(matrix: Tensor, eps: float) -> list[Tensor]:
     """Random guesses of the left and the right singular vector."""
     return [unit(init.normal_(matrix.new_zeros(size)), eps) for size in matrix.shape]
 
 
-def iterate(matrix: Tensor, left: Tensor, right: Tensor, count: int, eps: float) -> None:
-    """The power method, in place. It starts from `right`."""
+def power_iteration(matrix: Tensor, left: Tensor, right: Tensor, count: int, eps: float) -> None:
+    """Improve the singular vectors `left` and `right` in place. It starts from `right`."""
     for _ in range(count):
         left.copy_(unit(matrix.detach() @ right, eps))
         right.copy_(unit(left @ matrix.detach(), eps))

@@ -18,11 +18,11 @@ class _WeightNorm(Module):
         super().__init__()
         self.dim = dim
 
-    def forward(self, length: Tensor, direction: Tensor) -> Tensor:
-        return _norms.rescaled(length, direction, self.dim)
+    def forward(self, magnitude: Tensor, direction: Tensor) -> Tensor:
+        return _norms.weight_from_norm(magnitude, direction, self.dim)
 
     def right_inverse(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        return _norms.lengths(weight, self.dim), weight
+        return _norms.norm_except_dim(weight, self.dim), weight
 
 
 class _SpectralNorm(Module):
@@ -32,8 +32,8 @@ class _SpectralNorm(Module):
         self.n_power_iterations, self.dim, self.eps = n_power_iterations, dim, eps
         if weight.ndim > 1:
             matrix = _norms.as_matrix(weight, dim)
-            left, right = _norms.first_vectors(matrix, eps)
-            _norms.iterate(matrix, left, right, FIRST_ITERATIONS, eps)
+            left, right = _norms.random_vectors(matrix, eps)
+            _norms.power_iteration(matrix, left, right, FIRST_ITERATIONS, eps)
             self.register_buffer("_u", left)
             self.register_buffer("_v", right)
 
@@ -42,7 +42,7 @@ class _SpectralNorm(Module):
             return _norms.unit(weight, self.eps)
         matrix = _norms.as_matrix(weight, self.dim)
         if self.training:
-            _norms.iterate(matrix, self._u, self._v, self.n_power_iterations, self.eps)
+            _norms.power_iteration(matrix, self._u, self._v, self.n_power_iterations, self.eps)
         return weight / _norms.largest_singular_value(matrix, self._u, self._v)
 
     def right_inverse(self, weight: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ class _SpectralNorm(Module):
 
 
 def weight_norm(module: M, name: str = "weight", dim: int | None = 0) -> M:
-    """Learn a parameter as its lengths, `original0`, and its directions, `original1`."""
+    """Learn a parameter as its magnitudes, `original0`, and its directions, `original1`."""
     return register_parametrization(module, name, _WeightNorm(dim), unsafe=True)
 
 
@@ -61,7 +61,7 @@ def spectral_norm(
     eps: float = 1e-12,
     dim: int | None = None,
 ) -> M:
-    """Divide a parameter by its largest singular value, whose estimate each read improves."""
+    """Divide a parameter by its largest singular value. In training, each read refines it."""
     weight, dim = checked_tensor(getattr(module, name)), _norms.output_axis(module, dim)
     return register_parametrization(
         module, name, _SpectralNorm(weight, n_power_iterations, dim, eps)

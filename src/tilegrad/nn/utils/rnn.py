@@ -37,9 +37,9 @@ def _without_padding(padded: Node, starts: Node, lengths: Node, rows: int) -> No
 def _with_padding(
     values: Node, starts: Node, lengths: Node, length: int, fill: float, left: bool
 ) -> Node:
-    """[batch, length, ...]"""
+    """Ragged rows as [batch, length, ...], with `fill` before each sequence if `left`, or after."""
     count, features = starts.size, values.shape[1:]
-    offsets = (length - lengths) * int(left)
+    offsets = (length - lengths) * (1 if left else 0)
     steps = _moved(values, starts, ops.iota([count], 0) * length + offsets, lengths, count * length)
     padded = reshape(steps, (count, length, *features))
     step = ops.iota((1, length) + (1,) * len(features), 1) - ops.by_row(offsets, padded.rank)
@@ -53,6 +53,7 @@ def _padded(batch: Ragged, length: int, batch_first: bool, fill: float, left: bo
 
 
 def _order(lengths: Array, enforce_sorted: bool) -> Array | None:
+    """The indices that sort the lengths downwards, or None if they must be sorted already."""
     if lengths.min() < 1:
         raise ValueError(f"packed sequences need lengths from 1 up, not {lengths.min()}")
     if not enforce_sorted:

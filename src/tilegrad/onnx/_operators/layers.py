@@ -20,7 +20,7 @@ from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import axis_of
 from tilegrad._tensor.operations.reductions import vector_norm
-from tilegrad.nn._layers.normalisation import channel_values
+from tilegrad.nn._layers.normalization import channel_values
 from tilegrad.onnx._scope import Scope, Statistic
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, Shape, cast, constant, reshape
-from tilegrad.nn._windows import products, sliding
+from tilegrad.nn._windows import conv_lowering, sliding
 from tilegrad.nn._windows.sliding import Sliding
 from tilegrad.onnx._scope import Scope
 
@@ -93,7 +93,7 @@ def conv(
 ) -> Node:
     _check_filters(x, w, group, kernel_shape, w.shape[1] * group)
     window, _ = _slide(x.shape[2:], w.shape[2:], strides, pads, dilations, auto_pad)
-    return _restored(products.conv(_images(x), _images(w), bias, window, group), x)
+    return _restored(conv_lowering.conv(_images(x), _images(w), bias, window, group), x)
 
 
 def conv_transpose(
@@ -127,7 +127,9 @@ def conv_transpose(
     if min(*image, *stride, *dilation) < 1 or min(before) < 0:
         raise ValueError(f"its strides, dilations and output {list(image)} must be positive")
     window = Sliding(size, stride, before, dilation, places)
-    return _restored(products.conv_transpose(_images(x), _images(w), bias, window, image, group), x)
+    return _restored(
+        conv_lowering.conv_transpose(_images(x), _images(w), bias, window, image, group), x
+    )
 
 
 def _element_numbers(shape: Shape, storage_order: int) -> Node:
@@ -155,7 +157,7 @@ def max_pool(
     if scope.output_count == 1:
         return [_restored(sliding.max_pool(images, window), x)]
     numbers = _element_numbers(images.shape, storage_order)
-    largest, places = sliding.max_pool_with_places(images, window, numbers)
+    largest, places = sliding.max_pool_with_indices(images, window, numbers)
     return [_restored(largest, x), _restored(cast(places, DType.int64), x)]
 
 

@@ -1,4 +1,4 @@
-"""Normalisations of each sample by itself."""
+"""Layer, group and RMS normalisation, and the scale and shift that all norms share."""
 
 from collections.abc import Sequence
 
@@ -15,8 +15,11 @@ from tilegrad.nn import init
 from tilegrad.nn._module import Layer
 from tilegrad.nn._parameter import Parameter, for_weight
 
+_MACHINE_EPSILON = {DType.float32: 2.0**-23, DType.float64: 2.0**-52}
+
 
 def with_channels(input: Node, what: str) -> Node:
+    """`input`, checked to be floats of shape [batch, channels, ...]."""
     x = floats(input, what)
     if x.rank < 2:
         raise ValueError(f"{what} takes [batch, channels, ...], not shape {list(x.shape)}")
@@ -24,6 +27,7 @@ def with_channels(input: Node, what: str) -> Node:
 
 
 def channel_values(values: Node | None, default: float, x: Node) -> Node:
+    """One value for each channel of `x`, widened and shaped to broadcast. None gives `default`."""
     if values is not None and operand(values).shape != x.shape[1:2]:
         raise ValueError(
             f"a normalisation of {values.size} channels cannot take shape {list(x.shape)}, "
@@ -66,6 +70,37 @@ def _layer_norm(
     return y
 
 
+def rms_norm(
+    input: Batch,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Batch:
+    """Divide by the root mean square of the trailing dimensions, which are `normalized_shape`.
+
+    It computes in float32 at least, and returns the input's type. `eps` defaults to the machine
+    epsilon of the type that it computes in.
+    """
+    shape = integers([normalized_shape])
+    if isinstance(input, Ragged):
+        return input._with(rms_norm(input._ending_in(shape, "RMS norm"), shape, weight, eps))
+    if not input.is_floating_point():
+        raise TypeError(f"RMS norm takes floats, not {input.dtype}; use .float()")
+    if not shape or input.shape[-len(shape) :] != shape:
+        raise ValueError(
+            f"RMS norm over {list(shape)} needs an input that ends in those sizes, unlike "
+            f"{list(input.shape)}; change normalized_shape"
+        )
+    if weight is not None and weight.shape != shape:
+        raise ValueError(
+            f"RMS norm over {list(shape)} needs a weight of that shape, not {list(weight.shape)}"
+        )
+    x = input.float() if input.element_size() < 4 else input
+    mean_square = (x * x).mean(tuple(range(-len(shape), 0)), keepdim=True)
+    y = x * (mean_square + (_MACHINE_EPSILON[x.dtype] if eps is None else eps)).rsqrt()
+    return (y if weight is None else y * weight).to(input.dtype)
+
+
 def _check_groups(groups: int, channels: int) -> None:
     if groups < 1 or channels % groups:
         raise ValueError(f"num_groups={groups} must divide the {channels} channels")
@@ -103,11 +138,12 @@ class Affine(Layer):
     def _add_affine(
         self,
         shape: tuple[int, ...],
-        wanted: tuple[bool, bool],
+        affine: bool,
+        bias: bool,
         device: str | None,
         dtype: DType | None,
     ) -> None:
-        for name, value, present in zip(("weight", "bias"), (1, 0), wanted, strict=True):
+        for name, value, present in ("weight", 1, affine), ("bias", 0, affine and bias):
             parameter = Parameter._filled(value, shape, device, dtype) if present else None
             self.register_parameter(name, parameter)
 
@@ -129,12 +165,38 @@ class LayerNorm(Affine):
     ) -> None:
         super().__init__()
         self.normalized_shape, self.eps = integers([normalized_shape]), eps
-        self.elementwise_affine = affine = elementwise_affine
-        self._add_affine(self.normalized_shape, (affine, affine and bias), device, dtype)
+        self.elementwise_affine = elementwise_affine
+        self._add_affine(self.normalized_shape, elementwise_affine, bias, device, dtype)
         self.reset_parameters()
 
     def forward(self, input: Batch) -> Batch:
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(Layer):
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: str | None = None,
+        dtype: DType | None = None,
+    ) -> None:
+        super().__init__()
+        self.normalized_shape, self.eps = integers([normalized_shape]), eps
+        self.elementwise_affine = elementwise_affine
+        self.register_parameter("weight", None)
+        if elementwise_affine:
+            self.weight = Parameter._filled(1, self.normalized_shape, device, dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.elementwise_affine:
+            init.ones_(self.weight)
+
+    def forward(self, x: Batch) -> Batch:
+        weight = self.weight
+        return rms_norm(for_weight(x, weight), self.normalized_shape, weight, self.eps)
 
 
 class GroupNorm(Affine):
@@ -153,7 +215,7 @@ class GroupNorm(Affine):
         _check_groups(num_groups, num_channels)
         self.num_groups, self.num_channels = num_groups, num_channels
         self.eps, self.affine = eps, affine
-        self._add_affine((num_channels,), (affine, affine and bias), device, dtype)
+        self._add_affine((num_channels,), affine, bias, device, dtype)
         self.reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:

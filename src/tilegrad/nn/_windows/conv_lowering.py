@@ -42,10 +42,12 @@ def conv(
         return sliding.from_columns(biased(y, bias), plane)
     if w.shape[:2] == (groups, 1) and groups > 1 and window.size[0] > 1:
         return biased(_depthwise(x, w, window), bias)
-    if _is_better_mirrored(x, w, window, depth, w.shape[0] * math.prod(window.positions[1:])):
+    if _should_stack_outputs(x, w, window, depth, w.shape[0] * math.prod(window.positions[1:])):
         y = planar(sliding.planes(x), _taps_in_first(_flipped(w), groups))
-        return biased(_added(y, _mirrored(window, depth), count, window.positions[0], groups), bias)
-    y = planar(_gathered(x, window, groups), _taps_in_second(w))
+        return biased(
+            _summed_over_taps(y, _mirrored(window, depth), count, window.positions[0], groups), bias
+        )
+    y = planar(_stacked_inputs(x, window, groups), _taps_in_second(w))
     return sliding.from_planes(biased(y, bias), count, window.positions[0])
 
 
@@ -68,11 +70,11 @@ def conv_transpose(
         y = planar(sliding.columns(x), sliding.columns(w), window.down(size[1]), size)
         return sliding.from_columns(biased(y, bias), plane)
     y = planar(sliding.planes(x), _taps_in_second(w))
-    return biased(_added(y, window, count, depth, groups), bias)
+    return biased(_summed_over_taps(y, window, count, depth, groups), bias)
 
 
-def _is_better_mirrored(x: Node, w: Node, window: Sliding, depth: int, plane_out: int) -> bool:
-    """Whether to stack the outputs. It must not add products, nor round a partial sum."""
+def _should_stack_outputs(x: Node, w: Node, window: Sliding, depth: int, plane_out: int) -> bool:
+    """Whether that copy is the smaller one, and neither adds products nor rounds a partial sum."""
     precision = for_operands(effects.precision(), "a convolution", x.dtype, w.dtype)
     is_even = window.stride[0] == 1 and window.positions[0] == depth
     fits = is_even and window.size[0] > 1 and _mirrored(window, depth).padding[0] >= 0
@@ -105,8 +107,8 @@ def _taps_in_second(w: Node) -> Node:
     return reshape(ops.permute(w, (0, 2, 1, 3, 4)), (k, taps * c, r, s))
 
 
-def _gathered(x: Node, window: Sliding, groups: int) -> Node:
-    """Images whose channels are (groups, taps, c / groups)."""
+def _stacked_inputs(x: Node, window: Sliding, groups: int) -> Node:
+    """The planes that each output plane sees, as channels (groups, taps, c / groups)."""
     if window.keeps(0, x.shape[2]):
         return sliding.planes(x)
     n, positions, taps, c, h, w = (seen := sliding.stacked(x, window)).shape
@@ -114,8 +116,8 @@ def _gathered(x: Node, window: Sliding, groups: int) -> Node:
     return reshape(ops.permute(split, (0, 2, 1, 3, 4, 5)), (n * positions, taps * c, h, w))
 
 
-def _added(y: Node, window: Sliding, count: int, depth: int, groups: int) -> Node:
-    """The transpose of `_gathered`."""
+def _summed_over_taps(y: Node, window: Sliding, count: int, depth: int, groups: int) -> Node:
+    """The transpose of `_stacked_inputs`."""
     if window.keeps(0, depth):
         return sliding.from_planes(y, count, depth)
     (images, channels, h, w), taps = y.shape, window.size[0]
@@ -126,7 +128,7 @@ def _added(y: Node, window: Sliding, count: int, depth: int, groups: int) -> Nod
 
 
 def _depthwise(x: Node, w: Node, window: Sliding) -> Node:
-    """Each tap along the depth is a depthwise convolution of its own, which has kernels."""
+    """The sum of one 2-D depthwise convolution for each tap along the depth."""
     n, positions, taps, c, height, width = (seen := sliding.stacked(x, window)).shape
     terms = [
         ops.conv(

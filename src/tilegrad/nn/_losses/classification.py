@@ -9,10 +9,10 @@ from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import operand
 from tilegrad._tensor.tensor import Tensor, recorded
-from tilegrad.nn._losses.elementwise import WeightedLoss, reduced
+from tilegrad.nn._losses.base import WeightedLoss, reduced
 
 
-class _Classes:
+class _ClassScores:
     """Scores of shape [classes] or [batch, classes, ...], and the weight of each class."""
 
     def __init__(self, input: Node, weight: Node | None) -> None:
@@ -53,30 +53,32 @@ class _Classes:
         )
         return reshape(labels, (*shape[: self.axis], 1, *shape[self.axis + 1 :]))
 
-    def loss(
-        self, logs: Node, target: Node, ignore_index: int, reduction: str, smoothing: float = 0
+    def nll(
+        self, log_probs: Node, target: Node, ignore_index: int, reduction: str, smoothing: float = 0
     ) -> Node:
         """The negative log likelihood of class numbers."""
         labels = self.labels(target, ignore_index)
         counted = apply("ne", labels, ignore_index)
-        chosen = apply("eq", ops.iota(logs.shape, self.axis), labels) & counted
-        terms = logs * self.weights
+        chosen = apply("eq", ops.iota(log_probs.shape, self.axis), labels) & counted
+        terms = log_probs * self.weights
         picked = where(chosen, terms, 0)
         if smoothing:
             picked = picked * (1 - smoothing) + where(counted, terms, 0) * (smoothing / self.count)
-        shares = where(chosen, self.weights, 0) if self.weighted else widen(counted)
-        return reduced(-self.summed(picked), reduction, ops.total(shares))
+        sample_weights = where(chosen, self.weights, 0) if self.weighted else widen(counted)
+        return reduced(-self.summed(picked), reduction, ops.total(sample_weights))
 
     def cross_entropy(self, target: Node, ignore_index: int, reduction: str) -> Node:
-        """As `loss` of the scores' log softmax, without smoothing."""
+        """`nll` of the scores' log softmax, without smoothing, as one operation."""
         labels = self.labels(target, ignore_index)
         counted = apply("ne", labels, ignore_index)
         losses = where(counted, ops.cross_entropy(self.scores, labels, self.axis), 0)
-        shares = widen(counted)
+        sample_weights = widen(counted)
         if self.weighted:
-            shares = where(counted, ops.take(reshape(self.weights, [self.count]), labels), 0)
-            losses = losses * shares
-        return reduced(reshape(losses, self.samples), reduction, ops.total(shares))
+            sample_weights = where(
+                counted, ops.take(reshape(self.weights, [self.count]), labels), 0
+            )
+            losses = losses * sample_weights
+        return reduced(reshape(losses, self.samples), reduction, ops.total(sample_weights))
 
 
 @recorded
@@ -92,20 +94,18 @@ def cross_entropy(
     """`input` holds unnormalised scores, and `target` class numbers or probabilities."""
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing lies between 0 and 1, unlike {label_smoothing}")
-    classes, given = _Classes(input, weight), operand(target)
-    logs = ops.log_softmax(classes.scores, classes.axis)
-    if given.shape != logs.shape or not given.dtype.is_floating_point:
+    classes, given = _ClassScores(input, weight), operand(target)
+    log_probs = ops.log_softmax(classes.scores, classes.axis)
+    if given.shape != log_probs.shape or not given.dtype.is_floating_point:
         if label_smoothing:
-            loss = classes.loss(logs, target, ignore_index, reduction, label_smoothing)
-        else:
-            loss = classes.cross_entropy(target, ignore_index, reduction)
-        return loss
+            return classes.nll(log_probs, target, ignore_index, reduction, label_smoothing)
+        return classes.cross_entropy(target, ignore_index, reduction)
     if ignore_index >= 0:
         raise ValueError("ignore_index needs class numbers as the target, not probabilities")
-    wanted = widen(given) * (1 - label_smoothing) + label_smoothing / classes.count
+    smoothed = widen(given) * (1 - label_smoothing) + label_smoothing / classes.count
     # A class that is ruled out adds nothing if its target is 0.
-    ruled_out = apply("eq", wanted, 0) & apply("eq", logs, -math.inf)
-    losses = -classes.summed(where(ruled_out, 0, logs) * wanted * classes.weights)
+    ruled_out = apply("eq", smoothed, 0) & apply("eq", log_probs, -math.inf)
+    losses = -classes.summed(where(ruled_out, 0, log_probs) * smoothed * classes.weights)
     return reduced(losses, reduction)
 
 
@@ -119,8 +119,8 @@ def nll_loss(
     reduction: str = "mean",
 ) -> Node:
     """`input` holds log probabilities, and `target` class numbers."""
-    classes = _Classes(input, weight)
-    return classes.loss(widen(classes.scores), target, ignore_index, reduction)
+    classes = _ClassScores(input, weight)
+    return classes.nll(widen(classes.scores), target, ignore_index, reduction)
 
 
 class NLLLoss(WeightedLoss):
