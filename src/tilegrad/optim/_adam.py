@@ -12,7 +12,7 @@ from tilegrad.optim._optimizer import Parameters, Settings
 class Adam(FusedOptimizer):
     """Steps by the gradient's running mean over the root of its running mean square."""
 
-    _switches = ("maximize", "amsgrad", "decoupled_weight_decay")
+    _flags = ("maximize", "amsgrad", "decoupled_weight_decay")
 
     def __init__(
         self,
@@ -43,8 +43,8 @@ class Adam(FusedOptimizer):
         numbers = {
             "lr": lr,
             "eps": group["eps"],
-            "share1": 1 - beta1,
-            "share2": 1 - beta2,
+            "1-beta1": 1 - beta1,
+            "1-beta2": 1 - beta2,
             "beta2": beta2,
             "log_beta1": math.log(beta1) if beta1 else -math.inf,
             "log_beta2": math.log(beta2) if beta2 else -math.inf,
@@ -58,21 +58,21 @@ class Adam(FusedOptimizer):
 
     @staticmethod
     def _updated(
-        value: Node, gradient: Node, state: State, numbers: Numbers, switches: Settings
+        value: Node, gradient: Node, state: State, numbers: Numbers, flags: Settings
     ) -> Node:
         step = state.count_step()
-        mean = state.average("exp_avg", gradient, numbers["share1"])
-        square = state.square_average("exp_avg_sq", gradient, numbers["beta2"], numbers["share2"])
-        if switches["amsgrad"]:
+        mean = state.average("exp_avg", gradient, numbers["1-beta1"])
+        square = state.square_average("exp_avg_sq", gradient, numbers["beta2"], numbers["1-beta2"])
+        if flags["amsgrad"]:
             square = apply("maximum", state["max_exp_avg_sq"], square)
             state.store("max_exp_avg_sq", square)
         # 1 - beta ** step, which float32 would lose to cancellation if it were written so.
         correction1 = -apply("expm1", step * numbers["log_beta1"])
         correction2 = -apply("expm1", step * numbers["log_beta2"])
-        spread = apply("sqrt", square) * (1 / apply("sqrt", correction2)) + numbers["eps"]
+        denominator = apply("sqrt", square) * (1 / apply("sqrt", correction2)) + numbers["eps"]
         if "shrink" in numbers:
             value = value * numbers["shrink"]
-        return value - mean / spread * (numbers["lr"] / correction1)
+        return value - mean / denominator * (numbers["lr"] / correction1)
 
 
 class AdamW(Adam):

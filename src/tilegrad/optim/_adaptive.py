@@ -41,7 +41,7 @@ class Adagrad(FusedOptimizer):
 
     @staticmethod
     def _updated(
-        value: Node, gradient: Node, state: State, numbers: Numbers, switches: Settings
+        value: Node, gradient: Node, state: State, numbers: Numbers, flags: Settings
     ) -> Node:
         step, lr = state.count_step(), numbers["lr"]
         if "lr_decay" in numbers:
@@ -76,28 +76,28 @@ class Adadelta(FusedOptimizer):
     def _numbers(self, group: Settings) -> dict[str, float]:
         numbers = {name: group[name] for name in ("lr", "rho", "eps")}
         decay = unless_zero(weight_decay=group["weight_decay"])
-        return {**numbers, "share": 1 - group["rho"], **decay}
+        return {**numbers, "1-rho": 1 - group["rho"], **decay}
 
     def _state_names(self, group: Settings) -> tuple[str, ...]:
         return "step", "square_avg", "acc_delta"
 
     @staticmethod
     def _updated(
-        value: Node, gradient: Node, state: State, numbers: Numbers, switches: Settings
+        value: Node, gradient: Node, state: State, numbers: Numbers, flags: Settings
     ) -> Node:
         state.count_step()
-        rho, share, eps = numbers["rho"], numbers["share"], numbers["eps"]
-        square = state.square_average("square_avg", gradient, rho, share)
+        rho, weight, eps = numbers["rho"], numbers["1-rho"], numbers["eps"]
+        square = state.square_average("square_avg", gradient, rho, weight)
         ratio = apply("sqrt", state["acc_delta"] + eps) / apply("sqrt", square + eps)
         delta = ratio * gradient
-        state.square_average("acc_delta", delta, rho, share)
+        state.square_average("acc_delta", delta, rho, weight)
         return value - delta * numbers["lr"]
 
 
 class RMSprop(FusedOptimizer):
     """Divides the gradient by its running root mean square or, if `centered`, its deviation."""
 
-    _switches = ("maximize", "centered")
+    _flags = ("maximize", "centered")
     _hints = ("foreach", "differentiable", "capturable")
 
     def __init__(
@@ -121,7 +121,7 @@ class RMSprop(FusedOptimizer):
     def _numbers(self, group: Settings) -> dict[str, float]:
         numbers = {name: group[name] for name in ("lr", "alpha", "eps")}
         terms = unless_zero(momentum=group["momentum"], weight_decay=group["weight_decay"])
-        return {**numbers, "share": 1 - group["alpha"], **terms}
+        return {**numbers, "1-alpha": 1 - group["alpha"], **terms}
 
     def _state_names(self, group: Settings) -> tuple[str, ...]:
         optional = {"momentum_buffer": group["momentum"], "grad_avg": group["centered"]}
@@ -129,12 +129,12 @@ class RMSprop(FusedOptimizer):
 
     @staticmethod
     def _updated(
-        value: Node, gradient: Node, state: State, numbers: Numbers, switches: Settings
+        value: Node, gradient: Node, state: State, numbers: Numbers, flags: Settings
     ) -> Node:
         state.count_step()
-        square = state.square_average("square_avg", gradient, numbers["alpha"], numbers["share"])
-        if switches["centered"]:
-            mean = state.average("grad_avg", gradient, numbers["share"])
+        square = state.square_average("square_avg", gradient, numbers["alpha"], numbers["1-alpha"])
+        if flags["centered"]:
+            mean = state.average("grad_avg", gradient, numbers["1-alpha"])
             square = square - mean * mean
         direction = gradient / (apply("sqrt", square) + numbers["eps"])
         if "momentum" in numbers:

@@ -5,7 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import final
 
 from tilegrad.optim._optimizer import Optimizer
-from tilegrad.optim._scheduler import LRScheduler, cosine, per_group
+from tilegrad.optim._scheduler import (
+    LRScheduler,
+    check_has_momentum,
+    cosine,
+    per_group,
+    set_momentum,
+)
 
 
 @final
@@ -70,11 +76,10 @@ class CyclicLR(LRScheduler):
     ) -> None:
         if scale_fn is None and mode not in ("triangular", "triangular2", "exp_range"):
             raise ValueError(f"mode is 'triangular', 'triangular2' or 'exp_range', not {mode!r}")
-        if cycle_momentum and optimizer.defaults.keys().isdisjoint(("momentum", "betas")):
-            raise ValueError("this optimizer has no momentum; give cycle_momentum=False")
-        self.total_size = step_size_up + (
-            step_size_up if step_size_down is None else step_size_down
-        )
+        if cycle_momentum:
+            check_has_momentum(optimizer)
+        step_size_down = step_size_up if step_size_down is None else step_size_down
+        self.total_size = step_size_up + step_size_down
         self.step_ratio = step_size_up / self.total_size
         self.mode, self.gamma, self.scale_mode, self._scale_fn = mode, gamma, scale_mode, scale_fn
         self.cycle_momentum, self.max_lrs = cycle_momentum, per_group("max_lr", max_lr, optimizer)
@@ -105,12 +110,9 @@ class CyclicLR(LRScheduler):
 
     def step(self) -> None:
         super().step()
-        groups = zip(
-            self.optimizer.param_groups, self.base_momentums, self.max_momentums, strict=True
-        )
-        for group, low, high in groups if self.cycle_momentum else ():
-            momentum = high - (high - low) * self._height()
-            if "betas" in group:
-                group["betas"] = momentum, *group["betas"][1:]
-            else:
-                group["momentum"] = momentum
+        if self.cycle_momentum:
+            groups = self.optimizer.param_groups
+            for group, low, high in zip(
+                groups, self.base_momentums, self.max_momentums, strict=True
+            ):
+                set_momentum(group, high - (high - low) * self._height())

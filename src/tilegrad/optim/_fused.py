@@ -1,6 +1,6 @@
-"""The built-in optimizers' step: one recorded operation for each group, or for its parts.
+"""The built-in optimizers' step: one recorded operation for each batch of like parameters.
 
-Their settings are inputs of the program, so changing a learning rate compiles nothing.
+Their numeric settings are inputs of the program, so changing a learning rate compiles nothing.
 """
 
 import operator
@@ -37,58 +37,72 @@ class State(dict[str, Node]):
         self[name] = value
         return value
 
-    def average(self, name: str, value: Node, share: Node) -> Node:
-        """Move a running average by `share` of its way to `value`."""
-        return self.store(name, self[name] + (value - self[name]) * share)
+    def average(self, name: str, value: Node, weight: Node) -> Node:
+        """Update the running average `name`: old + (value - old) * weight."""
+        return self.store(name, self[name] + (value - self[name]) * weight)
 
-    def square_average(self, name: str, value: Node, keep: Node, share: Node) -> Node:
-        """`keep` and `share` add up to one. Unlike `average`, an overflow leaves no NaN."""
-        return self.store(name, self[name] * keep + value * share * value)
+    def square_average(self, name: str, value: Node, decay: Node, weight: Node) -> Node:
+        """Update the running mean square `name`: old * decay + value ** 2 * weight.
+
+        `decay` and `weight` add up to one. Unlike in `average`, an overflow leaves no NaN.
+        """
+        return self.store(name, self[name] * decay + value * weight * value)
 
 
 class Rule(NamedTuple):
-    """All that shapes the graph of a group's updates."""
+    """Everything that decides the graph of a group's updates.
+
+    `updated` is the optimizer's formula. `numbers` names the entries of the vector of settings,
+    `flags` holds the boolean settings, and `state` names each parameter's state tensors.
+    """
 
     updated: Callable[[Node, Node, State, Numbers, Settings], Node]
     numbers: tuple[str, ...]
-    switches: tuple[tuple[str, bool], ...]
+    flags: tuple[tuple[str, bool], ...]
     state: tuple[str, ...]
 
 
 def _step(rule: Rule, value: Node, *operands: Node) -> list[Node]:
-    """From a parameter, its state, its gradient and the numbers, to the next of the first two."""
+    """(parameter, *its state, its gradient, the numbers) to the new [parameter, *its state]."""
     *held, gradient, vector = operands
     numbers = {
         name: reshape(ops.narrow(vector, 0, n, 1), ()) for n, name in enumerate(rule.numbers)
     }
-    switches, wide = dict(rule.switches), widen(value)
-    gradient = -widen(gradient) if switches.get("maximize") else widen(gradient)
+    flags, wide = dict(rule.flags), widen(value)
+    gradient = -widen(gradient) if flags.get("maximize") else widen(gradient)
     if "weight_decay" in numbers:
         gradient = gradient + wide * numbers["weight_decay"]
     state = State((name, cast(x, wide.dtype)) for name, x in zip(rule.state, held, strict=True))
-    results = rule.updated(wide, gradient, state, numbers, switches), *state.values()
+    results = rule.updated(wide, gradient, state, numbers, flags), *state.values()
     return [cast(new, old.dtype) for new, old in zip(results, (value, *held), strict=True)]
 
 
 def _steps(setting: tuple[Rule, int], *operands: Node) -> list[Node]:
-    """So many parameters' steps. Each is followed by its state, and then come all gradients, the
-    numbers and, perhaps, a flag that keeps everything as it is.
+    """`_step` for several parameters. `setting` is their rule and their number.
+
+    The operands are each parameter followed by its state, then all gradients, then the vector of
+    numbers and, optionally, a flag. If that is set, parameters and state keep their values.
     """
-    (rule, count), size = setting, 1 + len(setting[0].state)
+    rule, count = setting
+    size = 1 + len(rule.state)
     held, others = operands[: count * size], operands[count * size :]
-    gradients, (vector, *skips) = others[:count], others[count:]
+    gradients, (vector, *skip) = others[:count], others[count:]
     results = []
     for n, gradient in enumerate(gradients):
         results += _step(rule, *held[n * size : (n + 1) * size], gradient, vector)
-    return (
-        [where(skips[0], *pair) for pair in zip(held, results, strict=True)] if skips else results
-    )
+    if not skip:
+        return results
+    return [where(skip[0], old, new) for old, new in zip(held, results, strict=True)]
 
 
 class FusedOptimizer(Optimizer):
-    """PyTorch's `foreach`, `fused` and `capturable` are accepted: every step is all three."""
+    """The base of the built-in optimizers. A subclass gives its formula, on graph nodes.
 
-    _switches: ClassVar[tuple[str, ...]] = ("maximize",)
+    It defines `_numbers`, `_state_names` and `_updated`, and lists its boolean settings in
+    `_flags`. PyTorch's hints `foreach`, `fused` and `capturable` are accepted, and change nothing.
+    """
+
+    _flags: ClassVar[tuple[str, ...]] = ("maximize",)
     _hints: ClassVar[tuple[str, ...]] = tuple(_HINTS)
 
     def __init__(self, params: Parameters, defaults: Settings, hints: Settings) -> None:
@@ -105,13 +119,14 @@ class FusedOptimizer(Optimizer):
         return {**vars(self), "_coefficients": {}, "_current": [], "_seen": [], "_structure": None}
 
     def _numbers(self, group: Settings) -> dict[str, float]:
-        """What `_updated` computes with. A term that is switched off has no entry."""
+        """The scalars that `_updated` gets, by name. A term that is switched off has no entry."""
         raise NotImplementedError
 
     def _state_names(self, group: Settings) -> tuple[str, ...]:
         raise NotImplementedError
 
     def _initial(self, name: str) -> float:
+        """The value that new state of this name is filled with."""
         return 0
 
     def _first_rule(self, rule: Rule) -> Rule:
@@ -120,20 +135,20 @@ class FusedOptimizer(Optimizer):
 
     @staticmethod
     def _updated(
-        value: Node, gradient: Node, state: State, numbers: Numbers, switches: Settings
+        value: Node, gradient: Node, state: State, numbers: Numbers, flags: Settings
     ) -> Node:
         """A parameter's next value."""
         raise NotImplementedError
 
     def _checked(self, group: dict[str, Any]) -> dict[str, Any]:
-        if group["differentiable"]:
+        if "differentiable" in self._hints and group["differentiable"]:
             raise NotImplementedError("an optimizer's step has no gradient: drop differentiable")
         checked = ParameterGroup()
         checked.update(group)
         return checked
 
     def _check_saved(self, saved: list[dict[str, Any]], state: Mapping[int, Settings]) -> None:
-        needed = self.defaults.keys() - {*self._hints, *self._switches}
+        needed = self.defaults.keys() - {*self._hints, *self._flags}
         if missing := {name for group in saved for name in needed - group.keys()}:
             raise ValueError(
                 f"the saved groups lack {sorted(missing)}: they are not {type(self).__name__}'s"
@@ -157,15 +172,18 @@ class FusedOptimizer(Optimizer):
         self._step_unless(thread.loss_scale and thread.loss_scale.overflowed)
         return loss
 
-    def _step_unless(self, skips: Tensor | None) -> None:
-        """`skips` is a flag on the device. It is only read if the next rule depends on it."""
+    def _step_unless(self, skip: Tensor | None) -> None:
+        """Take a step unless `skip`, a flag on the device, is set.
+
+        The host reads the flag only if skipping would change the rule of the next step.
+        """
         self._watch()
-        if skips is not None and self._takes_a_first_rule() and skips.item():
+        if skip is not None and self._needs_first_rule() and skip.item():
             return
         if self._loaded:
             self._loaded = ()
         with lock, no_grad():
-            self._record_updates(skips)
+            self._record_updates(skip)
         if thread.call is None:
             flush()
         elif (watched := thread.call.watched) is not None:
@@ -174,7 +192,7 @@ class FusedOptimizer(Optimizer):
                 *(x for _, each in self._current for x in each.tensors.values()),
             )
 
-    def _takes_a_first_rule(self) -> bool:
+    def _needs_first_rule(self) -> bool:
         return any(
             gradient_of(parameter) is not None and not self.state.get(parameter)
             for group, (rule, _) in zip(self.param_groups, self._current, strict=True)
@@ -182,41 +200,42 @@ class FusedOptimizer(Optimizer):
             for parameter in group["params"]
         )
 
-    def _record_updates(self, skips: Tensor | None) -> None:
+    def _record_updates(self, skip: Tensor | None) -> None:
         rest: list[tuple[Tensor, Tensor]] = []
         for group, (rule, coefficients) in zip(self.param_groups, self._current, strict=True):
-            for own, targets, gradients in self._runs(group["params"], rule):
-                others = [*gradients, coefficients.beside(targets[0])]
-                others += [] if skips is None else [skips.to(targets[0].device)]
-                if not update(_steps, setting := (own, len(gradients)), targets, others):
-                    rest += zip(
-                        targets, record_many(_steps, setting, *targets, *others), strict=True
-                    )
+            for own, targets, gradients in self._batches(group["params"], rule):
+                others = [*gradients, coefficients.tensor_for(targets[0])]
+                others += [] if skip is None else [skip.to(targets[0].device)]
+                setting = own, len(gradients)
+                if not update(_steps, setting, targets, others):
+                    results = record_many(_steps, setting, *targets, *others)
+                    rest += zip(targets, results, strict=True)
         assign(*rest)  # Together, since a write that NumPy can see runs at once.
 
-    def _runs(
+    def _batches(
         self, parameters: list[Tensor], rule: Rule
     ) -> list[tuple[Rule, list[Tensor], list[Tensor]]]:
-        """Neighbours with one rule, device and type: (it, them with their state, their gradients).
+        """Consecutive parameters of one rule, device and type, as (rule, targets, gradients).
 
-        Parameters in one memory go into different runs, so that each sees the other's step.
+        The targets are each parameter followed by its state. Parameters that share memory go into
+        different batches, so that the second sees the first's step.
         """
-        runs: list[tuple[Rule, list[Tensor], list[Tensor]]] = []
+        batches: list[tuple[Rule, list[Tensor], list[Tensor]]] = []
         earlier, cells = None, set[Cell]()
         for parameter in parameters:
             if (gradient := gradient_of(parameter)) is None:
                 continue
-            (own, state), cell = self._ready_state(parameter, rule), parameter._cell
+            (own, state), cell = self._prepare_state(parameter, rule), parameter._cell
             if (kind := (own, cell.device, cell.type.dtype)) != earlier or cell in cells:
-                runs.append((own, [], []))
-            earlier, (_, targets, gradients) = kind, runs[-1]
+                batches.append((own, [], []))
+            earlier, (_, targets, gradients) = kind, batches[-1]
             cells.add(cell)
             targets += parameter, *state
             gradients.append(gradient)
-        return runs
+        return batches
 
-    def _ready_state(self, parameter: Tensor, rule: Rule) -> tuple[Rule, list[Tensor]]:
-        """The parameter's own rule, and its state, which may be new or have been edited."""
+    def _prepare_state(self, parameter: Tensor, rule: Rule) -> tuple[Rule, list[Tensor]]:
+        """The parameter's rule, and its state, created or moved to its device as needed."""
         if not rule.state:
             return rule, []
         held, device, call = self.state[parameter], parameter._cell.device, thread.call
@@ -265,7 +284,7 @@ class FusedOptimizer(Optimizer):
         call.watched.hooks[id(self)] = lambda: self.state is state and self._refresh() == structure
 
     def _settings(self) -> Hashable:
-        """A replay takes these as they are when it starts."""
+        """All groups' settings, to detect a compiled function that changes them."""
         return self._refresh(), *(tuple(self._numbers(x).values()) for x in self.param_groups)
 
     def _refresh(self) -> Hashable:
@@ -279,8 +298,8 @@ class FusedOptimizer(Optimizer):
         structure, self._current = [], []
         for position, group in enumerate(self.param_groups):
             numbers = self._numbers(group)
-            switches = tuple((name, bool(group[name])) for name in self._switches)
-            rule = Rule(self._updated, tuple(numbers), switches, self._state_names(group))
+            flags = tuple((name, bool(group[name])) for name in self._flags)
+            rule = Rule(self._updated, tuple(numbers), flags, self._state_names(group))
             coefficients = self._coefficients.setdefault((position, *numbers), Coefficients())
             coefficients.set(numbers)
             self._current.append((rule, coefficients))

@@ -13,7 +13,7 @@ from tilegrad._tensor.tensor import Tensor, new_state
 
 
 class ParameterGroup(dict[str, Any]):
-    """Its settings are Python numbers that cannot change in place, so that a change is seen."""
+    """A group that refuses tensors and arrays as settings, whose changes it could not see."""
 
     def __setitem__(self, name: str, value: Any) -> None:
         if isinstance(value, Tensor | np.ndarray) and name not in ("params", "betas"):
@@ -43,7 +43,8 @@ class Coefficients:
             for tensor in self.tensors.values():
                 self._load(tensor)
 
-    def beside(self, parameter: Tensor) -> Tensor:
+    def tensor_for(self, parameter: Tensor) -> Tensor:
+        """The numbers on the parameter's device, in the type that its step is computed in."""
         key = parameter._cell.device, dtypes.accumulator(parameter._type.dtype)
         if key not in self.tensors:
             self.tensors[key] = new_state(key[0], (len(self._values),), key[1])

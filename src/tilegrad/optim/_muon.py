@@ -10,13 +10,13 @@ from tilegrad._graph.precision import BFLOAT16
 from tilegrad._tensor.operations.reductions import vector_norm
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.optim._fused import FusedOptimizer, Numbers, State
-from tilegrad.optim._groups import ParameterGroup, require_range
+from tilegrad.optim._groups import require_range
 from tilegrad.optim._optimizer import Parameters, Settings
 
-MOST_STEPS = 99
+MAX_STEPS = 99
 
 
-def _short(x: Node) -> Node:
+def _bfloat16(x: Node) -> Node:
     return cast(x, DType.bfloat16)
 
 
@@ -25,23 +25,23 @@ def _product(a: Node, b: Node) -> Node:
 
 
 def _orthogonalised(update: Node, numbers: Numbers) -> Node:
-    """Each step maps the singular values s to a s + b s^3 + c s^5. It is held in bfloat16."""
+    """Each step maps the singular values s to a s + b s^3 + c s^5, rounded to bfloat16."""
     is_tall = update.shape[0] > update.shape[1]
-    x = _short(ops.transposed(update) if is_tall else update)
-    size = widen(_short(vector_norm(x, 2, [0, 1])))
-    x = _short(widen(x) / ops.apply("maximum", size, numbers["eps"]))
+    x = _bfloat16(ops.transposed(update) if is_tall else update)
+    size = widen(_bfloat16(vector_norm(x, 2, [0, 1])))
+    x = _bfloat16(widen(x) / ops.apply("maximum", size, numbers["eps"]))
     for step in range(sum(name.startswith("a:") for name in numbers)):
         a, b, c = (numbers[f"{name}:{step}"] for name in "abc")
-        gram = _short(_product(x, ops.transposed(x)))
-        factor = _short(widen(gram) * b + _product(gram, gram) * c)
-        x = _short(widen(x) * a + _product(factor, x))
+        gram = _bfloat16(_product(x, ops.transposed(x)))
+        factor = _bfloat16(widen(gram) * b + _product(gram, gram) * c)
+        x = _bfloat16(widen(x) * a + _product(factor, x))
     return ops.transposed(x) if is_tall else x
 
 
 class Muon(FusedOptimizer):
     """For the matrices of hidden layers. Give the other parameters to another optimizer."""
 
-    _switches = ("nesterov",)
+    _flags = ("nesterov",)
     _hints = ()
 
     def __init__(
@@ -69,20 +69,18 @@ class Muon(FusedOptimizer):
                     f"Muon takes only matrices, not a parameter of shape {list(each.shape)}; "
                     "give the others to AdamW"
                 )
-        self._numbers(group)
-        checked = ParameterGroup()
-        checked.update(group)
-        return checked
+        self._numbers(group)  # For its checks.
+        return super()._checked(group)
 
     def _numbers(self, group: Settings) -> dict[str, float]:
         if (adjustment := group["adjust_lr_fn"]) not in (None, "original", "match_rms_adamw"):
             raise ValueError(f"adjust_lr_fn is 'original' or 'match_rms_adamw', not {adjustment!r}")
-        if len(group["ns_coefficients"]) != 3 or not 0 <= group["ns_steps"] <= MOST_STEPS:
-            raise ValueError(f"Muon takes three ns_coefficients, and 0 to {MOST_STEPS} ns_steps")
+        if len(group["ns_coefficients"]) != 3 or not 0 <= group["ns_steps"] <= MAX_STEPS:
+            raise ValueError(f"Muon takes three ns_coefficients, and 0 to {MAX_STEPS} ns_steps")
         return {
             "rms_lr" if adjustment == "match_rms_adamw" else "lr": group["lr"],
-            "kept": 1 - group["lr"] * group["weight_decay"],
-            "share": 1 - group["momentum"],
+            "shrink": 1 - group["lr"] * group["weight_decay"],
+            "1-momentum": 1 - group["momentum"],
             "eps": group["eps"],
             **{
                 f"{name}:{step}": value
@@ -96,14 +94,15 @@ class Muon(FusedOptimizer):
 
     @staticmethod
     def _updated(
-        value: Node, gradient: Node, state: State, numbers: Numbers, switches: Settings
+        value: Node, gradient: Node, state: State, numbers: Numbers, flags: Settings
     ) -> Node:
-        update = state.average("momentum_buffer", gradient, numbers["share"])
-        if switches["nesterov"]:
-            update = update + (gradient - update) * numbers["share"]
+        update = state.average("momentum_buffer", gradient, numbers["1-momentum"])
+        if flags["nesterov"]:
+            update = update + (gradient - update) * numbers["1-momentum"]
         rows, columns = value.shape
         if "rms_lr" in numbers:
             rate = numbers["rms_lr"] * (0.2 * math.sqrt(max(rows, columns)))
         else:
             rate = numbers["lr"] * math.sqrt(max(1, rows / max(columns, 1)))
-        return value * numbers["kept"] - cast(_orthogonalised(update, numbers), value.dtype) * rate
+        shrunk = value * numbers["shrink"]
+        return shrunk - cast(_orthogonalised(update, numbers), value.dtype) * rate

@@ -4,7 +4,13 @@ from collections.abc import Sequence
 from typing import Any, Literal, final
 
 from tilegrad.optim._optimizer import Optimizer
-from tilegrad.optim._scheduler import LRScheduler, cosine, per_group
+from tilegrad.optim._scheduler import (
+    LRScheduler,
+    check_has_momentum,
+    cosine,
+    per_group,
+    set_momentum,
+)
 
 
 @final
@@ -36,10 +42,8 @@ class OneCycleLR(LRScheduler):
             raise ValueError(f"pct_start must lie between 0 and 1, not {pct_start}")
         if anneal_strategy not in ("cos", "linear"):
             raise ValueError(f"anneal_strategy must be 'cos' or 'linear', not {anneal_strategy!r}")
-        if cycle_momentum and not {"momentum", "betas"} & optimizer.defaults.keys():
-            raise ValueError(
-                f"{type(optimizer).__name__} has no momentum; give cycle_momentum=False"
-            )
+        if cycle_momentum:
+            check_has_momentum(optimizer)
         self.total_steps, self._anneal_func_type = total_steps, anneal_strategy
         self.cycle_momentum, self.use_beta1 = cycle_momentum, "betas" in optimizer.defaults
         self._schedule_phases = _phases(pct_start * total_steps, total_steps, three_phase)
@@ -70,10 +74,7 @@ class OneCycleLR(LRScheduler):
         if self.cycle_momentum:
             groups = self.optimizer.param_groups
             for group, momentum in zip(groups, self._annealed("momentum"), strict=True):
-                if self.use_beta1:
-                    group["betas"] = momentum, group["betas"][1]
-                else:
-                    group["momentum"] = momentum
+                set_momentum(group, momentum)
 
     def _annealed(self, what: str) -> list[float]:
         begin = 0.0
@@ -91,7 +92,9 @@ class OneCycleLR(LRScheduler):
 def _phases(rise: float, total: int, three_phase: bool) -> list[dict[str, Any]]:
     """Each phase's last step, and the names of the group's settings that it moves between."""
     first, peak = ("initial_lr", "max_momentum"), ("max_lr", "base_momentum")
-    stops = [(rise - 1, peak), *[(2 * rise - 2, first)] * three_phase]
+    stops = [(rise - 1, peak)]
+    if three_phase:
+        stops.append((2 * rise - 2, first))
     stops.append((total - 1, ("min_lr", "max_momentum")))
     phases, start = [], first
     for step, end in stops:

@@ -30,7 +30,7 @@ required = _Required()
 
 
 def _with_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
-    """A subclass's `step`. If it calls its base's, the hooks still run once."""
+    """Wrap a subclass's `step` in the hooks. They run once, even if it calls its base's `step`."""
 
     @functools.wraps(step)
     def hooked(self: "Optimizer", *args: Any, **kwargs: Any) -> Any:
@@ -58,7 +58,9 @@ def _with_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
 class Optimizer:
     """The base of all optimizers. A subclass defines `step`.
 
-    `_loaded` are the groups as they were loaded, until a step is taken from them.
+    `_loaded` holds a copy of the groups from `load_state_dict` until the next step. A scheduler
+    that is made in between overwrites their rates, and restores them from it when it loads its own
+    state.
     """
 
     _loaded: Sequence[dict[str, Any]] = ()
@@ -98,7 +100,7 @@ class Optimizer:
         vars(self).update(state)
 
     def _checked(self, group: dict[str, Any]) -> dict[str, Any]:
-        """A new group, as it is to be kept."""
+        """Check a new group, and return the dict to keep for it."""
         return group
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -150,7 +152,7 @@ class Optimizer:
         return {"state": state, "param_groups": groups}
 
     def _check_saved(self, saved: list[dict[str, Any]], state: Mapping[int, Settings]) -> None:
-        """Raise unless these groups, and this state by position, can be this optimizer's."""
+        """Raise unless the saved groups and state, by parameter's position, fit this optimizer."""
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take a copy of the state, as tensors or NumPy arrays, and the settings of each group."""
@@ -186,7 +188,10 @@ class Optimizer:
 
 
 def state_like(name: str, parameter: Tensor, values: Any) -> Tensor:
-    """A piece of a parameter's state, on its device. Floats but for `step` get its type."""
+    """`values` as a state tensor on the parameter's device.
+
+    `step` is float32, other floats get the parameter's type, and integers keep theirs.
+    """
     array = values._values() if isinstance(values, Tensor) else np.asarray(values)
     dtype = DType.float32 if name == "step" else parameter.dtype
     if name != "step" and array.dtype.kind in "biu":

@@ -1,4 +1,4 @@
-"""The schedule that follows a measurement, and not the clock."""
+"""The schedule that lowers the rate when a metric stops improving."""
 
 import math
 from collections.abc import Sequence

@@ -12,12 +12,26 @@ _T = TypeVar("_T")
 
 
 def per_group(name: str, value: _T | Sequence[_T], optimizer: Optimizer) -> list[_T]:
+    """One value for each parameter group, from a single value or a sequence."""
     count = len(optimizer.param_groups)
     if not isinstance(value, Sequence):
         return [value] * count
     if len(value) != count:
         raise ValueError(f"{name} has {len(value)} values for {count} parameter groups")
     return list(value)
+
+
+def check_has_momentum(optimizer: Optimizer) -> None:
+    if optimizer.defaults.keys().isdisjoint(("momentum", "betas")):
+        raise ValueError(f"{type(optimizer).__name__} has no momentum; give cycle_momentum=False")
+
+
+def set_momentum(group: dict[str, Any], momentum: float) -> None:
+    """Set a group's momentum, which for Adam is the first beta."""
+    if "betas" in group:
+        group["betas"] = momentum, *group["betas"][1:]
+    else:
+        group["momentum"] = momentum
 
 
 class LRScheduler(ABC):
@@ -59,14 +73,14 @@ class LRScheduler(ABC):
         return copy.deepcopy(own)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """The rates in use are the optimizer's: load its state too, at any time before this."""
+        """The current rates are part of the optimizer's state, so load that first."""
         vars(self).update(copy.deepcopy(dict(state_dict)))
         if self._loaded is self.optimizer._loaded:  # Making the schedule has overwritten them.
             for group, loaded in zip(self.optimizer.param_groups, self._loaded, strict=False):
                 group.update(loaded)
 
     def _scaled(self, factor: float) -> list[float]:
-        """Scaling the present rates lets schedules be chained."""
+        """The current rates times `factor`. Schedules that build on them can be chained."""
         return [group["lr"] * factor for group in self.optimizer.param_groups]
 
 

@@ -40,13 +40,12 @@ class SequentialLR(LRScheduler):
     def step(self) -> None:
         self.last_epoch += 1
         current = self._schedulers[bisect.bisect(self._milestones, self.last_epoch)]
-        if self.last_epoch in (0, *self._milestones):
+        is_starting = self.last_epoch in (0, *self._milestones)
+        if is_starting:
             for group in self.optimizer.param_groups:
                 group["lr"] = group["initial_lr"]
             current.last_epoch, current._step_count = -1, 0
-        if self.last_epoch in (0, *self._milestones) and isinstance(
-            current, CosineAnnealingWarmRestarts
-        ):
+        if is_starting and isinstance(current, CosineAnnealingWarmRestarts):
             current.step(0)
         else:
             current.step()

@@ -9,7 +9,7 @@ from tilegrad.optim._optimizer import Parameters, Settings
 class SGD(FusedOptimizer):
     """velocity = momentum * velocity + (1 - dampening) * gradient; parameter -= lr * velocity"""
 
-    _switches = ("maximize", "nesterov")
+    _flags = ("maximize", "nesterov")
     _hints = ("foreach", "differentiable", "fused")
 
     def __init__(
@@ -34,28 +34,26 @@ class SGD(FusedOptimizer):
     def _numbers(self, group: Settings) -> dict[str, float]:
         terms = unless_zero(momentum=group["momentum"], weight_decay=group["weight_decay"])
         if group["momentum"] and group["dampening"]:
-            terms["undamped"] = 1 - group["dampening"]
+            terms["1-dampening"] = 1 - group["dampening"]
         return {"lr": group["lr"], **terms}
 
     def _state_names(self, group: Settings) -> tuple[str, ...]:
         return ("momentum_buffer",) if group["momentum"] else ()
 
     def _first_rule(self, rule: Rule) -> Rule:
-        """The first step is not damped."""
-        if "undamped" not in rule.numbers:
+        """As in PyTorch, the first step takes the whole gradient as its velocity."""
+        if "1-dampening" not in rule.numbers:
             return rule
-        return rule._replace(switches=(*rule.switches, ("first", True)))
+        return rule._replace(flags=(*rule.flags, ("first", True)))
 
     @staticmethod
     def _updated(
-        value: Node, gradient: Node, state: State, numbers: Numbers, switches: Settings
+        value: Node, gradient: Node, state: State, numbers: Numbers, flags: Settings
     ) -> Node:
         if "momentum" in numbers:
-            damped = "undamped" in numbers and "first" not in switches
-            push = gradient * numbers["undamped"] if damped else gradient
+            damped = "1-dampening" in numbers and "first" not in flags
+            push = gradient * numbers["1-dampening"] if damped else gradient
             velocity = state["momentum_buffer"] * numbers["momentum"] + push
             state.store("momentum_buffer", velocity)
-            gradient = (
-                gradient + velocity * numbers["momentum"] if switches["nesterov"] else velocity
-            )
+            gradient = gradient + velocity * numbers["momentum"] if flags["nesterov"] else velocity
         return value - gradient * numbers["lr"]

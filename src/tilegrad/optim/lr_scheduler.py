@@ -123,7 +123,7 @@ class CosineAnnealingLR(LRScheduler):
         if self._step_count == 1:
             return rates
         before, now = (cosine(step / self.T_max) for step in (self.last_epoch - 1, self.last_epoch))
-        if (self.last_epoch - 1) % (2 * self.T_max) == self.T_max:  # No ratio leads up from zero.
+        if (self.last_epoch - 1) % (2 * self.T_max) == self.T_max:  # `before` is zero.
             pairs = zip(rates, self.base_lrs, strict=True)
             return [lr + (base - floor) * now for lr, base in pairs]
         return [floor + (lr - floor) * now / before for lr in rates]

@@ -81,7 +81,7 @@ class AveragedModel(Module):
         return self.module(*args, **kwargs)
 
     def update_parameters(self, model: Module) -> None:
-        """The first call copies the weights."""
+        """Add the model's weights to the average. The first call copies them."""
         weights = list(zip(self.module.parameters(), model.parameters(), strict=True))
         buffers = list(zip(self.module.buffers(), model.buffers(), strict=True))
         pairs: list[tuple[Tensor, Tensor]] = [*weights, *buffers]
@@ -103,7 +103,10 @@ class AveragedModel(Module):
 
 
 def update_bn(loader: Iterable[Any], model: Module, device: str | None = None) -> None:
-    """Measure the batch norms' statistics anew. A batch is the input, or a list that starts so."""
+    """Recompute the batch norms' running statistics over `loader`.
+
+    A batch is the model's input, or a list or tuple that starts with it.
+    """
     momenta = {x: x.momentum for x in model.modules() if isinstance(x, _BatchNorm)}
     if not momenta:
         return
