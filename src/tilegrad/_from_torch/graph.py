@@ -16,13 +16,13 @@ from tilegrad._trace.purity import Immutable
 
 @dataclass(frozen=True)
 class Slot:
-    """Among a call's arguments, a graph's value. The inputs come first, and then the results."""
+    """An argument that is the graph's value `number`. Inputs are numbered first, then results."""
 
     number: int
 
 
 DEVICE = object()
-"""Among a call's arguments, the device that the model is on."""
+"""An argument that stands for the model's device."""
 
 
 class Constant(Immutable):
@@ -56,11 +56,11 @@ def _slots(argument: Any) -> list[int]:
     return [argument.number] if isinstance(argument, Slot) else []
 
 
-def _given(argument: Any, values: Sequence[Any], device: str) -> Any:
+def _resolved(argument: Any, values: Sequence[Any], device: str) -> Any:
     if type(argument) is Slot:
         return values[argument.number]
     if type(argument) is list:
-        return [_given(each, values, device) for each in argument]
+        return [_resolved(each, values, device) for each in argument]
     return device if argument is DEVICE else argument
 
 
@@ -70,17 +70,17 @@ class Graph(Immutable):
         last = {inputs + n: n for n in range(len(calls))}
         for n, call in enumerate(calls):
             last |= dict.fromkeys(_slots([*call.args, *call.kwargs.values()]), n)
-        self._done: list[list[int]] = [[] for _ in calls]
+        self._released: list[list[int]] = [[] for _ in calls]
         for slot in last.keys() - _slots(outputs):
-            self._done[last[slot]].append(slot)
+            self._released[last[slot]].append(slot)
 
     def run(self, device: str, inputs: Sequence[Any]) -> list[Any]:
-        """Values are let go after their last use, since a program stores those that are held."""
+        """The outputs. Each value is released after its last use, or programs would store it."""
         values = list(inputs)
-        for call, done in zip(self._calls, self._done, strict=True):
-            kwargs = {name: _given(each, values, device) for name, each in call.kwargs.items()}
+        for call, released in zip(self._calls, self._released, strict=True):
+            kwargs = {name: _resolved(each, values, device) for name, each in call.kwargs.items()}
             try:
-                values.append(call.function(*_given(call.args, values, device), **kwargs))
+                values.append(call.function(*_resolved(call.args, values, device), **kwargs))
             except Exception as error:
                 error.add_note(f"in PyTorch's {call.name}, at {call.place or 'the top level'}")
                 raise
@@ -89,9 +89,9 @@ class Graph(Immutable):
                     f"{call.name} at {call.place or 'the top level'} gives the shape "
                     f"{list(values[-1].shape)}, and in PyTorch {list(call.shape)}"
                 )
-            for slot in done:
+            for slot in released:
                 values[slot] = None
-        outputs: list[Any] = _given(self._outputs, values, device)
+        outputs: list[Any] = _resolved(self._outputs, values, device)
         return outputs
 
 

@@ -12,12 +12,12 @@ from tilegrad.nn.utils._norms import weight_from_norm
 
 _REDUCTIONS = "none", "mean", "sum"
 _SAMPLING, _BORDERS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
-_ALIKE = """
+_SAME_ARGUMENTS = """
     linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
     avg_pool1d avg_pool2d avg_pool3d max_pool1d max_pool2d max_pool3d
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d alpha_dropout
     rms_norm dropout pixel_shuffle pad one_hot cosine_similarity scaled_dot_product_attention
-    gelu silu mish relu6 leaky_relu prelu hardswish hardsigmoid softplus
+    gelu silu mish relu6 leaky_relu prelu hardswish hardsigmoid softplus glu
 """
 """Functions that take ATen's arguments as they are."""
 
@@ -51,11 +51,6 @@ def _hardtanh(x: Tensor, low: float = -1, high: float = 1) -> Tensor:
 
 def _elu(x: Tensor, alpha: float = 1.0, scale: float = 1, input_scale: float = 1) -> Tensor:
     return F.elu(x * input_scale, alpha * input_scale) * (scale / input_scale)
-
-
-def _glu(x: Tensor, dim: int = -1) -> Tensor:
-    values, gates = x.chunk(2, dim)
-    return values * gates.sigmoid()
 
 
 def _resizing(mode: str) -> Callable[..., Tensor]:
@@ -119,7 +114,7 @@ def _loss(function: Callable[..., Tensor], *names: str) -> Callable[..., Tensor]
 
 
 LAYERS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(F, name) for name in _ALIKE.split()},
+    **{name: getattr(F, name) for name in _SAME_ARGUMENTS.split()},
     "addmm": _addmm,
     "baddbmm": _addmm,
     "embedding": _embedding,
@@ -136,7 +131,6 @@ LAYERS: dict[str, Callable[..., Any]] = {
         x * F.dropout(x.new_ones(*x.shape[:2], *[1] * (x.ndim - 2)), p, train)
     ),
     "elu": _elu,
-    "glu": _glu,
     "hardtanh": _hardtanh,
     "log_sigmoid": F.logsigmoid,
     "im2col": F.unfold,

@@ -18,7 +18,7 @@ from tilegrad.nn._parameter import for_weight
 
 
 class Part(nn.Module):
-    """It holds a layer's state and mode. `_kind` is the name of that layer's class."""
+    """Holds a layer's state and mode, and cannot be called. `_kind` is its class's name."""
 
     def __init__(self, kind: str) -> None:
         super().__init__()
@@ -81,7 +81,7 @@ def _mirror(original: Any, copy: nn.Module, made: dict[int, Any]) -> None:
 
 
 class Converted(nn.Module):
-    """It has no public attributes of its own, which would take names away from the layers."""
+    """The whole model. Its own attributes are private, so none can clash with a layer's name."""
 
     def __init__(self, original: Any) -> None:
         super().__init__()
@@ -92,7 +92,7 @@ class Converted(nn.Module):
                 f"buffers: it differs in {odd}; remove its hooks or extra state"
             )
         self._tracer = Tracer(original)
-        self._outline = _outline(self, self._state())
+        self._structure = _structure(self, self._state())
 
     def extra_repr(self) -> str:
         return self._tracer.name
@@ -110,7 +110,7 @@ class Converted(nn.Module):
     def _signature(
         self, args: Any, kwargs: Any, state: dict[str, Tensor]
     ) -> tuple[Signature, list[Tensor]]:
-        """The call's, and its tensors."""
+        """A call's signature, and the tensors among its arguments."""
         inputs: list[Any] = []
         arguments = outline_of((args, kwargs), (Tensor, np.ndarray), inputs)
         first = next(iter(state.values()), None)
@@ -131,8 +131,8 @@ class Converted(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         state = self._state()
-        if (outline := _outline(self, state)) != self._outline:
-            changed = min(name for name, _ in outline ^ self._outline)
+        if (structure := _structure(self, state)) != self._structure:
+            changed = min(name for name, _ in structure ^ self._structure)
             raise RuntimeError(
                 f"{changed!r} has been replaced since {self._tracer.name} was converted; change "
                 "the model in PyTorch and convert it again, or wrap it in a module of your own"
@@ -147,7 +147,7 @@ class Converted(nn.Module):
         return filled(results, graph.run(device, given))
 
 
-def _outline(model: nn.Module, state: dict[str, Tensor]) -> frozenset[tuple[str, object]]:
+def _structure(model: nn.Module, state: dict[str, Tensor]) -> frozenset[tuple[str, object]]:
     """What the traces take for granted: the layers, and the shapes and ties of their state."""
     layers = list(model.named_modules(remove_duplicate=False))[1:]
     kinds = [(name, isinstance(each, Part) and each._kind) for name, each in layers]
@@ -156,7 +156,7 @@ def _outline(model: nn.Module, state: dict[str, Tensor]) -> frozenset[tuple[str,
 
 
 def converted(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Converted:
-    """Both modes are traced for the example, so that all that is lacking is known at once."""
+    """Convert, and trace the example in both modes, to report all unsupported operations now."""
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
     model, tensors = Converted(module), list[Any]()

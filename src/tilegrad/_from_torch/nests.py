@@ -1,4 +1,4 @@
-"""Arguments and results as their tensors, and a hashable outline of all that surrounds those."""
+"""Splits nested arguments and results into their tensors and a hashable outline of the rest."""
 
 import dataclasses
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -8,7 +8,7 @@ _PLAIN = bool, int, float, str, type(None)
 
 
 class Outputs(dict[Any, Any]):
-    """Stands for a library's class of results. Its items are attributes too, and have numbers."""
+    """Replaces a library's result class. Items can be read by key, attribute or position."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:

@@ -24,12 +24,12 @@ _METHODS = """
     bmm matmul mm outer index_add scatter_add
     chunk clone contiguous detach expand expand_as flatten flip gather index_select narrow permute
     repeat reshape reshape_as split t transpose tril triu type_as unbind unflatten unsqueeze view
-    view_as
+    view_as movedim select squeeze swapaxes
     bernoulli_ copy_ fill_ normal_ uniform_ zero_
 """
 """Methods that take ATen's arguments as they are."""
-_OF_SHAPES = "detach", "squeeze", "t", "transpose", "unsqueeze"
-"""In place, these change no element, and the graph goes on with their result."""
+_METADATA_ONLY = "detach", "squeeze", "t", "transpose", "unsqueeze"
+"""Their in-place forms change no element. Later calls use the result, so it need not be written."""
 
 
 def _div(x: Tensor, other: Any, rounding_mode: str | None = None) -> Tensor:
@@ -58,26 +58,13 @@ def _index_put(
     return x
 
 
-def _squeeze(x: Tensor, dim: int | list[int] | None = None) -> Tensor:
-    dims = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
-    axes = {each % max(x.ndim, 1) for each in dims}
-    return x.reshape([size for axis, size in enumerate(x.shape) if size != 1 or axis not in axes])
-
-
-def _movedim(x: Tensor, source: int | list[int], destination: int | list[int]) -> Tensor:
-    old, new = ([n] if isinstance(n, int) else n for n in (source, destination))
-    moved = {b % x.ndim: a % x.ndim for a, b in zip(old, new, strict=True)}
-    others = (axis for axis in range(x.ndim) if axis not in moved.values())
-    return x.permute([moved[n] if n in moved else next(others) for n in range(x.ndim)])
-
-
 def _broadcast(tensors: Sequence[Tensor]) -> list[Tensor]:
     shape = broadcast_shapes(*(each.shape for each in tensors))
     return [each.expand(shape) for each in tensors]
 
 
 def _dims(dim: Any) -> Any:
-    """In ATen, no dimensions stands for all."""
+    """In ATen, an empty list of dimensions means all of them."""
     return None if dim == [] else dim
 
 
@@ -85,7 +72,9 @@ def _reduction(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda x, dim=None, keepdim=False, **kwargs: method(x, _dims(dim), keepdim, **kwargs)
 
 
-def _spreads(name: str, method: Callable[..., Tensor]) -> dict[str, Callable[..., Tensor]]:
+def _variance_overloads(
+    name: str, method: Callable[..., Tensor]
+) -> dict[str, Callable[..., Tensor]]:
     return {
         f"{name}.default": lambda x, unbiased=True: method(x, unbiased=unbiased),
         f"{name}.dim": lambda x, dim, unbiased=True, keepdim=False: method(
@@ -105,7 +94,7 @@ def _full(size: Any, value: float, *, device: str, dtype: DType | None = None) -
     return factories.full(size, value, dtype=dtype, device=device)
 
 
-def _filling(name: str, value: float) -> dict[str, Callable[..., Tensor]]:
+def _fill_variants(name: str, value: float) -> dict[str, Callable[..., Tensor]]:
     return {
         name: lambda size, *, device, dtype=None: _full(size, value, device=device, dtype=dtype),
         f"{name}_like": lambda x, dtype=None: x.new_full(x.shape, value, dtype=dtype),
@@ -149,8 +138,8 @@ _TABLE: dict[str, Callable[..., Any]] = {
     "einsum": lambda equation, operands, path=None: functions.einsum(equation, *operands),
     # Reductions
     **{name: _reduction(getattr(Tensor, name)) for name in ("sum", "mean", "amax", "amin")},
-    **_spreads("var", Tensor.var),
-    **_spreads("std", Tensor.std),
+    **_variance_overloads("var", Tensor.var),
+    **_variance_overloads("std", Tensor.std),
     "max": Tensor.max,
     "min": Tensor.min,
     "max.other": Tensor.maximum,
@@ -165,11 +154,7 @@ _TABLE: dict[str, Callable[..., Any]] = {
     "broadcast_tensors": _broadcast,
     "numpy_T": lambda x: x.permute(*reversed(range(x.ndim))),
     "mT": lambda x: x.mT,
-    "swapaxes": Tensor.transpose,
-    "movedim": _movedim,
-    "squeeze": _squeeze,
     "slice": _slice,
-    "select": lambda x, dim, index: x[(*[slice(None)] * (dim % x.ndim), index)],
     "split_with_sizes": Tensor.split,
     "index": lambda x, indices: x[_subscript(indices)],
     "index_put_": _index_put,
@@ -187,9 +172,9 @@ _TABLE: dict[str, Callable[..., Any]] = {
     "to.device": lambda x, _, dtype, non_blocking=False, copy=False: _converted(x, dtype, copy),
     "_to_copy": lambda x, dtype=None: _converted(x, dtype, copy=True),
     # New tensors
-    **_filling("zeros", 0.0),
-    **_filling("empty", 0.0),
-    **_filling("ones", 1.0),
+    **_fill_variants("zeros", 0.0),
+    **_fill_variants("empty", 0.0),
+    **_fill_variants("ones", 1.0),
     "full": _full,
     "full_like": lambda x, value, dtype=None: x.new_full(x.shape, value, dtype=dtype),
     "new_full": Tensor.new_full,
@@ -207,6 +192,7 @@ _TABLE: dict[str, Callable[..., Any]] = {
 
 
 def function_for(name: str, overload: str) -> Callable[..., Any] | None:
+    """The function for an ATen operation, or None. In-place forms derive from the plain ones."""
     if overload == "out" or overload.endswith("_out"):
         return None
     if (found := _TABLE.get(f"{name}.{overload}") or _TABLE.get(name)) is not None:
@@ -214,5 +200,5 @@ def function_for(name: str, overload: str) -> Callable[..., Any] | None:
     if name in ("__iand__", "__ior__", "__ixor__"):
         return _in_place(_TABLE[name.replace("__i", "__")])
     if name.endswith("_") and (plain := function_for(name[:-1], overload)) is not None:
-        return plain if name[:-1] in _OF_SHAPES else _in_place(plain)
+        return plain if name[:-1] in _METADATA_ONLY else _in_place(plain)
     return None

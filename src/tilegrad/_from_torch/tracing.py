@@ -23,7 +23,7 @@ from tilegrad._tensor import factories
 from tilegrad._tensor.tensor import Tensor
 from tilegrad._trace.purity import Immutable
 
-MOST_TRACES = 256
+MAX_TRACES = 256
 
 
 class Signature(NamedTuple):
@@ -54,13 +54,13 @@ def copied(tensor: Any) -> Tensor:
     return factories.from_dlpack(tensor.detach().cpu().contiguous(), copy=True)
 
 
-def _stand_in(shape: Sequence[int], dtype: DType) -> Any:
-    """Its memory is never touched, and so costs nothing."""
+def _placeholder(shape: Sequence[int], dtype: DType) -> Any:
+    """An uninitialised PyTorch tensor. Its memory is never touched, and so costs nothing."""
     return torch.empty(tuple(shape), dtype=getattr(torch, dtype.value))
 
 
 def _custom_gradients(results: Iterable[Any]) -> set[str]:
-    """Export would keep only the forward pass of a `torch.autograd.Function`."""
+    """The `autograd.Function`s behind `results`, of which export keeps only the forward pass."""
     seen, waiting = set(), [each.grad_fn for each in results]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
@@ -71,7 +71,10 @@ def _custom_gradients(results: Iterable[Any]) -> set[str]:
 
 
 def _flat_module(model: Any, arguments: Outline, notes: dict[str, Any]) -> Any:
-    """It takes and returns only tensors. `notes` gets what else there is to know of the results."""
+    """`model` as a module that takes and returns only tensors.
+
+    A call stores the results' outline and their unsupported gradients in `notes`.
+    """
 
     class Flat(torch.nn.Module):  # type: ignore[misc]
         def __init__(self) -> None:
@@ -96,7 +99,7 @@ class Tracer(Immutable):
         self.name = type(module).__name__
         memo: dict[int, Any] = {}
         for x in itertools.chain(module.parameters(), module.buffers()):
-            empty = _stand_in(x.shape, DTYPES[x.dtype])
+            empty = _placeholder(x.shape, DTYPES[x.dtype])
             is_parameter = isinstance(x, torch.nn.Parameter)
             memo[id(x)] = (
                 torch.nn.Parameter(empty, x.is_floating_point()) if is_parameter else empty
@@ -115,11 +118,14 @@ class Tracer(Immutable):
         return self
 
     def modes(self, training: bool) -> tuple[bool, ...]:
-        """Those of its modules after `train(training)`, which a model may have overridden."""
+        """Each module's mode after `train(training)`, which a model may have overridden."""
         return self._modes[training]
 
     def trace(self, signature: Signature, *others: Signature) -> Trace:
-        """What the `others` lack is refused along with what `signature` lacks."""
+        """The trace for `signature`, exported on first use.
+
+        `others` are exported with it, so that one error lists the unsupported operations of all.
+        """
         with lock:
             if signature not in self._traces:
                 needs_python("a converted model is traced")
@@ -136,7 +142,7 @@ class Tracer(Immutable):
                         f"{', '.join(sorted(translator.unsupported))}; replace the layers that do"
                     )
                 self._traces |= made
-                while len(self._traces) > MOST_TRACES:
+                while len(self._traces) > MAX_TRACES:
                     self._traces.popitem(last=False)
             return self._traces[signature]
 
@@ -149,7 +155,7 @@ class Tracer(Immutable):
             [*module.parameters(), *module.buffers()], signature.state, strict=True
         ):
             if DTYPES[x.dtype] is not dtype:
-                x.data = _stand_in(x.shape, dtype)
+                x.data = _placeholder(x.shape, dtype)
         notes: dict[str, Any] = {}
         flat = _flat_module(module, signature.arguments, notes)
         narrow = getattr(torch, (signature.autocast or DType.bfloat16).value)
@@ -160,7 +166,7 @@ class Tracer(Immutable):
                 torch.autocast("cpu", narrow, enabled=signature.autocast is not None),
                 warnings.catch_warnings(action="ignore"),
             ):
-                inputs = tuple(_stand_in(*each) for each in signature.inputs)
+                inputs = tuple(_placeholder(*each) for each in signature.inputs)
                 program = torch.export.export(flat, inputs, strict=False)
         except Exception as error:  # The model's own code runs, and may raise anything.
             shapes = " and ".join(f"{dtype.value} {list(x)}" for x, dtype in signature.inputs)

@@ -15,7 +15,7 @@ from tilegrad._tensor.modes import autocast, set_grad_enabled
 
 DTYPES = {getattr(torch, each.value): each for each in DType}
 _HINTS = "device", "layout", "memory_format", "non_blocking", "pin_memory"
-_EXPORTS_OWN = "_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size"
+_EXPORT_CHECKS = "_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size"
 """Checks that `torch.export` adds, of what it saw while it traced."""
 
 
@@ -60,7 +60,7 @@ class Translator:
         kwargs = {k: self._argument(x, given) for k, x in node.kwargs.items() if k not in _HINTS}
         name, _, overload = target.__name__.partition(".")
         function: Callable[..., Any] | None = None
-        if name in _EXPORTS_OWN:
+        if name in _EXPORT_CHECKS:
             return None
         if target is operator.getitem:
             function = target
@@ -73,17 +73,18 @@ class Translator:
         elif getattr(target, "namespace", None) == "aten":
             function = function_for(name, overload)
         elif not isinstance(node.meta.get("val"), torch.Tensor | list | tuple):
-            return None  # Arithmetic on a number that was read, whose reading is refused.
+            return None  # Arithmetic on the result of `item`, which is itself reported.
         if function is None:
             self.unsupported.add(f"{getattr(target, 'namespace', 'torch')}.{name}")
             return None
         signature = inspect.signature(function)
-        if (device := signature.parameters.get("device")) and device.default is device.empty:
-            kwargs |= {"device": DEVICE} if device.kind is device.KEYWORD_ONLY else {}
+        device = signature.parameters.get("device")
+        if device and device.kind is device.KEYWORD_ONLY and device.default is device.empty:
+            kwargs["device"] = DEVICE
         try:
             signature.bind(*args, **kwargs)
         except TypeError:
-            self.unsupported.add(f"{target} with {self._last_argument(node, signature)}")
+            self.unsupported.add(f"{target} with {self._unsupported_argument(node, signature)}")
         result = node.meta.get("val")
         is_known = isinstance(result, torch.Tensor) and all(type(n) is int for n in result.shape)
         if isinstance(result, torch.Tensor) and not is_known:
@@ -91,7 +92,7 @@ class Translator:
         shape = tuple(result.shape) if is_known else None
         return Call(name, function, args, kwargs, shape, _place(node))
 
-    def _last_argument(self, node: Any, signature: inspect.Signature) -> str:
-        """Of a call that its function does not take, the argument that is too much."""
+    def _unsupported_argument(self, node: Any, signature: inspect.Signature) -> str:
+        """The name of the argument that the call's function does not take."""
         named = [x for x in node.kwargs if x not in _HINTS and x not in signature.parameters]
         return str(named[0] if named else node.target._schema.arguments[len(node.args) - 1].name)
