@@ -1,4 +1,4 @@
-"""The error for a mistake in what the user supplied."""
+"""The error for a mistake in what the user supplied, and helpers to word messages."""
 
 import importlib
 from collections.abc import Iterable
@@ -10,6 +10,7 @@ class InputError(ValueError):
 
 
 def listed(names: Iterable[str], most: int = 10) -> str:
+    """The first `most` names in quotes, for a message, and how many more there are."""
     names = list(names)
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + more
@@ -26,7 +27,7 @@ def in_mib(nbytes: int) -> str:
 
 
 def extra(module: str, name: str, purpose: str) -> Any:
-    """Import a module that comes with the extra called `name`."""
+    """Import a module of the extra `name`. If it is missing, say that `purpose` needs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

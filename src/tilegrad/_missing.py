@@ -43,6 +43,7 @@ _ADVICE = {
 
 
 def missing(module: str, name: str) -> AttributeError:
+    """The error for `module`.`name`, with advice if there is any."""
     advice = [text for names, text in _ADVICE.get(module, {}).items() if name in names.split()]
     message = f"module {module!r} has no attribute {name!r}"
     if advice:
@@ -54,7 +55,7 @@ def missing(module: str, name: str) -> AttributeError:
 
 
 def explaining(module: str) -> Callable[[str], NoReturn]:
-    """A `__getattr__` for the module."""
+    """A module-level `__getattr__` that raises `missing` for every name."""
 
     def explain(name: str) -> NoReturn:
         raise missing(module, name)

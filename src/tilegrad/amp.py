@@ -15,11 +15,17 @@ from tilegrad.optim._optimizer import Optimizer
 
 __all__ = ["GradScaler", "autocast", "custom_bwd", "custom_fwd"]
 
+_SETTINGS = "growth_factor", "backoff_factor", "growth_interval"
+"""The keys of a scaler's state for the fields of `Growth`."""
+
 
 def custom_fwd(
     fwd: Callable[..., Any] | None = None, *, device_type: str, cast_inputs: DType | None = None
 ) -> Callable[..., Any]:
-    """For a Function's `forward`. With `cast_inputs`, it takes that type and leaves autocast."""
+    """Decorates a Function's `forward`, and notes its precision for `custom_bwd`.
+
+    Under autocast, `cast_inputs` converts float arguments to that type, and turns autocast off.
+    """
     if fwd is None:
         return functools.partial(custom_fwd, device_type=device_type, cast_inputs=cast_inputs)
 
@@ -31,9 +37,9 @@ def custom_fwd(
 
     @functools.wraps(fwd)
     def forward(ctx: Any, *args: Any) -> Any:
-        keeps = cast_inputs is None or not is_autocast_enabled()
-        ctx._autocast = thread.precision.operands, keeps and is_autocast_enabled()
-        if keeps:
+        keeps_precision = cast_inputs is None or not is_autocast_enabled()
+        ctx._autocast = thread.precision.operands, keeps_precision and is_autocast_enabled()
+        if keeps_precision:
             return fwd(ctx, *args)
         with autocast(device_type, enabled=False):
             return fwd(ctx, *converted(args))
@@ -42,7 +48,7 @@ def custom_fwd(
 
 
 def custom_bwd(bwd: Callable[..., Any] | None = None, *, device_type: str) -> Callable[..., Any]:
-    """For its `backward`, which then runs in the precision that `forward` ran in."""
+    """Decorates a Function's `backward`, which then runs in the precision of its `forward`."""
     if bwd is None:
         return functools.partial(custom_bwd, device_type=device_type)
 
@@ -116,9 +122,9 @@ class GradScaler:
         if (overflowed := self._overflowed[id(optimizer)]) is None:
             raise RuntimeError("the optimizer has no gradients; call scale(loss).backward() first")
         self._stepped.add(id(optimizer))
-        is_built_in = getattr(optimizer.step, "__func__", None) is FusedOptimizer.step
-        is_built_in &= not (args or kwargs or any(getattr(optimizer, "_step_hooks", ())))
-        if is_built_in and isinstance(optimizer, FusedOptimizer):
+        has_built_in_step = getattr(optimizer.step, "__func__", None) is FusedOptimizer.step
+        is_plain_call = not (args or kwargs or any(getattr(optimizer, "_step_hooks", ())))
+        if isinstance(optimizer, FusedOptimizer) and has_built_in_step and is_plain_call:
             return optimizer._step_unless(overflowed)
         return None if overflowed.item() else optimizer.step(*args, **kwargs)
 
@@ -169,8 +175,6 @@ class GradScaler:
         self._growth = Growth(*(state_dict[name] for name in _SETTINGS))
         self._scale.load(float(state_dict["scale"]), int(state_dict["_growth_tracker"]))
 
-
-_SETTINGS = "growth_factor", "backoff_factor", "growth_interval"
 
 if not TYPE_CHECKING:
     __getattr__ = _explaining(__name__)

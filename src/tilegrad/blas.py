@@ -49,7 +49,7 @@ def _check_alike(x: Node, y: Node, what: str) -> None:
 
 
 def _combined(alpha: float | Node, x: Node, beta: float | Node, y: Node | None, name: str) -> Node:
-    """alpha * x + beta * y, in float32. A factor of zero keeps out even NaN."""
+    """alpha * x + beta * y, widened. A term whose factor is zero is zero, even if it holds NaN."""
 
     def scaled(factor: Operand, term: Node) -> Node:
         if isinstance(factor, Node):

@@ -47,7 +47,8 @@ def functional_call(
     try:
         for holder, name, _, tensor in places:
             holder[name] = tensor
-        args = () if args is None else args if isinstance(args, tuple) else (args,)
+        if not isinstance(args, tuple):
+            args = () if args is None else (args,)
         return module(*args, **(kwargs or {}))
     finally:
         for holder, name, earlier, _ in places:

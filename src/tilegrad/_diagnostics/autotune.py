@@ -26,7 +26,9 @@ CANDIDATES = 8
 MOST_SLOWDOWN = 3
 """A plan is not tried if the cost model thinks it so many times slower than its favourite."""
 CLEAR_GAIN, LEAST_GAIN_SECONDS = 0.04, 5e-7
+"""A plan replaces the default only if it saves both this share of the time and this much."""
 SECONDS, ROUNDS = 0.25, range(3, 26)
+"""Timing a product stops after `SECONDS`, with a number of rounds in `ROUNDS` or one above."""
 CYCLES_A_SECOND = 2e9
 
 
@@ -111,8 +113,10 @@ class Autotuner:
         seconds = self._times({label: replays[label] for label in right})
         default = next(iter(self.candidates))
         chosen = min(seconds, key=seconds.__getitem__, default=default)
-        usual = seconds.get(default)
-        if usual and usual - seconds[chosen] < max(CLEAR_GAIN * usual, LEAST_GAIN_SECONDS):
+        default_seconds = seconds.get(default)
+        if default_seconds and default_seconds - seconds[chosen] < max(
+            CLEAR_GAIN * default_seconds, LEAST_GAIN_SECONDS
+        ):
             chosen = default
         wrong = [label for label in replays if label not in right]
         return ProductTuning(self.product.name, default, chosen, seconds, wrong)

@@ -1,7 +1,7 @@
-"""Made-up operands for a product of any size, and its exact result at a sample of places.
+"""Test operands for a product of any size, and its exact result at sampled positions.
 
 Operands are small integers, so every order of summing gives the same float32. They repeat with a
-prime period, which no stride shares: an element follows from its offset, and no copy is kept.
+prime period, which no stride shares. So an element follows from its offset, and no copy is kept.
 """
 
 import functools
@@ -54,16 +54,16 @@ def _windows(product: Product, start: int, rows: Array, columns: Array) -> Array
     return values
 
 
-def _spread(size: int, count: int) -> Array:
+def _sampled_positions(size: int, count: int) -> Array:
     """Sorted positions below `size`: the first, the last, and up to `count` random ones."""
     return np.unique([0, size - 1, *np.random.default_rng(size).integers(0, size, count)])
 
 
 def sample(product: Product, result: BufferView) -> tuple[Array, Array]:
     """Some offsets in the result's buffer, and the exact value at each, in float64."""
-    groups = _spread(product.groups, 1)
+    groups = _sampled_positions(product.groups, 1)
     count = int(np.clip(MOST_TERMS // (len(groups) * max(product.k, 1)), 2, 64))
-    rows, columns = _spread(product.m, count), _spread(product.n, count)
+    rows, columns = _sampled_positions(product.m, count), _sampled_positions(product.n, count)
     depth = np.arange(product.k)
 
     def locate(*site: int) -> int:

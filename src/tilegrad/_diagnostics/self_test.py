@@ -38,8 +38,10 @@ class RandomInputs:
 
     def new(self, *shape: int, order: ops.Shape | None = None) -> Node:
         """A float32 input that gets a gradient."""
-        whole = self.precision is not FLOAT32
-        values = self.random.integers(-2, 3, shape) if whole else self.random.normal(size=shape)
+        use_integers = self.precision is not FLOAT32
+        values = (
+            self.random.integers(-2, 3, shape) if use_integers else self.random.normal(size=shape)
+        )
         if order is None and len(shape) == 4:
             order = CHANNELS_LAST
         node = self.fixed(values, DType.float32, order)
@@ -130,8 +132,8 @@ def _passes(
 
 def _convolution(make: RandomInputs) -> list[Node]:
     """A convolution's passes with batch norm's sums. Tensor cores get 64 channels, for TMA."""
-    wide = make.precision in make.device.target.tensor_cores
-    y, dx, dw = _passes(make, (128, 64, 3, 3) if wide else (20, 12, 3, 3))
+    on_tensor_cores = make.precision in make.device.target.tensor_cores
+    y, dx, dw = _passes(make, (128, 64, 3, 3) if on_tensor_cores else (20, 12, 3, 3))
     return [y, dx, dw, *ops.moments(y, (0, 2, 3)), ops.reduce("sum", dx, (0, 2, 3))]
 
 

@@ -84,8 +84,8 @@ def tune(
     synthetic: SyntheticStep, placement: Placement, report: Callable[[str], None]
 ) -> StepTuning:
     """Time the plans of a step on noise, and store the winners beside other products' plans."""
-    device, usual = placement.device, _TimedStep(synthetic, placement, {})
-    tuners = autotuners(usual.graph(), device, report)
+    device, untuned = placement.device, _TimedStep(synthetic, placement, {})
+    tuners = autotuners(untuned.graph(), device, report)
     steps = [x for each in tuners.values() for steps in each.candidates.values() for x in steps]
     report(f"Compiling {len({each.source for each in steps})} kernels")
     outcomes: dict[str, ProductTuning] = {}
@@ -96,7 +96,7 @@ def tune(
         winners = {key: x.chosen for key, x in outcomes.items() if x.chosen != x.default}
         report("Timing the whole step")
         seconds = _compare(
-            [usual, _TimedStep(synthetic, placement, winners)] if winners else [usual]
+            [untuned, _TimedStep(synthetic, placement, winners)] if winners else [untuned]
         )
 
     if seconds[-1] >= seconds[0]:

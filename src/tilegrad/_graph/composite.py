@@ -16,7 +16,7 @@ from tilegrad._graph.node import Alias, Constant, Gradients, Input, Node, Op
 
 @dataclass(frozen=True)
 class Composite(Op):
-    """Unless it has a gradient rule and a reference of its own, it has its decomposition's."""
+    """An operation with a decomposition, from which its gradient and reference come by default."""
 
     def decompose(self, node: Node) -> Node | Sequence[Node]:
         """The node's value in simpler operations; or, if it has several outputs, theirs."""
@@ -42,7 +42,7 @@ class MaxBackward(Composite):
     """The gradient behind a maximum: zeros, except where the largest elements were."""
 
     def density(self, node: Node) -> float:
-        """The share of elements that are not zero, at most, unless maxima are tied."""
+        """An upper bound on the share of elements that are not zero, if no maxima are tied."""
         return node.inputs[0].size / max(node.size, 1)
 
 

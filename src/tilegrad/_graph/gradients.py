@@ -22,17 +22,20 @@ def backward(output: Node, gradient: Node, *, create_graph: bool = False) -> dic
 
 def history(output: Node) -> list[Node]:
     """The nodes that a gradient passes on its way back from `output`, oldest first."""
-    return _between([output], _requires_grad)
+    return _tracked_ancestors([output], _requires_grad)
 
 
-def _between(outputs: Iterable[Node], is_wanted: Callable[[Node], bool]) -> list[Node]:
+def _tracked_ancestors(outputs: Iterable[Node], is_wanted: Callable[[Node], bool]) -> list[Node]:
     return toposort(
         outputs, lambda node: () if is_wanted(node) else (x for x in node.inputs if x.tracked)
     )
 
 
 def vjp(seeds: Iterable[tuple[Node, Node]], is_wanted: Callable[[Node], bool]) -> dict[Node, Node]:
-    """From pairs (node, its gradient), the gradients of the first wanted nodes behind them."""
+    """The gradients of the nodes that `is_wanted`, from pairs (output, its gradient).
+
+    The walk back stops at each wanted node.
+    """
     totals: dict[Node, Node] = {}
     by_output: defaultdict[Node, dict[int, Node]] = defaultdict(dict)
 
@@ -43,7 +46,7 @@ def vjp(seeds: Iterable[tuple[Node, Node]], is_wanted: Callable[[Node], bool]) -
     for node, gradient in seeds:
         add(node, gradient)
     found = {}
-    for node in reversed(_between(list(totals), is_wanted)):
+    for node in reversed(_tracked_ancestors(list(totals), is_wanted)):
         if node in by_output:
             assert isinstance(node.op, MultiOutput)
             own = by_output.pop(node)

@@ -140,7 +140,7 @@ class Node:
 def toposort(
     nodes: Iterable[Node], inputs: Callable[[Node], Iterable[Node]] = lambda node: node.inputs
 ) -> list[Node]:
-    """`nodes` and all that they come from, oldest first."""
+    """`nodes` and all their ancestors, oldest first."""
     found = set(nodes)
     waiting = list(found)
     while waiting:
@@ -280,7 +280,7 @@ class Expand(View):
 
 @dataclass(frozen=True)
 class Reduce(Op):
-    """Combines the elements along `axes`, which stay as ones. `kind` names its accumulator."""
+    """Combines the elements along `axes`, which stay with size 1. `kind` names its accumulator."""
 
     kind: ClassVar[str]
     axes: Shape
@@ -336,13 +336,13 @@ def expand(x: Node, shape: Sequence[int]) -> Node:
 
 
 def reduced_shape(x: Node, axes: Iterable[int]) -> tuple[Shape, Shape]:
-    """Those of `axes` that are not ones already, and `x`'s shape with ones there."""
+    """Those of `axes` whose size is not 1, and `x`'s shape with size 1 along them."""
     axes = tuple(sorted(axis for axis in axes if x.shape[axis] != 1))
     return axes, tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
 
 
 def sum_over(x: Node, axes: Iterable[int]) -> Node:
-    """Sum `axes` down to ones. Floats are widened, and anything else is summed as int64."""
+    """Sum along `axes`, which stay with size 1. Floats are widened, and the rest become int64."""
     axes, shape = reduced_shape(x, axes)
     x = widen(x) if x.dtype.is_floating_point else cast(x, DType.int64)
     return Node(Sum(axes), (x,), shape, x.dtype) if axes else x

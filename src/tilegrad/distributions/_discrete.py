@@ -11,14 +11,14 @@ from tilegrad.distributions._distribution import Distribution, broadcast
 from tilegrad.nn.functional import binary_cross_entropy_with_logits
 
 
-def _given(probs: Tensor | float | None, logits: Tensor | float | None) -> Tensor:
+def _probs_or_logits(probs: Tensor | float | None, logits: Tensor | float | None) -> Tensor:
     given = [each for each in (probs, logits) if each is not None]
     if len(given) != 1:
         raise ValueError("give either probs or logits, and not both")
     return broadcast(*given)[0]
 
 
-def _inside(probs: Tensor) -> Tensor:
+def _clamped(probs: Tensor) -> Tensor:
     """Kept off 0 and 1, so that logarithms are finite."""
     eps = finfo(probs.dtype).eps
     return probs.clamp(eps, 1 - eps)
@@ -33,7 +33,7 @@ class Categorical(Distribution):
         logits: Tensor | None = None,
         validate_args: bool | None = None,
     ) -> None:
-        given, self._has_logits = _given(probs, logits), probs is None
+        given, self._has_logits = _probs_or_logits(probs, logits), probs is None
         if not given.shape or not given.shape[-1]:
             raise ValueError(f"the last dimension of shape {list(given.shape)} must hold classes")
         super().__init__(given.shape[:-1], (), validate_args)
@@ -51,7 +51,7 @@ class Categorical(Distribution):
     @property
     def logits(self) -> Tensor:
         """The logarithms of `probs`."""
-        return self._param if self._has_logits else _inside(self._param).log()
+        return self._param if self._has_logits else _clamped(self._param).log()
 
     @property
     def mode(self) -> Tensor:
@@ -83,7 +83,7 @@ class Bernoulli(Distribution):
         logits: Tensor | float | None = None,
         validate_args: bool | None = None,
     ) -> None:
-        self._param, self._has_logits = _given(probs, logits), probs is None
+        self._param, self._has_logits = _probs_or_logits(probs, logits), probs is None
         super().__init__(self._param.shape, (), validate_args)
         if self._has_logits:
             self._require(~self._param.isnan(), "logits without NaN")
@@ -100,7 +100,7 @@ class Bernoulli(Distribution):
     def logits(self) -> Tensor:
         if self._has_logits:
             return self._param
-        probs = _inside(self._param)
+        probs = _clamped(self._param)
         return probs.log() - (-probs).log1p()
 
     @property

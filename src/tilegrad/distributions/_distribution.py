@@ -1,4 +1,4 @@
-"""What all distributions share, and the one that makes events of another's batch."""
+"""The base of all distributions, and `Independent`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -52,6 +52,7 @@ class Distribution:
         Distribution._validate_args = value
 
     def _require(self, holds: Tensor, need: str) -> None:
+        """Record a check that `holds` is true everywhere. `need` words it for the error."""
         if self._validate_args:
             record(sampling.checked, holds, f"{type(self).__name__} needs {need}")
 

@@ -9,7 +9,7 @@ from tilegrad.distributions._normal import Normal
 from tilegrad.nn.functional import logsigmoid
 
 
-def _share(p: Tensor, q: Tensor, log_ratio: Tensor) -> Tensor:
+def _kl_term(p: Tensor, q: Tensor, log_ratio: Tensor) -> Tensor:
     """One outcome's term. It is 0 where `p` is, and otherwise infinite where `q` is 0."""
     is_left_out = (p == 0) | (q == 0)
     term = p * log_ratio.masked_fill(is_left_out, 0)
@@ -22,10 +22,10 @@ def kl_divergence(p: Distribution, q: Distribution) -> Tensor:
         ratio = (p.scale / q.scale).square()
         return (ratio + ((p.loc - q.loc) / q.scale).square() - 1 - ratio.log()) * 0.5
     if isinstance(p, Categorical) and isinstance(q, Categorical):
-        return _share(p.probs, q.probs, p.logits - q.logits).sum(-1)
+        return _kl_term(p.probs, q.probs, p.logits - q.logits).sum(-1)
     if isinstance(p, Bernoulli) and isinstance(q, Bernoulli):
-        ones = _share(p.probs, q.probs, logsigmoid(p.logits) - logsigmoid(q.logits))
-        zeros = _share(1 - p.probs, 1 - q.probs, logsigmoid(-p.logits) - logsigmoid(-q.logits))
+        ones = _kl_term(p.probs, q.probs, logsigmoid(p.logits) - logsigmoid(q.logits))
+        zeros = _kl_term(1 - p.probs, 1 - q.probs, logsigmoid(-p.logits) - logsigmoid(-q.logits))
         return ones + zeros
     if isinstance(p, Independent) and isinstance(q, Independent):
         if (count := p.reinterpreted_batch_ndims) != q.reinterpreted_batch_ndims:

@@ -21,7 +21,7 @@ from tilegrad._graph.node import (
 from tilegrad._graph.ops.elementwise import apply
 
 
-def _saturated(x: Node, low: float, high: float) -> Node:
+def _hardtanh(x: Node, low: float, high: float) -> Node:
     """Unlike in clamp, an element on a bound has no gradient."""
     return where(x <= low, low, where(x >= high, high, x))
 
@@ -66,12 +66,13 @@ def _gelu_slope(g: Node, _: Node, x: Node) -> list[Node]:
     return [g * apply("fma", x, _normal_density(x), _normal_cdf(x))]
 
 
-def _between(x: Node, low: Operand | None, high: Operand | None) -> Node:
+def _clamp(x: Node, low: Operand | None, high: Operand | None) -> Node:
     x = x if low is None else where(_or_nan(x < low, low), low, x)
     return x if high is None else where(_or_nan(x > high, high), high, x)
 
 
 def _or_nan(beyond: Node, bound: Operand) -> Node:
+    """`beyond`, or true wherever `bound` is NaN."""
     if isinstance(bound, Node) and not isinstance(bound.op, Constant):
         return beyond | apply("ne", bound, bound)
     value = bound.op.value if isinstance(bound, Node) else bound  # type: ignore[attr-defined]
@@ -79,16 +80,16 @@ def _or_nan(beyond: Node, bound: Operand) -> Node:
 
 
 FORMULAS: dict[str, Callable[..., Node]] = {
-    "clamp": _between,
+    "clamp": _clamp,
     "elu": lambda x, alpha: where(x > 0, x, apply("expm1", where(x > 0, 0, x)) * alpha),
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
-    "hardsigmoid": lambda x: _saturated(x + 3, 0, 6) * (1 / 6),
-    "hardswish": lambda x: x * _saturated(x + 3, 0, 6) * (1 / 6),
+    "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) * (1 / 6),
+    "hardswish": lambda x: x * _hardtanh(x + 3, 0, 6) * (1 / 6),
     "leaky_relu": lambda x, slope: where(x > 0, x, x * slope),
     "logsigmoid": lambda x: -smooth_relu(-x),
     "mish": lambda x: x * apply("tanh", smooth_relu(x)),
-    "relu6": lambda x: _saturated(x, 0, 6),
+    "relu6": lambda x: _hardtanh(x, 0, 6),
     "silu": lambda x: x * apply("sigmoid", x),
     "softplus": lambda x, beta, limit: where(x * beta > limit, x, smooth_relu(x * beta) / beta),
 }
@@ -113,7 +114,7 @@ class Activation(Composite):
         return cast((cheaper or FORMULAS[self.name])(widen(x), *settings), node.dtype)
 
     def gradients(self, node: Node, given: Gradients) -> Gradients:
-        """As with a ReLU, the output has the sign, and the next layer keeps that anyway."""
+        """Leaky ReLU's is taken from its output, which has the input's sign and is kept anyway."""
         (g,) = given
         if g is None or self.name != "leaky_relu" or not keeps_order(node):
             return super().gradients(node, given)
@@ -127,12 +128,12 @@ def activation(name: str, x: Node, *settings: Operand) -> Node:
 
 
 def clamped(x: Node, low: Operand | None, high: Operand | None) -> Node:
-    """An element that lies on a bound keeps its gradient, and NaN wins."""
+    """`x` within the bounds. An element on a bound keeps its gradient, and NaN propagates."""
     if low is None and high is None:
         raise ValueError("clamp needs a min, a max or both")
     if isinstance(low, int | float) and isinstance(high, int | float) and x.dtype.is_floating_point:
         return activation("clamp", x, low, high)
-    return _between(x, low, high)
+    return _clamp(x, low, high)
 
 
 def keeps_order(node: Node) -> bool:

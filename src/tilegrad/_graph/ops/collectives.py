@@ -20,9 +20,9 @@ class AllReduce(Op):
 
 @dataclass(frozen=True)
 class AllReduceStart(AllReduce):
-    """(the buffer, the start before if there is one): all ranks must keep to one order."""
+    """Starts the sum of (buffer, the previous start if any), so all ranks keep one order."""
 
 
 @dataclass(frozen=True)
 class AllReduceWait(AllReduce):
-    """A start to its sum."""
+    """Waits for its input, an `AllReduceStart`, and gives the sum."""

@@ -18,7 +18,7 @@ def apply(name: str, *operands: Operand) -> Node:
     return FUNCTIONS[name](*operands)
 
 
-def _share(g: Node, wins: Node, a: Node, b: Node) -> Node:
+def _extremum_gradient(g: Node, wins: Node, a: Node, b: Node) -> Node:
     """Equal operands of a maximum or minimum get half of the gradient each."""
     return where(apply("eq", a, b), g * 0.5, where(wins, g, 0))
 
@@ -52,12 +52,18 @@ _ALL = (
     Elementwise(
         "maximum",
         np.maximum,
-        (lambda g, y, a, b: _share(g, a > b, a, b), lambda g, y, a, b: _share(g, b > a, a, b)),
+        (
+            lambda g, y, a, b: _extremum_gradient(g, a > b, a, b),
+            lambda g, y, a, b: _extremum_gradient(g, b > a, a, b),
+        ),
     ),
     Elementwise(
         "minimum",
         np.minimum,
-        (lambda g, y, a, b: _share(g, a < b, a, b), lambda g, y, a, b: _share(g, b < a, a, b)),
+        (
+            lambda g, y, a, b: _extremum_gradient(g, a < b, a, b),
+            lambda g, y, a, b: _extremum_gradient(g, b < a, a, b),
+        ),
     ),
     Elementwise(
         "fma",

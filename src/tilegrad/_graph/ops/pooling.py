@@ -22,7 +22,7 @@ def _over_taps(kind: str, seen: Node) -> Node:
 
 
 def _has_won(winners: Node, window: Window) -> Node:
-    """For each tap of each window."""
+    """Whether each tap of each window is its winner, as [n, c, p, q, taps]."""
     return apply("eq", iota((*winners.shape[:4], window.taps), 4, winners.dtype), winners)
 
 
@@ -47,7 +47,7 @@ def _lowest(dtype: DType) -> float:
 class MaxPool(Composite, MultiOutput):
     """Images to (maxima [n, c, p, q], the tap that won [n, c, p, q, 1]).
 
-    Padding never wins, NaN always does, and so does the first of equals.
+    Padding never wins, and NaN always does. Of equal values, the first wins.
     """
 
     window: Window
@@ -119,7 +119,7 @@ def at_winners(x: Node, winners: Node, window: Window) -> Node:
 
 
 def max_pool(x: Node, window: Window) -> Node:
-    """An activation that keeps the order moves behind the pooling, where elements are fewer."""
+    """A monotonic activation of `x` is moved after the pooling, where elements are fewer."""
     if keeps_order(x):
         largest, _ = MaxPool(window)(x.inputs[0])
         if isinstance(x.op, Composite):

@@ -30,7 +30,7 @@ class MatMul(Contraction):
         left, right = (transposed(a), g) if position else (g, transposed(b))
         is_activation = position == 0 and bool(x.inputs)
         dtype = node.dtype if is_activation and node.dtype.itemsize < x.dtype.itemsize else x.dtype
-        if isinstance(x.op, Permute):  # Produce the gradient the way round that its owner is.
+        if isinstance(x.op, Permute):  # Compute it in the layout of the tensor that x transposes.
             right, left = transposed(left), transposed(right)
             return cast(transposed(bmm(left, right, self.precision, dtype)), x.dtype)
         return cast(bmm(left, right, self.precision, dtype), x.dtype)

@@ -39,8 +39,8 @@ Nodes = Sequence[Node]
 class RecurrentCell:
     """`step(x, z, states)` gives the next states, of which the first is the output.
 
-    For each gate, `x` has the input's share and `z` the share of the output before. If the cell
-    `adds` them, and uses nothing else of them, the two have the same gradient.
+    For each gate, `x` is the projection of the input, and `z` that of the previous output. If the
+    cell `adds` them, and uses only their sum, the two have the same gradient.
     """
 
     name: str
@@ -51,15 +51,17 @@ class RecurrentCell:
 
 
 def _lstm(x: Nodes, z: Nodes, states: Nodes) -> Nodes:
-    enter, forget, emit = (apply("sigmoid", x[gate] + z[gate]) for gate in (0, 1, 3))
-    memory = forget * states[1] + enter * apply("tanh", x[2] + z[2])
-    return emit * apply("tanh", memory), memory
+    input_gate, forget_gate, output_gate = (
+        apply("sigmoid", x[gate] + z[gate]) for gate in (0, 1, 3)
+    )
+    c = forget_gate * states[1] + input_gate * apply("tanh", x[2] + z[2])
+    return output_gate * apply("tanh", c), c
 
 
 def _gru(x: Nodes, z: Nodes, states: Nodes) -> Nodes:
-    reset, keep = (apply("sigmoid", x[gate] + z[gate]) for gate in (0, 1))
+    reset, update = (apply("sigmoid", x[gate] + z[gate]) for gate in (0, 1))
     new = apply("tanh", x[2] + reset * z[2])
-    return [new + keep * (states[0] - new)]
+    return [new + update * (states[0] - new)]
 
 
 def _tanh(x: Nodes, z: Nodes, states: Nodes) -> Nodes:
@@ -230,7 +232,7 @@ class Recurrence(Composite, MultiOutput):
 
 @dataclass(frozen=True)
 class RecurrenceBackward(Composite, MultiOutput):
-    """A recurrence's inputs, its scan and its results' gradients, to those of its first four."""
+    """(a recurrence's inputs, its scan, its results' gradients) to the inputs' gradients."""
 
     cell: RecurrentCell
     reverse: bool

@@ -1,4 +1,4 @@
-"""Maxima, means and variances. Like sums, they leave their axes in place as ones."""
+"""Maxima, means and variances. Like sums, they keep their axes, with size 1."""
 
 import math
 from collections.abc import Iterable
@@ -62,7 +62,7 @@ class SharedMaxBackward(MaxBackward):
 
 @dataclass(frozen=True)
 class ArgMax(Reduce):
-    """Along one axis, as int32. NaN wins, and so does the first of equals."""
+    """The maximum's index along one axis, as int32. NaN counts as largest. Ties give the first."""
 
     kind = "argmax"
 

@@ -59,7 +59,10 @@ class Segments:
         return isinstance(self.lengths.op, Constant)
 
     def locate(self, rows: int) -> tuple[Node, Node, Node]:
-        """For each row: the last segment to start by then, the step in it, and if it is inside."""
+        """For each row: its segment, its position in that, and whether it lies inside it.
+
+        A filler row belongs to the last segment that starts before it.
+        """
         row, segment = iota((rows,), 0), constant(0, (rows,), DType.int32)
         for bit in reversed(range((self.count - 1).bit_length())):
             later = apply("minimum", segment + (1 << bit), self.count - 1)
@@ -73,7 +76,7 @@ def by_row(vector: Node, rank: int) -> Node:
     return reshape(vector, (vector.size,) + (1,) * (rank - 1))
 
 
-def _sums_before(x: Node) -> Node:
+def _exclusive_cumsum(x: Node) -> Node:
     """For each element of an int32 vector, the sum of all earlier ones."""
     blocks, width = -(-x.size // _BLOCK), min(x.size, _BLOCK)
     table = reshape(pad(x, (0,), (blocks * width,)), (blocks, 1, width))
@@ -81,7 +84,7 @@ def _sums_before(x: Node) -> Node:
     sums = cast(sum_over(where(earlier, table, 0), [2]), DType.int32)
     if blocks > 1:
         totals = cast(reshape(sum_over(table, [2]), (blocks,)), DType.int32)
-        sums += by_row(_sums_before(totals), 3)
+        sums += by_row(_exclusive_cumsum(totals), 3)
     return narrow(reshape(sums, (blocks * width,)), 0, 0, x.size)
 
 
@@ -104,7 +107,7 @@ class MoveSegments(Composite):
 def spaced(
     values: Node, segments: Segments, reach: int, stride: int, margins: Sequence[int]
 ) -> tuple[Node, Segments]:
-    """One long sequence for a window to slide over, and the segments of its positions that count.
+    """The sequences spaced out into one, and the segments of the window positions to keep.
 
     Each sequence gets its padding, and room for at least one window, which spans `reach` rows.
     """
@@ -113,7 +116,7 @@ def spaced(
     positions = _quotient(beyond, stride) + 1
     most = (segments.steps - count + count * max(padding + 1 - reach, 0)) // stride
     rows = segments.steps + count * (max(padding, reach - 1) + stride - 1)
-    firsts = _sums_before(_quotient(beyond + (reach + stride - 1), stride))
+    firsts = _exclusive_cumsum(_quotient(beyond + (reach + stride - 1), stride))
     inputs = values, segments.starts, firsts * stride + margins[0], segments.lengths
     gapped = Node(MoveSegments(), inputs, (rows, *values.shape[1:]), values.dtype)
     return gapped, Segments(firsts, positions, most + count)
@@ -171,7 +174,7 @@ def segment_sum(values: Node, segments: Segments) -> Node:
 
 
 def segment_max(values: Node, segments: Segments) -> Node:
-    """A ReLU moves behind the maximum, where elements are fewer."""
+    """A ReLU of `values` is moved after the maximum, where elements are fewer."""
     if values.op == RELU and values.data is None:
         return RELU(_segment_reduce("max", values.inputs[0], segments, values.dtype))
     return _segment_reduce("max", values, segments, values.dtype)
