@@ -138,8 +138,8 @@ class Exposure:
         self.array, self.is_mirror, self.writes = array, is_mirror, 0
 
     def is_held(self) -> bool:
-        """Whether anything but this object can still reach the array's memory."""
-        if sys.getrefcount(self.array) > UNSHARED:
+        """Whether anything but this object may still reach the array's memory."""
+        if sys.getrefcount(self.array) > UNSHARED or not self.array.flags.writeable:
             return True
         array = self.array
         while isinstance(array.base, np.ndarray):
@@ -183,6 +183,13 @@ class _Borrowed(Allocation):
 
     def __del__(self) -> None:
         self.device.synchronize()
+
+
+def copy_on_write(storage: Storage) -> Cell:
+    """A cell that reads the storage's memory, which is the host's, until it is first written."""
+    array = _over(storage)
+    array.flags.writeable = False
+    return borrowing(array, storage.device) or Cell.holding(storage.copy())
 
 
 def borrowing(array: Array, device: Device) -> Cell | None:

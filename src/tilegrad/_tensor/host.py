@@ -11,7 +11,7 @@ from tilegrad._graph import dtypes, ops
 from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import constant
 from tilegrad._runtime.calls import Call
-from tilegrad._runtime.cell import Cell, Exposure, borrowing
+from tilegrad._runtime.cell import Cell, Exposure, borrowing, copy_on_write
 from tilegrad._runtime.operations import literal
 from tilegrad._runtime.overwrites import Place, Rebinding, SharedValue
 from tilegrad._runtime.storage import Storage
@@ -167,10 +167,12 @@ def _element(value: float, dtype: DType) -> Array:
         return np.array(ops.number(value, dtype).value).astype(dtypes.to_numpy(dtype))
 
 
-def duplicate(cell: Cell) -> Cell:
+def duplicate(cell: Cell, *, lazily: bool = False) -> Cell:
+    """A copy. One that is made `lazily`, on the CPU, shares memory until its own first write."""
     needs_python("a tensor is copied")
     with lock:
-        twin = Cell.holding(cell.current().copy())
+        storage = cell.current()
+        twin = copy_on_write(storage) if lazily else Cell.holding(storage.copy())
     twin.emulated = cell.emulated
     return twin
 

@@ -61,8 +61,8 @@ def _flushed(samples: Iterable[Any]) -> Iterator[Any]:
 class DataLoader(Generic[Sample]):
     """`num_workers` are threads, which fetch `prefetch_factor` batches ahead each.
 
-    Each reads a shallow copy of the data set, which costs so little that `persistent_workers` has
-    nothing to save. Uploads need no `pin_memory`.
+    Each has its own copy of the data set for one epoch or, with `persistent_workers`, for good.
+    Uploads need no `pin_memory`.
     """
 
     def __init__(
@@ -104,6 +104,8 @@ class DataLoader(Generic[Sample]):
         self.dataset, self.drop_last = dataset, drop_last
         self.batch_size = batch_size if batch_sampler is None else None
         self.num_workers, self.generator = num_workers, generator
+        self.persistent_workers = persistent_workers
+        self._workers: list[_workers.Worker] = []
         if sampler is None:
             sampler = (
                 RandomSampler(dataset, generator=generator)
@@ -144,12 +146,15 @@ class DataLoader(Generic[Sample]):
     def __iter__(self) -> Iterator[Any]:
         tape.needs_python("a loader is read")
         count, ahead = self.num_workers, self.num_workers * self.prefetch_factor
+        workers = self._workers or [_workers.Worker(n, count, self.dataset) for n in range(count)]
+        if self.persistent_workers:
+            self._workers = workers
         if isinstance(self.dataset, IterableDataset):
-            if count:
-                yield from _workers.in_turn(self._stream, self.dataset, count, ahead)
+            if workers:
+                yield from _workers.in_turn(self._stream, workers, ahead)
             else:
                 yield from self._stream(self.dataset)
-        elif count:
-            yield from _workers.in_order(self._fetch, self._keys, self.dataset, count, ahead)
+        elif workers:
+            yield from _workers.in_order(self._fetch, self._keys, workers, ahead)
         else:
             yield from (self._fetch(self.dataset, key) for key in self._keys)

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import itertools
+import math
+import re
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,8 +12,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from tilegrad._runtime import tape
-from tilegrad.utils.data._datasets import Dataset
+from tilegrad.utils.data._datasets import IterableDataset
+from tilegrad.utils.data._isolation import Copier
 
+MOST_COPIED_BYTES = 1 << 26
+"""All workers together copy so much of a data set's arrays, unless they turn out to write more."""
+
+_READ_ONLY = re.compile("read-?only|write?able", re.IGNORECASE)
 _END = object()
 _own = threading.local()
 
@@ -22,42 +29,66 @@ class WorkerInfo(NamedTuple):
     dataset: Any
 
 
+class Worker:
+    """Number `id` of `count` workers, with its own copy of the data set."""
+
+    def __init__(self, id: int, count: int, dataset: Any) -> None:
+        self._id, self._count, self._original = id, count, dataset
+        self._copy(MOST_COPIED_BYTES // count)
+
+    def _copy(self, budget: float) -> None:
+        is_stream = isinstance(self._original, IterableDataset)
+        self._copier = Copier(budget)
+        dataset = self._copier.dataset(copy.copy(self._original) if is_stream else self._original)
+        self.info = WorkerInfo(self._id, self._count, dataset)
+
+    def _wrote_to_shared(self, error: Exception) -> bool:
+        return self._copier.has_shared and _READ_ONLY.search(str(error)) is not None
+
+    def fetch(self, function: Callable[[Any, Any], Any], key: Any) -> Any:
+        """If the data set writes to a read-only array, it is asked again with full copies."""
+        try:
+            return function(self.info.dataset, key)
+        except Exception as error:
+            if not self._wrote_to_shared(error):
+                raise
+        self._copy(math.inf)
+        return function(self.info.dataset, key)
+
+    def stream(self, function: Callable[[Any], Iterator[Any]]) -> Iterator[Any]:
+        """A stream can start again with full copies only if it has given nothing yet."""
+        has_begun = False
+        try:
+            for batch in function(self.info.dataset):
+                has_begun = True
+                yield batch
+            return
+        except Exception as error:
+            if not self._wrote_to_shared(error):
+                raise
+            if has_begun:
+                raise RuntimeError(
+                    "this iterable data set writes to a large array of its own, which its workers "
+                    "share; copy each sample before changing it, or use num_workers=0"
+                ) from error
+        self._copy(math.inf)
+        yield from function(self.info.dataset)
+
+
 def get_worker_info() -> WorkerInfo | None:
     """In a loader's worker, which one it is. Elsewhere None."""
-    return getattr(_own, "info", None)
+    worker: Worker | None = getattr(_own, "worker", None)
+    return None if worker is None else worker.info
 
 
 @contextlib.contextmanager
-def _started(datasets: Sequence[Any]) -> Iterator[list[ThreadPoolExecutor]]:
-    """One thread for each data set."""
+def _threads_for(workers: Sequence[Worker]) -> Iterator[list[ThreadPoolExecutor]]:
     with contextlib.ExitStack() as stack:
-        workers = []
-        for number, dataset in enumerate(datasets):
-            info = WorkerInfo(number, len(datasets), dataset)
-            workers.append(ThreadPoolExecutor(1, "loader", setattr, (_own, "info", info)))
-            stack.callback(workers[-1].shutdown, cancel_futures=True)
-        yield workers
-
-
-def _own_copy(dataset: Any, copies: dict[int, Any]) -> Any:
-    """A shallow copy, down through the data sets that it wraps.
-
-    So what a worker keeps in an attribute, such as a file that it opens on first use, is its own.
-    Objects that are more than their attributes, or that clean up after themselves, are shared.
-    """
-    kind: Any = type(dataset)
-    has_slots = any(vars(each).get("__slots__") for each in kind.__mro__)
-    if kind.__new__ is not object.__new__ or has_slots or hasattr(kind, "__del__"):
-        return dataset
-    if id(dataset) not in copies and hasattr(dataset, "__dict__"):
-        twin = copies[id(dataset)] = object.__new__(kind)
-        for name, held in vars(dataset).items():
-            if name == "datasets" and type(held) is list:
-                held = [_own_copy(each, copies) for each in held]
-            elif name == "dataset" or isinstance(held, Dataset):
-                held = _own_copy(held, copies)
-            vars(twin)[name] = held
-    return copies.get(id(dataset), dataset)
+        threads = []
+        for worker in workers:
+            threads.append(ThreadPoolExecutor(1, "loader", setattr, (_own, "worker", worker)))
+            stack.callback(threads[-1].shutdown, cancel_futures=True)
+        yield threads
 
 
 def _finished(fetch: Callable[..., Any], *arguments: Any) -> Any:
@@ -69,14 +100,13 @@ def _finished(fetch: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def in_order(
-    fetch: Callable[[Any, Any], Any], keys: Iterable[Any], dataset: Any, count: int, ahead: int
+    fetch: Callable[[Any, Any], Any], keys: Iterable[Any], workers: Sequence[Worker], ahead: int
 ) -> Iterator[Any]:
-    """`fetch(its data set, key)` for each key, by `count` workers up to `ahead` keys ahead."""
-    copies = [_own_copy(dataset, {}) for _ in range(count)]
-    with _started(copies) as workers:
+    """`fetch(a worker's data set, key)` for each key, up to `ahead` keys ahead."""
+    with _threads_for(workers) as threads:
         waiting: deque[Future[Any]] = deque()
-        for number, key in zip(itertools.cycle(range(count)), keys):
-            waiting.append(workers[number].submit(_finished, fetch, copies[number], key))
+        for number, key in zip(itertools.cycle(range(len(workers))), keys):
+            waiting.append(threads[number].submit(_finished, workers[number].fetch, fetch, key))
             if len(waiting) > ahead:
                 yield waiting.popleft().result()
         while waiting:
@@ -84,17 +114,16 @@ def in_order(
 
 
 def in_turn(
-    stream: Callable[[Any], Iterator[Any]], dataset: Any, count: int, ahead: int
+    stream: Callable[[Any], Iterator[Any]], workers: Sequence[Worker], ahead: int
 ) -> Iterator[Any]:
-    """An item from each worker's `stream` of its copy of the data set in turn, until all end."""
-    copies = [_own_copy(copy.copy(dataset), {}) for _ in range(count)]
-    with _started(copies) as workers:
-        streams = [stream(each) for each in copies]
+    """An item from each worker's `stream` of its data set in turn, until all end."""
+    with _threads_for(workers) as threads:
+        streams = [worker.stream(stream) for worker in workers]
 
         def asked(number: int) -> tuple[int, Future[Any]]:
-            return number, workers[number].submit(_finished, next, streams[number], _END)
+            return number, threads[number].submit(_finished, next, streams[number], _END)
 
-        waiting = deque(asked(turn % count) for turn in range(ahead))
+        waiting = deque(asked(turn % len(workers)) for turn in range(ahead))
         while waiting:
             number, future = waiting.popleft()
             if (batch := future.result()) is not _END:
