@@ -164,7 +164,10 @@ class Tape:
         slots = [cell.slot] if cell.tape is self else []
         if (snapshot := cell.storage and cell.storage.held_snapshot) in self.inputs:
             slots.append(self.inputs[snapshot])
-        return self.overwrites.with_copies(cell, slots)
+        uses = self.overwrites.with_copies(cell, slots)
+        if cell.tape is self:  # An operation in place saves a copy of the values that it replaces.
+            return {n: x for n, x in uses.items() if n == cell.slot or n in self.overwrites.written}
+        return uses
 
     def _differentiable(self) -> list[History]:
         """The histories that a backward pass can still start from."""
