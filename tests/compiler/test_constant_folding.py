@@ -155,7 +155,7 @@ def test_weights_that_stand_still_are_not_prepared_again(use, monkeypatch):
     function = use(network(0, "cpu"), "cpu")
     first, _ = function(IMAGES).numpy(), function(IMAGES)
     executable = function._jobs(IMAGES)[-1].program.executable
-    monkeypatch.setattr(executable, "prepare", lambda: pytest.fail("prepared again"))
+    monkeypatch.setattr(executable, "fold_constants", lambda: pytest.fail("folded again"))
     np.testing.assert_array_equal(function(IMAGES).numpy(), first)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilegrad._backends.interface import Allocation, Device
 from tilegrad._graph.dtypes import DType
-from tilegrad._runtime.storage import Storage, stamps
+from tilegrad._runtime.storage import Storage, counter
 
 
 class Scratch:
@@ -19,13 +19,13 @@ class Scratch:
     """
 
     def __init__(self, device: Device) -> None:
-        self.device, self.serial = device, next(stamps)
+        self.device, self.serial = device, next(counter)
         self.arenas: dict[int, Allocation] = {}
 
     def fit(self, sizes: list[int]) -> list[Allocation]:
         for number, size in enumerate(sizes):
             if number not in self.arenas or self.arenas[number].nbytes < size:
-                self.serial = next(stamps)
+                self.serial = next(counter)
                 self.arenas.pop(number, None)
                 self.arenas[number] = self.device.allocate(size)
         return [self.arenas[number] for number in range(len(sizes))]

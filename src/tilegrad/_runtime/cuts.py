@@ -24,6 +24,7 @@ _recent: deque[tuple[Entry, ...]] = deque(maxlen=4 * VARIANTS)
 
 
 def is_here(entries: Sequence[Entry]) -> bool:
+    """Whether a tape with these entries is to be cut after the last."""
     return tuple(entries) in places.get(len(entries), ())
 
 
@@ -53,7 +54,7 @@ def note_new(entries: tuple[Entry, ...]) -> None:
 
 
 class Churn:
-    """Weighs what one kind of work spends on compiling new orders against what its programs save.
+    """Notices work that keeps recompiling the same operations in new orders, and pauses fusion.
 
     `singles` is how many more operations are to run one at a time.
     """

@@ -36,7 +36,7 @@ def evaluate(
 
 
 def first_slot(entries: Sequence[Entry], slot: int) -> int:
-    """That of the operation whose result is in `slot`."""
+    """The slot of the first result of the operation that computes `slot`."""
     first: int = entries[slot][1] if entries[slot][0] is FURTHER else slot
     return first
 

@@ -33,9 +33,8 @@ class Executable:
         device = self.device
         while True:
             try:
-                return device.record(self.program.constant_folding), record(
-                    device, self.program.steps
-                )
+                folding = device.record(self.program.constant_folding)
+                return folding, record(device, self.program.steps)
             except TooLarge as refusal:
                 if refusal.threads == 1:
                     raise
@@ -55,8 +54,8 @@ class Executable:
         ]
 
     def _bind(self, slot: int, allocation: Allocation) -> None:
-        preparation, steps = self._replays
-        preparation.bind(slot, allocation.memory)
+        folding, steps = self._replays
+        folding.bind(slot, allocation.memory)
         steps.bind(slot, allocation.memory)
 
     def bind_inputs(self, inputs: Sequence[Storage]) -> None:
@@ -79,7 +78,7 @@ class Executable:
             self._bind(slot, allocation)
         self.workspace = name
 
-    def prepare(self) -> None:
+    def fold_constants(self) -> None:
         if self.program.constant_folding:
             self._replays[0].run()
 

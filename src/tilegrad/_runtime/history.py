@@ -29,21 +29,21 @@ _serials = itertools.count()
 
 
 class Tap:
-    """A tracked value, as what hooks are put on and gradients are asked of.
+    """Marks a tracked value in a graph, so that it can have hooks or its gradient be asked for.
 
-    `hooks` may replace its gradient, and a leaf's `later_hooks` run once that is in its `grad`.
-    A `retained` tensor gets it too. If it is a result of a `function` of the user's own, that
-    computes the operands' gradients. Most taps have none of these.
+    `hooks` may replace its gradient, and a leaf's `post_accumulate_hooks` run once that is in its
+    `grad`. A `retained` tensor gets it too. If it is a result of a `function` of the user's own,
+    that computes the operands' gradients. Most taps have none of these.
     """
 
     hooks: dict[int, Callable[..., Any]] | None = None
-    later_hooks: dict[int, Callable[..., Any]] | None = None
+    post_accumulate_hooks: dict[int, Callable[..., Any]] | None = None
     retained: "weakref.ref[Any] | None" = None
     function: Any = None
 
 
 def calls_python(taps: Mapping[int, Tap], path: Container[int]) -> bool:
-    """Whether a backward pass along `path` has to stop on its way."""
+    """Whether a backward pass along `path` meets a hook, a retained gradient or a Function."""
     return any(slot in path for slot, x in taps.items() if x.hooks or x.retained or x.function)
 
 
@@ -74,7 +74,7 @@ class Transfer:
         self.taps: dict[int, Tap] = {}
 
 
-class Expected(NamedTuple):
+class SpeculativePass(NamedTuple):
     """A backward pass, whose `operation` takes the slots of a `loss` and of its `sources`."""
 
     operation: Operation
@@ -87,7 +87,7 @@ class Structure:
 
     def __init__(self, entries: tuple[Entry, ...]) -> None:
         self.entries = entries
-        self.expected: Expected | None = None
+        self.expected: SpeculativePass | None = None
 
 
 structure_of = functools.lru_cache(maxsize=512)(Structure)
@@ -96,8 +96,8 @@ structure_of = functools.lru_cache(maxsize=512)(Structure)
 class Subgraph:
     """`given` holds the inputs and numbers by slot, and `sources` the histories and leaves.
 
-    A gradient only flows to subgraphs with lower serials. `ahead` is a backward pass that has run
-    already, with its gradients. `recomputations` are called before each backward pass.
+    A gradient only flows to subgraphs with lower serials. `speculated` is a backward pass that
+    has run already, with its gradients. `recomputations` are called before each backward pass.
     `cells` are those that it computed or wrote, with their slots.
     """
 
@@ -124,7 +124,7 @@ class Subgraph:
         self.given, self.sources, self.taps, self.random = given, sources, taps, random
         self.recomputations: list[Callable[[], None]] = []
         self.options = DEFAULTS
-        self.ahead: tuple[Expected, list[Cell]] | None = None
+        self.speculated: tuple[SpeculativePass, list[Cell]] | None = None
         self._histories = list(map(weakref.ref, histories))
         self.overwrites = overwrites
         self._cells = {weakref.ref(cell): cell.slot for cell in cells}
@@ -155,8 +155,11 @@ class Subgraph:
         found = [slot for slot in slots if slot is not None and slot in self._needed]
         return self.overwrites.with_copies(cell, found)
 
+    def numbers_by_slot(self) -> dict[int, Number]:
+        return {slot: x for slot, x in self.given.items() if isinstance(x, Number)}
+
     def history(self, slot: int) -> History:
-        """A further one, for a slot that the others are computed from."""
+        """A new history, for a slot that this subgraph's results are computed from."""
         history = History(None, slot)
         history.subgraph = self
         self._histories.append(weakref.ref(history))
@@ -172,7 +175,7 @@ class Subgraph:
 
     def free(self, path: Collection[int]) -> None:
         """After a backward pass along `path`, let go of all that no other pass can use."""
-        own, self.ahead, self.recomputations = self.entries, None, []
+        own, self.speculated, self.recomputations = self.entries, None, []
         alive = [x for each in self._histories if (x := each()) and x.subgraph is self]
         usable = entries.differentiable(own, (x.slot for x in alive), entries.saving(own, path))
         for history in alive:

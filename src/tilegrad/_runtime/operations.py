@@ -29,7 +29,7 @@ from tilegrad._graph.precision import PRECISIONS
 from tilegrad._runtime import effects
 from tilegrad._runtime.storage import leaf
 
-MOST_OPERATIONS = 1 << 15
+MOST_KNOWN = 1 << 15
 
 
 class Size(tuple[int, ...]):
@@ -206,7 +206,7 @@ def operation_for(key: tuple[Hashable, ...]) -> Operation:
     """`key` is (function, precision's name, *arguments), with types for tensors and numbers."""
     operation = known.get(key)
     if operation is None:
-        if len(known) >= MOST_OPERATIONS:
+        if len(known) >= MOST_KNOWN:
             known.clear()
         operation = known[key] = Operation(key)
     return operation

@@ -17,7 +17,7 @@ Uses = dict[int, tuple[Any, ...]]
 """The slots of a graph that hold a cell's values, each with the views that lead there."""
 
 
-class Place(NamedTuple):
+class CellView(NamedTuple):
     """A cell, seen through views."""
 
     cell: Cell
@@ -31,7 +31,7 @@ class Rebinding(NamedTuple):
     identity: int
     old: "weakref.ref[Cell]"
     views: tuple[Any, ...]
-    new: Place
+    new: CellView
 
 
 class SharedValue:
@@ -39,7 +39,7 @@ class SharedValue:
 
     __slots__ = ("_exposure", "_writes", "array", "place", "snapshot", "views")
 
-    def __init__(self, place: Place, snapshot: Snapshot, views: tuple[Any, ...] = ()) -> None:
+    def __init__(self, place: CellView, snapshot: Snapshot, views: tuple[Any, ...] = ()) -> None:
         assert place.cell.exposure is not None
         self.place, self.snapshot, self.views = place, snapshot, views
         self._exposure, self._writes = place.cell.exposure, place.cell.exposure.writes
@@ -62,7 +62,7 @@ class Overwrites:
     __slots__ = ("copies", "readers", "rebound", "shared", "written")
 
     def __init__(self) -> None:
-        self.written: dict[int, Place] = {}
+        self.written: dict[int, CellView] = {}
         self.rebound: dict[int, list[tuple[Rebinding, int, tuple[Any, ...]]]] = {}
         self.copies: dict[int, tuple[weakref.ref[Cell], tuple[Any, ...]]] = {}
         self.readers: dict[int, tuple[int, ...]] = {}
@@ -83,7 +83,7 @@ class Overwrites:
         """Note a write through `.data`. The graph has `count` entries so far."""
         for slot, views in uses.items():
             if rebinding is None:
-                self.written[slot] = Place(cell, views)
+                self.written[slot] = CellView(cell, views)
             else:
                 self.rebound.setdefault(slot, []).append((rebinding, count, views))
 

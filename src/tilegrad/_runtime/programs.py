@@ -22,7 +22,7 @@ from tilegrad._runtime.context import Context, Scratch
 from tilegrad._runtime.entries import Entry, evaluate
 from tilegrad._runtime.executable import compute, shared_executable
 from tilegrad._runtime.operations import NumberType
-from tilegrad._runtime.storage import Layout, Storage, layout_of, leaf, stamps
+from tilegrad._runtime.storage import Layout, Storage, counter, layout_of, leaf
 
 MOST_PROGRAMS = 512
 MOST_REVISIONS = 3
@@ -70,12 +70,12 @@ class _Vector:
 
 
 class _Workspace:
-    """What a program keeps for one model, and the `stamps` of the weights that it was made from."""
+    """What a program keeps for one model, and the `versions` of the weights behind it."""
 
     def __init__(self, scratch: Scratch, kept: list[Allocation]) -> None:
-        self.scratch, self.kept, self.serial = scratch, kept, next(stamps)
+        self.scratch, self.kept, self.serial = scratch, kept, next(counter)
         self.rounded: list[Storage] = []
-        self.stamps: list[int] | None = None
+        self.versions: list[int] | None = None
 
 
 _Workspaces = weakref.WeakKeyDictionary[Storage, _Workspace]
@@ -85,7 +85,7 @@ _shared_workspaces = weakref.WeakValueDictionary()
 
 
 def _folding(program: Any, watched: Sequence[int]) -> Hashable:
-    """What a compiled program makes of the inputs in the `watched` slots, whatever those are."""
+    """A key that is equal for programs which fold the inputs in the `watched` slots alike."""
     first_kept, ranks = program.inputs + len(program.results), {x: n for n, x in enumerate(watched)}
 
     def place(each: Place) -> Hashable:
@@ -162,10 +162,10 @@ class TapeProgram:
         self.conditions = tuned, *others = _conditions(self.device)
         graph = graph._replace(memory_limit=self.limit)
         self.executable = shared_executable(graph, self.device, (*tuned.items(), *others))
-        prepares = bool(self.executable.program.constant_folding)
+        folds = bool(self.executable.program.constant_folding)
         watched = sorted(frozen)
-        self._watched = [n for n, _ in self._rounded] + [state[n] for n in watched if prepares]
-        if prepares and not self._rounded:
+        self._watched = [n for n, _ in self._rounded] + [state[n] for n in watched if folds]
+        if folds and not self._rounded:
             folding = self.device, len(frozen), _folding(self.executable.program, watched)
             self._workspaces = _shared_workspaces.setdefault(folding, self._workspaces)
 
@@ -184,7 +184,7 @@ class TapeProgram:
         return graph, used
 
     def suits(self) -> bool:
-        """Whether it should go on being used, and not one at its own sizes."""
+        """False once a padded program should give way to one compiled for its exact sizes."""
         if not self.is_padded:
             return True
         fits = self.limit is None or self.executable.program.peak_bytes <= self.limit
@@ -242,7 +242,7 @@ class TapeProgram:
         raise refusal
 
     def _workspace(self, inputs: Sequence[Storage]) -> _Workspace:
-        """It goes when the model does, though the program stays in the cache."""
+        """The workspace for these inputs' model. It is freed with the model, not the program."""
         anchor = None if self._anchor is None else inputs[self._anchor]
         workspace = self._stateless() if anchor is None else self._workspaces.get(anchor)
         if workspace is None:
@@ -266,7 +266,7 @@ class TapeProgram:
                 bound[slot] = bound[slot].moved(self.device)
         for slot, layout in self._grown.items():
             bound[slot] = bound[slot].grown(layout)
-        stale = self._watched and workspace.stamps != [inputs[n].stamp for n in self._watched]
+        stale = self._watched and workspace.versions != [inputs[n].version for n in self._watched]
         if stale and self._rounded:
             workspace.rounded = []
             nodes = [cast(leaf(inputs[n]), half) for n, half in self._rounded]
@@ -277,7 +277,7 @@ class TapeProgram:
             allocations = workspace.kept + scratch.fit(executable.program.arenas)
             executable.bind_workspace(allocations, (workspace.serial, scratch.serial))
         if stale:
-            executable.prepare()
+            executable.fold_constants()
         return workspace, bound
 
     def run(
@@ -289,17 +289,17 @@ class TapeProgram:
             replay = executable.replay
             workspace, _held = self._bind(inputs, numbers, flag)
             results = executable.new_results()
-            stamp = next(stamps)
+            version = next(counter)
             for position in self.written:
                 storage = inputs[position]
                 if storage.shared_with is not None and storage.shared_with() is not None:
                     storage.prepare_to_write()
-                storage.stamp = stamp
+                storage.version = version
             if self._draws:
                 self.context.random.prepare_to_write()
             replay.run()
             if self._watched:
-                workspace.stamps = [inputs[n].stamp for n in self._watched]
+                workspace.versions = [inputs[n].version for n in self._watched]
             outputs = executable.program.outputs
             if len(outputs) != len(results):
                 results = _each_its_own(results, outputs)
@@ -317,7 +317,7 @@ class TapeProgram:
             replay, flag = self.executable.replay, Storage.zeros(self.device, (), DType.int32, ())
             held = self._bind(copies, numbers, flag), self.executable.new_results()
             runs = [replay.profile() for _ in range(6)]
-            held[0][0].stamps = None
+            held[0][0].versions = None
         self.context.random.upload(random)
         return [float(each) for each in np.median(runs[1:], axis=0)]
 
@@ -346,7 +346,7 @@ class Rerun:
         executable, workspace, watched = self._executable, self._workspace, self._watched
         if executable.workspace != (workspace.serial, workspace.scratch.serial):
             return None
-        if watched and workspace.stamps != [each.stamp for each in watched]:
+        if watched and workspace.versions != [each.version for each in watched]:
             return None
         with executable.device.lock:
             for slot, storage in zip(self._slots, changing, strict=False):
@@ -354,11 +354,11 @@ class Rerun:
                     executable.rebind(slot, storage)
             results = executable.new_results()
             executable.replay.run()
-        stamp = next(stamps)
+        version = next(counter)
         for storage in self._written:
-            storage.stamp = stamp
+            storage.version = version
         if watched:
-            workspace.stamps = [each.stamp for each in watched]
+            workspace.versions = [each.version for each in watched]
         outputs = executable.program.outputs
         return results if len(outputs) == len(results) else _each_its_own(results, outputs)
 

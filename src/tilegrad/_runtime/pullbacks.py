@@ -14,7 +14,7 @@ from tilegrad._runtime.operations import Operation, TensorType, requiring_grad
 
 
 def random_state() -> Node:
-    """The device's, as it was when the tape began."""
+    """The device's random state, as it was when the tape began."""
     return effects.current().random
 
 

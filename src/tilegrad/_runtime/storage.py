@@ -15,12 +15,15 @@ from tilegrad._graph import dtypes, ops
 from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node, Shape
 
-stamps = itertools.count()
+counter = itertools.count()
+"""Gives out serials and versions, none of them twice."""
 
 
 class Undisturbed:
-    """`replay` is the last that ran, for as long as nothing has happened that it would have to
-    check for: a read by an operation, another program, or a change in what tensors are made of.
+    """Lets a compiled function that is called again and again skip most of its checks.
+
+    `replay` is the serial of the replay that ran last. It is reset by anything that could make it
+    stale: an operation's read, another program, or a change in what a tensor is made of.
     """
 
     __slots__ = ("replay",)
@@ -56,15 +59,15 @@ layout_of = functools.lru_cache(maxsize=1 << 16)(Layout)
 class Storage:
     """The elements are packed with their axes in `order`, outermost first.
 
-    `serial` stands for its memory, and `stamp` for its present values. Without an allocation it
+    `serial` identifies its memory, and `version` its present values. Without an allocation it
     holds zeros, which take no memory until they are needed.
     """
 
-    __slots__ = ("__weakref__", "_allocation", "layout", "serial", "shared_with", "stamp")
+    __slots__ = ("__weakref__", "_allocation", "layout", "serial", "shared_with", "version")
 
     def __init__(self, layout: Layout, allocation: Allocation | None = None) -> None:
         self.layout, self._allocation = layout, allocation
-        self.serial = self.stamp = next(stamps)
+        self.serial = self.version = next(counter)
         self.shared_with: weakref.ref[Snapshot] | None = None
 
     @staticmethod
@@ -142,7 +145,7 @@ class Storage:
             if (snapshot := self.shared_with()) is not None:
                 snapshot.storage = self.copy()
             self.shared_with = None
-        self.stamp = next(stamps)
+        self.version = next(counter)
 
     def upload(self, array: Array) -> None:
         packed = np.ascontiguousarray(array.transpose(self.order), dtypes.to_numpy(self.dtype))

@@ -13,11 +13,11 @@ from tilegrad._backends.interface import Device
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.precision import FLOAT32, Precision
 from tilegrad._runtime import cuts, effects, entries
-from tilegrad._runtime.calls import DEFAULTS, Call, Options
+from tilegrad._runtime.calls import DEFAULTS, Call, Observations, Options
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.context import Context
 from tilegrad._runtime.entries import FURTHER, Entry
-from tilegrad._runtime.history import Expected, History, Subgraph, Tap, structure_of
+from tilegrad._runtime.history import History, SpeculativePass, Subgraph, Tap, structure_of
 from tilegrad._runtime.operations import Number, NumberType, Operation
 from tilegrad._runtime.overwrites import Overwrites, Rebinding, Uses
 from tilegrad._runtime.programs import Key, TapeProgram, program_for
@@ -176,7 +176,7 @@ class Tape:
         return [each for each in alive if each.slot in usable]
 
     def pending_cells(self) -> list[Cell]:
-        """Those that are still referred to."""
+        """The cells that await a value from this tape, and are still referred to."""
         cells = [cell for each in self.cells if (cell := each()) and cell.tape is self]
         return list(dict.fromkeys(cells))
 
@@ -196,8 +196,7 @@ class Tape:
         writes = tuple([(self.input(x.storage), x.slot) for x in written])  # type: ignore[arg-type]
         slots = tuple([cell.slot for cell in outputs])
         key = Key(self.device, tuple(self.entries), slots, writes, self._options())
-        is_planned = thread.call is not None and thread.call.undo is not None
-        program, is_new = program_for(key, self.numbers, may_pad=not is_planned)
+        program, is_new = program_for(key, self.numbers, may_pad=not thread.is_planning)
         if is_new:
             cuts.note_new(key.entries)
         if thread.call is None:
@@ -214,8 +213,7 @@ class Tape:
             if self.entries:
                 if thread.call is not None:
                     thread.call.needs_python("a value is needed before the function returns")
-                is_planned = thread.call is not None and thread.call.undo is not None
-                self.finish(looking_ahead=self.tracking and not is_planned)
+                self.finish(speculating=self.tracking and not thread.is_planning)
 
     def checked_job(self, *, loaded: bool = False) -> Job | None:
         """The job, with its kernels `loaded` if asked. An interrupt meanwhile loses nothing.
@@ -231,17 +229,17 @@ class Tape:
             raise
         return job
 
-    def finish(self, *, looking_ahead: bool = False) -> None:
-        """Run what has been recorded and, if `looking_ahead`, an expected backward pass."""
+    def finish(self, *, speculating: bool = False) -> None:
+        """Run what has been recorded and, if `speculating`, the backward pass that is expected."""
         recorded = len(self.entries)
-        ahead = self._add_expected() if looking_ahead else None
+        speculated = self._add_expected() if speculating else None
         job = self.checked_job(loaded=True)
         if subgraph := self._keep_histories(recorded):
-            subgraph.ahead = ahead
+            subgraph.speculated = speculated
         self.discard()
         if job is not None:
-            if thread.call is not None and thread.call.undo is not None:
-                self._rehearse(job, thread.call)
+            if thread.call is not None and thread.is_planning:
+                self._undo_later(job, thread.call)
             results = self.run(job.program, job.inputs, job.numbers)
             for cell, storage in zip(job.outputs, results, strict=True):
                 cell.storage = storage
@@ -267,8 +265,8 @@ class Tape:
         self.flushes += 1
         self.clear()
 
-    def _add_expected(self) -> tuple[Expected, list[Cell]] | None:
-        """A pass that does not come after all is wasted once, and then no longer expected."""
+    def _add_expected(self) -> tuple[SpeculativePass, list[Cell]] | None:
+        """Add the backward pass that followed these entries last time, if one did."""
         structure = structure_of(tuple(self.entries))
         expected, structure.expected = structure.expected, None
         if expected is None or self._options().memory_limit is not None:
@@ -295,7 +293,7 @@ class Tape:
             history.subgraph = subgraph
         return subgraph
 
-    def _rehearse(self, job: Job, call: Call) -> None:
+    def _undo_later(self, job: Job, call: Call) -> None:
         call.ran.append(job)
         for cell in job.written:
             undo_later(cell.storage, cell)
@@ -330,6 +328,16 @@ class _Thread(threading.local):
         self.in_model = False
         self.loss_scale: Any = None
 
+    @property
+    def watched(self) -> Observations | None:
+        """Those of the compiled function that is running, if its Python may yet be skipped."""
+        return None if self.call is None else self.call.watched
+
+    @property
+    def is_planning(self) -> bool:
+        """Whether a compiled function is running for its `plan`, so that its writes are undone."""
+        return self.call is not None and self.call.undo is not None
+
     def tape(self, device: Device) -> Tape:
         if device not in self.tapes:
             with lock:
@@ -358,8 +366,8 @@ def graphs_using(cell: Cell) -> list[tuple[Tape | Subgraph, Uses]]:
 def note_overwrite(cell: Cell, rebinding: Rebinding | None = None) -> None:
     """Before a write through `.data`, tell the graphs that may have read the cell."""
     with lock:
-        if thread.call is not None and thread.call.watched is not None and rebinding is None:
-            thread.call.watched.overwritten.add(cell)
+        if rebinding is None and (watched := thread.watched) is not None:
+            watched.overwritten.add(cell)
         for graph, uses in graphs_using(cell):
             graph.overwrites.note(cell, uses, rebinding, len(graph.entries))
 

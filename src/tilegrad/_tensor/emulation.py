@@ -86,12 +86,12 @@ def lies_in(tensor: TensorBase, order: Sequence[int]) -> bool:
 def _keeps_order(operation: Operation) -> bool:
     """Whether its results' axes lie in its operands' order. If not, they count as row-major."""
     function = operation.function
-    is_sort = function is ordering.first_in_order and operation.arguments[1] is None
+    is_sort = function is ordering.topk and operation.arguments[1] is None
     if is_sort or function is rearranging.flipped:
         return True
     if function.__module__ in (rearranging.__name__, reductions.__name__):
         return False  # Even where they have nothing to do, as in a sum over one element.
-    return operation.is_elementwise and function is not arithmetic.masked
+    return operation.is_elementwise and function is not arithmetic.masked_fill
 
 
 def _common_order(shape: Shape, operands: Sequence[Shape]) -> list[int]:

@@ -26,26 +26,26 @@ RANDOM_BITS = 24
 """A uniform draw is a whole number of so many bits, scaled to below one."""
 
 
-class Options(TypedDict, total=False):
+class FactoryOptions(TypedDict, total=False):
     dtype: DType | None
     device: str | None
     requires_grad: bool
     memory_format: hints.memory_format | None
 
 
-def _dtype(options: Options, default: DType) -> DType:
-    if unknown := options.keys() - Options.__annotations__.keys():
+def _dtype(options: FactoryOptions, default: DType) -> DType:
+    if unknown := options.keys() - FactoryOptions.__annotations__.keys():
         raise TypeError(f"unexpected argument {min(unknown)!r}; use dtype, device, requires_grad")
     hints.check_format(options.get("memory_format"))
     dtype = options.get("dtype")
     return default if dtype is None else checked_dtype(dtype)
 
 
-def _made(made: Tensor, options: Options) -> Tensor:
+def _made(made: Tensor, options: FactoryOptions) -> Tensor:
     return made.requires_grad_() if options.get("requires_grad") else made
 
 
-def _recorded(options: Options, function: Callable[..., Node], *arguments: Any) -> Tensor:
+def _recorded(options: FactoryOptions, function: Callable[..., Node], *arguments: Any) -> Tensor:
     return _made(record_on(Tensor, home(options.get("device")), function, arguments), options)
 
 
@@ -69,12 +69,12 @@ def _has_own_type(data: Any) -> bool:
     return hasattr(data, "dtype")
 
 
-def _like(other: Tensor, options: Options) -> Options:
+def _like(other: Tensor, options: FactoryOptions) -> FactoryOptions:
     dtype, device = _dtype(options, other.dtype), options.get("device") or other.device
     return {**options, "dtype": dtype, "device": device}
 
 
-def _laid_out_like(other: Tensor, options: Options, made: Tensor) -> Tensor:
+def _laid_out_like(other: Tensor, options: FactoryOptions, made: Tensor) -> Tensor:
     """`made`, with the strides of a copy of `other` and, if no type was given, its width."""
     emulated = emulation.of_copy(other, hints.order_of(options.get("memory_format"), other.ndim))
     if emulated is not None:
@@ -82,7 +82,7 @@ def _laid_out_like(other: Tensor, options: Options, made: Tensor) -> Tensor:
     return made
 
 
-def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
+def tensor(data: Any, **options: Unpack[FactoryOptions]) -> Tensor:
     """A copy of numbers, nested lists, an array or a tensor. Python's floats become float32."""
     if isinstance(data, Tensor):
         _dtype(options, data.dtype)
@@ -125,7 +125,7 @@ def from_dlpack(ext_tensor: Any, *, device: str | None = None, copy: bool | None
     return moved
 
 
-def full(size: Sequence[int], fill_value: float, **options: Unpack[Options]) -> Tensor:
+def full(size: Sequence[int], fill_value: float, **options: Unpack[FactoryOptions]) -> Tensor:
     fill_value = _number(fill_value)
     dtype, device = _dtype(options, dtypes.of_scalar(fill_value)), home(options.get("device"))
     made = host.full(Tensor, size, fill_value, dtype, device)
@@ -134,30 +134,30 @@ def full(size: Sequence[int], fill_value: float, **options: Unpack[Options]) -> 
     return _made(made, options)
 
 
-def zeros(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]) -> Tensor:
+def zeros(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[FactoryOptions]) -> Tensor:
     return full(integers(sizes, size), 0.0, **options)
 
 
-def ones(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]) -> Tensor:
+def ones(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[FactoryOptions]) -> Tensor:
     return full(integers(sizes, size), 1.0, **options)
 
 
-def empty(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]) -> Tensor:
+def empty(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[FactoryOptions]) -> Tensor:
     """Zeros, since no tensor ever shows stale memory."""
     return zeros(*sizes, size=size, **options)
 
 
-def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
+def eye(n: int, m: int | None = None, **options: Unpack[FactoryOptions]) -> Tensor:
     return tensor(np.eye(n, m, dtype=np.float32), **options)
 
 
-def _computed(array: Array, options: Options) -> Tensor:
+def _computed(array: Array, options: FactoryOptions) -> Tensor:
     options["dtype"] = _dtype(options, dtypes.from_numpy(array.dtype))
     return tensor(array, **options)
 
 
 def arange(
-    start: float, end: float | None = None, step: float = 1, **options: Unpack[Options]
+    start: float, end: float | None = None, step: float = 1, **options: Unpack[FactoryOptions]
 ) -> Tensor:
     start, end, step = map(_number, (0, start, step) if end is None else (start, end, step))
     if step == 0 or (end - start) * step < 0:
@@ -166,7 +166,7 @@ def arange(
     return _computed(start + counts * step, options)
 
 
-def linspace(start: float, end: float, steps: int, **options: Unpack[Options]) -> Tensor:
+def linspace(start: float, end: float, steps: int, **options: Unpack[FactoryOptions]) -> Tensor:
     return _computed(np.linspace(_number(start), _number(end), steps), options)
 
 
@@ -181,7 +181,7 @@ def _floats(drawn: Node | None, shape: Shape, dtype: DType, normal: bool) -> Nod
 
 
 def _drawn(
-    size: Sequence[Sizes], generator: Generator | None, options: Options, *, normal: bool
+    size: Sequence[Sizes], generator: Generator | None, options: FactoryOptions, *, normal: bool
 ) -> Tensor:
     shape, dtype = checked_shape(size), _dtype(options, DType.float32)
     if generator is None:
@@ -201,7 +201,7 @@ def rand(
     *sizes: Sizes,
     size: Sizes | None = None,
     generator: Generator | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[FactoryOptions],
 ) -> Tensor:
     """Uniform in [0, 1)."""
     return _drawn(integers(sizes, size), generator, options, normal=False)
@@ -211,7 +211,7 @@ def randn(
     *sizes: Sizes,
     size: Sizes | None = None,
     generator: Generator | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[FactoryOptions],
 ) -> Tensor:
     """Standard normal."""
     return _drawn(integers(sizes, size), generator, options, normal=True)
@@ -223,7 +223,7 @@ def randint(
     size: Sequence[int] | None = None,
     *,
     generator: Generator | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[FactoryOptions],
 ) -> Tensor:
     """randint(high, size) or randint(low, high, size): uniform from `low` to `high` - 1."""
     if isinstance(high, Sequence):
@@ -243,35 +243,37 @@ def randint(
     return _recorded(options, _integers, checked_shape([size]), dtype, *bounds)
 
 
-def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+def randperm(
+    n: int, *, generator: Generator | None = None, **options: Unpack[FactoryOptions]
+) -> Tensor:
     return tensor(HostRandom.generator(generator).permutation(operator.index(n)), **options)
 
 
-def full_like(input: Tensor, fill_value: float, **options: Unpack[Options]) -> Tensor:
+def full_like(input: Tensor, fill_value: float, **options: Unpack[FactoryOptions]) -> Tensor:
     return _laid_out_like(input, options, full(input.shape, fill_value, **_like(input, options)))
 
 
-def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+def zeros_like(input: Tensor, **options: Unpack[FactoryOptions]) -> Tensor:
     return full_like(input, 0, **options)
 
 
-def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+def ones_like(input: Tensor, **options: Unpack[FactoryOptions]) -> Tensor:
     return full_like(input, 1, **options)
 
 
-def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+def empty_like(input: Tensor, **options: Unpack[FactoryOptions]) -> Tensor:
     return zeros_like(input, **options)
 
 
 def rand_like(
-    input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]
+    input: Tensor, *, generator: Generator | None = None, **options: Unpack[FactoryOptions]
 ) -> Tensor:
     made = rand(input.shape, generator=generator, **_like(input, options))
     return _laid_out_like(input, options, made)
 
 
 def randn_like(
-    input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]
+    input: Tensor, *, generator: Generator | None = None, **options: Unpack[FactoryOptions]
 ) -> Tensor:
     made = randn(input.shape, generator=generator, **_like(input, options))
     return _laid_out_like(input, options, made)
@@ -283,7 +285,7 @@ def randint_like(
     high: int | None = None,
     *,
     generator: Generator | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[FactoryOptions],
 ) -> Tensor:
     made = randint(low, high, input.shape, generator=generator, **_like(input, options))
     return _laid_out_like(input, options, made)
@@ -295,7 +297,7 @@ def normal(
     size: Sequence[int] | None = None,
     *,
     generator: Generator | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[FactoryOptions],
 ) -> Tensor:
     """Of `size`, or in the shape of `mean` and `std` if one is a tensor. It has no gradient."""
     mean, std = (x.detach() if isinstance(x, Tensor) else x for x in (mean, std))

@@ -80,7 +80,7 @@ def _parts(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    return record(rearranging.joined, dim, *_parts(tensors))
+    return record(rearranging.concatenated, dim, *_parts(tensors))
 
 
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:

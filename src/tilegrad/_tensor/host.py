@@ -13,7 +13,7 @@ from tilegrad._graph.node import constant
 from tilegrad._runtime.calls import Call
 from tilegrad._runtime.cell import Cell, Exposure, borrowing, copy_on_write
 from tilegrad._runtime.operations import literal
-from tilegrad._runtime.overwrites import Place, Rebinding, SharedValue
+from tilegrad._runtime.overwrites import CellView, Rebinding, SharedValue
 from tilegrad._runtime.storage import Storage
 from tilegrad._runtime.tape import (
     graphs_using,
@@ -60,7 +60,7 @@ def exposed(tensor: TensorBase, *, row_major: bool) -> Array:
         for graph, uses in graphs:
             assert snapshot is not None
             for slot, views in uses.items():
-                graph.overwrites.shared[slot] = SharedValue(Place(cell, views), snapshot, views)
+                graph.overwrites.shared[slot] = SharedValue(CellView(cell, views), snapshot, views)
         thread.tape(cell.device).raise_failed_check()
     return host_view(array, tensor._views)
 
@@ -129,7 +129,7 @@ def keep_as_state(tensor: TensorBase) -> None:
 
 def rebind(tensor: TensorBase, other: TensorBase) -> None:
     """For `tensor.data = other`."""
-    old, new = weakref.ref(tensor._cell), Place(other._cell, other._views)
+    old, new = weakref.ref(tensor._cell), CellView(other._cell, other._views)
     note_overwrite(
         tensor._cell, Rebinding(weakref.ref(tensor), id(tensor), old, tensor._views, new)
     )
@@ -150,7 +150,7 @@ def move_in_place(kind: type[TensorBase], tensor: TensorBase, device: Device, dt
 
 
 def full(kind: type[T], size: Sequence[Any], value: Any, dtype: DType, device: Device) -> T:
-    """In a compiled function it is part of the program, and elsewhere it needs no kernel."""
+    """A constant tensor. It is part of a compiled function's program, or filled by the host."""
     shape = checked_shape([size])
     value = value.item() if hasattr(value, "item") else value
     if thread.call is not None:
@@ -177,14 +177,14 @@ def duplicate(cell: Cell, *, lazily: bool = False) -> Cell:
     return twin
 
 
-def are_one(first: TensorBase, second: TensorBase) -> bool:
+def are_same_view(first: TensorBase, second: TensorBase) -> bool:
     """Whether they show the same elements, and share their gradient."""
     alike = first._cell is second._cell and first._views == second._views
     return alike and (first._root is second._root or not is_tracked(second))
 
 
-def overwrote(kind: type[TensorBase], target: TensorBase, values: object) -> bool:
-    """Write a number, or a tensor of the same type, if the host has both sides at hand."""
+def wrote_on_host(kind: type[TensorBase], target: TensorBase, values: object) -> bool:
+    """Try to write a number, or a tensor of the same type, without a kernel."""
     if is_tracked(target) or target._cell.device.name != "cpu" or thread.call is not None:
         return False
     if emulation.bits_of(target):  # The values may have to wrap around.

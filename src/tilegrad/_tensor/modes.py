@@ -89,7 +89,7 @@ def is_grad_enabled() -> bool:
 
 
 def is_autocast_enabled(device_type: str | None = None) -> bool:
-    """On every device alike."""
+    """The answer is the same for every device."""
     return thread.precision.is_mixed
 
 

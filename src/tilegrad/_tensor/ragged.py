@@ -176,7 +176,7 @@ def stepwise(
 
 
 def _bucket(steps: int) -> int:
-    """There are four sizes to each doubling, so a batch is on average a tenth filler."""
+    """`steps` rounded up to one of four sizes per doubling, which pads by a tenth on average."""
     unit = 1 << max(steps.bit_length() - 3, 0)
     return max(LEAST_ROWS, -(-steps // unit) * unit)
 

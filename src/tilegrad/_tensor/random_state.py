@@ -12,7 +12,7 @@ from tilegrad._tensor.tensor import Tensor, checked_tensor, from_host
 
 
 def get_rng_state() -> Tensor:
-    """That of the host and of every device."""
+    """The random state of the host and of every device."""
     host = HostRandom.generator().bit_generator.state
     with lock:
         flush(every_thread=True)

@@ -321,7 +321,7 @@ class Tensor(TensorBase):
         self, hook: Callable[["Tensor"], None]
     ) -> RemovableHandle:
         """`hook(tensor)` is called once a backward pass has added to this leaf's `grad`."""
-        return autograd.register_later_hook(self, hook)
+        return autograd.register_post_accumulate_hook(self, hook)
 
     def retain_grad(self) -> None:
         """Have backward passes fill this tensor's `grad`, though it is no leaf."""
@@ -750,7 +750,8 @@ class Tensor(TensorBase):
         part, axes, indices = self._subscripted(key)
         if axes:
             part._take(record(indexing.assigned, part, self._stored(value), axes, *indices))
-        elif not (isinstance(value, Tensor) and host.are_one(part, value)):  # As after `x[i] += 1`.
+        elif not (isinstance(value, Tensor) and host.are_same_view(part, value)):
+            # After `x[i] += 1` they are the same, and the part has been written already.
             part._overwrite(indexing.filled, value)
 
     def _stored(self, values: object) -> Any:
@@ -761,7 +762,7 @@ class Tensor(TensorBase):
 
     def _overwrite(self, function: Callable[..., Any], values: object) -> Self:
         recording.check_writable(self)
-        if not host.overwrote(Tensor, self, values):
+        if not host.wrote_on_host(Tensor, self, values):
             self._take(record(function, self, self._stored(values)))
         return self
 
@@ -806,7 +807,7 @@ class Tensor(TensorBase):
         return filled
 
     def masked_fill(self, mask: "Tensor", value: Other) -> "Tensor":
-        return record(arithmetic.masked, self, mask, self._operand(value))
+        return record(arithmetic.masked_fill, self, mask, self._operand(value))
 
     def nonzero(self, *, as_tuple: Bool = False) -> Any:
         """The result's shape depends on the values, so they are read on the host."""
@@ -880,7 +881,7 @@ class Tensor(TensorBase):
         return record(arithmetic.outer, self, vec2)
 
     def lerp(self, end: "Tensor", weight: Other) -> "Tensor":
-        return record(arithmetic.between, self, end, self._operand(weight))
+        return record(arithmetic.lerp, self, end, self._operand(weight))
 
     def addcmul(self, tensor1: "Tensor", tensor2: "Tensor", *, value: Float = 1) -> "Tensor":
         return self.add(tensor1 * tensor2, alpha=value)
@@ -1166,7 +1167,7 @@ class Tensor(TensorBase):
         correction: Float | None = None,
     ) -> "Tensor":
         return record(
-            reductions.spread, self, *_correction(dim, unbiased, correction), keepdim, False
+            reductions.variance, self, *_correction(dim, unbiased, correction), keepdim, False
         )
 
     def std(
@@ -1178,7 +1179,7 @@ class Tensor(TensorBase):
         correction: Float | None = None,
     ) -> "Tensor":
         return record(
-            reductions.spread, self, *_correction(dim, unbiased, correction), keepdim, True
+            reductions.variance, self, *_correction(dim, unbiased, correction), keepdim, True
         )
 
     def norm(
@@ -1197,27 +1198,27 @@ class Tensor(TensorBase):
         return record(reductions.extreme, self, dim, keepdim, True)
 
     def argmax(self, dim: Int | None = None, keepdim: Bool = False) -> "Tensor":
-        return record(reductions.place_of_largest, self, dim, keepdim, False)
+        return record(reductions.argmax_or_argmin, self, dim, keepdim, False)
 
     def argmin(self, dim: Int | None = None, keepdim: Bool = False) -> "Tensor":
-        return record(reductions.place_of_largest, self, dim, keepdim, True)
+        return record(reductions.argmax_or_argmin, self, dim, keepdim, True)
 
     def max(self, dim: "Int | Tensor | None" = None, keepdim: Bool = False) -> Any:
         """The largest element; with `dim`, (values, indices); with a tensor, `maximum`."""
         if dim is None or isinstance(dim, Tensor):
             return self.amax((), keepdim) if dim is None else self.maximum(dim)
-        return Extremes(*record_many(reductions.extreme_with_place, self, dim, keepdim, False))
+        return Extremes(*record_many(reductions.extreme_with_index, self, dim, keepdim, False))
 
     def min(self, dim: "Int | Tensor | None" = None, keepdim: Bool = False) -> Any:
         if dim is None or isinstance(dim, Tensor):
             return self.amin((), keepdim) if dim is None else self.minimum(dim)
-        return Extremes(*record_many(reductions.extreme_with_place, self, dim, keepdim, True))
+        return Extremes(*record_many(reductions.extreme_with_index, self, dim, keepdim, True))
 
     def any(self, dim: Dims = None, keepdim: Bool = False) -> "Tensor":
-        return record(reductions.counted, self, "ne", dim, keepdim)
+        return record(reductions.any_or_all, self, "ne", dim, keepdim)
 
     def all(self, dim: Dims = None, keepdim: Bool = False) -> "Tensor":
-        return record(reductions.counted, self, "eq", dim, keepdim)
+        return record(reductions.any_or_all, self, "eq", dim, keepdim)
 
     def softmax(self, dim: Int, dtype: DType | None = None) -> "Tensor":
         return record(reductions.softmax, self, dim, dtype, False)
@@ -1229,7 +1230,7 @@ class Tensor(TensorBase):
 
     def sort(self, dim: Int = -1, descending: Bool = False, *, stable: Bool = False) -> Extremes:
         """It is always stable."""
-        return Extremes(*record_many(ordering.first_in_order, self, None, dim, descending))
+        return Extremes(*record_many(ordering.topk, self, None, dim, descending))
 
     def argsort(self, dim: Int = -1, descending: Bool = False, *, stable: Bool = False) -> "Tensor":
         return self.sort(dim, descending).indices
@@ -1237,13 +1238,13 @@ class Tensor(TensorBase):
     def topk(self, k: Int, dim: Int = -1, largest: Bool = True, sorted: Bool = True) -> Extremes:
         """They are always sorted."""
         count = operator.index(k)
-        return Extremes(*record_many(ordering.first_in_order, self, count, dim, largest))
+        return Extremes(*record_many(ordering.topk, self, count, dim, largest))
 
     def cumsum(self, dim: Int, *, dtype: DType | None = None) -> "Tensor":
-        return record(ordering.running, self, "add", dim, dtype)
+        return record(ordering.cumulative, self, "add", dim, dtype)
 
     def cumprod(self, dim: Int, *, dtype: DType | None = None) -> "Tensor":
-        return record(ordering.running, self, "mul", dim, dtype)
+        return record(ordering.cumulative, self, "mul", dim, dtype)
 
     def diff(
         self,
@@ -1255,13 +1256,15 @@ class Tensor(TensorBase):
         parts = (
             [checked_tensor(x) for x in (prepend, self, append) if x is not None] if n else [self]
         )
-        return record(ordering.differences, record(rearranging.joined, dim, *parts), n, dim)
+        return record(ordering.differences, record(rearranging.concatenated, dim, *parts), n, dim)
 
     def multinomial(
         self, num_samples: Int, replacement: Bool = False, *, generator: Generator | None = None
     ) -> "Tensor":
         count = operator.index(num_samples)
-        drawn = self._drawn(generator, sampling.races(self.shape, count, replacement))
+        drawn = self._drawn(
+            generator, sampling.multinomial_noise_shape(self.shape, count, replacement)
+        )
         return record(sampling.multinomial, self, drawn, count, replacement)
 
 

@@ -44,7 +44,7 @@ class TensorView(ABC):
 
     @abstractmethod
     def strides(self, before: Shape) -> Shape | None:
-        """Those that PyTorch's view would have, or None if PyTorch would have to copy."""
+        """PyTorch's strides after this view, given those `before`, or None if it would copy."""
 
     @property
     def start_count(self) -> int:

@@ -159,7 +159,7 @@ class StandIns:
     def __init__(self, device: Device, values: Iterable[Value]) -> None:
         self.copies: dict[int, Tensor] = {}
         self._originals: dict[int, Any] = {}
-        self._stamps: list[tuple[Tensor, int]] = []
+        self._versions: list[tuple[Tensor, int]] = []
         self._containers: list[tuple[Any, Any]] = []
         for value in values:
             if isinstance(value, Tensor):
@@ -170,7 +170,7 @@ class StandIns:
                 self.copies[id(value)] = copy = from_host(_on_host(value), device)
                 copy._cell.emulated = _emulated_for(value)
                 self._originals[id(copy)] = value
-                self._stamps.append((copy, copy._cell.current().stamp))
+                self._versions.append((copy, copy._cell.current().version))
 
     def replaced(self, thing: Any) -> Any:
         """A container is copied only if something in it is."""
@@ -186,9 +186,9 @@ class StandIns:
 
     def write_back(self) -> None:
         """Let the caller see what the function did to the copies."""
-        for stand_in, stamp in self._stamps:
+        for stand_in, version in self._versions:
             cell, original = stand_in._cell, self._originals[id(stand_in)]
-            if cell.tape is None and cell.storage is not None and cell.storage.stamp == stamp:
+            if cell.tape is None and cell.storage is not None and cell.storage.version == version:
                 continue
             if isinstance(original, Tensor):
                 original._load(stand_in._values())

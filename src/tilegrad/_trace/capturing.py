@@ -9,7 +9,6 @@ from tilegrad._graph.node import Node, Operand, toposort
 from tilegrad._runtime import effects
 from tilegrad._runtime.calls import Call, Observations
 from tilegrad._runtime.entries import evaluate
-from tilegrad._runtime.operations import NumberType
 from tilegrad._runtime.storage import Storage, leaf
 from tilegrad._runtime.tape import Tape, flush, lock, needs_python, thread
 from tilegrad._tensor.recording import slot_of
@@ -52,8 +51,7 @@ def captured(
 
 
 def _nodes(tape: Tape, observed: Observations) -> list[Node]:
-    slots = (n for n, entry in enumerate(tape.entries) if isinstance(entry[0], NumberType))
-    given: dict[int, Operand] = dict(zip(slots, tape.numbers, strict=True))
+    given: dict[int, Operand] = {slot: x.value for slot, x in tape.numbers_by_slot().items()}
     for snapshot, slot in tape.inputs.items():
         given[slot] = node = leaf(snapshot.storage)
         node.data = observed.inputs[slot]

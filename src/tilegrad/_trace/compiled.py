@@ -33,7 +33,8 @@ from tilegrad._trace.watching import Watcher
 
 MOST_SIGNATURES, MOST_VARIANTS = 32, 4
 FREE_WATCHES, REPLAYS_FOR_A_WATCH = 8, 8
-"""Watching is slow. Beyond so many watches that replays have not paid for, the waits double."""
+"""Watching a call is slow. After FREE_WATCHES of them, each waits twice as many calls as the last.
+Every REPLAYS_FOR_A_WATCH replays earn one back."""
 
 MODES = "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"
 _NEEDS_GRADIENTS = "gradients flow through it, so it is recorded to join their backward pass"
@@ -114,19 +115,19 @@ class Compiled(Wrapper):
 
         That Python runs once, but no tensor changes.
         """
-        run = self._rehearsal(args, kwargs)
+        run = self._dry_run(args, kwargs)
         return plan_of(run.jobs, run.call.obstacle, timed=False)
 
     def profile(self, *args: Any, **kwargs: Any) -> CallPlan:
         """The plan, with each launch's median time."""
-        run = self._rehearsal(args, kwargs)
+        run = self._dry_run(args, kwargs)
         return plan_of(run.jobs, run.call.obstacle, timed=True)
 
     def _jobs(self, *args: Any, **kwargs: Any) -> list[Job]:
         """The programs that a call with these arguments would run."""
-        return self._rehearsal(args, kwargs).jobs
+        return self._dry_run(args, kwargs).jobs
 
-    def _rehearsal(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "_Run":
+    def _dry_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "_Run":
         run = _Run(self, args, kwargs, planning=True)
         return _Run(self, args, kwargs, planning=True) if run.is_provisional else run
 

@@ -226,7 +226,7 @@ class Guards:
         self._instance_dict(tensor, name)
         self._follow(name, type(tensor))
         if tensor._tap is not None:
-            self._follow("a hook", tensor._tap.hooks, tensor._tap.later_hooks)
+            self._follow("a hook", tensor._tap.hooks, tensor._tap.post_accumulate_hooks)
         if tensor._base is not None:
             self._follow(name, tensor._base[0])
 

@@ -1,4 +1,4 @@
-"""A call that was watched, as something to do again without its Python.
+"""Repeats a call that was watched, without running its Python.
 
 All that the call did to tensors is one program and, for gradients, a few assignments. A replay
 collects that program's cells in a list, in this order:
@@ -22,7 +22,7 @@ from tilegrad._runtime.calls import Observations
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.history import History, Subgraph
 from tilegrad._runtime.programs import Rerun, TapeProgram
-from tilegrad._runtime.storage import Storage, stamps, undisturbed
+from tilegrad._runtime.storage import Storage, counter, undisturbed
 from tilegrad._runtime.tape import Job, Tape, note_overwrite, thread
 from tilegrad._tensor import autograd
 from tilegrad._tensor.base import TensorBase
@@ -68,7 +68,7 @@ class CallReplay:
         self._checks = [guards.check(), *observed.hooks.values()]
         if job and job.program.is_padded:
             self._checks.append(job.program.suits)
-        self._tensors_check, self._serial = guards.tensors_check(), next(stamps)
+        self._tensors_check, self._serial = guards.tensors_check(), next(counter)
         self._program = job and job.program
         self._numbers = job.numbers if job else []
         self._reached = {tensor._cell for tensor in guards.tensors.values()}
@@ -112,7 +112,7 @@ class CallReplay:
         self._fresh = [x.storage.copy() for x in fresh if x.storage is not None]
         cells += fresh
         homes = set(written.values()) - set(cells)
-        self._renewed = [x for x in assigned if x._grad is not None and _take(homes, x._grad)]
+        self._renewed = [x for x in assigned if x._grad is not None and _claim(homes, x._grad)]
         taken = [x for x in homes if x in observed.blanks]
         self._fresh += [Storage(x.storage.layout) for x in taken if x.storage is not None]
         cells += taken + [x._grad._cell for x in self._renewed]
@@ -289,7 +289,7 @@ def _on(device: Device, storage: Storage) -> Storage:
     return storage.copy() if storage.device is device else storage.moved(device)
 
 
-def _take(homes: set[Cell], gradient: TensorBase) -> bool:
+def _claim(homes: set[Cell], gradient: TensorBase) -> bool:
     """Whether it is a parameter's new gradient, which no other parameter has claimed."""
     is_new = gradient._cell in homes and gradient._cell.is_state and not gradient._views
     homes.discard(gradient._cell)
@@ -316,7 +316,7 @@ def needs_gradients(result: Any) -> list[TensorBase]:
 
 
 class _Makers:
-    """The makers must be called in the order in which they were asked for."""
+    """Builds functions that make a call's results again. Call them in the order they were built."""
 
     def __init__(
         self, guards: Guards, index: dict[Cell, int], given: dict[int, Tensor], arguments: object

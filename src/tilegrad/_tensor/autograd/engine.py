@@ -87,7 +87,7 @@ class _Walk:
     def _through_tapes(self, seeds: Seeds) -> None:
         if self._may_be_whole and len(seeds) == 1:
             (output, seed), kind, retain = seeds[0], self._kind, self._retain
-            parts = whole.pass_ahead(kind, output, retain) if seed is None else None
+            parts = whole.speculated_pass(kind, output, retain) if seed is None else None
             if parts or (parts := whole.first_pass(kind, output, seed, retain)) is not None:
                 self._deliver(parts)
                 return
@@ -143,11 +143,11 @@ class _Walk:
         for slot, seed in seeds:
             self._add(totals, slot, seed)
         while steps:
-            self._take(steps.pop(), totals, path)
+            self._take_step(steps.pop(), totals, path)
         tape.tracking = self._create
         tape.differentiated = was_differentiated or not self._create
 
-    def _take(self, step: BackwardStep, totals: dict[int, TensorBase], path: set[int]) -> None:
+    def _take_step(self, step: BackwardStep, totals: dict[int, TensorBase], path: set[int]) -> None:
         given = {
             n: self._tapped(tap, totals.pop(step.slot + n))
             for n, tap in enumerate(step.taps)
@@ -220,7 +220,8 @@ class _Walk:
             self.found[leaf] = gradient
             return
         accumulate(self._kind, leaf, gradient)
-        for hook in list(tap.later_hooks.values()) if tap and tap.later_hooks else ():
+        hooks = tap and tap.post_accumulate_hooks
+        for hook in list(hooks.values()) if hooks else ():
             if hook(leaf) is not None:
                 raise RuntimeError("a hook that follows accumulation must return None")
 

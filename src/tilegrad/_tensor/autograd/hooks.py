@@ -47,7 +47,7 @@ def _tap_for_hooks(tensor: TensorBase, what: str) -> Tap:
             tape = recording.tape_for(tensor._cell.device)
             link.history = tape.history(recording.slot_of(tensor, tape, tracked=True))
     if tap.hooks is None:
-        tap.hooks, tap.later_hooks = {}, {}
+        tap.hooks, tap.post_accumulate_hooks = {}, {}
     tensor._tap, undisturbed.replay = tap, None
     return tap
 
@@ -58,10 +58,10 @@ def register_hook(tensor: TensorBase, hook: Callable[..., Any]) -> RemovableHand
     return RemovableHandle(hooks, hook)
 
 
-def register_later_hook(tensor: TensorBase, hook: Callable[..., Any]) -> RemovableHandle:
+def register_post_accumulate_hook(tensor: TensorBase, hook: Callable[..., Any]) -> RemovableHandle:
     if tensor._origin is not LEAF:
         raise RuntimeError("a hook that follows accumulation needs a leaf that requires grad")
-    hooks = _tap_for_hooks(tensor, "a hook").later_hooks
+    hooks = _tap_for_hooks(tensor, "a hook").post_accumulate_hooks
     assert hooks is not None
     return RemovableHandle(hooks, hook)
 

@@ -67,8 +67,8 @@ def _blank_gradient(kind: type[TensorBase], tensor: TensorBase) -> Any:
         type = tensor._type
         blank = kind._over(Cell.of_state(tensor._cell.device, type.shape, type.dtype))
         blank._cell.emulated = emulation.of_copy(tensor)
-    if thread.call is not None and thread.call.watched is not None:
-        thread.call.watched.blanks.add(blank._cell)
+    if (watched := thread.watched) is not None:
+        watched.blanks.add(blank._cell)
     return blank
 
 

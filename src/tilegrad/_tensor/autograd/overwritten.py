@@ -5,15 +5,15 @@ For any other it is an error if a value that its gradient needs has been written
 """
 
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tilegrad._runtime import entries, pullbacks
 from tilegrad._runtime.effects import Saved
 from tilegrad._runtime.history import History, Subgraph
-from tilegrad._runtime.operations import Number, NumberType, Operation, TensorType
-from tilegrad._runtime.overwrites import Place, Rebinding, SharedValue
+from tilegrad._runtime.operations import NumberType, Operation, TensorType
+from tilegrad._runtime.overwrites import CellView, Rebinding, SharedValue
 from tilegrad._runtime.tape import Tape
 from tilegrad._tensor import recording, views
 from tilegrad._tensor.base import TensorBase
@@ -23,8 +23,8 @@ from tilegrad._tensor.views import ViewStep
 class NewValues(NamedTuple):
     """Those of an entry's operands and results, counted from 0."""
 
-    operands: dict[int, Place]
-    results: dict[int, Place]
+    operands: dict[int, CellView]
+    results: dict[int, CellView]
 
 
 def new_values(graph: Tape | Subgraph, path: Collection[int]) -> dict[int, NewValues]:
@@ -57,7 +57,7 @@ class _Finder:
         self._changed = changed
         self._written = {slot: x.place for slot, x in changed.items()} | graph.overwrites.written
         self._graph, self._entries, self._overwrites = graph, graph.entries, graph.overwrites
-        self._numbers: Any = graph.given if isinstance(graph, Subgraph) else graph.numbers_by_slot()
+        self._numbers = graph.numbers_by_slot()
         self._is_checkpointed = isinstance(graph, Subgraph) and bool(graph.recomputations)
 
     def for_entry(self, slot: int, path: Collection[int]) -> NewValues:
@@ -103,27 +103,27 @@ class _Finder:
             {n: x for n, x in new.results.items() if n in read},
         )
 
-    def _place(self, entry: int, position: int, *, follows_tensor: bool) -> Place | None:
+    def _place(self, entry: int, position: int, *, follows_tensor: bool) -> CellView | None:
         """Where an operand's values are now, if they have changed."""
         slot, steps = self._unviewed(self._entries[entry][1 + position])
         for rebinding, count, first in self._overwrites.rebound.get(slot, ()):
             is_alike = entry < count and (*first, *steps) == rebinding.views
             if follows_tensor and is_alike and self._is_operand(rebinding, entry, position):
                 tensor = rebinding.tensor()
-                now = rebinding.new if tensor is None else Place(tensor._cell, tensor._views)
+                now = rebinding.new if tensor is None else CellView(tensor._cell, tensor._views)
                 if now != (rebinding.old(), rebinding.views):
                     return now
         whole = self._written.get(slot)
         if steps and slot in self._changed and not _has_changed(self._changed[slot], steps):
             whole = self._overwrites.written.get(slot)  # NumPy wrote to another part of it.
-        return None if whole is None else Place(whole.cell, (*whole.views, *steps))
+        return None if whole is None else CellView(whole.cell, (*whole.views, *steps))
 
     def _unviewed(self, slot: int) -> tuple[int, tuple[ViewStep, ...]]:
         """The slot that holds the memory which this one shows, and the views between them."""
         steps: list[ViewStep] = []
         while isinstance(operation := self._entries[slot][0], Operation):
             if operation.function is views.viewed:
-                starts: list[Number] = [self._numbers[x] for x in self._entries[slot][2:]]
+                starts = [self._numbers[x] for x in self._entries[slot][2:]]
                 steps.append(ViewStep(operation.arguments[0], tuple(int(x.value) for x in starts)))
             elif operation.function not in recording.ATTACHING:
                 break

@@ -86,8 +86,8 @@ class LossScale:
                 for cell, value in zip(cells, self._initial, strict=True):
                     cell.load(np.array(value))
                 self._state = tuple(map(self._kind._over, cells))
-        if thread.call is not None and thread.call.watched is not None:
-            thread.call.watched.used.append(self._state)
+        if (watched := thread.watched) is not None:
+            watched.used.append(self._state)
         return self._state
 
     def _beside(self, x: TensorBase, other: TensorBase) -> TensorBase:

@@ -21,7 +21,7 @@ from tilegrad._runtime.operations import (
     operation_for,
     type_of,
 )
-from tilegrad._runtime.overwrites import Place
+from tilegrad._runtime.overwrites import CellView
 from tilegrad._runtime.tape import Tape
 from tilegrad._tensor import recording
 from tilegrad._tensor.autograd.overwritten import NewValues, new_values
@@ -31,10 +31,10 @@ from tilegrad._tensor.base import TensorBase
 class BackwardStep(NamedTuple):
     """The entry whose results begin at `slot`, with their `taps`. `slots` are its operands'.
 
-    It is the way to a `source`, or has `operands` if a gradient goes on through it. One that draws
-    has the `random` state, from which there were `draws` before it. A `function` of the user's own
-    needs its `results` too, and so does a gradient that is to be differentiated, and one whose
-    results were `overwritten`.
+    It hands its gradient to a `source`, or has `operands` if a gradient goes on through it. One
+    that draws has the `random` state, from which there were `draws` before it. A `function` of the
+    user's own needs its `results` too, and so does a gradient that is to be differentiated, and one
+    whose results were `overwritten`.
     """
 
     slot: int
@@ -95,7 +95,7 @@ class StepMaker:
         values = operands, results, random, draws, tuple(new.results)
         return BackwardStep(slot, operation, tuple(slots), taps, source, function, *values)
 
-    def _overwritten(self, old: TensorBase, place: Place) -> TensorBase:
+    def _overwritten(self, old: TensorBase, place: CellView) -> TensorBase:
         tensor = self._kind._over(*place)
         tensor._origin = old._origin
         return tensor

@@ -7,9 +7,9 @@ from tilegrad._runtime import entries
 from tilegrad._runtime.cell import Cell
 from tilegrad._runtime.history import (
     FREED,
-    Expected,
     History,
     Pass,
+    SpeculativePass,
     Subgraph,
     calls_python,
     gradients_of,
@@ -68,18 +68,18 @@ def first_pass(
     return parts
 
 
-def _expected(subgraph: Subgraph, loss: int, path: set[int]) -> Expected | None:
-    """The pass to run ahead next time, unless gradients cost more to keep than activations."""
+def _to_speculate(subgraph: Subgraph, loss: int, path: set[int]) -> SpeculativePass | None:
+    """The pass to add to the next forward pass, unless gradients outweigh the activations."""
     own, sources = subgraph.entries, sorted(path & subgraph.sources.keys())
     types = [entries.result_type(own, slot).tracked for slot in sources]
     saved = sum(entries.result_type(own, slot).nbytes for slot in entries.saving(own, path))
     if saved < sum(each.nbytes for each in types):
         return None
     key = _within_tape, None, entries.result_type(own, loss).tracked, None, *types
-    return Expected(operation_for(key), loss, sources)
+    return SpeculativePass(operation_for(key), loss, sources)
 
 
-def pass_ahead(kind: type[TensorBase], output: TensorBase, retain: bool) -> Parts | None:
+def speculated_pass(kind: type[TensorBase], output: TensorBase, retain: bool) -> Parts | None:
     """What `first_pass` gives for a loss that has been read, if its gradients came with it."""
     history = output._origin if output._base is None else None
     if type(history) is not History or not isinstance(subgraph := history.subgraph, Subgraph):
@@ -87,10 +87,10 @@ def pass_ahead(kind: type[TensorBase], output: TensorBase, retain: bool) -> Part
     path = entries.gradient_path(subgraph.entries, [history.slot])
     if subgraph.recomputations or calls_python(subgraph.taps, path) or new_values(subgraph, path):
         return None
-    if subgraph.ahead is None or subgraph.ahead[0].loss != history.slot:
-        subgraph.structure.expected = _expected(subgraph, history.slot, path)
+    if subgraph.speculated is None or subgraph.speculated[0].loss != history.slot:
+        subgraph.structure.expected = _to_speculate(subgraph, history.slot, path)
         return None
-    (expected, cells), subgraph.ahead = subgraph.ahead, None
+    (expected, cells), subgraph.speculated = subgraph.speculated, None
     subgraph.structure.expected = expected
     targets = [subgraph.sources[slot] for slot in expected.sources]
     if not retain:

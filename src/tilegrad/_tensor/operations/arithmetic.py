@@ -71,7 +71,7 @@ def overwritten(x: Node, values: Operand) -> Node:
     return where(constant(True, (), DType.bool), values, x) if x.tracked else values
 
 
-def masked(x: Node, mask: Node, values: Operand) -> Node:
+def masked_fill(x: Node, mask: Node, values: Operand) -> Node:
     return where(operand(mask), as_type_of(x, values), x)
 
 
@@ -192,7 +192,7 @@ def remainder(a: Operand, b: Operand) -> Node:
     return a - apply("floordiv", a, b) * b
 
 
-def between(start: Node, end: Node, weight: Operand) -> Node:
+def lerp(start: Node, end: Node, weight: Operand) -> Node:
     """Measured from the nearer end, so that the weights 0 and 1 give the ends exactly."""
     gap = operand(end) - start
     near, far = start + gap * weight, end - gap * (1 - weight)

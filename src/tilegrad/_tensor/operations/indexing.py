@@ -134,7 +134,7 @@ def index_add(x: Node, dim: int, index: Node, source: Node) -> Node:
     return ops.permute(sums, ops.inverse(order))
 
 
-def fitted(values: Node, shape: Sequence[int]) -> Node:
+def _broadcast_to(values: Node, shape: Sequence[int]) -> Node:
     """Broadcast as in an assignment, where leading ones may go."""
     extra = values.rank - len(shape)
     if extra > 0 and set(values.shape[:extra]) == {1}:
@@ -144,7 +144,7 @@ def fitted(values: Node, shape: Sequence[int]) -> Node:
 
 def filled(x: Node, values: Operand) -> Node:
     """`x[...] = values`"""
-    return overwritten(x, fitted(as_type_of(x, values), x.shape))
+    return overwritten(x, _broadcast_to(as_type_of(x, values), x.shape))
 
 
 def filled_where(x: Node, mask: Node, value: Operand) -> Node:
@@ -178,7 +178,7 @@ class _Rows:
     def _by_row(self, values: Node) -> Node:
         """Values for what `picked` gives, with one row for each index."""
         rows, rest = self._rows, self._table.shape[1:]
-        values = fitted(values, [(rows.shape + rest)[axis] for axis in self._placing])
+        values = _broadcast_to(values, [(rows.shape + rest)[axis] for axis in self._placing])
         return reshape(ops.permute(values, ops.inverse(self._placing)), (rows.size, *rest))
 
     def _like_x(self, table: Node) -> Node:

@@ -40,7 +40,7 @@ def _sorting_order(x: Node, axis: int, descending: bool) -> Node:
     return ops.narrow(places, axis, 0, x.shape[axis])
 
 
-def first_in_order(x: Node, count: int | None, dim: int, descending: bool) -> list[Node]:
+def topk(x: Node, count: int | None, dim: int, descending: bool) -> list[Node]:
     """The first `count` values along `dim`, or all, and their indices."""
     shape, axis = x.shape, axis_of(dim, x.shape)
     x = reshape(x, shape or (1,))
@@ -52,7 +52,7 @@ def first_in_order(x: Node, count: int | None, dim: int, descending: bool) -> li
     return [reshape(y, y.shape[: len(shape)]) for y in parts]
 
 
-def running(x: Node, name: str, dim: int, dtype: DType | None) -> Node:
+def cumulative(x: Node, name: str, dim: int, dtype: DType | None) -> Node:
     """Sums by "add", or products by "mul". Each pass reaches twice as far back as the last."""
     if name == "mul":
         effects.saves_result()

@@ -8,7 +8,7 @@ from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import axes_of, axis_of, operand
 
 
-def joined(dim: int, *given: Node) -> Node:
+def concatenated(dim: int, *given: Node) -> Node:
     effects.saves_nothing()
     dtype = dtypes.promote(*(operand(part).dtype for part in given))
     parts = [part for part in given if part.shape != (0,)] or given  # It joins any shape.

@@ -15,7 +15,7 @@ Axes = Sequence[int]
 
 
 def reversed_order(x: Node) -> Node:
-    """Its own inverse. Unlike negation, flipping an integer's bits cannot overflow."""
+    """Reverses the order of values. Integers' bits are flipped, since negation can overflow."""
     return -x if x.dtype.is_floating_point else inverted(x)
 
 
@@ -92,16 +92,15 @@ def mean(x: Node, dim: Dims, keepdim: bool, dtype: DType | None) -> Node:
     return _reduced(ops.reduce("mean", x, axes), axes, keepdim, dtype or _statistic_type(x.dtype))
 
 
-def spread(x: Node, dim: Dims, correction: float, keepdim: bool, root: bool) -> Node:
+def variance(x: Node, dim: Dims, correction: float, keepdim: bool, root: bool) -> Node:
     """The variance or, with `root`, the standard deviation."""
     if root:
         effects.saves_result()
     axes = axes_of(dim, x.shape)
     count = math.prod(x.shape[axis] for axis in axes)
     factor = count / (count - correction) if count > correction else math.inf
-    variance = ops.reduce("variance", floats(x, "a variance"), axes) * factor
-    y = _root(variance, 2) if root else variance
-    return _reduced(y, axes, keepdim, _statistic_type(x.dtype))
+    y = ops.reduce("variance", floats(x, "a variance"), axes) * factor
+    return _reduced(_root(y, 2) if root else y, axes, keepdim, _statistic_type(x.dtype))
 
 
 def norm(x: Node, p: float | str | None, dim: Dims, keepdim: bool) -> Node:
@@ -132,7 +131,7 @@ def extreme(x: Node, dim: Dims, keepdim: bool, smallest: bool) -> Node:
     return _reduced(y, axes, keepdim, x.dtype)
 
 
-def extreme_with_place(x: Node, dim: int, keepdim: bool, smallest: bool) -> list[Node]:
+def extreme_with_index(x: Node, dim: int, keepdim: bool, smallest: bool) -> list[Node]:
     """The first of equal elements wins, and takes the whole gradient."""
     axes = axes_of([dim], x.shape)
     values, places = ops.largest_with_place(_ordered(x, smallest), axes)
@@ -142,7 +141,7 @@ def extreme_with_place(x: Node, dim: int, keepdim: bool, smallest: bool) -> list
     ]
 
 
-def place_of_largest(x: Node, dim: int | None, keepdim: bool, smallest: bool) -> Node:
+def argmax_or_argmin(x: Node, dim: int | None, keepdim: bool, smallest: bool) -> Node:
     x, axes = _ordered(detach(x), smallest), axes_of(dim, x.shape)
     if dim is None:
         place = reshape(ops.reduce("argmax", reshape(x, [x.size]), [0]), [1] * x.rank)
@@ -151,7 +150,7 @@ def place_of_largest(x: Node, dim: int | None, keepdim: bool, smallest: bool) ->
     return _reduced(place, axes, keepdim, DType.int64)
 
 
-def counted(x: Node, comparison: str, dim: Dims, keepdim: bool) -> Node:
+def any_or_all(x: Node, comparison: str, dim: Dims, keepdim: bool) -> Node:
     """any: the count of nonzero elements is not zero. all: the count of zeros is zero."""
     axes = [] if dim == () else axes_of(dim, x.shape)
     count = ops.reduce("sum", apply(comparison, x, 0), axes)

@@ -8,8 +8,8 @@ from tilegrad._graph.node import Node, Operand, Shape, cast, detach, reshape, wh
 from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._tensor.operations.arithmetic import overwritten
-from tilegrad._tensor.operations.ordering import first_in_order
-from tilegrad._tensor.operations.reductions import place_of_largest
+from tilegrad._tensor.operations.ordering import topk
+from tilegrad._tensor.operations.reductions import argmax_or_argmin
 
 
 def numbers(drawn: Node | None, shape: Shape, *, normal: bool = False) -> Node:
@@ -23,7 +23,7 @@ def checked(holds: Node, message: str) -> Node:
     return failed
 
 
-def _waits(drawn: Node | None, shape: Shape) -> Node:
+def _standard_exponential(drawn: Node | None, shape: Shape) -> Node:
     """Exponential with mean 1, and never 0 or infinite."""
     return -apply("log", numbers(drawn, shape) * (1 - 2**-23) + 2**-24)
 
@@ -37,7 +37,7 @@ def normal(x: Node, drawn: Node | None, mean: Operand, deviation: Operand) -> No
 
 
 def exponential(x: Node, drawn: Node | None, rate: Operand) -> Node:
-    return overwritten(x, _waits(drawn, x.shape) / rate)
+    return overwritten(x, _standard_exponential(drawn, x.shape) / rate)
 
 
 def bernoulli(x: Node, drawn: Node | None, chance: Node) -> Node:
@@ -47,7 +47,7 @@ def bernoulli(x: Node, drawn: Node | None, chance: Node) -> Node:
     return overwritten(x, cast(numbers(drawn, x.shape) < chance, DType.uint8))
 
 
-def races(shape: Shape, count: int, replacement: bool) -> Shape:
+def multinomial_noise_shape(shape: Shape, count: int, replacement: bool) -> Shape:
     """The shape of the random numbers that `multinomial` takes."""
     if len(shape) not in (1, 2) or count < 1:
         raise ValueError(
@@ -58,12 +58,13 @@ def races(shape: Shape, count: int, replacement: bool) -> Shape:
 
 
 def multinomial(weights: Node, drawn: Node | None, count: int, replacement: bool) -> Node:
-    """The winners of a race between exponential waiting times, at each row's rates."""
-    rates, shape = widen(detach(weights)), races(weights.shape, count, replacement)
+    """The indices of the largest weights, after each is divided by exponential noise."""
+    rates = widen(detach(weights))
+    shape = multinomial_noise_shape(weights.shape, count, replacement)
     total = ops.reduce("sum", where(rates >= 0, rates, math.nan), [rates.rank - 1])
     is_sum = (total > 0) & (total < math.inf)
     checked(is_sum, "multinomial needs finite weights from 0 up, with a positive sum")
-    speeds = reshape(rates, (*shape[:-2], 1, shape[-1])) / _waits(drawn, shape)
+    scores = reshape(rates, (*shape[:-2], 1, shape[-1])) / _standard_exponential(drawn, shape)
     if replacement or count == 1:
-        return place_of_largest(speeds, -1, False, False)
-    return first_in_order(reshape(speeds, rates.shape), count, -1, True)[1]
+        return argmax_or_argmin(scores, -1, False, False)
+    return topk(reshape(scores, rates.shape), count, -1, True)[1]

@@ -12,7 +12,7 @@ T = TypeVar("T", bound=TensorBase)
 
 
 def view(kind: type[T], tensor: TensorBase, step: ViewStep) -> T:
-    """Nothing is recorded until the view is used."""
+    """The tensor seen through one more view. Nothing is recorded until that is used."""
     steps, base, own = tensor._views, tensor._base, step
     if base is None:
         base = tensor, len(steps)
@@ -51,7 +51,7 @@ def link_of(view: TensorBase) -> ViewLink:
 
 
 def tap_of(tensor: TensorBase) -> Tap | None:
-    """That of a tracked tensor which is no leaf, or None if its history has been freed."""
+    """The tap of a tracked tensor which is no leaf, or None if its history has been freed."""
     if tensor._base is not None:
         return link_of(tensor).tap
     history = tensor._origin

@@ -62,8 +62,8 @@ def number(value: float, beside: DType) -> Number | Literal:
 
 def stored(kind: type[T], cell: Cell) -> T:
     """The tensor for a cell that was just filled from the host."""
-    if thread.call is not None and thread.call.watched is not None:
-        thread.call.watched.made.add(cell)
+    if (watched := thread.watched) is not None:
+        watched.made.add(cell)
     return kind._over(cell)
 
 
@@ -72,7 +72,7 @@ def from_host(kind: type[T], array: Array, device: Device) -> T:
 
 
 def narrowed(array: Array) -> Array:
-    """NumPy data that comes without a tensor of its own counts as float32, whatever its floats."""
+    """NumPy data that is used in place of a tensor, with floats of any width made float32."""
     return array.astype(dtypes.to_numpy(dtypes.from_numpy(array.dtype)), copy=False)
 
 
@@ -204,11 +204,10 @@ def result(kind: type[T], tape: Tape, slot: int, type: TensorType, flows: object
 
 
 def _read_now(tape: Tape, shared: Sequence[Storage], operation: Operation) -> None:
-    """Memory that another library can change is copied or, to pick a little of much, used now."""
+    """Copy memory that another library can change. If the result is far smaller, run now."""
     picked = sum(each.nbytes for each in operation.results)
-    is_watched = thread.call is not None and thread.call.watched is not None
     is_much = sum(each.nbytes for each in shared) > 4 * picked + 16 * SMALL_BYTES
-    if is_much and not is_watched and not any(operation.flows):
+    if is_much and thread.watched is None and not any(operation.flows):
         tape.flush()
     for storage in shared:
         storage.prepare_to_write()

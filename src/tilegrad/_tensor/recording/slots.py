@@ -21,7 +21,7 @@ from tilegrad._runtime.operations import (
     operation_for,
     requiring_grad,
 )
-from tilegrad._runtime.overwrites import Place, SharedValue
+from tilegrad._runtime.overwrites import CellView, SharedValue
 from tilegrad._runtime.storage import Storage
 from tilegrad._runtime.tape import Tape, thread
 from tilegrad._tensor import views
@@ -66,7 +66,7 @@ def _copied_input(tape: Tape, storage: Storage, cell: Cell, steps: tuple[ViewSte
     tape.overwrites.copies[slot] = weakref.ref(cell), steps
     is_shared = cell.exposure is not None and cell.exposure.is_held()
     if is_shared and thread.grad_enabled and cell.device.name == tape.device.name == "cpu":
-        tape.overwrites.shared[slot] = SharedValue(Place(cell, steps), storage.snapshot())
+        tape.overwrites.shared[slot] = SharedValue(CellView(cell, steps), storage.snapshot())
     return slot
 
 

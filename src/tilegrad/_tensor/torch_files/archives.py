@@ -13,7 +13,7 @@ import numpy as np
 
 from tilegrad._graph.dtypes import Array
 from tilegrad._tensor.torch_files import objects
-from tilegrad._tensor.torch_files.objects import Builder, Storage
+from tilegrad._tensor.torch_files.objects import Builder, StorageRef
 from tilegrad._tensor.torch_files.pickles import Allowance, Reader, Refused, check_plain, require
 
 _ZIP, _MAGIC = b"PK\x03\x04", (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
@@ -67,7 +67,7 @@ def _from_zip(file: BinaryIO, whole: Array, device: str, allowance: Allowance) -
 
 def _from_pickles(file: mmap.mmap, whole: Array, device: str, allowance: Allowance) -> Any:
     """The storages follow the pickle that gives their sizes, so that one is read twice."""
-    storages: dict[str, Storage] = {}
+    storages: dict[str, StorageRef] = {}
     blocks: dict[str, Array] = {}
 
     def note(identity: Any) -> None:

@@ -31,7 +31,7 @@ class ElementType(Internal):
 
 
 @dataclass(frozen=True)
-class Storage(Internal):
+class StorageRef(Internal):
     """A block of elements that lies outside the pickle."""
 
     key: str
@@ -68,12 +68,12 @@ def _shape(sizes: Any) -> tuple[int, ...]:
     return shape
 
 
-def storage_of(identity: Any) -> Storage:
+def storage_of(identity: Any) -> StorageRef:
     """From a persistent id. The device that it names is ignored."""
     match identity:
         case (str("storage"), ElementType(dtype), str(key), str(), count, *view):
             if _is_count(count) and len(key) < 100 and all(each is None for each in view):
-                return Storage(key, dtype, count)
+                return StorageRef(key, dtype, count)
     raise ValueError("a storage is malformed")
 
 
@@ -117,7 +117,7 @@ class Builder:
     """Makes tensors on `device`. `contents` gives the bytes of a storage."""
 
     def __init__(
-        self, contents: Callable[[Storage], Array], device: str, allowance: Allowance
+        self, contents: Callable[[StorageRef], Array], device: str, allowance: Allowance
     ) -> None:
         self._contents, self._device, self._allowance = contents, device, allowance
         self._made: dict[tuple[Any, ...], Tensor] = {}
@@ -156,7 +156,7 @@ class Builder:
         flags: Any = None,
     ) -> Tensor:
         """Tensors that show the very same elements, such as tied weights, share their memory."""
-        is_formed = isinstance(storage, Storage) and type(requires_grad) is bool
+        is_formed = isinstance(storage, StorageRef) and type(requires_grad) is bool
         require(is_formed and _is_count(offset), "a tensor is malformed")
         require(flags is None, "a tensor is a negated or conjugated view; save its .clone()")
         shape, strides = _shape(sizes), _counts(strides)
@@ -168,7 +168,7 @@ class Builder:
         return expanded.detach().requires_grad_(requires_grad)
 
     def _elements(
-        self, storage: Storage, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
+        self, storage: StorageRef, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
     ) -> Array:
         if 0 in shape:
             return np.zeros(shape, storage.dtype)
