@@ -6,6 +6,7 @@ So a cell notes both, as its `emulated`, wherever they are not the usual ones.
 """
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,13 +23,14 @@ from tilegrad._tensor.views import TensorView
 
 _BITS = {np.dtype(np.int8): 8, np.dtype(np.int16): 16}
 _cached = functools.lru_cache(maxsize=8192)
+_view_of = operator.attrgetter("view")
 
 _Operand = tuple[TensorType, Emulated | None, tuple[TensorView, ...]]
 """A tensor's type, its cell's `emulated`, and its views without their starts."""
 
 
 def _described(tensor: TensorBase) -> _Operand:
-    return tensor._type, tensor._cell.emulated, tuple([step.view for step in tensor._views])
+    return tensor._type, tensor._cell.emulated, tuple(map(_view_of, tensor._views))
 
 
 def _row_major(shape: Shape) -> Shape:
@@ -79,11 +81,16 @@ def can_view(tensor: TensorBase, view: TensorView) -> bool:
 
 def lies_in(tensor: TensorBase, order: Sequence[int]) -> bool:
     """Whether its elements would be packed with their axes in `order`, outermost first."""
-    shape, strides = tensor._type.shape, _strides(*_described(tensor))
+    return _lies_in(_described(tensor), order)
+
+
+@_cached
+def _lies_in(operand: _Operand, order: Sequence[int]) -> bool:
+    shape, strides = operand[0].shape, _strides(*operand)
     return strides is not None and _are_alike(shape, strides, ops.dense_strides(shape, order))
 
 
-def _keeps_order(operation: Operation) -> bool:
+def keeps_order(operation: Operation) -> bool:
     """Whether its results' axes lie in its operands' order. If not, they count as row-major."""
     function = operation.function
     is_sort = function is ordering.topk and operation.arguments[1] is None
@@ -164,11 +171,10 @@ def of_results(operation: Operation, arguments: Sequence[Any]) -> list[Emulated 
 @_cached
 def _of_results(operation: Operation, *operands: _Operand) -> list[Emulated | None]:
     bits = _promoted_bits(operands) if _keeps_width(operation) else None
-    keeps_order = _keeps_order(operation)
     return [
         _emulated(
             each.shape,
-            _elementwise_strides(each.shape, operands) if keeps_order else None,
+            _elementwise_strides(each.shape, operands) if operation.keeps_order else None,
             bits if each.dtype is DType.int32 else None,
         )
         for each in operation.results

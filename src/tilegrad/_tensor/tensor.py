@@ -231,8 +231,9 @@ class Tensor(TensorBase):
 
     def is_contiguous(self, memory_format: hints.memory_format | None = None) -> Bool:
         """Whether it would be in PyTorch. Here the compiler chooses the order in memory."""
-        if memory_format is None and not self._views and self._cell.emulated is None:
-            return True
+        if memory_format is None:
+            is_plain = not self._views and self._cell.emulated is None
+            return is_plain or emulation.lies_in(self, range(len(self._type.shape)))
         if memory_format is hints.memory_format.channels_last and self.ndim != 4:
             return False
         return emulation.lies_in(self, hints.order_of(memory_format, self.ndim) or range(self.ndim))
@@ -459,7 +460,9 @@ class Tensor(TensorBase):
         """Itself or a copy, as in PyTorch. The copy costs nothing unless it is kept."""
         if self.is_contiguous(memory_format):
             return self
-        return self.clone(memory_format=memory_format or hints.memory_format.contiguous_format)
+        if memory_format is hints.memory_format.channels_last:
+            return self.clone(memory_format=memory_format)
+        return record(rearranging.contiguous, self)
 
     def clone(self, *, memory_format: hints.memory_format | None = None) -> "Tensor":
         order = None if memory_format is None else hints.order_of(memory_format, self.ndim)
@@ -589,7 +592,7 @@ class Tensor(TensorBase):
         """A view where PyTorch gives one, and otherwise a copy."""
         step = views.reshaping(self._type, integers(shape))
         if (self._views or self._cell.emulated) and not emulation.can_view(self, step.view):
-            return self.contiguous()._view(step)
+            return record(rearranging.contiguous, self)._view(step)
         return self._view(step)
 
     def view_as(self, other: "Tensor") -> "Tensor":
@@ -1021,7 +1024,7 @@ class Tensor(TensorBase):
 
     def bernoulli(self, p: Float | None = None, *, generator: Generator | None = None) -> "Tensor":
         """Ones with the probability `p`, or else with those that this tensor holds."""
-        blank = self.clone(memory_format=hints.memory_format.contiguous_format)
+        blank = record(rearranging.contiguous, self)
         return blank.bernoulli_(self if p is None else p, generator=generator)
 
     def _drawn(

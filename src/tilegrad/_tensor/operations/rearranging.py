@@ -8,6 +8,11 @@ from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import axes_of, axis_of, operand
 
 
+def contiguous(x: Node) -> Node:
+    effects.saves_nothing()
+    return x
+
+
 def concatenated(dim: int, *given: Node) -> Node:
     effects.saves_nothing()
     dtype = dtypes.promote(*(operand(part).dtype for part in given))

@@ -126,12 +126,14 @@ def record_on(
         parts: list[Any] = [function, thread.precision.name]
         operands: list[int] = []
         shared: list[Storage] = []
-        are_ordinary = True
+        has_views = is_emulated = False
         for each in arguments:
             if isinstance(each, TensorBase):
                 base, cell = each._base, each._cell
-                if each._views or cell.emulated is not None:
-                    are_ordinary = False
+                if cell.emulated is not None:
+                    is_emulated = True
+                elif each._views:
+                    has_views = True
                 if grad_enabled and (each if base is None else base[0])._origin is not None:
                     parts.append(each._type.tracked)
                     operands.append(tracked_slot(each, tape, shared))
@@ -154,14 +156,16 @@ def record_on(
                 plain = [x if isinstance(x, TensorBase) else _made_plain(x) for x in arguments]
                 return record_on(kind, device, function, plain)
             operation = operation_for(key)
-            operation.is_users = True
+            operation.is_users, operation.keeps_order = True, emulation.keeps_order(operation)
         if operation.has_constants:
             tape.overwrites.readers[len(tape.entries)] = tuple(map(id, arguments))
         tensors = _results(kind, tape, operation, operands)
         tape.count(operation, call)
         if shared:
             _read_now(tape, shared, operation)
-        return tensors if are_ordinary else _emulating(kind, operation, arguments, tensors)
+        if is_emulated or (has_views and operation.keeps_order):
+            return _emulating(kind, operation, arguments, tensors)
+        return tensors
 
 
 def _emulating(
