@@ -102,3 +102,12 @@ def test_a_result_that_only_pytorch_reads_is_refused(formula):
 def test_data_of_another_shape_is_refused():
     with pytest.raises(RuntimeError, match="another shape"):
         gradients(tg, FOLLOWED["mul"], "b", "x.data = x.data[:1]")
+
+
+@pytest.mark.parametrize("name", ["elu", "selu", "celu"])
+def test_the_result_of_an_elu_in_place_is_refused(name):
+    x = tg.tensor([-1.0, 2.0], requires_grad=True)
+    loss = getattr(tg.nn.functional, name)(y := x * 2, inplace=True).sum()
+    y.data.neg_()
+    with pytest.raises(RuntimeError, match=r"was changed through \.data"):
+        loss.backward()

@@ -36,8 +36,16 @@ def _activation(name: str, x: Node, *settings: float) -> Node:
     return ops.activation(name, floats(x, "this activation"), *settings)
 
 
+def _activation_in_place(name: str, x: Node, *settings: float) -> Node:
+    y = _activation(name, x, *settings)
+    if name in ("celu", "elu", "leaky_relu", "selu"):
+        effects.saves_result(instead_of=x)
+    return y
+
+
 def _activated(name: str, input: Tensor, *settings: float, inplace: bool = False) -> Tensor:
-    output = record(_activation, name, checked_tensor(input), *map(float, settings))
+    build = _activation_in_place if inplace else _activation
+    output = record(build, name, checked_tensor(input), *map(float, settings))
     return input._take(output) if inplace else output
 
 
