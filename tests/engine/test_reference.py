@@ -41,7 +41,7 @@ def test_the_table_holds_every_operation():
     used = {node.op for node in nodes}
     final = {kind for kind in _operations() if not kind.__subclasses__()}
     by_compiler = {ops.After, ops.AllReduceBuffer, ops.AllReduceStart, ops.AllReduceWait}
-    assert final - by_compiler - {ops.Released, ops.CustomVjp} <= {type(op) for op in used}
+    assert final - by_compiler - {ops.CustomVjp} <= {type(op) for op in used}
     assert set(ops.FUNCTIONS.values()) <= used
 
 
@@ -56,9 +56,13 @@ def _operations():
 
 def test_the_compiler_has_a_rule_for_every_operation_and_no_default():
     final = {kind for kind in _operations() if not kind.__subclasses__()}
-    assert {kind for kind in final if not issubclass(kind, ops.Alias | ops.Released)} <= set(RULES)
-    with pytest.raises(NotImplementedError, match="no rule for Released"):
-        rule_for(Node(ops.Released(), (), (), DType.float32))
+    assert {kind for kind in final if not issubclass(kind, ops.Alias)} <= set(RULES)
+
+    class Unlisted(ops.Op):
+        pass
+
+    with pytest.raises(NotImplementedError, match="no rule for Unlisted"):
+        rule_for(Node(Unlisted(), (), (), DType.float32))
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.smooth])

@@ -233,16 +233,6 @@ class CustomVjp(Alias):
         return [None, *self.rule(*given, node, *node.inputs[1:])]
 
 
-@dataclass(frozen=True)
-class Released(Op):
-    """A computed value whose history a backward pass has freed."""
-
-    def gradients(self, node: Node, given: Gradients) -> Gradients:
-        raise RuntimeError(
-            "an earlier backward() freed this graph; give that call retain_graph=True"
-        )
-
-
 def detach(x: Node) -> Node:
     return x.over([x], Detach()) if x.tracked else x
 
