@@ -124,7 +124,7 @@ def _cases():
                 card
                 for card in cards[loop]
                 if loop != "mma"
-                or tile in mma.tiles(ptx.Mma(tg.bfloat16), CudaTarget(*CARDS[card]).machine)
+                or tile in mma.tiles(ptx.Mma(tg.bfloat16, 80), CudaTarget(*CARDS[card]).machine)
             ]
             turns = itertools.islice(itertools.cycle(roomy), number, None)
             shape = "x".join(map(str, tile if loop == "wgmma" else vars(tile).values()))

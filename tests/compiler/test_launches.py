@@ -281,3 +281,24 @@ def test_a_product_reads_its_operands_through_a_view_that_is_kept():
     query, key, _ = projected.chunk(3, -1)
     assert (query @ key.mT).tolist() == [[[64.0]], [[64.0]]]
     assert projected.tolist() == [[[4.0] * 12]] * 2
+
+
+def test_the_directions_of_a_recurrent_layer_share_a_launch_but_its_layers_do_not():
+    cuda = pytest.importorskip("tilegrad._backends.cuda.target", reason="needs the cuda extra")
+
+    def scans(**options):
+        gru = nn.GRU(64, 128, **options).requires_grad_(False)
+        graph = graph_of(lambda x: gru(x)[0], tg.zeros(5, 32, 64))
+        steps = compile_graph(graph, cuda.CudaTarget(86, 82, 101376)).steps
+        return [(x.kernel.groups, x.kernel.residents) for x in steps if x.kernel.cooperative]
+
+    assert scans(num_layers=2) == [(32, 1), (32, 1)]
+    assert scans(bidirectional=True) == [(64, 2)]
+
+
+@pytest.mark.parametrize(("hidden", "launches"), [(32, 1), (256, 7)])
+def test_a_wide_recurrence_on_opencl_has_one_kernel_and_a_launch_for_each_step(hidden, launches):
+    lstm = nn.LSTM(8, hidden).requires_grad_(False)
+    graph = graph_of(lambda x: lstm(x)[0], tg.zeros(7, 256, 8))
+    steps = [x for x in compile_graph(graph, GPU).steps if x.kernel.name.startswith("scan")]
+    assert (len(steps), len({x.source for x in steps})) == (launches, 1)

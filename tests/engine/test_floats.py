@@ -16,7 +16,7 @@ from tilegrad._backends.cpu.device import CpuDevice
 from tilegrad._backends.interface import DeviceError
 from tilegrad._graph import ops, reference
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import cast
+from tilegrad._graph.node import cast, detach
 from tilegrad._graph.ops import apply
 from tilegrad._graph.precision import FLOAT16, FLOAT64
 
@@ -77,6 +77,7 @@ def _reductions(new):
     kinds = "sum", "max", "argmax", "mean"
     results = [ops.reduce(kind, x, [axis]) for kind in kinds for axis in (0, 1)]
     layers = ops.softmax(new(4, 50), 1), ops.norm(new(4, 50), [1], new(50), new(50), 1e-5)[0]
+    results += map(detach, ops.moments(new(7, 300), [1]))
     return [*results, *layers, ops.take(new(3, 5), ops.iota((7,), 0))]
 
 

@@ -17,6 +17,7 @@ from tilegrad._compiler.rules import convolution
 from tilegrad._diagnostics.choices import main_loop
 from tilegrad._graph import ops
 from tilegrad._graph.node import detach
+from tilegrad._graph.precision import TF32
 from tilegrad._kernels.matmul import direct, simt
 
 
@@ -134,6 +135,38 @@ def test_every_tile_is_right_on_cuda(loop, channels, split):
         except AssertionError as error:
             wrong[tile] = str(error)
     assert wrong == {}
+
+
+ROWS_OF_TAPS = {
+    "padded": ((5, 64, 23, 21), (64, 64, 3, 3), {"padding": 1}),
+    "unpadded": ((3, 128, 9, 40), (104, 128, 2, 4), {}),
+    "strided_rows": ((7, 96, 17, 19), (72, 96, 3, 3), {"padding": (1, 3), "stride": (2, 1)}),
+    "dilated": ((3, 72, 1, 700), (136, 72, 1, 3), {"dilation": (1, 5), "padding": (0, 5)}),
+    "five_taps": ((4, 64, 12, 12), (40, 64, 5, 5), {"padding": 2}),
+}
+
+
+@pytest.mark.parametrize("precision", [BF16, TF32], ids=str)
+@pytest.mark.parametrize("name", ROWS_OF_TAPS)
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_taps_that_share_a_box_are_exact(name, precision, device):
+    target, chosen = registry.device(device).target, []
+    if not target.warpgroups:
+        pytest.skip("the card has no wgmma kernels")
+
+    def build(g):
+        y = table.conv(*ROWS_OF_TAPS[name], precision, g)
+        return [y, *map(detach, ops.moments(y, (0, 2, 3)))]
+
+    def choose(product):
+        plans = target.plans(product)
+        plans = [plan for plan in plans if getattr(plan, "tap_row", None)] or plans
+        chosen.append(plans[(len(name) + len(chosen)) % len(plans)])
+        return chosen[-1]
+
+    with mock.patch.object(target, "plan_product", choose):
+        harness.check(harness.Graph(build, whole=True), device)
+    assert any(getattr(plan, "tap_row", None) for plan in chosen)
 
 
 def test_kernels_that_the_driver_turns_down_are_made_again_for_smaller_groups(opencl, monkeypatch):

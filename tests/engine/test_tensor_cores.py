@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.engine import harness, table, test_attention, test_team_scan
+from tests.engine import harness, table, test_attention, test_wide_scans
 from tests.engine.test_attention import assert_close
 from tilegrad._backends import registry
 from tilegrad._graph import ops, reference
@@ -71,8 +71,8 @@ def test_tf32_is_float32_where_there_are_no_tensor_cores():
     harness.check(graph, "cpu")
 
 
-@pytest.mark.parametrize(("precision", "generation"), HALVES, ids=str)
-@pytest.mark.parametrize("name", [*test_attention.LARGE][:2])
+@pytest.mark.parametrize(("precision", "generation"), BOTH, ids=str)
+@pytest.mark.parametrize("name", ["whole_tiles", "pictures", "size_96_and_40"])
 @on_cuda
 def test_attention_is_within_two_roundings(name, precision, held):
     build = functools.partial(test_attention.LARGE[name].build, precision)
@@ -82,5 +82,5 @@ def test_attention_is_within_two_roundings(name, precision, held):
 @pytest.mark.parametrize(("precision", "generation"), HALVES[::2], ids=str)
 @on_cuda
 def test_a_recurrence_is_within_a_few_roundings(precision, held):
-    build = functools.partial(test_team_scan.both_ways, *test_team_scan.CASES["gru"], precision)
+    build = functools.partial(test_wide_scans.both_ways, *test_wide_scans.CASES["gru"], precision)
     assert_close(harness.Graph(build), held, 2**-8)

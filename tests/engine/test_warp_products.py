@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from tests.engine import harness, table, test_attention
+from tests.engine import harness, table, test_attention, test_wide_scans
 from tilegrad._diagnostics.choices import main_loop
 from tilegrad._graph import ops
 from tilegrad._graph.node import detach
@@ -77,7 +77,14 @@ def test_simulated_tiles_are_exact(card, precision, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("card", CARDS)
-def test_simulated_attention_is_within_two_roundings(card):
-    graph = harness.Graph(functools.partial(test_attention.SMALL["causal"].build, FLOAT16))
+@pytest.mark.parametrize(
+    ("card", "precision"), [("ampere", FLOAT16), ("ampere", TF32), ("turing", FLOAT16)], ids=str
+)
+def test_simulated_attention_is_within_two_roundings(card, precision):
+    graph = harness.Graph(functools.partial(test_attention.SMALL["causal"].build, precision))
     test_attention.assert_close(graph, Simulator(*CARDS[card]), 2**-9)
+
+
+@pytest.mark.slow
+def test_a_simulated_recurrence_is_within_a_few_roundings(monkeypatch):
+    test_wide_scans.check_stepwise("gru", BFLOAT16, 2**-5, Simulator(*CARDS["ampere"]), monkeypatch)

@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilegrad._graph.precision import Precision
+from tilegrad._graph.precision import FLOAT32, Precision
 from tilegrad._kernels.machine import Machine, round_up
-from tilegrad._kernels.scan import ScanPlan, ScanProblem, ScanTile
+from tilegrad._kernels.scan import stepwise
+from tilegrad._kernels.scan.scanner import ScanPlan, ScanProblem
+from tilegrad._kernels.scan.tiles import ScanTile
 
 if TYPE_CHECKING:
     from tilegrad import _lang as tl
@@ -72,7 +74,10 @@ class Target(ABC):
 
     def scan_plan(self, problem: ScanProblem) -> ScanPlan:
         """Its kernels for a recurrence."""
-        return ScanTile.choose(problem, self.machine)
+        if not stepwise.suits(problem, self.machine):
+            return ScanTile.choose(problem, self.machine)
+        precision = problem.precision if problem.precision in self.tensor_cores else FLOAT32
+        return stepwise.StepwisePlan(problem, precision, self.machine, self.plans)
 
     def plan_product(self, product: Product) -> MatmulPlan:
         """The plan whose label `tuned` holds for the product's key, or else the likely fastest."""

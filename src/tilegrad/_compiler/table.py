@@ -16,7 +16,7 @@ from tilegrad._compiler.rules.operands import Arranger
 from tilegrad._compiler.rules.scan import select_scan
 from tilegrad._graph import ops
 from tilegrad._graph.node import Node
-from tilegrad._kernels.scan import TiledScan
+from tilegrad._kernels.scan.scanner import TiledScan
 from tilegrad._kernels.scatter import SortByRow, SumRows
 from tilegrad._kernels.sparse.passes import SparseInputGrad, SparseWeightGrad
 from tilegrad._kernels.winograd import InputTransform, OutputTransform

@@ -76,7 +76,8 @@ class Moments(Accumulator):
     """The state is (count, mean, sum of centred squares), since raw squares cancel.
 
     Terms come in by Welford's rule, and states merge by Chan's. All lanes of a running state have
-    the same count, so a term costs one division for the whole vector.
+    the same count, so a term costs one reciprocal for the whole vector. A rough one will do, except
+    for the first term, whose gap is all of the mean.
     """
 
     def fields(self) -> list[tuple[DType, float]]:
@@ -87,7 +88,8 @@ class Moments(Accumulator):
 
     def add(self, state: State, term: tl.Value, position: tl.Index) -> State:
         count, gap = state[0][0] + 1, term - state[1]
-        mean = tl.fma(gap, 1 / count, state[1])
+        share = tl.where(count.equals(1), 1, maths.rough_reciprocal(count))
+        mean = tl.fma(gap, share, state[1])
         return [count, mean, tl.fma(gap, term - mean, state[2])]
 
     def merge(self, a: State, b: State) -> State:

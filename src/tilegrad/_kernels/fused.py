@@ -18,6 +18,8 @@ MOST_PARTS = 8
 COSTLY = 4
 """The cost of the cheapest exponential."""
 
+Store = tuple[tl.Buffer, tl.Index, tl.Value, tl.Condition]
+
 
 @dataclass(frozen=True)
 class Destination:
@@ -32,7 +34,7 @@ class Destination:
 class Element:
     """One element's results, still in registers. A kernel reads several before it stores any."""
 
-    stores: Sequence[tuple[tl.Buffer, tl.Index, tl.Value, tl.Condition]]
+    stores: Sequence[Store]
     terms: Sequence[tl.Value] = ()
 
     def store(self) -> None:
@@ -164,12 +166,16 @@ class Fused:
         terms = [evaluator.at(x, self.place(x, at), guard) for x in self.totals.terms]
         return Element(stores, terms)
 
-    def prefetch(self, at: Coordinates) -> None:
-        """Ask for the lines of every tensor that covers the whole domain."""
-        views = {view: node for node, view in self.sources.items()}
-        for view, node in (views | {each.view: each.node for each in self.outputs}).items():
-            if node.size == self.size and squeezed(node.shape)[-1:] == self.shape[-1:]:
-                tl.prefetch(view.buffer, view.locate(self.place(node, at)))
+    def read_beside(self, head: Node) -> list[Node]:
+        """The sources that cover the whole domain, other than the operands of `head`."""
+        ends = [*(each.node for each in self.outputs), *self.reductions]
+        nodes = toposort(ends, lambda x: () if x in self.sources or x is head else x.inputs)
+        return [
+            x
+            for x in nodes
+            if x in self.sources and x.size == self.size
+            if squeezed(x.shape)[-1:] == self.shape[-1:]
+        ]
 
     def evaluate_flat(
         self, position: tl.Index, guard: tl.Condition = True, given: Mapping[Node, tl.Value] = {}

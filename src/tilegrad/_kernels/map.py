@@ -1,9 +1,12 @@
 """Maps: each element of a domain is computed on its own, in the memory order of the outputs."""
 
+import itertools
 import math
+import operator
+from dataclasses import replace
 
 from tilegrad import _lang as tl
-from tilegrad._graph.ops import Patches
+from tilegrad._graph.ops import Fold, Patches, Shape
 from tilegrad._kernels.fused import Fused, vectors_between
 from tilegrad._kernels.machine import Machine, ceil_div, lanes_for
 
@@ -24,6 +27,8 @@ def _on_gpu(fused: Fused, machine: Machine) -> tl.Kernel:
     """
     threads = machine.threads
     lanes = lanes_for(fused.inner, fused.size, fused.most_lanes(machine))
+    if (block := _block_of_pixels(fused)) and fused.inner % lanes == 0:
+        return _by_blocks(fused, block, lanes, threads)
     vectors = fused.size // lanes
     has_windows = any(isinstance(x.op, Patches) for x in fused.computed)
     repeats = 2 if vectors >= 16 * machine.units * threads and not has_windows else 1
@@ -38,6 +43,35 @@ def _on_gpu(fused: Fused, machine: Machine) -> tl.Kernel:
             vector = first + repeat * threads
             inside = vector < vectors
             pending.append((inside, fused.evaluate_flat(vector * lanes + tl.lane(lanes), inside)))
+        for inside, element in pending:
+            with tl.when(inside):
+                element.store()
+    return kernel
+
+
+def _block_of_pixels(fused: Fused) -> Shape | None:
+    """If the domain is the images of a strided fold, the pixels that lie in the same windows."""
+    for node in fused.computed:
+        if isinstance(node.op, Fold) and node.shape == fused.shape and fused.order[-1] == 1:
+            stride = node.op.window.stride
+            if 1 < math.prod(stride) <= 4:
+                return 1, 1, *stride
+    return None
+
+
+def _by_blocks(fused: Fused, block: Shape, lanes: int, threads: int) -> tl.Kernel:
+    """A thread takes a block. It then loads each window once, and knows each pixel's taps."""
+    steps = [lanes if axis == fused.order[-1] else size for axis, size in enumerate(block)]
+    grid = replace(fused, shape=tuple(map(ceil_div, fused.shape, steps)))
+    with tl.kernel(fused.name, ceil_div(grid.size, threads), threads) as kernel:
+        number = (kernel.groups - 1 - tl.group_index()) * threads + tl.thread_index()
+        corner = grid.coordinates((tl.minimum(number, grid.size - 1), fused.order))
+        pending = []
+        for pixel in itertools.product(*map(range, block)):
+            at = [x * step + y for x, step, y in zip(corner, steps, pixel, strict=True)]
+            at[fused.order[-1]] += tl.lane(lanes)
+            inside = tl.all_of(number < grid.size, *map(operator.lt, at, fused.shape))
+            pending.append((inside, fused.evaluate(tuple(at), inside)))
         for inside, element in pending:
             with tl.when(inside):
                 element.store()

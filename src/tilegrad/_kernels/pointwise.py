@@ -299,6 +299,14 @@ class Evaluator:
         return totals.results(state)[node]
 
 
+class Prefetcher(Evaluator):
+    """Asks for the lines that an element is computed from. Its value is then left unused."""
+
+    def _read(self, node: Node, at: Coordinates, guard: tl.Condition) -> tl.Value:
+        tl.prefetch(self.sources[node].buffer, self.sources[node].locate(at))
+        return super()._read(node, at, guard)
+
+
 class Cover:
     """The windows that may cover one pixel, along one axis."""
 

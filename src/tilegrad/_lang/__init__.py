@@ -1,6 +1,7 @@
 """The kernel builder. A kernel is a Python function that calls these names in program order."""
 
 from tilegrad._lang.control import (
+    Counter,
     barrier,
     bundle,
     comment,
@@ -41,6 +42,7 @@ __all__ = [
     "ZERO",
     "Buffer",
     "Condition",
+    "Counter",
     "Index",
     "Integer",
     "Kernel",

@@ -86,6 +86,9 @@ class CPrinter(ABC):
     def assembly(self, statement: ir.Assembly) -> None:
         raise NotImplementedError("portable kernels hold no assembly")
 
+    def prefetch(self, statement: ir.Prefetch) -> None:
+        raise NotImplementedError("portable kernels do not prefetch")
+
     def source(self) -> str:
         opening = list(self.opening())
         self.block(self.kernel.body)
@@ -151,6 +154,8 @@ class CPrinter(ABC):
                     self.line(self.barrier)
                 case ir.Comment(text):
                     self.line(f"// {text}")
+                case ir.Prefetch():
+                    self.prefetch(statement)
                 case ir.Assembly():
                     self.assembly(statement)
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 
 from tilegrad._lang import ir
-from tilegrad._lang.index import Index, Integer, as_index, symbol
+from tilegrad._lang.index import Index, Integer, as_index, symbol, unravel
 from tilegrad._lang.ir import Type
 from tilegrad._lang.reuse import body_of
 from tilegrad._lang.values import (
@@ -12,6 +13,7 @@ from tilegrad._lang.values import (
     Condition,
     Value,
     Variable,
+    all_of,
     building,
     emit,
     literal,
@@ -131,16 +133,44 @@ def fold(
     return [each.get() for each in variables]
 
 
+class Counter:
+    """A number that goes round through `shape`. Its digits are kept apart, and need no division."""
+
+    def __init__(self, shape: Sequence[int], start: Integer = 0) -> None:
+        self.shape = shape
+        self.digits = [Variable(each.value(), "digit") for each in unravel(start, shape)]
+
+    def get(self) -> Index:
+        number = as_index(0)
+        for digit, size in zip(self.digits, self.shape, strict=True):
+            number = number * size + symbol(digit.get(), size)
+        return number
+
+    def advance(self) -> None:
+        carries: Condition = True
+        for digit, size in reversed(list(zip(self.digits, self.shape, strict=True))):
+            old = symbol(digit.get(), size)
+            is_last = old.equals(size - 1)
+            digit.set(where(carries, where(is_last, 0, (old + 1).value()), old.value()))
+            carries = all_of(carries, is_last)
+
+    def take(self) -> Index:
+        """The present number. The counter moves on."""
+        number = self.get()
+        self.advance()
+        return number
+
+
 def bundle(kernels: Sequence[ir.Kernel]) -> ir.Kernel:
     """One launch for independent kernels with equal thread counts: each gets a range of groups."""
     if len(kernels) == 1:
         return kernels[0]
     names = list(dict.fromkeys(each.name for each in kernels))
     name = f"{len(kernels)}_of_" + "_and_".join(names[:2]) + "_and_more" * (len(names) > 2)
-    with kernel(
-        f"bundle_{name}", sum(each.groups for each in kernels), kernels[0].threads
-    ) as whole:
-        _dispatch(kernels, 0)
+    *starts, groups = accumulate((each.groups for each in kernels), initial=0)
+    with kernel(f"bundle_{name}", groups, kernels[0].threads) as whole:
+        for start, part in _dispatch(group_index(), starts, kernels):
+            _inline(part, group_index() - start)
     return _made_of(kernels, whole)
 
 
@@ -148,7 +178,10 @@ def interleave(kernels: Sequence[ir.Kernel]) -> ir.Kernel:
     """Like `bundle`, but the kernels' groups take turns, and so share what is in the caches."""
     first, groups = kernels[0], max(each.groups for each in kernels) * len(kernels)
     with kernel(first.name, groups, first.threads) as whole:
-        _take_turns(kernels, *divmod(group_index(), len(kernels)))
+        group, turn = divmod(group_index(), len(kernels))
+        for _, part in _dispatch(turn, range(len(kernels)), kernels):
+            with when(group < part.groups):
+                _inline(part, group)
     return _made_of(kernels, whole)
 
 
@@ -170,26 +203,18 @@ def _inline(part: ir.Kernel, group: Index) -> None:
     building.get().block.extend(body_of(part))
 
 
-def _take_turns(kernels: Sequence[ir.Kernel], group: Index, turn: Index) -> None:
-    """By halves, since Oclgrind misreads the switch that a chain of equalities becomes."""
+def _dispatch(
+    selector: Index, starts: Sequence[int], kernels: Sequence[ir.Kernel]
+) -> Iterator[tuple[int, ir.Kernel]]:
+    """Yields each start and its kernel, inside the branch where `selector` is in its range.
+
+    It goes by halves, since Oclgrind misreads the switch that a chain of equalities becomes.
+    """
     if len(kernels) == 1:
-        with when(group < kernels[0].groups):
-            _inline(kernels[0], group)
+        yield starts[0], kernels[0]
         return
     half = len(kernels) // 2
-    with when(turn < half):
-        _take_turns(kernels[:half], group, turn)
+    with when(selector < starts[half]):
+        yield from _dispatch(selector, starts[:half], kernels[:half])
     with otherwise():
-        _take_turns(kernels[half:], group, turn - half)
-
-
-def _dispatch(kernels: Sequence[ir.Kernel], first_group: int) -> None:
-    if len(kernels) == 1:
-        _inline(kernels[0], group_index() - first_group)
-        return
-    half = len(kernels) // 2
-    middle = first_group + sum(each.groups for each in kernels[:half])
-    with when(group_index() < middle):
-        _dispatch(kernels[:half], first_group)
-    with otherwise():
-        _dispatch(kernels[half:], middle)
+        yield from _dispatch(selector, starts[half:], kernels[half:])

@@ -13,7 +13,8 @@ def rebound(kernel: ir.Kernel, renamed: Renamed) -> ir.Kernel:
     """The kernel on other buffers. It has no statements of its own until `body_of` is asked."""
     arguments = dict.fromkeys(_argument(each, renamed) for each in kernel.arguments)
     written = {renamed[each] for each in kernel.written}
-    return replace(kernel, body=[], arguments=arguments, written=written, origin=kernel)
+    origin = kernel.origin or kernel
+    return replace(kernel, body=[], arguments=arguments, written=written, origin=origin)
 
 
 def body_of(kernel: ir.Kernel) -> list[ir.Statement]:

@@ -25,12 +25,12 @@ from tilegrad import _lang as tl
 from tilegrad._backends.cuda import ptx
 from tilegrad._backends.cuda.patches import Patch
 from tilegrad._backends.cuda.shared_tiles import Locate, SharedTile, Store, WarpSums, pitch_for
-from tilegrad._backends.cuda.staging import ROW_PADDING, Sweep
 from tilegrad._graph.dtypes import DType
 from tilegrad._kernels.accumulators import Running
 from tilegrad._kernels.machine import Machine, ceil_div, power_of_two_above, round_up
-from tilegrad._kernels.matmul.epilogue import MOST_FIELDS, Epilogue, Site
+from tilegrad._kernels.matmul.epilogue import MOST_FIELDS, Epilogue, Site, row_if
 from tilegrad._kernels.matmul.problem import Product
+from tilegrad._kernels.matmul.staging import ROW_PADDING, Sweep, prefetch_tile
 from tilegrad._kernels.reduce import Team
 
 MOST_SUMS, MOST_WARPS, STAGES = 96, 12, 2
@@ -115,10 +115,7 @@ class HaloPlan(ABC):
         return Site(slot, group, band, tl.ZERO)
 
     def site(self, corner: Site, row: tl.Index, inside: tl.Condition, column: tl.Index) -> Site:
-        """An element that is not `inside` gets a row past the last, where an epilogue drops it."""
-        if inside is not True:
-            row = tl.symbol(tl.where(inside, row.value(), self.product.m), self.product.m + 1)
-        return Site(corner.split, corner.group, row, column)
+        return Site(corner.split, corner.group, row_if(self.product, row, inside), column)
 
     def shared(
         self, source: tl.Buffer, shape: tuple[int, int], along_k: bool, stages: int = STAGES
@@ -201,17 +198,21 @@ class ForwardHaloPlan(HaloPlan):
             images = self.shared(product.a.buffer, (patch.pixels, patch.channels), True)
             weights = self.shared(product.b.buffer, self.weights, product.b_along_k, stages=1)
             staged = tl.local(epilogue.dtype, self.windows * (self.swept + ROW_PADDING), "staged")
-            sweep = Sweep(epilogue, Team(tl.thread_index(), self.threads), self.windows, self.swept)
+            team = Team(tl.thread_index(), self.threads)
+            sweep = Sweep(epilogue, team, self.windows, self.swept)
             for store in weights.fetch(0, functools.partial(self._locate_weight, corner.group)):
                 store()
             with self.tiles([(images, patch.locator)]) as (tile, stage):
+
+                def site(row: tl.Index, column: tl.Index) -> Site:
+                    return self.site(corner, *patch.window(tile, row), column)
+
+                prefetch_tile(epilogue, team, self.windows, self.swept, site)
                 top = tl.thread_index() // 32 * (16 * self.slabs)
                 for row, column, pair in self._multiply(images, stage, weights, top).pairs():
                     tl.store(staged, (top + row) * (self.swept + ROW_PADDING) + column, pair)
                 tl.barrier()
-                sweep.run(
-                    staged, lambda row, column: self.site(corner, *patch.window(tile, row), column)
-                )
+                sweep.run(staged, site)
             sweep.save_totals(corner.split, corner)
         return [kernel]
 

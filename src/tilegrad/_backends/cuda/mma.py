@@ -4,17 +4,16 @@ A group computes one tile of C, and each warp a part of it. Slices of A and B tr
 of stages in shared memory.
 """
 
-import functools
 import math
 from dataclasses import dataclass, replace
 
 from tilegrad import _lang as tl
 from tilegrad._backends.cuda import ptx
 from tilegrad._backends.cuda.shared_tiles import SharedTile, Store, WarpSums
-from tilegrad._backends.cuda.staging import ROW_PADDING, Sweep
-from tilegrad._kernels.machine import Machine
+from tilegrad._kernels.machine import Machine, ceil_div
 from tilegrad._kernels.matmul.epilogue import Epilogue, Site, TiledPlan, split_choices
 from tilegrad._kernels.matmul.problem import Product
+from tilegrad._kernels.matmul.staging import ROW_PADDING, Sweep, prefetch_tile
 from tilegrad._kernels.reduce import Team
 
 
@@ -35,7 +34,8 @@ class MmaTile:
 
     def local_bytes(self, mma: ptx.Mma, stages: int) -> int:
         """Of the ring or, if that is more, of the finished tile."""
-        ring = stages * (self.m + self.n) * (mma.dtype.itemsize * self.k + 16)
+        padding = 16 if mma.dtype.itemsize == 4 else 0
+        ring = stages * (self.m + self.n) * (mma.dtype.itemsize * self.k + padding)
         return max(ring, mma.dtype.itemsize * self.m * (self.n + ROW_PADDING))
 
 
@@ -43,7 +43,6 @@ TILES = (
     MmaTile(256, 128, 64, 64, 64, 3),
     MmaTile(128, 128, 64, 64, 64, 3),
     MmaTile(128, 128, 32, 64, 64, 4),
-    MmaTile(256, 64, 32, 64, 64, 4),
     MmaTile(256, 32, 32, 64, 32, 4),
     MmaTile(256, 16, 32, 64, 16, 4),
     MmaTile(128, 64, 64, 64, 32, 3),
@@ -91,7 +90,11 @@ class MmaPlan(TiledPlan[MmaTile]):
         return max(1, min(65536 // registers, by_memory, 512 // self.tile.threads))
 
     def cycles(self) -> float:
-        """A step takes as long as its products, its reads of shared memory, or its copies."""
+        """A step takes as long as its products, its reads of shared memory, or its copies.
+
+        The groups on a unit hide each other's epilogues, except for one in each wave. A weight
+        gradient has few waves, and its epilogue counts by its bytes alone.
+        """
         tile, product = self.tile, self.product
         depth = tile.k * 16 / self.mma.depth
         volume = tile.m * tile.n * depth
@@ -103,10 +106,12 @@ class MmaPlan(TiledPlan[MmaTile]):
         stalls = 1.5 if tile.threads <= 128 else 1.05  # Few warps cannot hide each other's waits.
         alone = max(stalls * step + 100, (900 if gathers else 700 / (tile.stages - 1)))
         ending = tile.m * tile.n / 4
+        epilogue = product.epilogue_cycles
+        exposed = 2500 + (0 if product.transposed else tile.m * tile.n * epilogue)
         elements = product.groups * product.m * product.n / self.machine.units
-        cycles = self.split_cycles() + elements * product.epilogue_cycles
+        cycles = self.split_cycles() + elements * (epilogue if product.transposed else epilogue / 2)
         for waves, groups in self.waves(self.residents):
-            cycles += waves * (self.steps * max(groups * step, alone) + groups * ending + 2500)
+            cycles += waves * (self.steps * max(groups * step, alone) + groups * ending + exposed)
         return math.hypot(cycles, self.machine.memory_cycles(product.nbytes))
 
     def kernels(self, epilogue: Epilogue) -> list[tl.Kernel]:
@@ -117,7 +122,7 @@ class MmaPlan(TiledPlan[MmaTile]):
             top, left = warp_row * tile.warp_m, warp_column * tile.warp_n
             sums = WarpSums(self.mma, tile.warp_m // 16, tile.warp_n)
             if self.product.k:
-                self._multiply(sums, corner, top, left)
+                self._multiply(sums, corner, top, left, epilogue)
 
             tl.comment("Epilogue")
             pitch = tile.n + ROW_PADDING
@@ -132,23 +137,39 @@ class MmaPlan(TiledPlan[MmaTile]):
         kernel.operations = self.product.operations
         return [kernel]
 
-    def _multiply(self, sums: WarpSums, corner: Site, top: tl.Index, left: tl.Index) -> None:
-        product, tile, stages, mma = self.product, self.tile, self.stages, self.mma
-        ring = functools.partial(SharedTile, stages=stages, threads=tile.threads, mma=mma)
-        a = ring(product.a.buffer, (tile.m, tile.k), along_k=not product.transposed)
-        b = ring(product.b.buffer, (tile.n, tile.k), along_k=product.b_along_k)
-        ahead, rows, columns = (
-            max(1, stages - 1),
-            range(0, tile.warp_m, 16),
-            range(0, tile.warp_n, 16),
+    def _ring(self, source: tl.Buffer, extent: int, *, along_k: bool) -> SharedTile:
+        """tf32 that lies across k is read word by word, which padding serves better."""
+        return SharedTile(
+            source,
+            (extent, self.tile.k),
+            along_k=along_k,
+            stages=self.stages,
+            threads=self.tile.threads,
+            mma=self.mma,
+            swizzled=along_k or self.product.precision.is_mixed,
         )
 
-        def fetch(step: tl.Index, wanted: tl.Condition) -> list[Store]:
-            stage, group, first = (
-                step % stages,
-                corner.group,
-                (corner.split * self.steps + step) * tile.k,
-            )
+    @property
+    def _step_digits(self) -> tuple[int, ...]:
+        """A shape to count the steps of all splits in, so that finding a tap takes no division."""
+        a, depth = self.product.a, self.tile.k
+        _, middle, inner = (a.rows if self.product.transposed else a.columns).shape
+        digits = (middle, inner // depth) if inner % depth == 0 else ()
+        return ceil_div(self.steps * self.splits, math.prod(digits)), *digits
+
+    def _multiply(
+        self, sums: WarpSums, corner: Site, top: tl.Index, left: tl.Index, epilogue: Epilogue
+    ) -> None:
+        product, tile, stages, mma = self.product, self.tile, self.stages, self.mma
+        a = self._ring(product.a.buffer, tile.m, along_k=not product.transposed)
+        b = self._ring(product.b.buffer, tile.n, along_k=product.b_along_k)
+        rows, columns = range(0, tile.warp_m, 16), range(0, tile.warp_n, 16)
+        ahead = max(1, stages - 1)
+        fetching = tl.Counter(self._step_digits, corner.split * self.steps)
+        filling, reading = tl.Counter([stages]), tl.Counter([stages])
+
+        def fetch(wanted: tl.Condition) -> list[Store]:
+            stage, group, first = filling.take(), corner.group, fetching.take() * tile.k
             stores = a.fetch(
                 stage, lambda m, k: product.locate_a(group, corner.row + m, first + k), wanted
             )
@@ -158,40 +179,47 @@ class MmaPlan(TiledPlan[MmaTile]):
             mma.commit_copies()
             return stores
 
-        def fragments(stage: tl.Index, k: int) -> list[tl.Value]:
+        def fragments(k: int) -> list[tl.Value]:
+            stage = reading.get()
             lefts = [a.fragment(stage, top + row, k, k_first=False) for row in rows]
             return lefts + [b.fragment(stage, left + column, k, k_first=True) for column in columns]
 
-        def arrived(stores: list[Store], stage: tl.Index) -> list[tl.Value]:
+        def arrived(stores: list[Store]) -> list[tl.Value]:
             """A stage's first fragments, once all threads have filled it."""
             for store in stores:
                 store()
             mma.wait_for_copies(ahead - 1)
             tl.barrier()
-            return fragments(stage, 0)
+            return fragments(0)
+
+        def prefetch() -> None:
+            team = Team(tl.thread_index(), tile.threads)
+            prefetch_tile(epilogue, team, tile.m, tile.n, corner.moved)
 
         tl.comment("Fill the ring")
-        with tl.loop("stage", ahead, unroll=0) as stage:
-            for store in fetch(stage, True):
+        with tl.loop("stage", ahead, unroll=0):
+            for store in fetch(True):
                 store()
-        first = [tl.Variable(each, "fragment") for each in arrived([], tl.ZERO)]
+        if self.residents == 1:  # No other group will keep memory busy during the epilogue.
+            prefetch()
+        first = [tl.Variable(each, "fragment") for each in arrived([])]
 
         with tl.loop("step", self.steps) as step:
-            now, stores = [each.get() for each in first], list[Store]()
+            now = [each.get() for each in first]
+            tl.comment("Refill the stage of the last step")
+            stores = fetch(step + ahead < self.steps)
             for k in range(mma.depth, tile.k + 1, mma.depth):
-                if k == mma.depth:
-                    tl.comment("Refill the stage of the last step")
-                    stores = fetch(step + ahead, step + ahead < self.steps)
                 tl.comment("The next fragments load while these are multiplied")
-                coming = (
-                    fragments(step % stages, k)
-                    if k < tile.k
-                    else arrived(stores, (step + 1) % stages)
-                )
-                sums.add(
-                    now[: len(rows)], dict(zip(columns, now[len(rows) :], strict=True)).__getitem__
-                )
+                if k < tile.k:
+                    coming = fragments(k)
+                else:
+                    reading.advance()
+                    coming = arrived(stores)
+                rights = dict(zip(columns, now[len(rows) :], strict=True))
+                sums.add(now[: len(rows)], rights.__getitem__)
                 now = coming
             for variable, value in zip(first, now, strict=True):
                 variable.set(value)
+        if self.residents > 1:
+            prefetch()
         tl.barrier()

@@ -5,6 +5,9 @@ tile's rows. One that is not comes as squares of 64 by 64, which the tensor core
 that only for 16-bit floats.
 
 A box never spans two taps. Where a tap's channels do not fill its last box, the engine adds zeros.
+
+Fetching every pixel once for each tap is more than the L2 cache can do beside a narrow tile. But at
+stride 1, the next tap along a row is the same box from one pixel further on: see `TapRow`.
 """
 
 from collections.abc import Callable
@@ -16,7 +19,7 @@ from tilegrad._backends.cuda.tensor_maps import Im2colMap, TiledMap, box_width
 from tilegrad._kernels.machine import round_up
 from tilegrad._kernels.matmul.problem import Product, Windows, overhang
 
-SQUARE = 64
+SQUARE, MOST_HALO = 64, 32
 CopyBox = Callable[[ptx.Address, tl.Index, tl.Index, tl.Index, ptx.Address], None]
 """Starts the copy to a place of the box at (group, contiguous coordinate, other coordinate)."""
 
@@ -72,6 +75,44 @@ class Operand:
             number = tl.minimum(first // SQUARE + box, self.across.count - 1)
             square = target[0], target[1] + box * SQUARE**2
             self.copy_box(square, group, self.across.start(number), k, done)
+
+
+@dataclass(frozen=True)
+class TapRow:
+    """One box serves a whole row of the window: its `taps` begin `shift` rows of the box apart.
+
+    For that, the boxes are of `windows` one tap wide, which go on past the `width` real ones to
+    the end of the padding. The tile's rows for those, and for its `halo`, are never stored.
+    """
+
+    windows: Windows
+    width: int
+    taps: int
+    shift: int
+
+    @staticmethod
+    def of(product: Product) -> "TapRow | None":
+        a, window = product.a, product.a.window
+        (height, taps), (rows, width), shift = window.size, window.positions, window.dilation[1]
+        if product.transposed or taps < 2 or window.stride[1] > 1 or _run_of(a) != a.shape[1]:
+            return None
+        halo = (taps - 1) * shift
+        shared = min(halo, *overhang(window, a.shape[2:])[1])  # Zeros that also begin the next row.
+        narrow = replace(window, size=(height, 1), positions=(rows, width + halo - shared))
+        return TapRow(replace(a, window=narrow), width, taps, shift) if halo <= MOST_HALO else None
+
+    @property
+    def halo(self) -> int:
+        return (self.taps - 1) * self.shift
+
+    def window(self, row: tl.Index) -> tuple[tl.Index, tl.Condition]:
+        """The row of the product that is `row` here, and whether there is one."""
+        line, place = divmod(row, self.windows.window.positions[1])
+        return line * self.width + place, place < self.width
+
+    def operand(self, extent: int) -> Operand | None:
+        copy, size = _from_windows(self.windows, extent), self.windows.rows.size
+        return Operand(copy, True, extent, Boxes(size, size, 1)) if copy else None
 
 
 def _from_matrix(source: TiledMap) -> CopyBox | None:

@@ -102,7 +102,7 @@ __device__ inline float from_float16(ushort bits) {
                 return f"pack_{half.value}({{0}}, {{1}})"
             case "exp2", None:
                 return "rough_exp2({0})"
-            case "div", "fast":
+            case "div", "fast" if statement.result.type is Type.F32:
                 return "{0} * rough_reciprocal({1})"
         return super().template(statement)
 
@@ -112,6 +112,10 @@ __device__ inline float from_float16(ushort bits) {
 
     def vector(self, kind: str, parts: Sequence[str]) -> str:
         return f"make_{kind}({', '.join(parts)})"
+
+    def prefetch(self, statement: ir.Prefetch) -> None:
+        address = self._input((statement.buffer, statement.offset))[0]
+        self.line(f'asm volatile("prefetch.global.L2 [%0];" :: {address});')
 
     def assembly(self, statement: ir.Assembly) -> None:
         for result in statement.results:

@@ -1,6 +1,7 @@
 """The PTX instructions that the tensor-core kernels use, each wrapped once."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilegrad import _lang as tl
@@ -73,11 +74,15 @@ def load_matrices(row: Address, *, transposed: bool) -> tl.Value:
 class Mma:
     """A warp's product of 16 rows by 8 columns, 32 bytes deep. float32 operands are tf32.
 
-    `turing` (sm_75) takes that in two halves, and its copies finish before they return.
+    Turing (sm_75) takes that in two halves, and has no asynchronous copies.
     """
 
     dtype: DType
-    turing: bool = False
+    capability: int
+
+    @property
+    def turing(self) -> bool:
+        return self.capability < 80
 
     @property
     def depth(self) -> int:
@@ -93,11 +98,25 @@ class Mma:
             operands = f" {{0}}, {{1}}, {right}, {{0}};"
             tl.assembly(text + operands, *part, updates=[sums.register], orders_memory=False)
 
+    def add_product(
+        self,
+        sums: Mapping[tuple[int, int], tl.Variable],
+        lefts: Sequence[tl.Value],
+        right: Callable[[int], tl.Value],
+    ) -> None:
+        """One step of k, into `sums` by (slab of 16 rows, first of 8 columns).
+
+        There is a left fragment for each slab, and `right` gives those of 16 columns at a time.
+        """
+        right = functools.cache(right)
+        for column in sorted({column for _, column in sums}):
+            first = column % 16 // 4
+            own = tl.shuffle([right(column // 16 * 16)], [first, first + 1])
+            for slab, left in enumerate(lefts):
+                self.multiply(sums[slab, column], left, own)
+
     def copy(self, target: Address, source: Address, nbytes: int, present: tl.Condition) -> None:
         """Start a copy of 4, 8 or 16 bytes to shared memory; of zeros, unless `present`."""
-        if self.turing:
-            store_piece(target, load_piece(source, nbytes, present))
-            return
         count = tl.literal(present, tl.Type.BOOL).to(tl.Type.I32) * nbytes
         cache = "cg" if nbytes == 16 else "ca"
         text = f"cp.async.{cache}.shared.global [{{0}}], [{{1}}], {nbytes}, {{2}};"
@@ -111,15 +130,16 @@ class Mma:
         if not self.turing:
             tl.assembly(f"cp.async.wait_group {unfinished};")
 
+    def to_tf32(self, words: tl.Value) -> tl.Value:
+        """The tensor cores would only cut the low bits off, which shrinks every product.
 
-def to_tf32(words: tl.Value) -> tl.Value:
-    """The tensor cores would only cut the low bits off, which shrinks every product."""
-    rounded = [tl.Value(tl.Type.U32, name="tf32") for _ in range(words.lanes)]
-    for lane, result in enumerate(rounded):
-        tl.assembly(
-            "cvt.rna.tf32.f32 {0}, {1};", words[lane], results=[result], orders_memory=False
-        )
-    return tl.pack(rounded)
+        Since sm_90 there is a rounding that takes one instruction rather than three.
+        """
+        text = f"cvt.{'rn' if self.capability >= 90 else 'rna'}.tf32.f32 {{0}}, {{1}};"
+        rounded = [tl.Value(tl.Type.U32, name="tf32") for _ in range(words.lanes)]
+        for lane, result in enumerate(rounded):
+            tl.assembly(text, words[lane], results=[result], orders_memory=False)
+        return tl.pack(rounded)
 
 
 def uniform(index: tl.Index) -> tl.Index:

@@ -20,8 +20,9 @@ from dataclasses import dataclass
 from tilegrad import _lang as tl
 from tilegrad._backends.cuda import ptx
 from tilegrad._graph.dtypes import DType
+from tilegrad._graph.node import Node
 from tilegrad._kernels.machine import Machine, ceil_div, round_up
-from tilegrad._kernels.scan import Scanner, ScanProblem
+from tilegrad._kernels.scan.scanner import Scanner, ScanProblem, in_blocks
 from tilegrad._lang import maths
 
 ROWS, WARPS, THREADS = 16, 8, 256
@@ -80,6 +81,9 @@ class TeamScanPlan:
     @property
     def teams(self) -> int:
         return min(self.tiles, self.residents * self.machine.units // self.members)
+
+    def arranged(self, weights: Node) -> Node:
+        return in_blocks(weights, self.width)
 
     def kernels(self, scanner: Scanner) -> list[tl.Kernel]:
         arrivals = tl.Buffer(DType.int32, self.tiles, "arrivals")
@@ -143,8 +147,7 @@ class _Member:
         sequence = scanner.sequence(tile * ROWS + slot)
         lengths = (scanner.sequence(tile * ROWS + n).length for n in range(ROWS))
         longest = tl.symbol(functools.reduce(maths.maximum, lengths), scanner.rows + 1)
-        gates = [tl.Index(gate) for gate in range(plan.problem.gates)]
-        biases = [scanner.inputs.at(scanner.bias, (gate, column)) for gate in gates]
+        biases = scanner.biases(column)
         states = [tl.Variable(x, "state") for x in scanner.initial_row(sequence.number, column)]
 
         def publish(step: tl.Index) -> None:
@@ -174,7 +177,7 @@ class _Member:
                 sum(
                     (self._sum(n, slot, gate * plan.columns + own) for n in range(self.warps)), bias
                 )
-                for gate, bias in zip(gates, biases, strict=True)
+                for gate, bias in enumerate(biases)
             ]
             following = scanner.apply_cell(sums, [state.get() for state in states], given)
             for state, value in zip(states, following, strict=True):

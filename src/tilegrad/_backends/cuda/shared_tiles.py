@@ -4,8 +4,12 @@ A tile keeps the orientation that it has in global memory, and is turned as warp
 It comes by asynchronous copies, which fill any padding with zeros. An operand whose lines are not
 runs of 4 aligned bytes cannot be copied that way, and on sm_75 none can. Those wait in registers
 while a step multiplies, and are stored after it.
+
+The eight lines that a warp reads at once must lie on different banks. Either each line is padded,
+or it is swizzled: its 16-byte chunks change places according to its number.
 """
 
+import copy
 import functools
 from collections.abc import Callable
 
@@ -18,7 +22,7 @@ Store = Callable[[], None]
 
 
 def pitch_for(length: int, mma: ptx.Mma, *, along_k: bool = True) -> int:
-    """It puts the eight lines that a warp reads at once on different banks."""
+    """Of a padded line."""
     unit = mma.depth // 2 if along_k else 8
     return (length // unit | 1) * unit
 
@@ -41,17 +45,31 @@ class SharedTile:
         stages: int,
         threads: int,
         mma: ptx.Mma,
+        swizzled: bool = False,
     ) -> None:
         self.source, self.along_k, self.threads, self.mma = source, along_k, threads, mma
         self.lines, self.length = shape if along_k else shape[::-1]
-        self.pitch = pitch_for(self.length, mma, along_k=along_k)
+        self.swizzled = swizzled
+        self.pitch = self.length if swizzled else pitch_for(self.length, mma, along_k=along_k)
         self.ring = tl.local(mma.dtype, stages * self.lines * self.pitch, "ring")
 
     def address(
         self, stage: tl.Integer, position: tl.Index, k: tl.Index
     ) -> tuple[tl.Buffer, tl.Index]:
         line, along = (position, k) if self.along_k else (k, position)
+        if self.swizzled:
+            width = self.mma.depth // 2
+            chunks = min(8, self.length // width)
+            outer, chunk, inner = tl.unravel(along, (0, chunks, width))
+            chunk = tl.symbol(chunk.value() ^ (line % 8 // (8 // chunks)).value(), chunks)
+            along = (outer * chunks + chunk) * width + inner
         return self.ring, (line + stage * self.lines) * self.pitch + along
+
+    def transposed(self) -> "SharedTile":
+        """The same memory, with the positions as k."""
+        other = copy.copy(self)
+        other.along_k = not self.along_k
+        return other
 
     def fetch(self, stage: tl.Integer, locate: Locate, wanted: tl.Condition = True) -> list[Store]:
         """Start the widest copies or loads that are aligned. Loads must be stored later."""
@@ -99,35 +117,45 @@ class SharedTile:
         return store
 
     def fragment(
-        self, stage: tl.Integer, position: tl.Integer, k: tl.Integer, *, k_first: bool
+        self,
+        stage: tl.Integer,
+        position: tl.Integer,
+        k: tl.Integer,
+        *,
+        k_first: bool,
+        paired: bool = False,
     ) -> tl.Value:
-        """16 positions by 32 bytes, in quarters that step first along k (B) or across it (A)."""
+        """16 positions by 32 bytes, in quarters that step first along k (B) or across it (A).
+
+        A lane has tf32 numbers that are four apart along k or, if they are `paired`, neighbours.
+        """
         is_tf32, half = self.mma.dtype.itemsize == 4, self.mma.depth // 2
         if is_tf32 and not self.along_k:  # ldmatrix cannot turn these.
             across, deep = divmod(tl.thread_index() % 32, 4)
             quarters = [(a, d) if k_first else (d, a) for a in range(2) for d in range(2)]
-            places = [(position + across + 8 * a, k + deep + half * d) for a, d in quarters]
+            ks = [k + (2 * deep + d if paired else deep + half * d) for d in range(2)]
+            places = [(position + across + 8 * a, ks[d]) for a, d in quarters]
             values = [tl.load(*self.address(stage, *each)) for each in places]
-            return ptx.to_tf32(tl.pack(values).bits_as(tl.Type.U32))
+            return self.mma.to_tf32(tl.pack(values).bits_as(tl.Type.U32))
         high, low, row = tl.unravel(tl.thread_index() % 32, (2, 2, 8))
         across, deep = (high * 8, low * half) if k_first else (low * 8, high * half)
         across, deep = (across + row, deep) if self.along_k else (across, deep + row)
         address = self.address(stage, position + across, k + deep)
         words = ptx.load_matrices(address, transposed=not self.along_k)
-        return ptx.to_tf32(words) if is_tf32 else words
+        return self.mma.to_tf32(words) if is_tf32 else words
 
     def columns(
-        self, stage: tl.Integer, left: tl.Integer, k: tl.Integer
+        self, stage: tl.Integer, left: tl.Integer, k: tl.Integer, *, paired: bool = False
     ) -> Callable[[int], tl.Value]:
         """What gives the fragments of B, by their column counted from `left`."""
-        return lambda column: self.fragment(stage, left + column, k, k_first=True)
+        return lambda column: self.fragment(stage, left + column, k, k_first=True, paired=paired)
 
 
 class WarpSums:
     """A warp's accumulators: `slabs` of 16 rows, by `columns`."""
 
     def __init__(self, mma: ptx.Mma, slabs: int, columns: int) -> None:
-        self.mma, self.columns = mma, columns
+        self.mma = mma
         self.sums = {
             (slab, left): tl.zeros(4, "sum")
             for slab in range(slabs)
@@ -135,13 +163,7 @@ class WarpSums:
         }
 
     def add(self, lefts: list[tl.Value], right: Callable[[int], tl.Value]) -> None:
-        """One step of k, from a fragment for each slab, and `right`'s of 16 columns at a time."""
-        for first in range(0, self.columns, 16):
-            both = right(first)
-            for half in range(min(2, (self.columns - first) // 8)):
-                own = tl.shuffle([both], [2 * half, 2 * half + 1])
-                for slab, left in enumerate(lefts):
-                    self.mma.multiply(self.sums[slab, first + 8 * half], left, own)
+        self.mma.add_product(self.sums, lefts, right)
 
     def pairs(self) -> list[tuple[tl.Index, tl.Index, tl.Value]]:
         """(row, columns, sums) for each pair of neighbours that this thread holds."""

@@ -20,7 +20,8 @@ from tilegrad._kernels.machine import Machine
 from tilegrad._kernels.matmul import simt, small_groups
 from tilegrad._kernels.matmul.epilogue import MatmulPlan
 from tilegrad._kernels.matmul.problem import Product
-from tilegrad._kernels.scan import ScanPlan, ScanProblem
+from tilegrad._kernels.scan import stepwise
+from tilegrad._kernels.scan.scanner import ScanPlan, ScanProblem
 
 nvrtc: Any = bindings
 
@@ -39,7 +40,8 @@ class CudaTarget(Target):
         self.architecture = f"compute_{known}" if self.emits_ptx else f"sm_{known}"
         if self.architecture == "sm_90":
             self.architecture = "sm_90a"
-        self.turing = min(known, older or known) < 80
+        self.generation = min(known, older or known)
+        self.turing = self.generation < 80
         self.tensor_cores = (FLOAT16,) if self.turing else (BFLOAT16, FLOAT16, TF32)
         self.warpgroups = self.architecture == "sm_90a" and not older
         super().__init__(
@@ -63,9 +65,8 @@ class CudaTarget(Target):
     def plans(self, product: Product) -> Sequence[MatmulPlan]:
         if small_groups.suits(product):
             return small_groups.plans(product, self.machine)
-        if product.precision not in self.tensor_cores:
+        if not (instruction := self._mma(product.precision)):
             return simt.plans(product, self.machine)
-        instruction = ptx.Mma(product.precision.operands, self.turing)
         by_warpgroups = wgmma.plans(product, self.machine) if self.warpgroups else []
         by_warps = (
             x for loop in (mma, halo) for x in loop.plans(product, instruction, self.machine)
@@ -73,20 +74,23 @@ class CudaTarget(Target):
         return [*by_warpgroups, *by_warps]
 
     def tile_plan(self, job: TileProblem) -> TilePlan | None:
-        if not (instruction := self._for_halves(job.precision)):
+        if not (instruction := self._mma(job.precision)):
             return simt_tiles.tile_plan(job, self.machine)
-        if self.warpgroups:
+        if self.warpgroups and job.precision.is_mixed:
             return wgmma_tiles.tile_plan(job, self.machine)
         return mma_tiles.tile_plan(job, instruction, self.machine)
 
     def scan_plan(self, problem: ScanProblem) -> ScanPlan:
-        by_teams = scan.scan_plan(problem, self._for_halves(problem.precision), self.machine)
-        return by_teams or super().scan_plan(problem)
+        """Teams suit few sequences. They use the tensor cores only for 16-bit floats."""
+        instruction = self._mma(problem.precision) if problem.precision.is_mixed else None
+        plan = scan.scan_plan(problem, instruction, self.machine)
+        if not plan or (plan.tiles > 3 * plan.teams and stepwise.suits(problem, self.machine)):
+            return super().scan_plan(problem)
+        return plan
 
-    def _for_halves(self, precision: Precision) -> ptx.Mma | None:
-        """Attention and recurrences use the tensor cores only for 16-bit floats."""
-        usable = precision.is_mixed and precision in self.tensor_cores
-        return ptx.Mma(precision.operands, self.turing) if usable else None
+    def _mma(self, precision: Precision) -> ptx.Mma | None:
+        usable = precision in self.tensor_cores
+        return ptx.Mma(precision.operands, self.generation) if usable else None
 
     def reads_along_k(self, precision: Precision) -> bool:
         return self.warpgroups and precision is TF32

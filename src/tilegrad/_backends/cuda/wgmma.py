@@ -19,14 +19,14 @@ from dataclasses import dataclass, replace
 
 from tilegrad import _lang as tl
 from tilegrad._backends.cuda import ptx
-from tilegrad._backends.cuda.operands import Operand, boxes_along_k, operand_a, operand_b
-from tilegrad._backends.cuda.staging import ROW_PADDING, Sweep
+from tilegrad._backends.cuda.operands import Operand, TapRow, boxes_along_k, operand_a, operand_b
 from tilegrad._backends.cuda.tensor_maps import BOX_BYTES, box_width
 from tilegrad._graph.dtypes import DType
 from tilegrad._kernels.accumulators import Running
-from tilegrad._kernels.machine import Machine, ceil_div
-from tilegrad._kernels.matmul.epilogue import Epilogue, Site, split_choices
+from tilegrad._kernels.machine import Machine, ceil_div, round_up
+from tilegrad._kernels.matmul.epilogue import Epilogue, Site, row_if, split_choices
 from tilegrad._kernels.matmul.problem import Product
+from tilegrad._kernels.matmul.staging import ROW_PADDING, Sweep, prefetch_tile
 from tilegrad._kernels.reduce import Team
 
 WARPGROUP, CONSUMERS = 128, 2
@@ -49,21 +49,11 @@ def plans(product: Product, machine: Machine) -> list["WgmmaPlan"]:
     boxes = boxes_along_k(product)
     choices = split_choices(product, 4 * boxes.width, machine.units)
     choices = [n for n in choices if (n - 1) * ceil_div(boxes.count, n) < boxes.count]
-    return [WgmmaPlan(product, a, b, n, machine) for a, b in operands if a and b for n in choices]
-
-
-class _Cursor:
-    """One role's place in the ring: a stage, and the parity of the lap."""
-
-    def __init__(self, stages: int) -> None:
-        self.stages = stages
-        self.turn = tl.Variable(tl.ZERO.value(), "turn")
-
-    def take(self) -> tuple[tl.Index, tl.Index]:
-        """The present (parity, stage). The cursor moves on."""
-        turn = tl.symbol(self.turn.get(), 2 * self.stages)
-        self.turn.set(tl.where(turn < 2 * self.stages - 1, (turn + 1).value(), 0))
-        return divmod(turn, self.stages)
+    found = [WgmmaPlan(product, a, b, n, machine) for a, b in operands if a and b for n in choices]
+    if row := TapRow.of(product):
+        whole = ((x, row.operand(x.a.extent)) for x in found if x.fuses)
+        found += [replace(plan, a=a, tap_row=row) for plan, a in whole if a]
+    return [plan for plan in found if plan.stages(finishes=plan.fuses) >= 2]
 
 
 @dataclass(frozen=True)
@@ -73,10 +63,36 @@ class WgmmaPlan:
     b: Operand
     splits: int
     machine: Machine
+    tap_row: TapRow | None = None
 
     @property
     def label(self) -> str:
-        return f"WgmmaPlan {self.a.extent}x{self.b.extent} in {self.splits}"
+        by_rows = " by rows of taps" if self.tap_row else ""
+        return f"WgmmaPlan {self.a.extent}x{self.b.extent} in {self.splits}{by_rows}"
+
+    @property
+    def taps(self) -> int:
+        """Those of a step, each of which has its own box of B."""
+        return self.tap_row.taps if self.tap_row else 1
+
+    @property
+    def rows(self) -> int:
+        """From one tile to the next."""
+        return self.a.extent - (self.tap_row.halo if self.tap_row else 0)
+
+    @property
+    def columns(self) -> int:
+        """Those of a tile that are multiplied."""
+        return min(self.b.extent, round_up(self.product.n, 16))
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.a.extent + self.taps * self.b.extent) * BOX_BYTES
+
+    def stages(self, *, finishes: bool) -> int:
+        staged = self.a.extent * (self.b.extent + ROW_PADDING) if finishes else 0
+        room = self.machine.local_bytes - 256 - self.product.dtype.itemsize * staged
+        return min(8, room // self.stage_bytes)
 
     @property
     def fuses(self) -> bool:
@@ -88,9 +104,7 @@ class WgmmaPlan:
     @property
     def row_tiles(self) -> int:
         """Of all the matrices in a batch."""
-        return self.product.groups * ceil_div(
-            self.a.across.count * self.a.across.width, self.a.extent
-        )
+        return self.product.groups * ceil_div(self.a.across.count * self.a.across.width, self.rows)
 
     @property
     def bands(self) -> int:
@@ -108,7 +122,7 @@ class WgmmaPlan:
 
     @property
     def steps(self) -> int:
-        return ceil_div(boxes_along_k(self.product).count, self.splits)
+        return ceil_div(boxes_along_k(self.product).count, self.splits * self.taps)
 
     @property
     def finishers(self) -> int:
@@ -129,17 +143,19 @@ class WgmmaPlan:
         """A step takes as long as its products, or as its bytes take to come.
 
         The epilogue takes as long as its bytes, and a lone finisher also waits for each load.
+        Prefetching hides half of those bytes, except in a weight gradient's few tiles.
         """
         m, n, product = self.a.extent, self.b.extent, self.product
-        step = max(m * n / 32 * (1.15 if n == 64 else 1), (m + n) * BOX_BYTES / 60)
-        step *= 1 + self._part_filled
+        step = max(self.taps * m * max(self.columns, 74) / 32, self.stage_bytes / 60)
+        step *= 1 + self._part_filled / self.taps + (0.05 if self.tap_row else 0)
         groups = self.splits * self.slots * self.bands
         tiles = ceil_div(self.row_tiles, self.slots) * ceil_div(groups, self.machine.units)
         multiplying = self.steps * step + 300 + m * n / 60
         if self.fuses:
-            finishing = m * n * (0.2 + product.epilogue_cycles)
+            hidden = 0 if product.transposed else 0.5
+            finishing = m * n * (0.2 + (1 - hidden) * product.epilogue_cycles)
             if product.epilogue_reads:
-                finishing += 2400 if self.finishers == 2 else 0.4 * m * n
+                finishing += 1200 if self.finishers == 2 else 0.4 * m * n
             return (
                 3000
                 + m * n / 8
@@ -186,13 +202,11 @@ class _Group:
             tl.group_index(), (plan.splits, plan.slots, plan.bands)
         )
         self.left, self.boxes = band * self.n, boxes_along_k(plan.product)
-        self.steps = tl.minimum(self.boxes.count - self.split * plan.steps, plan.steps)
+        self.steps = tl.minimum(self.boxes.count // plan.taps - self.split * plan.steps, plan.steps)
 
         staged_size = self.m * (self.n + ROW_PADDING) * self.finishes
-        self.stage_size = (self.m + self.n) * plan.depth
-        self.stage_bytes = (self.m + self.n) * BOX_BYTES
-        room = plan.machine.local_bytes - 256 - epilogue.dtype.itemsize * staged_size
-        self.stages, dtype = min(8, room // self.stage_bytes), plan.product.precision.operands
+        self.stages, dtype = plan.stages(finishes=self.finishes), plan.product.precision.operands
+        self.stage_size = plan.stage_bytes // dtype.itemsize
         self.ring = tl.local(dtype, self.stages * self.stage_size, "ring", align=1024)
         self.staged = tl.local(epilogue.dtype, staged_size, "staged")
         self.full = ptx.Barriers(self.stages, 1, "full")
@@ -209,28 +223,30 @@ class _Group:
             # The bound says, where it is so, that no row needs a check.
             tile = tl.symbol((number * slots + self.slot).value(), self.plan.row_tiles)
             group, row = divmod(tile, self.plan.row_tiles // self.plan.product.groups)
-            yield number, Site(self.split, group, row * self.m, self.left)
+            yield number, Site(self.split, group, row * self.plan.rows, self.left)
 
     def produce(self) -> None:
         tl.comment("Producer")
-        plan, cursor = self.plan, _Cursor(self.stages)
+        plan, cursor, channels = self.plan, tl.Counter([2 * self.stages]), self.boxes.run
         with self._tiles() as (_, corner), tl.loop("step", self.steps) as step:
-            parity, stage = cursor.take()
+            parity, stage = divmod(cursor.take(), self.stages)
             self.empty.wait(stage, 1 - parity)
-            self.full.arrive_expecting(stage, self.stage_bytes)
+            self.full.arrive_expecting(stage, plan.stage_bytes)
             k, start = self.boxes.start(self.split * plan.steps + step), stage * self.stage_size
             done = self.full.buffer, stage
             plan.a.fetch((self.ring, start), corner.group, corner.row, k, done)
-            start += self.m * plan.depth
-            plan.b.fetch((self.ring, start), corner.group, corner.column, k, done)
+            for tap in range(plan.taps):  # With a `TapRow`, k has counted one tap to a row.
+                own = k + (k // channels * (plan.taps - 1) + tap) * channels
+                target = self.ring, start + (self.m + tap * self.n) * plan.depth
+                plan.b.fetch(target, corner.group, corner.column, own, done)
 
     def consume(self, role: tl.Index) -> None:
         tl.comment("Consumer")
-        share, cursor = self.m // CONSUMERS, _Cursor(self.stages)
+        share, cursor = self.m // CONSUMERS, tl.Counter([2 * self.stages])
         # Among 512 threads, ptxas takes no instruction with more than 128 columns.
-        width = min(self.n, 128) if self.finishes else self.n
-        blocks = itertools.product(range(0, share, 64), range(0, self.n, width))
-        sums = {corner: ptx.unset_sums(width // 2) for corner in blocks}
+        columns, most = self.plan.columns, 128 if self.finishes else self.n
+        blocks = itertools.product(range(0, share, 64), range(0, columns, most))
+        sums = {(top, left): ptx.unset_sums(min(most, columns - left) // 2) for top, left in blocks}
         last_stage = tl.Variable(tl.ZERO.value(), "last_stage")
 
         def release(wanted: tl.Condition) -> None:
@@ -239,7 +255,7 @@ class _Group:
 
         with self._tiles() as (number, corner):
             with tl.loop("step", self.steps) as step:
-                parity, stage = cursor.take()
+                parity, stage = divmod(cursor.take(), self.stages)
                 self.full.wait(stage, parity)
                 self._multiply(sums, stage, role * share, add=step >= 1)
                 ptx.wait_for_products(1)  # So the step before has finished with its stage.
@@ -260,18 +276,21 @@ class _Group:
     ) -> None:
         a, b, start = self.plan.a, self.plan.b, stage * self.stage_size
         depth, dtype = self.plan.depth, self.ring.dtype
+        shift = self.plan.tap_row.shift if self.plan.tap_row else 0
         rows = ptx.matrix_descriptor((self.ring, start + first_row * depth), along_k=a.along_k)
         columns = ptx.matrix_descriptor((self.ring, start + self.m * depth), along_k=b.along_k)
         ptx.begin_products()
-        for k in range(0, BOX_BYTES, 32):
+        for tap, k in itertools.product(range(self.plan.taps), range(0, BOX_BYTES, 32)):
             a_step, b_step = (k if each.along_k else k * depth for each in (a, b))
+            # The swizzle follows from the address, so a descriptor may begin at any row of a box.
+            a_step, b_step = a_step + tap * shift * BOX_BYTES, b_step + tap * self.n * BOX_BYTES
             for (top, left), total in sums.items():
                 ptx.wgmma(
                     dtype,
                     total,
                     rows + (top * BOX_BYTES + a_step) // 16,
                     columns + (left * BOX_BYTES + b_step) // 16,
-                    add=True if k else add,
+                    add=True if tap or k else add,
                     along_k=(a.along_k, b.along_k),
                 )
         ptx.commit_products()
@@ -294,8 +313,11 @@ class _Group:
         self.epilogue.run(elements, Running(self.epilogue.totals, 2))
 
     def _site(self, corner: Site, row: tl.Index, column: tl.Index) -> Site:
-        site = corner.moved(row, column)
-        return replace(site, row=self.plan.a.across.unpadded(site.row))
+        site, plan = corner.moved(row, column), self.plan
+        if plan.tap_row:
+            own, is_real = plan.tap_row.window(site.row)
+            return replace(site, row=row_if(plan.product, own, tl.all_of(is_real, row < plan.rows)))
+        return replace(site, row=plan.a.across.unpadded(site.row))
 
     def finish(self) -> None:
         tl.comment("Finisher")
@@ -303,8 +325,10 @@ class _Group:
         team = Team(tl.thread_index() % size, size, lambda: ptx.named_barrier(1, size))
         sweep = Sweep(self.epilogue, team, self.m, self.n)
         with self._tiles() as (number, corner):
+            site = functools.partial(self._site, corner)
+            prefetch_tile(self.epilogue, team, self.m, self.n, site)
             self.ready.wait(0, number % 2)
-            sweep.run(self.staged, functools.partial(self._site, corner))
+            sweep.run(self.staged, site)
             self.drained.arrive()
         sweep.save_totals(self.slot, Site(self.split, tl.ZERO, tl.ZERO, self.left))
 

@@ -19,7 +19,7 @@ from tilegrad._kernels.map import map_kernel
 from tilegrad._kernels.matmul.epilogue import FusedEpilogue, PartialSums
 from tilegrad._kernels.matmul.problem import Product, products
 from tilegrad._kernels.pointwise import Evaluator, narrowed
-from tilegrad._kernels.scan import Scanner, TiledScan
+from tilegrad._kernels.scan.scanner import Scanner, TiledScan
 from tilegrad._kernels.scatter import Sort, SortByRow
 from tilegrad._kernels.sparse.cpu_compacted import compacted_kernel
 from tilegrad._kernels.sparse.cpu_searched import searched_kernel
@@ -75,7 +75,8 @@ def winograd_transform(spec: KernelSpec) -> list[tl.Kernel]:
 
 def scan(spec: KernelSpec) -> list[tl.Kernel]:
     assert isinstance(spec.head.op, TiledScan)
-    return spec.head.op.plan.kernels(Scanner(spec.head, spec.evaluator, spec.results[0]))
+    scanner = Scanner(spec.head, spec.evaluator, spec.operands[0], spec.results[0])
+    return spec.head.op.plan.kernels(scanner)
 
 
 def sparse_pass(spec: KernelSpec) -> list[tl.Kernel]:

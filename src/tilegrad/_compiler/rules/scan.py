@@ -6,7 +6,7 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, cast, reshape, where
 from tilegrad._graph.ops import apply
 from tilegrad._kernels.machine import round_up
-from tilegrad._kernels.scan import ScanProblem, TiledScan
+from tilegrad._kernels.scan.scanner import ScanProblem, TiledScan
 
 MOST_SORTED = 2048
 """Sorting compares every segment with every other, so larger batches are taken as they come."""
@@ -30,21 +30,18 @@ def select_scan(node: Node, options: Choices) -> Node:
         raise TypeError(f"recurrent layers take float32, not {node.dtype}; convert with .float()")
     *operands, starts, lengths = node.inputs
     depth, gates, hidden = operands[0].shape
-    ragged = not isinstance(lengths.op, ops.Constant)
     problem = ScanProblem(
         count=starts.size,
         hidden=hidden,
         multiplied=depth // hidden,
         gates=gates,
-        ragged=ragged,
+        length=int(lengths.op.value) if isinstance(lengths.op, ops.Constant) else None,
         precision=op.precision,
     )
     plan = options.target.scan_plan(problem)
     width = round_up(hidden, plan.width)
     weights, *others = (ops.pad(x, [0] * x.rank, (*x.shape[:-1], width)) for x in operands)
-    blocked = reshape(weights, (depth // hidden, hidden, gates, width // plan.width, plan.width))
-    blocked = ops.permute(blocked, (3, 0, 1, 2, 4))
-    packed = Node(ops.Relayout((0, 1, 2, 3, 4)), [blocked], blocked.shape, blocked.dtype)
+    packed = plan.arranged(reshape(weights, (depth // hidden, hidden, gates, width)))
     inputs = [packed, *others, starts, lengths, _longest_first(lengths)]
     wide = Node(TiledScan(op, plan), inputs, (*node.shape[:2], width), node.dtype)
     return ops.narrow(wide, 2, 0, hidden)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from tilegrad import _lang as tl
 from tilegrad._kernels.machine import Machine
@@ -46,8 +47,40 @@ def bundled(kernels: Sequence[tl.Kernel], machine: Machine) -> list[tl.Kernel]:
     """The same work in fewer launches."""
     if not machine.gpu:
         return list(kernels)
+    kernels = _cooperating_in_pairs(kernels, machine)
     runs = (_riding_along if machine.in_order else _first_and_last)(kernels, machine)
     return [launch for run in runs for launch in _bundles(run, machine)]
+
+
+def _cooperating_in_pairs(kernels: Sequence[tl.Kernel], machine: Machine) -> list[tl.Kernel]:
+    """Cooperative launches never overlap, though they mostly wait. So if two are independent, as
+    the directions of a recurrent layer are, they become one with two groups on each unit.
+    """
+    result: list[tl.Kernel] = []
+    held: list[tl.Kernel] = []  # A cooperative kernel, and those since that must follow it.
+    used: set[tl.Buffer] = set()
+    written: set[tl.Buffer] = set()
+    for kernel in kernels:
+        follows = bool(used & kernel.written) or not written.isdisjoint(kernel.buffers)
+        if kernel.cooperative and held and not follows and _fit_together(held[0], kernel, machine):
+            pair = replace(tl.bundle([held[0], kernel]), residents=2, cooperative=True)
+            result += [pair, *held[1:]]
+            held, used, written = [], set(), set()
+        elif kernel.cooperative:
+            result += held
+            held, used, written = [kernel], set(kernel.buffers), set(kernel.written)
+        elif follows:
+            held.append(kernel)
+            used.update(kernel.buffers)
+            written |= kernel.written
+        else:
+            result.append(kernel)
+    return result + held
+
+
+def _fit_together(a: tl.Kernel, b: tl.Kernel, machine: Machine) -> bool:
+    has_room = 2 * max(a.local_bytes, b.local_bytes) + 1024 <= machine.local_bytes
+    return has_room and a.threads == b.threads and a.groups + b.groups <= 2 * machine.units
 
 
 def _can_share(kernel: tl.Kernel, machine: Machine) -> bool:

@@ -35,31 +35,44 @@ class Site:
         return Site(self.split, self.group, self.row + rows, self.column + columns)
 
 
+def row_if(product: Product, row: tl.Index, is_real: tl.Condition) -> tl.Index:
+    """`row` or, unless it `is_real`, one past the last, where an epilogue drops it."""
+    if is_real is True:
+        return row
+    return tl.symbol(tl.where(is_real, row.value(), product.m), max(row.high, product.m) + 1)
+
+
 class Epilogue(ABC):
     """A main loop evaluates each of its elements, stores it, and adds its terms up by column.
 
     It saves each column's state once in every one of its plan's `slots`. It may first round the
     elements to `dtype`. An epilogue that `is_heavy` reads so much that a GPU thread has registers
-    for only half as many elements at a time. Vectors of up to `most_lanes` need no gathers.
-    `seams` are the columns at which the parts of any concatenation that it reads end.
+    for only half as many elements at a time. Vectors of up to `most_lanes` need no gathers,
+    and it takes none of fewer than `least_lanes`, which is at most 4.
+    `seams` are the columns at which the parts of any concatenation that it reads end. `reads` are
+    the tensors of which it reads an element for each of its own.
     """
 
     product: Product
     dtype: DType
     totals: Totals
     is_heavy = False
-    most_lanes = 64
+    least_lanes, most_lanes = 1, 64
     seams: Collection[int] = ()
+    reads: Collection[Node] = ()
 
     @abstractmethod
     def evaluate(self, site: Site, value: tl.Value, guard: tl.Condition = True) -> Element: ...
 
-    @abstractmethod
-    def save(self, slot: tl.Index, group: tl.Index, column: tl.Index, state: State) -> None: ...
+    def save(self, slot: tl.Index, group: tl.Index, column: tl.Index, state: State) -> None:
+        raise NotImplementedError(f"{type(self).__name__} has no column totals")
 
-    @abstractmethod
-    def prefetch(self, site: Site) -> None:
-        """Hint that the element at `site` will be evaluated soon."""
+    def prefetch(self, site: Site, *, stores: bool = True) -> None:
+        """Ask for the lines that the element at `site` loads from, and those of its `stores`."""
+        return
+
+    def covers(self, site: Site) -> tl.Condition:
+        return tl.all_of(site.row < self.product.m, site.column < self.product.n)
 
     def saver(self, slot: tl.Index, corner: Site) -> Callable[[tl.Index, State], None]:
         """What saves the state of a column, counted from `corner`."""
@@ -69,8 +82,7 @@ class Epilogue(ABC):
         """Finish elements of one column that may lie outside C. All loads precede all stores."""
         pending = []
         for site, value in elements:
-            inside = tl.all_of(site.row < self.product.m, site.column < self.product.n)
-            if inside is not False:
+            if (inside := self.covers(site)) is not False:
                 pending.append((inside, self.evaluate(site, value, inside)))
         for inside, element in pending:
             with tl.when(inside):
@@ -87,15 +99,20 @@ class FusedEpilogue(Epilogue):
         self.product, self.dtype, self.totals = product, node.dtype, fused.totals
         self.is_heavy, self.most_lanes = len(fused.sources) > 11, fused.seam
         self.seams = fused.seams if fused.inner == product.n else ()
+        self.reads = fused.read_beside(node)
         self.node, self.fused, self.partials, self.first_slot = node, fused, partials, first_slot
 
     def evaluate(self, site: Site, value: tl.Value, guard: tl.Condition = True) -> Element:
         at = squeeze(self.product.place(site.group, site.row, site.column), self.node.shape)
         return self.fused.evaluate(at, guard, {self.node: narrowed(value, self.dtype)})
 
-    def prefetch(self, site: Site) -> None:
-        at = self.product.place(site.group, site.row, site.column)
-        self.fused.prefetch(squeeze(at, self.node.shape))
+    def prefetch(self, site: Site, *, stores: bool = True) -> None:
+        at = squeeze(self.product.place(site.group, site.row, site.column), self.node.shape)
+        views = {self.fused.sources[each]: each for each in self.reads}
+        if stores:
+            views |= {each.view: each.node for each in self.fused.outputs}
+        for view, node in views.items():
+            tl.prefetch(view.buffer, view.locate(self.fused.place(node, at)))
 
     def save(self, slot: tl.Index, group: tl.Index, column: tl.Index, state: State) -> None:
         with tl.when(column < self.product.n):
@@ -112,12 +129,10 @@ class PartialSums(Epilogue):
         at = self.product.place(site.group, site.row, site.column)
         return Element([(self.view.buffer, self.view.locate(at, site.split), value, True)])
 
-    def prefetch(self, site: Site) -> None:
-        at = self.product.place(site.group, site.row, site.column)
-        tl.prefetch(self.view.buffer, self.view.locate(at, site.split))
-
-    def save(self, slot: tl.Index, group: tl.Index, column: tl.Index, state: State) -> None:
-        raise AssertionError("partial sums have no column totals")
+    def prefetch(self, site: Site, *, stores: bool = True) -> None:
+        if stores:
+            at = self.product.place(site.group, site.row, site.column)
+            tl.prefetch(self.view.buffer, self.view.locate(at, site.split))
 
 
 class MatmulPlan(Protocol):

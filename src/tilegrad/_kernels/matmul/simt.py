@@ -20,6 +20,7 @@ from tilegrad._kernels.accumulators import Partials, Running
 from tilegrad._kernels.machine import Machine
 from tilegrad._kernels.matmul.epilogue import MOST_FIELDS, Epilogue, Site, TiledPlan, split_choices
 from tilegrad._kernels.matmul.problem import Product
+from tilegrad._kernels.matmul.staging import ROW_PADDING, Sweep
 from tilegrad._kernels.reduce import Team, merge_across
 
 RUN = 4
@@ -50,14 +51,14 @@ class SimtTile:
     def local_bytes(self) -> int:
         """The slices, or what later takes their place."""
         slices = 2 * self.k * (self.m + self.n + 2 * RUN)
-        totals = MOST_FIELDS * (self.m // self.thread_m * self.n + 16)
-        return 4 * max(slices, totals + (self.layers - 1) * self.m * self.n)
+        staged = self.layers * self.m * (self.n + ROW_PADDING) if self.layers > 1 else 0
+        return 4 * max(slices, staged, MOST_FIELDS * (self.threads * self.thread_n + 16))
 
     @property
     def residents(self) -> int:
         """How many groups fit in the 65,536 registers of a typical multiprocessor."""
         sums = self.thread_m * self.thread_n
-        registers = sums + (96 if sums * self.k > 512 and sums >= 64 else 64)
+        registers = sums + (96 if sums * self.k > 768 and sums >= 64 else 64)
         return min(8, max(1, 65536 // (self.threads * registers)))
 
 
@@ -66,6 +67,7 @@ TILES = (
     SimtTile(128, 64, 16, 8, 8),
     SimtTile(128, 128, 8, 8, 8),
     SimtTile(64, 128, 16, 8, 8),
+    SimtTile(128, 96, 8, 8, 12),
     SimtTile(128, 64, 16, 8, 4),
     SimtTile(128, 32, 16, 8, 4),
     SimtTile(64, 64, 16, 8, 4),
@@ -116,7 +118,7 @@ class _Stream:
     def _shares(self) -> Iterator[tuple[tl.Index, tl.Index]]:
         """(position, k) within a slice of each vector that this thread carries."""
         count, threads = self.extent * self.tile.k, self.tile.threads
-        lanes, sector = min(RUN, count // threads), min(8, self.tile.k)
+        lanes, sector = math.gcd(RUN, count // threads), min(8, self.tile.k)
         for first in range(0, count, threads * lanes):
             element = tl.thread_index() * lanes + tl.lane(lanes) + first
             if self.along_k:  # Eight at a time along k: whole sectors in, and no bank conflicts.
@@ -160,13 +162,14 @@ def add_outer_product(sums: Sums, rows: Sequence[tl.Value], columns: Sequence[tl
 
 
 def place_in_grid(thread: tl.Index, width: int) -> tuple[tl.Index, tl.Index]:
-    """A thread's (row, column) in a grid whose `width` is a multiple of 8.
+    """A thread's (row, column) in a grid whose `width` is 4 or a multiple of 8.
 
     Each 32 threads form a patch of 4 by 8, which reads few words. Each 4 form a square, since
     NVIDIA's local memory serves 16-byte reads twice as fast if they agree in pairs.
     """
-    band, patch, half, column, row = tl.unravel(thread, (0, width // 8, 2, 8, 2))
-    return band * 4 + half * 2 + row, patch * 8 + column
+    across = min(width, 8)
+    band, patch, half, column, row = tl.unravel(thread, (0, width // across, 2, across, 2))
+    return band * 4 + half * 2 + row, patch * across + column
 
 
 class _Thread:
@@ -175,9 +178,10 @@ class _Thread:
     def __init__(self, tile: SimtTile) -> None:
         self.layer, self.number = divmod(tl.thread_index(), tile.layer_threads)
         self.down, across = divmod(self.number, tile.n // tile.thread_n)
-        if tile.n // tile.thread_n >= 8 and tile.layer_threads >= 32:
+        if tile.layer_threads >= 16:
             self.down, across = place_in_grid(self.number, tile.n // tile.thread_n)
         self.row_runs = self._runs(self.down, tile.m, tile.thread_m // RUN)
+        self.rows = [run + row for run in self.row_runs for row in range(RUN)]
         self.column_runs = self._runs(across, tile.n, tile.thread_n // RUN)
 
     @staticmethod
@@ -194,7 +198,7 @@ class SimtPlan(TiledPlan[SimtTile]):
         step = tile.m * tile.n * tile.k / machine.multipliers * (0.4 + feeding)
         step *= max(1, 32 / tile.threads)
         alone = step * max(1, machine.multipliers / tile.threads) + 450
-        if tile.m * tile.n > 8192:  # Only two fit on a unit, and a last wave comes in pairs too.
+        if tile.m * tile.n > 8192:  # So few fit on a unit that a last wave comes in pairs too.
             step, alone = 1.2 * step, 2.4 * step
         ending = 2000 + tile.m * tile.n / 4 + 40 * tile.layers
         if machine.in_order and tile.threads == machine.threads:
@@ -216,23 +220,13 @@ class SimtPlan(TiledPlan[SimtTile]):
             if self.product.k:
                 self._multiply(sums, corner, thread)
             tl.comment("Epilogue")
-            with tl.reusing_local_memory():
-                self._add_layers(sums, thread)
-                table = Partials(epilogue.totals, tile.m // tile.thread_m, tile.n, local=True)
-            with tl.when(thread.layer.equals(0)):
-                rows = [run + row for run in thread.row_runs for row in range(RUN)]
-                for column, running in finish_block(
-                    epilogue, corner, rows, thread.column_runs, sums
-                ):
-                    table.store(thread.down, column, running.get())
-            if epilogue.totals.fields:
-                team = Team(tl.thread_index(), tile.threads)
-                merge_across(table, epilogue.totals, team, epilogue.saver(slot, corner))
+            finish = self._finish_layers if tile.layers > 1 else self._finish
+            finish(epilogue, sums, slot, corner, thread)
         kernel.operations = self.product.operations
         return [kernel]
 
     def _multiply(self, sums: Sums, corner: Site, thread: _Thread) -> None:
-        product, tile, is_thrifty = self.product, self.tile, self.machine.saves_registers
+        product, tile, swapped = self.product, self.tile, self.machine.saves_registers
 
         def read_a(m: tl.Index, k: tl.Index) -> tl.Value:
             return tl.load(product.a.buffer, *product.locate_a(corner.group, corner.row + m, k))
@@ -241,48 +235,62 @@ class SimtPlan(TiledPlan[SimtTile]):
             return tl.load(product.b.buffer, *product.locate_b(corner.group, corner.column + n, k))
 
         a = _Stream(tile, tile.m, read_a, along_k=not product.transposed)
-        b = _Stream(tile, tile.n, read_b, along_k=product.b_along_k, swapped=is_thrifty)
-        first, depth = corner.split * self.steps, tile.k // tile.layers
+        b = _Stream(tile, tile.n, read_b, along_k=product.b_along_k, swapped=swapped)
+        streams, first, depth = (a, b), corner.split * self.steps, tile.k // tile.layers
 
-        def multiply(half: tl.Index, start: tl.Integer, count: int) -> None:
-            with tl.loop("k", count, unroll=1 if self.machine.emulated else count) as own:
-                k = (start + own) * tile.layers + thread.layer
-                rows = [a.run(half, k, each) for each in thread.row_runs]
-                columns = [b.run(half, k, each) for each in thread.column_runs]
-                add_outer_product(sums, [x[n] for x in rows for n in range(RUN)], columns)
+        def fetch(step: tl.Index) -> list[list[tl.Value]]:
+            return [each.fetch(first + tl.minimum(step, self.steps - 1)) for each in streams]
 
-        # A thrifty compiler moves a transposed A's loads down to their stores, but not past a loop.
-        parts = 2 if is_thrifty and product.transposed and tile.thread_m > RUN else 1
-        a.stash(0, a.fetch(first))
-        b.stash(0, b.fetch(first))
+        def stash(half: tl.Integer, slices: list[list[tl.Value]]) -> None:
+            for stream, values in zip(streams, slices, strict=True):
+                stream.stash(half, values)
+
+        earliest = fetch(tl.ZERO)
+        coming = [[tl.Variable(x, "coming") for x in each] for each in fetch(tl.Index(1))]
+        stash(0, earliest)
         tl.barrier()
         with tl.loop("step", self.steps) as step:
-            following = first + tl.minimum(step + 1, self.steps - 1)
-            next_a, next_b = a.fetch(following), b.fetch(following)
-            with tl.loop("part", parts) as part:
-                multiply(step % 2, part * (depth // parts), depth // parts)
-            a.stash(1 - step % 2, next_a)
-            b.stash(1 - step % 2, next_b)
+            with tl.loop("k", depth, unroll=1 if self.machine.emulated else depth) as own:
+                k = own * tile.layers + thread.layer
+                rows = [a.run(step % 2, k, each) for each in thread.row_runs]
+                columns = [b.run(step % 2, k, each) for each in thread.column_runs]
+                add_outer_product(sums, [x[n] for x in rows for n in range(RUN)], columns)
+            stash(1 - step % 2, [[x.get() for x in each] for each in coming])
+            # At the top of the next step, a compiler would move these loads down to their stores.
+            values = itertools.chain(*fetch(step + 2))
+            for variable, value in zip(itertools.chain(*coming), values, strict=True):
+                variable.set(value)
             tl.barrier()
 
-    def _add_layers(self, sums: Sums, thread: _Thread) -> None:
-        """Leave the whole sums with the first layer."""
-        tile, totals = self.tile, [total for row in sums for total in row]
-        if tile.layers == 1:
-            return
-        others = tl.local(DType.float32, (tile.layers - 1) * tile.m * tile.n, "layers")
+    def _finish(
+        self, epilogue: Epilogue, sums: Sums, slot: tl.Index, corner: Site, thread: _Thread
+    ) -> None:
+        tile = self.tile
+        with tl.reusing_local_memory():
+            table = Partials(epilogue.totals, tile.m // tile.thread_m, tile.n, local=True)
+        for column, running in finish_block(
+            epilogue, corner, thread.rows, thread.column_runs, sums
+        ):
+            table.store(thread.down, column, running.get())
+        if epilogue.totals.fields:
+            team = Team(tl.thread_index(), tile.threads)
+            merge_across(table, epilogue.totals, team, epilogue.saver(slot, corner))
 
-        def place(layer: tl.Index, number: int) -> tl.Index:
-            vector = (layer * len(totals) + number) * tile.layer_threads + thread.number
-            return vector * RUN + tl.lane(RUN)
-
-        with tl.when(thread.layer >= 1):
-            for number, total in enumerate(totals):
-                tl.store(others, place(thread.layer - 1, number), total.get())
+    def _finish_layers(
+        self, epilogue: Epilogue, sums: Sums, slot: tl.Index, corner: Site, thread: _Thread
+    ) -> None:
+        """All the threads share out the adding up and the epilogue."""
+        tile, pitch = self.tile, self.tile.n + ROW_PADDING
+        with tl.reusing_local_memory():
+            staged = tl.local(DType.float32, tile.layers * tile.m * pitch, "layers")
+        for row, totals in zip(thread.rows, sums, strict=True):
+            for run, total in zip(thread.column_runs, totals, strict=True):
+                first = (thread.layer * tile.m + row) * pitch + run
+                tl.store(staged, first + tl.lane(RUN), total.get())
         tl.barrier()
-        with tl.when(thread.layer.equals(0)), tl.loop("layer", tile.layers - 1, unroll=0) as layer:
-            for number, total in enumerate(totals):
-                total.set(total.get() + tl.load(others, place(layer, number)))
+        sweep = Sweep(epilogue, Team(tl.thread_index(), tile.threads), tile.m, tile.n)
+        sweep.run(staged, corner.moved, layers=tile.layers)
+        sweep.save_totals(slot, corner)
 
 
 def finish_block(

@@ -1,0 +1,1 @@
+"""Recurrences along segments of rows."""
