@@ -52,8 +52,10 @@ def plans(product: Product, machine: Machine) -> list["WgmmaPlan"]:
     found = [WgmmaPlan(product, a, b, n, machine) for a, b in operands if a and b for n in choices]
     if row := TapRow.of(product):
         whole = ((x, row.operand(x.a.extent)) for x in found if x.fuses)
-        found += [replace(plan, a=a, tap_row=row) for plan, a in whole if a]
-    return [plan for plan in found if plan.stages(finishes=plan.fuses) >= 2]
+        by_rows = (replace(plan, a=a, tap_row=row) for plan, a in whole if a)
+        # Their stages are large, and a ring of two loses more than the shared box gains.
+        found += [plan for plan in by_rows if plan.stages(finishes=True) >= 3]
+    return found
 
 
 @dataclass(frozen=True)

@@ -27,8 +27,8 @@ class ScanTile:
 
     A GPU has few threads here to hide its loads behind, so each asks for `depth` rows at once.
     If they are `fenced`, a barrier keeps the compiler from moving each load down to its use.
-    A CPU with few registers sums `by_gate`, one at a time. A CPU's task has several such tiles as
-    `parts`, so that a block's weights serve them all while they are in the cache.
+    A CPU with few registers sums `by_gate`, one at a time. If a core's few tiles are equally long,
+    they are `parts` of one task, so that a block's weights serve them all while in the cache.
     """
 
     problem: ScanProblem
@@ -57,9 +57,10 @@ class ScanTile:
         by_gate = machine.registers < 32
         vectors = 2 if (by_gate or gates <= 2) and hidden % (2 * lanes) == 0 else 1
         most = min(8, (machine.registers - 1) // (vectors * (1 if by_gate else gates)) - 1)
-        parts = ceil_div(each, most)
-        sequences = ceil_div(each, parts)
-        return ScanTile(problem, sequences, vectors, lanes, 1, by_gate=by_gate, parts=min(parts, 4))
+        tiles = ceil_div(each, most)
+        parts = tiles if tiles <= 4 and problem.length is not None else 1
+        sequences = ceil_div(each, tiles)
+        return ScanTile(problem, sequences, vectors, lanes, 1, by_gate=by_gate, parts=parts)
 
     @property
     def width(self) -> int:
@@ -148,18 +149,18 @@ class _TileKernel:
         ]
 
     def _pass(
-        self, block: tl.Index, rows: Sequence[tl.Index], parts: Sequence[tuple[tl.Index, tl.Index]]
+        self, block: tl.Index, rows: Sequence[tl.Index], places: Sequence[tuple[tl.Index, tl.Index]]
     ) -> list[list[tl.Value]]:
         """For each row, the sums of some (columns, gate)."""
         tile, read = self.tile, self.scanner.inputs.at
-        biases = [read(self.scanner.bias, (gate, block * tile.width + at)) for at, gate in parts]
+        biases = [read(self.scanner.bias, (gate, block * tile.width + at)) for at, gate in places]
         sums = [[tl.Variable(bias.spread(tile.lanes), "sum") for bias in biases] for _ in rows]
 
         def advance(field: tl.Index, first: tl.Index, count: int) -> None:
             weights = [
                 [
                     read(self.scanner.weights, (block, field, first + k, gate, at))
-                    for at, gate in parts
+                    for at, gate in places
                 ]
                 for k in range(count)
             ]
