@@ -3,12 +3,13 @@
 
 It reads the JSON lines that versus.py prints, each with one more key, "machine", and gives each
 machine, device, precision and mode a panel, in the file's order. Of repeated results the last
-counts, and a panel that lacks most networks is left out.
+counts. A panel that lacks most networks is left out, and so is a network that most panels lack.
 """
 
 import argparse
 import json
 import math
+from collections import Counter
 from pathlib import Path
 
 import matplotlib
@@ -37,7 +38,7 @@ def read_panels(path: Path) -> dict[str, Ratios]:
     panels: dict[str, Ratios] = {}
     for result in map(json.loads, filter(str.strip, path.read_text().splitlines())):
         device = DEVICES[result["device"].partition(":")[0]]
-        mode = "plain loops" if result["plain"] else "compiled"
+        mode = "plain" if result["plain"] else "compiled"
         title = f"{result['machine']}\n{device}, {result['precision']}, {mode}"
         panels.setdefault(title, {})[result["workload"]] = result["ratio"]
     most = max(map(len, panels.values()))
@@ -64,7 +65,8 @@ def draw_panel(axes: Axes, ratios: Ratios, workloads: list[str], longest: float)
 
 def draw(panels: dict[str, Ratios]) -> Figure:
     """All panels have the same workloads and the same scale."""
-    workloads = list(dict.fromkeys(name for ratios in panels.values() for name in ratios))
+    counts = Counter(name for ratios in panels.values() for name in ratios)
+    workloads = [name for name, count in counts.items() if 2 * count > len(panels)]
     longest = max(2, *(ratio for ratios in panels.values() for ratio in ratios.values()))
     rows = math.ceil(len(panels) / COLUMNS)
     figure = Figure(figsize=(9, 0.4 + rows * (0.8 + 0.23 * len(workloads))), layout="constrained")
