@@ -46,7 +46,7 @@ def main() -> None:
         start = time.perf_counter()
         step(*batch).item()
         times.append(time.perf_counter() - start)
-    messages = [x.bytes for x in step.plan(*batch).launches if x.name.startswith("send")]
+    messages = [x.bytes for x in step.plan(*batch).launches if "all_reduce_start" in x.name]
     if rank == 0:
         sent = {"messages": len(messages), "bytes": sum(messages)}
         print(
