@@ -98,12 +98,15 @@ class Fused:
     def totals(self) -> Totals:
         return Totals(self.reductions)
 
+    def _nodes(self, given: Node | None = None) -> list[Node]:
+        """All that the results depend on, back to the sources and to `given`."""
+        ends = [*(each.node for each in self.outputs), *self.reductions]
+        return toposort(ends, lambda x: () if x in self.sources or x is given else x.inputs)
+
     @cached_property
     def computed(self) -> list[Node]:
         """The nodes that are worked out here, rather than read."""
-        ends = [*(each.node for each in self.outputs), *self.reductions]
-        nodes = toposort(ends, lambda x: () if x in self.sources else x.inputs)
-        return [each for each in nodes if each not in self.sources]
+        return [each for each in self._nodes() if each not in self.sources]
 
     @cached_property
     def is_costly(self) -> bool:
@@ -168,11 +171,9 @@ class Fused:
 
     def read_beside(self, head: Node) -> list[Node]:
         """The sources that cover the whole domain, other than the operands of `head`."""
-        ends = [*(each.node for each in self.outputs), *self.reductions]
-        nodes = toposort(ends, lambda x: () if x in self.sources or x is head else x.inputs)
         return [
             x
-            for x in nodes
+            for x in self._nodes(head)
             if x in self.sources and x.size == self.size
             if squeezed(x.shape)[-1:] == self.shape[-1:]
         ]

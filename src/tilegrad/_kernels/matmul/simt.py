@@ -176,10 +176,10 @@ class _Thread:
     """A thread's place in its group."""
 
     def __init__(self, tile: SimtTile) -> None:
-        self.layer, self.number = divmod(tl.thread_index(), tile.layer_threads)
-        self.down, across = divmod(self.number, tile.n // tile.thread_n)
+        self.layer, number = divmod(tl.thread_index(), tile.layer_threads)
+        self.down, across = divmod(number, tile.n // tile.thread_n)
         if tile.layer_threads >= 16:
-            self.down, across = place_in_grid(self.number, tile.n // tile.thread_n)
+            self.down, across = place_in_grid(number, tile.n // tile.thread_n)
         self.row_runs = self._runs(self.down, tile.m, tile.thread_m // RUN)
         self.rows = [run + row for run in self.row_runs for row in range(RUN)]
         self.column_runs = self._runs(across, tile.n, tile.thread_n // RUN)
