@@ -129,7 +129,7 @@ class Launch:
         elif "ld.global.nc" in text:
             wanted = active & self.get(inputs[1])[0]
             self.put(result, self.read(inputs[0], 4 * result.lanes, wanted).view("u4").T, wanted)
-        elif text.startswith("st.shared"):
+        elif text.startswith("st."):
             self.write(inputs[0], self.words(inputs[1]).view(np.uint8), active)
         elif text.startswith("ldmatrix"):
             squares = self.read(inputs[0], 16, active).view("u2").reshape(-1, 4, 8, 8)

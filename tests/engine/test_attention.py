@@ -9,6 +9,7 @@ import pytest
 
 from tests.engine import harness
 from tilegrad._backends import registry
+from tilegrad._compiler.rules import attention
 from tilegrad._graph import ops, reference
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, cast, reshape, where
@@ -120,6 +121,13 @@ def test_tensor_cores_are_within_two_roundings(case, loop, device, monkeypatch):
     if loop == "mma":
         monkeypatch.setattr(registry.device(device).target, "warpgroups", False)
     assert_close(harness.Graph(functools.partial(case.build, BFLOAT16)), device, 2**-6)
+
+
+@pytest.mark.parametrize("splits", [1, 2, 3, 6])
+def test_shared_keys_get_the_same_gradients_in_any_number_of_parts(splits, device, monkeypatch):
+    monkeypatch.setattr(attention, "_splits", lambda *_: splits)
+    case = Case(45, 45, batch=2, heads=12, causal=True, dropout=True)
+    assert_close(harness.Graph(functools.partial(case.build, FLOAT32)), device, 1e-5)
 
 
 def _from_one_projection(way, precision, g):

@@ -169,6 +169,36 @@ def test_taps_that_share_a_box_are_exact(name, precision, device):
     assert any(getattr(plan, "tap_row", None) for plan in chosen)
 
 
+BANDS = {
+    "dense": functools.partial(table.matmul, (1000, 328), (328, 280), "b"),
+    "windows": functools.partial(with_moments, (5, 136, 14, 14), (280, 136, 3, 3)),
+}
+
+
+@pytest.mark.parametrize("precision", [BF16, TF32], ids=str)
+@pytest.mark.parametrize("name", BANDS)
+@pytest.mark.parametrize("width", [80, 96, 144])
+@pytest.mark.parametrize("units", [8, 132], ids=["several tiles", "one tile"])
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_bands_of_any_width_are_exact(name, precision, width, units, device, monkeypatch):
+    target, chosen = registry.device(device).target, []
+    if not target.warpgroups:
+        pytest.skip("the card has no wgmma kernels")
+    monkeypatch.setattr(target, "machine", replace(target.machine, units=units))
+
+    def suits(plan):
+        return main_loop(plan) == "wgmma" and plan.b.extent == width
+
+    def choose(product):
+        plans = target.plans(product)
+        chosen.append(next(filter(suits, plans), plans[0]))
+        return chosen[-1]
+
+    with mock.patch.object(target, "plan_product", choose):
+        harness.check(harness.Graph(functools.partial(BANDS[name], precision), whole=True), device)
+    assert any(map(suits, chosen)) or (precision, width, units) == (TF32, 144, 8)  # Too large.
+
+
 def test_kernels_that_the_driver_turns_down_are_made_again_for_smaller_groups(opencl, monkeypatch):
     sizes, machine = [], opencl.target.machine
 

@@ -121,7 +121,8 @@ def merge_across(table: Partials, totals: Totals, team: Team, finish: Finish) ->
     parts, columns = table.parts, table.columns
     while True:
         team.wait()
-        survivors = 1 if parts <= 8 else power_of_two_below(min(team.size // columns, parts // 4))
+        most = 1 if parts <= 8 else power_of_two_below(min(team.size // columns, parts // 4))
+        survivors = math.gcd(parts, most)
         jobs = survivors * columns
         with tl.loop("round", ceil_div(jobs, team.size)) as round_:
             job = round_ * team.size + team.member

@@ -24,7 +24,13 @@ from typing import ClassVar
 from tilegrad import _lang as tl
 from tilegrad._backends.cuda import ptx
 from tilegrad._backends.cuda.patches import Patch
-from tilegrad._backends.cuda.shared_tiles import Locate, SharedTile, Store, WarpSums, pitch_for
+from tilegrad._backends.cuda.shared_tiles import (
+    Locate,
+    PendingStore,
+    SharedTile,
+    WarpSums,
+    pitch_for,
+)
 from tilegrad._graph.dtypes import DType
 from tilegrad._kernels.accumulators import Running
 from tilegrad._kernels.machine import Machine, ceil_div, power_of_two_above, round_up
@@ -139,7 +145,7 @@ class HaloPlan(ABC):
         count, mma, sharers = self.patch.count, self.mma, self.grid[0]
         slot, group, _ = tl.unravel(tl.group_index(), self.grid)
 
-        def fetch(turn: tl.Index) -> list[Store]:
+        def fetch(turn: tl.Index) -> list[PendingStore]:
             tile = turn * sharers + slot
             stage, last = turn % STAGES, tl.minimum(tile, count - 1)
             stores = [

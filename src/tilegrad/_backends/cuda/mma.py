@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from tilegrad import _lang as tl
 from tilegrad._backends.cuda import ptx
-from tilegrad._backends.cuda.shared_tiles import SharedTile, Store, WarpSums
+from tilegrad._backends.cuda.shared_tiles import PendingStore, SharedTile, WarpSums
 from tilegrad._kernels.machine import Machine, ceil_div
 from tilegrad._kernels.matmul.epilogue import Epilogue, Site, TiledPlan, split_choices
 from tilegrad._kernels.matmul.problem import Product
@@ -168,7 +168,7 @@ class MmaPlan(TiledPlan[MmaTile]):
         fetching = tl.Counter(self._step_digits, corner.split * self.steps)
         filling, reading = tl.Counter([stages]), tl.Counter([stages])
 
-        def fetch(wanted: tl.Condition) -> list[Store]:
+        def fetch(wanted: tl.Condition) -> list[PendingStore]:
             stage, group, first = filling.take(), corner.group, fetching.take() * tile.k
             stores = a.fetch(
                 stage, lambda m, k: product.locate_a(group, corner.row + m, first + k), wanted
@@ -184,7 +184,7 @@ class MmaPlan(TiledPlan[MmaTile]):
             lefts = [a.fragment(stage, top + row, k, k_first=False) for row in rows]
             return lefts + [b.fragment(stage, left + column, k, k_first=True) for column in columns]
 
-        def arrived(stores: list[Store]) -> list[tl.Value]:
+        def arrived(stores: list[PendingStore]) -> list[tl.Value]:
             """A stage's first fragments, once all threads have filled it."""
             for store in stores:
                 store()

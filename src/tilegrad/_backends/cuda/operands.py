@@ -64,17 +64,22 @@ class Operand:
     extent: int
     across: Boxes
 
+    @property
+    def lines(self) -> int:
+        """The lines of 128 bytes that it fills in a stage."""
+        return self.extent if self.along_k else round_up(self.extent, SQUARE)
+
     def fetch(
         self, target: ptx.Address, group: tl.Index, first: tl.Index, k: tl.Index, done: ptx.Address
     ) -> None:
         if self.along_k:
             self.copy_box(target, group, k, first, done)
             return
-        for box in range(self.extent // SQUARE):
+        for box in range(self.lines // SQUARE):
             # Boxes past the edge repeat the last one. The epilogue drops their results.
             number = tl.minimum(first // SQUARE + box, self.across.count - 1)
             square = target[0], target[1] + box * SQUARE**2
-            self.copy_box(square, group, self.across.start(number), k, done)
+            self.copy_box(square, group, self.across.start(number) + first % SQUARE, k, done)
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,11 @@ def load_words(source: Address) -> tl.Value:
     return words
 
 
+def store_words(target: Address, words: tl.Value) -> None:
+    """16 bytes of global memory."""
+    tl.assembly("st.global.v4.u32 [{0}], {1};", target, words, writes=target[0])
+
+
 def load_piece(source: Address, nbytes: int, present: tl.Condition) -> tl.Value:
     """4, 8 or 16 bytes of global memory, as words; zeros, unless `present`."""
     words = tl.zeros(nbytes // 4, "words", tl.Type.U32)
@@ -230,6 +235,17 @@ def copy_windows(
     tl.assembly(text, target, source, *first, done, *tap)
 
 
+def elected() -> tl.Condition:
+    """True in one thread of a warp, all of which must ask.
+
+    After a test of the lane, the compiler would wrap each copy in a loop over the active threads.
+    """
+    chosen = tl.Value(tl.Type.I32, name="elected")
+    text = "{{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.b32 {0}, 1, 0, one; }}"
+    tl.assembly(text, results=[chosen], orders_memory=False)
+    return chosen.equals(1)
+
+
 def set_registers(count: int, *, grow: bool) -> None:
     tl.assembly(f"setmaxnreg.{'inc' if grow else 'dec'}.sync.aligned.u32 {count};")
 
@@ -248,6 +264,11 @@ def matrix_descriptor(start: Address, *, along_k: bool, box_size: int = 64 * 64)
         orders_memory=False,
     )
     return descriptor
+
+
+def moved(descriptor: tl.Value, chunks: tl.Index) -> tl.Value:
+    """The descriptor of what lies so many times 16 bytes further on."""
+    return descriptor + chunks.value().to(tl.Type.U32).to(tl.Type.I64)
 
 
 def unset_sums(count: int) -> tl.Variable:

@@ -18,7 +18,7 @@ from tilegrad._backends.cuda import ptx
 
 Locate = Callable[[tl.Index, tl.Index], tuple[tl.Index, tl.Condition]]
 """From (position along m or n, k) to an element's offset, and whether it is present."""
-Store = Callable[[], None]
+PendingStore = Callable[[], None]
 
 
 def pitch_for(length: int, mma: ptx.Mma, *, along_k: bool = True) -> int:
@@ -71,7 +71,9 @@ class SharedTile:
         other.along_k = not self.along_k
         return other
 
-    def fetch(self, stage: tl.Integer, locate: Locate, wanted: tl.Condition = True) -> list[Store]:
+    def fetch(
+        self, stage: tl.Integer, locate: Locate, wanted: tl.Condition = True
+    ) -> list[PendingStore]:
         """Start the widest copies or loads that are aligned. Loads must be stored later."""
         size, itemsize = self.lines * self.length, self.mma.dtype.itemsize
         widths = [
@@ -102,7 +104,7 @@ class SharedTile:
 
     def _start(
         self, nbytes: int, own: tl.Condition, to: tl.Index, at: tl.Index, present: tl.Condition
-    ) -> Store | None:
+    ) -> PendingStore | None:
         target, source = (self.ring, to.at_lane(0)), (self.source, at.at_lane(0))
         if not self.mma.turing:
             with tl.when(own):

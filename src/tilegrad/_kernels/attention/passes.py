@@ -86,14 +86,9 @@ class AttentionKernels:
     def is_plain(self) -> bool:
         return has_plain_scores(self.op, self.bias)
 
-    @property
-    def sharing(self) -> int:
-        """How many heads share a key head."""
-        return self.q.shape[1] // self.k.shape[1]
-
     def forward(self, out: Heads, largest: BufferView, total: BufferView) -> tl.Kernel:
         job = self.jobs[0]
-        with self._kernel("forward", job, [self.q], [self.k, self.v]) as (kernel, tile):
+        with self._kernel("forward", job, [self.q], [self.k, self.v], out) as (kernel, tile):
             tiles, softmax = tile.tiles, _OnlineSoftmax(self, tile.tiles)
             sums = tiles.zeros(self.v.size)
             for block in tiles.steps(tile.stream()):
@@ -115,7 +110,8 @@ class AttentionKernels:
     ) -> list[tl.Kernel]:
         """weights = 2^(score * log2(e) + offset), with `statistics` (shift, offset, delta).
 
-        Scores with a bias have their shift taken off first, since they may be huge.
+        Scores with a bias have their shift taken off first, since they may be huge. The keys' and
+        values' gradients may have several parts to a head, each from its share of the query heads.
         """
         _, of_queries, *of_keys = self.jobs
         queries, keys = [self.q, g], [self.k, self.v]
@@ -135,7 +131,7 @@ class AttentionKernels:
     ) -> tl.Kernel:
         """Sums 0 are of the slopes, and sums 1 of the weights."""
         wanted = statistics[1:] if self.is_plain else statistics
-        with self._kernel(name, job, held, streamed) as (kernel, tile):
+        with self._kernel(name, job, held, streamed, outs[0]) as (kernel, tile):
             tiles = tile.tiles
             sums = {n: tiles.zeros(job.sizes[n]) for n in job.sums}
             by_query = tile.by_query(wanted)
@@ -171,10 +167,15 @@ class AttentionKernels:
 
     @contextmanager
     def _kernel(
-        self, name: str, job: TileProblem, held: Sequence[Heads], streamed: Sequence[Heads]
+        self,
+        name: str,
+        job: TileProblem,
+        held: Sequence[Heads],
+        streamed: Sequence[Heads],
+        out: Heads,
     ) -> Iterator[tuple[tl.Kernel, "_Tile"]]:
         """Within a section, the tiles with the most steps start first."""
-        plan, (batch, heads, rows, _) = self.plan_for(job), held[0].shape
+        plan, (batch, heads, rows, _) = self.plan_for(job), out.shape
         count, holds_keys = ceil_div(rows, plan.rows), name == "keys"
         most = max(1, SECTION_BYTES // (2 * job.columns * sum(job.sizes))) if job.causal else 1
         section = max(n for n in range(1, min(most, batch * heads) + 1) if batch * heads % n == 0)
@@ -185,10 +186,10 @@ class AttentionKernels:
             outer, tile, inner = tl.unravel(tl.group_index(), (0, count, section))
             tile = tile if holds_keys else count - 1 - tile
             at = Corner(*divmod(outer * section + inner, heads), tile * plan.rows)
-            yield (
-                kernel,
-                _Tile(self, plan, plan.begin(held[: job.held], at, streamed), at, holds_keys),
-            )
+            source = at._replace(head=at.head // (heads // held[0].shape[1]))
+            tiles = plan.begin(held[: job.held], source, streamed)
+            sharing = self.q.shape[1] // (heads if holds_keys else self.k.shape[1])
+            yield kernel, _Tile(self, plan, tiles, at, holds_keys, sharing)
         depth = sum(job.sizes[: job.held]) + sum(job.sizes[n] for n in job.sums)
         scores = math.prod(self.q.shape[:3]) * self.k.shape[2]
         kernel.operations = scores * depth * (1 if job.causal else 2)
@@ -196,13 +197,17 @@ class AttentionKernels:
 
 @dataclass(frozen=True)
 class _Tile:
-    """A group's tile. Its rows are queries and its columns keys, unless it `holds_keys`."""
+    """A group's tile. Its rows are queries and its columns keys, unless it `holds_keys`.
+
+    So many heads of queries are `sharing` its keys.
+    """
 
     attention: AttentionKernels
     plan: TilePlan
     tiles: Tiles
     at: Corner
     holds_keys: bool
+    sharing: int
 
     @property
     def columns(self) -> int:
@@ -210,7 +215,7 @@ class _Tile:
 
     def stream(self) -> BlockStream:
         """Blocks come in the order that puts the mask's edge last."""
-        (batch, head, top), size, sharing = self.at, self.plan.block, self.attention.sharing
+        (batch, head, top), size, sharing = self.at, self.plan.block, self.sharing
         causal = self.attention.op.causal
 
         if not self.holds_keys:

@@ -9,11 +9,12 @@ import functools
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 
 from tilegrad import _lang as tl
 from tilegrad._kernels.accumulators import Partials, Running
 from tilegrad._kernels.machine import ceil_div
-from tilegrad._kernels.matmul.epilogue import Epilogue, Site
+from tilegrad._kernels.matmul.epilogue import Epilogue, Site, row_if
 from tilegrad._kernels.reduce import Team, merge_across
 
 ROW_PADDING = 8
@@ -42,7 +43,10 @@ def prefetch_tile(epilogue: Epilogue, team: Team, rows: int, columns: int, site:
 
 
 class Sweep:
-    """A team's passes over staged tiles of `rows` by `columns`."""
+    """A team's passes over staged tiles of `rows` by `columns`.
+
+    It takes `down` rows at a turn. Any members that are left over stay idle.
+    """
 
     def __init__(self, epilogue: Epilogue, team: Team, rows: int, columns: int) -> None:
         self.epilogue, self.team, self.rows, self.columns = epilogue, team, rows, columns
@@ -59,19 +63,21 @@ class Sweep:
 
     def run(self, staged: tl.Buffer, site: Locator, *, layers: int = 1) -> None:
         """An element is the sum of its `layers`, whose tiles follow each other in `staged`."""
-        turns, pitch = ceil_div(self.rows, self.down), self.columns + ROW_PADDING
+        turns, busy = ceil_div(self.rows, self.down), min(self.down, self.rows)
         is_narrow = self.column.lanes * staged.dtype.itemsize < 16
-        most = (2 if self.epilogue.is_heavy else 4) * (2 if is_narrow else 1)
-        together = max(n for n in range(1, most + 1) if turns % n == 0)
-        with tl.when(self.row < self.rows), tl.loop("turn", turns // together) as turn:
-            elements = []
-            for each in range(together):
-                row = (turn * together + each) * self.down + self.row
-                places = (
-                    (layer * self.rows + row) * pitch + self.column for layer in range(layers)
-                )
-                value = functools.reduce(operator.add, (tl.load(staged, x) for x in places))
-                elements.append((site(row, self.column), value))
+        batches = ceil_div(turns, (2 if self.epilogue.is_heavy else 4) * (2 if is_narrow else 1))
+        together, pitch = ceil_div(turns, batches), self.columns + ROW_PADDING
+
+        def element(wanted: tl.Index) -> tuple[Site, tl.Value]:
+            row = tl.minimum(wanted, self.rows - 1)
+            places = ((layer * self.rows + row) * pitch + self.column for layer in range(layers))
+            value = functools.reduce(operator.add, (tl.load(staged, x) for x in places))
+            at = site(row, self.column)
+            return replace(at, row=row_if(self.epilogue.product, at.row, wanted < self.rows)), value
+
+        with tl.when(self.row < busy), tl.loop("turn", batches) as batch:
+            first = batch * together * self.down + tl.minimum(self.row, busy - 1)
+            elements = [element(first + turn * self.down) for turn in range(together)]
             self.epilogue.run(elements, self.running)
 
     def save_totals(self, slot: tl.Index, corner: Site) -> None:
@@ -81,5 +87,6 @@ class Sweep:
             self.team.wait()
             with tl.reusing_local_memory():
                 table = Partials(epilogue.totals, self.down, self.columns, local=True)
-            table.store(self.row, self.column, self.running.get())
+            with tl.when(self.row < self.down):
+                table.store(self.row, self.column, self.running.get())
             merge_across(table, epilogue.totals, self.team, epilogue.saver(slot, corner))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tilegrad import _lang as tl
 from tilegrad._backends.cuda import ptx
 from tilegrad._graph.dtypes import DType
-from tilegrad._kernels.attention.tiles import ScorePlace, Tiles, Update
+from tilegrad._kernels.attention.tiles import Corner, Heads, ScorePlace, Tiles, Update
 from tilegrad._kernels.machine import ceil_div
 from tilegrad._lang import maths
 
@@ -67,6 +67,37 @@ class WarpTiles(Tiles):
             for n, piece in enumerate(pieces if changed[0] else ()):
                 pairs = [values[n] for values in changed if values]
                 piece.sums.set(tl.pack([pair[lane] for pair in pairs for lane in range(2)]))
+
+    def store(self, sums: Pieces, out: Heads, at: Corner, factors: Sequence[tl.Value]) -> None:
+        """A row's four lanes first trade their 16-bit pairs, so that each stores 16 bytes."""
+        buffer = out.view.buffer
+        if buffer.dtype.itemsize != 2:
+            super().store(sums, out, at, factors)
+            return
+        rows: list[list[tl.Value]] = [[] for _ in self.rows]
+
+        def note(cell: ScorePlace, pair: tl.Value) -> None:
+            scaled = pair * factors[cell.slot]
+            rows[cell.slot].append(ptx.rounded_pairs(buffer.dtype, [scaled[0], scaled[1]]))
+
+        self.update([sums], note)
+        for row, words in zip(self.rows, rows, strict=True):
+            for first in range(0, len(words), 4):
+                own = self._transposed([words[min(first + n, len(words) - 1)] for n in range(4)])
+                offset, inside = out.locate(at, row, (self.pair + first) * 8)
+                with tl.when(inside):
+                    ptx.store_words((buffer, offset), own)
+
+    def _transposed(self, words: list[tl.Value]) -> tl.Value:
+        """Of four lanes with four words each, lane n gets every word n."""
+        for bit in 1, 2:
+            partner = tl.symbol(self.lane.value() ^ bit, 32)
+            is_upper = (self.lane // bit % 2).equals(1)
+            for low, high in ((n, n | bit) for n in range(4) if not n & bit):
+                got = tl.from_lane(tl.where(is_upper, words[low], words[high]), partner)
+                words[low] = tl.where(is_upper, got, words[low])
+                words[high] = tl.where(is_upper, words[high], got)
+        return tl.pack(words)
 
     def across_rows(
         self, parts: Sequence[tl.Value], combine: Callable[[tl.Value, tl.Value], tl.Value]

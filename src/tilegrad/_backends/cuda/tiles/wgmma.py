@@ -94,6 +94,10 @@ class _Boxes:
         size = copies * self.count * self.box_size
         self.buffer = tl.local(view.buffer.dtype, size, name, align=1024)
         self.nbytes = 2 * self.count * self.box_size
+        self._descriptors = {
+            each: ptx.matrix_descriptor((self.buffer, 0), along_k=each, box_size=self.box_size)
+            for each in (True, False)
+        }
 
     def fetch(self, copy: tl.Integer, at: Corner, done: ptx.Address) -> None:
         for box in range(self.count):
@@ -101,8 +105,8 @@ class _Boxes:
             ptx.copy_tile(target, self.map, at[:2], at.row, tl.Index(box * BOX), done)
 
     def descriptor(self, copy: tl.Integer, row: tl.Integer, *, along_k: bool) -> tl.Value:
-        start = self.buffer, copy * self.count * self.box_size + row * BOX
-        return ptx.matrix_descriptor(start, along_k=along_k, box_size=self.box_size)
+        start = tl.ZERO + copy * self.count * self.box_size + row * BOX
+        return ptx.moved(self._descriptors[along_k], start // 8)
 
     def skip(self, rows: int, columns: int) -> int:
         """What moves a descriptor on by so many."""
@@ -134,32 +138,34 @@ class _WarpgroupTiles(WarpTiles):
         spared = (count - stream.count(self.at.row + self.team_top, 64)).value()
         own = count - tl.minimum(tl.symbol(spared, count.high + 1), stages - 1)
         busiest = plan.warpgroups - 1 if stream.rises else 0
-        is_producer = tl.thread_index().equals(busiest * WARPGROUP)
+        is_producer = ptx.uniform(tl.thread_index() // 32).equals(4 * busiest)
 
-        def fetch(step: tl.Index) -> None:
-            self.full.arrive_expecting(step % stages, sum(each.nbytes for each in self.ring))
+        def fetch(step: tl.Index, stage: tl.Index) -> None:
+            self.full.arrive_expecting(stage, sum(each.nbytes for each in self.ring))
             for each in self.ring:
-                each.fetch(step % stages, stream.block(step), (self.full.buffer, step % stages))
+                each.fetch(stage, stream.block(step), (self.full.buffer, stage))
 
-        with tl.when(is_producer):
+        with tl.when(is_producer), tl.when(ptx.elected()):
             self.full.arrive_expecting(stages, sum(each.nbytes for each in self.held))
             for each in self.held:
                 each.fetch(0, self.at, (self.full.buffer, stages))
             with tl.loop("first", tl.minimum(count, stages)) as first:
-                fetch(first)
+                fetch(first, first)
         self.full.wait(stages, tl.ZERO)
 
         def refill(step: tl.Index) -> None:
             """Let go of the step before's stage, and have it filled again."""
-            parity, stage = divmod((step + 2 * stages - 1) % (2 * stages), stages)
-            with tl.when(tl.all_of(step >= 1, self.lane.equals(0))):
+            parity, stage = divmod(before.take(), stages)
+            with tl.when(tl.all_of(step >= 1, ptx.elected())):
                 self.empty.arrive(stage)
-            with tl.when(tl.all_of(is_producer, step >= 1, step + stages - 1 < count)):
+            is_due = tl.all_of(is_producer, step >= 1, step + stages - 1 < count)
+            with tl.when(is_due), tl.when(ptx.elected()):
                 self.empty.wait(stage, parity)
-                fetch(step + stages - 1)
+                fetch(step + stages - 1, stage)
 
+        cursor, before = (tl.Counter([2, stages], start) for start in (0, 2 * stages - 1))
         with tl.loop("step", own) as step:
-            parity, self.stage = divmod(step % (2 * stages), stages)
+            parity, self.stage = divmod(cursor.take(), stages)
             self.step, self.refill = step, refill
             self.full.wait(self.stage, parity)
             yield stream.block(step)
