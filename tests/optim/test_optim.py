@@ -1,5 +1,7 @@
 """Optimizers and schedules follow PyTorch's, step for step."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -272,6 +274,46 @@ def test_schedules_take_turns_and_resume(torch, tmp_path):
         ours.load_state_dict(saved[1])
         ours.step()
         theirs.step()
+
+
+TAKING_TURNS = [
+    "StepLR(o, 2, 0.5)",
+    "MultiStepLR(o, [0, 2])",
+    "ExponentialLR(o, 0.9)",
+    "LinearLR(o, 0.2, 1, 3)",
+    "CosineAnnealingLR(o, 5)",
+    "ConstantLR(o, 0.5, 2)",
+    "ConstantLR(o, 0.5, 0)",
+    "PolynomialLR(o, 6)",
+    "LambdaLR(o, lambda n: 1 / (n + 2))",
+    "MultiplicativeLR(o, lambda n: 0.9)",
+    "CosineAnnealingWarmRestarts(o, 3)",
+    "CyclicLR(o, 0.01, 0.3, 2)",
+    "OneCycleLR(o, 0.5, 20)",
+    "Halving(o)",
+]
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+@pytest.mark.parametrize("first", TAKING_TURNS)
+def test_any_schedule_follows_another_as_in_pytorch(torch, first):
+    def settings(library, second, made_in_order):
+        kinds = library.optim.lr_scheduler
+
+        class Halving(kinds.LRScheduler):
+            def get_lr(self):
+                return [group["lr"] / 2 for group in self.optimizer.param_groups]
+
+        optimizer = library.optim.SGD([library.nn.Parameter(library.ones(1))], 0.1)
+        names, way = {**vars(kinds), "o": optimizer, "Halving": Halving}, 1 if made_in_order else -1
+        parts = [eval(each, names) for each in (first, second)[::way]][::way]
+        schedule = kinds.SequentialLR(optimizer, parts, [4])
+        for _ in range(9):
+            yield from (optimizer.param_groups[0][name] for name in ("lr", "momentum"))
+            schedule.step()
+
+    for case in itertools.product(TAKING_TURNS, (True, False)):
+        assert list(settings(tg, *case)) == pytest.approx(list(settings(torch, *case))), case
 
 
 def test_a_plateau_lowers_the_rate_of_a_group_that_was_added():

@@ -51,6 +51,10 @@ class CosineAnnealingWarmRestarts(LRScheduler):
                 self.T_cur, self.T_i = self.T_cur - self.T_i, self.T_i * self.T_mult
         super().step()
 
+    def _restart(self) -> None:
+        self._step_count = 0
+        self.step(0)
+
 
 @final
 class CyclicLR(LRScheduler):
@@ -87,8 +91,11 @@ class CyclicLR(LRScheduler):
         self.max_momentums = per_group("max_momentum", max_momentum, optimizer)
         lowest = per_group("base_lr", base_lr, optimizer)
         if last_epoch == -1:
-            for group, lr in zip(optimizer.param_groups, lowest, strict=True):
+            settings = lowest, self.base_momentums, self.max_momentums
+            for group, lr, low, high in zip(optimizer.param_groups, *settings, strict=True):
                 group["lr"] = lr
+                if cycle_momentum:  # As in PyTorch, a OneCycleLR of this optimizer reads these too.
+                    group.update(base_momentum=low, max_momentum=high)
         super().__init__(optimizer, last_epoch)
         self.base_lrs = lowest
 

@@ -61,7 +61,10 @@ class LRScheduler(ABC):
     def step(self) -> None:
         self._step_count += 1
         self.last_epoch += 1
-        self._last_lr = list(self.get_lr())
+        self._set_rates(self.get_lr())
+
+    def _set_rates(self, rates: Sequence[float]) -> None:
+        self._last_lr = list(rates)
         for group, lr in zip(self.optimizer.param_groups, self._last_lr, strict=True):
             group["lr"] = lr
 
@@ -78,6 +81,15 @@ class LRScheduler(ABC):
         if self._loaded is self.optimizer._loaded:  # Making the schedule has overwritten them.
             for group, loaded in zip(self.optimizer.param_groups, self._loaded, strict=False):
                 group.update(loaded)
+
+    def _restart(self) -> None:
+        """Take the first step again."""
+        self.last_epoch, self._step_count = -1, 0
+        self.step()
+
+    def _take_over(self) -> None:
+        """Follow another schedule, at a milestone of a SequentialLR."""
+        self._restart()
 
     def _scaled(self, factor: float) -> list[float]:
         """The current rates times `factor`. Schedules that build on them can be chained."""

@@ -5,7 +5,6 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, final
 
-from tilegrad.optim._cycles import CosineAnnealingWarmRestarts
 from tilegrad.optim._optimizer import Optimizer
 from tilegrad.optim._plateau import ReduceLROnPlateau
 from tilegrad.optim._scheduler import LRScheduler
@@ -13,7 +12,7 @@ from tilegrad.optim._scheduler import LRScheduler
 
 @final
 class SequentialLR(LRScheduler):
-    """At each of the `milestones` the next schedule starts, from the optimizer's initial rates."""
+    """At each of the `milestones` the next schedule starts, as a rule from its initial rates."""
 
     def __init__(
         self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int]
@@ -40,13 +39,12 @@ class SequentialLR(LRScheduler):
     def step(self) -> None:
         self.last_epoch += 1
         current = self._schedulers[bisect.bisect(self._milestones, self.last_epoch)]
-        is_starting = self.last_epoch in (0, *self._milestones)
-        if is_starting:
+        if self.last_epoch == 0:
             for group in self.optimizer.param_groups:
                 group["lr"] = group["initial_lr"]
-            current.last_epoch, current._step_count = -1, 0
-        if is_starting and isinstance(current, CosineAnnealingWarmRestarts):
-            current.step(0)
+            current._restart()
+        elif self.last_epoch in self._milestones:
+            current._take_over()
         else:
             current.step()
         self._last_lr = current.get_last_lr()

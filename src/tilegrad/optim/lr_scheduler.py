@@ -33,8 +33,16 @@ __all__ = [
 ]
 
 
+class _WithClosedForm(LRScheduler):
+    """It scales the current rates, but takes over from another schedule with its initial ones."""
+
+    def _take_over(self) -> None:
+        self._set_rates(self.base_lrs)
+        self._restart()
+
+
 @final
-class StepLR(LRScheduler):
+class StepLR(_WithClosedForm):
     """Multiplies the rate by `gamma` every `step_size` steps."""
 
     def __init__(
@@ -51,7 +59,7 @@ class StepLR(LRScheduler):
 
 
 @final
-class MultiStepLR(LRScheduler):
+class MultiStepLR(_WithClosedForm):
     """Multiplies the rate by `gamma` at each of the `milestones`."""
 
     def __init__(
@@ -69,7 +77,7 @@ class MultiStepLR(LRScheduler):
 
 
 @final
-class ExponentialLR(LRScheduler):
+class ExponentialLR(_WithClosedForm):
     """Multiplies the rate by `gamma` at every step."""
 
     def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
@@ -81,7 +89,7 @@ class ExponentialLR(LRScheduler):
 
 
 @final
-class LinearLR(LRScheduler):
+class LinearLR(_WithClosedForm):
     """Scales the rate by a factor that moves evenly between two values."""
 
     def __init__(
@@ -107,7 +115,7 @@ class LinearLR(LRScheduler):
 
 
 @final
-class CosineAnnealingLR(LRScheduler):
+class CosineAnnealingLR(_WithClosedForm):
     """Lowers the rate to `eta_min` along half a cosine of `T_max` steps."""
 
     def __init__(
@@ -130,7 +138,7 @@ class CosineAnnealingLR(LRScheduler):
 
 
 @final
-class ConstantLR(LRScheduler):
+class ConstantLR(_WithClosedForm):
     """Scales the rate by `factor` for the first `total_iters` steps."""
 
     def __init__(
@@ -150,9 +158,14 @@ class ConstantLR(LRScheduler):
             return self._scaled(self.factor)
         return self._scaled(1 / self.factor if self.last_epoch == self.total_iters else 1)
 
+    def _take_over(self) -> None:
+        super()._take_over()
+        if not self.total_iters:
+            self._set_rates(self.base_lrs)
+
 
 @final
-class PolynomialLR(LRScheduler):
+class PolynomialLR(_WithClosedForm):
     """Lowers the rate to zero in `total_iters` steps, as a `power` of the share that is left."""
 
     def __init__(
@@ -214,3 +227,8 @@ class MultiplicativeLR(_ByFunctions):
             return self._scaled(1)
         pairs = zip(self._scaled(1), self.lr_lambdas, strict=True)
         return [lr * factor(self.last_epoch) for lr, factor in pairs]
+
+    def _take_over(self) -> None:
+        """As in PyTorch, it goes on from the current rates, times `lr_lambda(0)`."""
+        self.last_epoch = -1
+        self.step()
