@@ -136,6 +136,13 @@ def test_a_text_that_cannot_fit_its_frames_has_an_infinite_loss():
     assert nn.CTCLoss()(tg.zeros(2, 1, 2), tg.tensor([[1, 1]]), [2], [2]).item() == np.inf
 
 
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_a_last_offset_that_leaves_tokens_out_is_an_error(mode):
+    layer = nn.EmbeddingBag(3, 2, mode=mode, include_last_offset=True)
+    with pytest.raises(IndexError, match="last offset must be the tokens' count, 3"):
+        layer(tg.tensor([0, 1, 2]), tg.tensor([0, 1, 2])).numpy()
+
+
 def test_offsets_that_fall_are_an_error():
     bags = nn.EmbeddingBag(3, 2)(tg.tensor([0, 1, 2]), tg.tensor([0, 9, 1]))
     with pytest.raises(IndexError, match="never fall"):

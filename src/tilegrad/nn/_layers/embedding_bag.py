@@ -33,6 +33,12 @@ def _bags(tokens: Node, offsets: Node | None, include_last_offset: bool) -> Segm
         (ends < starts) | (ends > tokens.size) | apply("ne", ops.narrow(edges, 0, 0, 1), 0),
         f"the offsets of bags must start at 0, never fall, and be at most {tokens.size}",
     )
+    if include_last_offset:  # Some of PyTorch's kernels go by the last offset, and some ignore it.
+        effects.check(
+            ops.narrow(edges, 0, count, 1) < tokens.size,
+            f"with include_last_offset, the last offset must be the tokens' count, {tokens.size}; "
+            "slice off the tokens that are in no bag",
+        )
     starts, ends = (cast(ops.clamped(x, 0, tokens.size), DType.int32) for x in (starts, ends))
     return Segments(starts, apply("maximum", ends - starts, 0))
 
