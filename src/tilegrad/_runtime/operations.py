@@ -120,8 +120,8 @@ class Operation:
     Otherwise its nodes may be followed by `details`: plain values that come from the shapes.
     It `is_users` unless it only prepares an operand, as a view does. It `has_constants` if it is
     differentiated, but not by all of its tensors. `saved` goes by operand, counted from 0.
-    It `is_elementwise` if it does nothing but broadcast its operands and combine their elements,
-    and `keeps_order` if PyTorch would lay out its results as it does its operands.
+    It `is_elementwise` if it does nothing but broadcast its operands and combine their elements.
+    It has an `order_rule` if the strides of its results in PyTorch depend on its operands'.
     """
 
     def __init__(self, key: Sequence[Any]) -> None:
@@ -150,7 +150,8 @@ class Operation:
         untracked = any(isinstance(x, TensorType) and not x.is_tracked for x in types)
         self.has_constants = untracked and self.saves and any(self.flows)
         self.checks, self.was_compiled = bool(seen.checks), False
-        self.is_users = self.keeps_order = False
+        self.is_users = False
+        self.order_rule: Callable[..., Sequence[int] | None] | None = None
         self._widens = FLOAT_BESIDE_NARROW in types
 
     def _call(self, operands: Sequence[Operand]) -> Any:

@@ -1,7 +1,7 @@
 """Checks of the arguments that many operations share: dimensions, sizes, types and tensors."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from tilegrad._graph.dtypes import DType
@@ -77,3 +77,9 @@ def checked_shape(sizes: Sequence[Sizes]) -> Shape:
     if min(shape, default=0) < 0:
         raise ValueError(f"a tensor's sizes cannot be negative: {list(shape)}")
     return shape
+
+
+def with_keywords(function: Callable[..., Any], names: tuple[str, ...], *arguments: Any) -> Any:
+    """Call the function, with its last arguments given by those names."""
+    count = len(arguments) - len(names)
+    return function(*arguments[:count], **dict(zip(names, arguments[count:], strict=True)))

@@ -8,7 +8,7 @@ So a cell notes both, as its `emulated`, wherever they are not the usual ones.
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,10 +17,21 @@ from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Node, Shape
 from tilegrad._runtime.cell import Emulated
 from tilegrad._runtime.operations import Operation, TensorType
+from tilegrad._tensor.arguments import with_keywords
+from tilegrad._tensor.axis_orders import (
+    RULES,
+    Order,
+    OrderRule,
+    Strided,
+    elementwise,
+    like_input,
+    row_major,
+)
 from tilegrad._tensor.base import TensorBase
-from tilegrad._tensor.operations import arithmetic, ordering, rearranging, reductions
+from tilegrad._tensor.operations import rearranging, reductions
 from tilegrad._tensor.views import TensorView
 
+T = TypeVar("T", bound=TensorBase)
 _BITS = {np.dtype(np.int8): 8, np.dtype(np.int16): 16}
 _cached = functools.lru_cache(maxsize=8192)
 _view_of = operator.attrgetter("view")
@@ -37,15 +48,14 @@ def _row_major(shape: Shape) -> Shape:
     return ops.dense_strides(shape, range(len(shape)))
 
 
-def _are_alike(shape: Shape, strides: Shape, others: Shape) -> bool:
-    triples = zip(shape, strides, others, strict=True)
-    return 0 in shape or all(size == 1 or a == b for size, a, b in triples)
-
-
 def _emulated(shape: Shape, strides: Shape | None, bits: int | None) -> Emulated | None:
-    if strides is not None and _are_alike(shape, strides, _row_major(shape)):
+    if strides is not None and (x := Strided(shape, strides)).lies_in() and not x.is_channels_last:
         strides = None
     return None if strides is None and bits is None else Emulated(strides, bits)
+
+
+def _packed(shape: Shape, order: Order, bits: int | None) -> Emulated | None:
+    return _emulated(shape, None if order is None else ops.dense_strides(shape, order), bits)
 
 
 def bits_of(tensor: TensorBase) -> int | None:
@@ -73,6 +83,16 @@ def _strides(
     return strides
 
 
+@_cached
+def _strided(operand: _Operand) -> Strided:
+    shape = tuple(operand[0].shape)
+    return Strided(shape, _strides(*operand) or _row_major(shape))
+
+
+def is_channels_last(tensor: TensorBase) -> bool:
+    return _strided(_described(tensor)).is_channels_last
+
+
 def can_view(tensor: TensorBase, view: TensorView) -> bool:
     """Whether PyTorch could take the view without a copy."""
     _, emulated, chain = _described(tensor)
@@ -87,54 +107,31 @@ def lies_in(tensor: TensorBase, order: Sequence[int]) -> bool:
 @_cached
 def _lies_in(operand: _Operand, order: Sequence[int]) -> bool:
     shape, strides = operand[0].shape, _strides(*operand)
-    return strides is not None and _are_alike(shape, strides, ops.dense_strides(shape, order))
+    return strides is not None and Strided(shape, strides).lies_in(order)
 
 
-def keeps_order(operation: Operation) -> bool:
-    """Whether its results' axes lie in its operands' order. If not, they count as row-major."""
+def order_rule(operation: Operation) -> OrderRule | None:
+    """The rule for its results' axes, or None if they are always row-major."""
     function = operation.function
-    is_sort = function is ordering.topk and operation.arguments[1] is None
-    if is_sort or function is rearranging.flipped:
-        return True
+    if function is with_keywords and (own := RULES.get(operation.arguments[0])):
+        return lambda shape, _, *rest: with_keywords(functools.partial(own, shape), *rest)
+    if function in RULES:
+        return RULES[function]
     if function.__module__ in (rearranging.__name__, reductions.__name__):
-        return False  # Even where they have nothing to do, as in a sum over one element.
-    return operation.is_elementwise and function is not arithmetic.masked_fill
+        return None  # Even where they have nothing to do, as in a sum over one element.
+    return elementwise if operation.is_elementwise else None
 
 
-def _common_order(shape: Shape, operands: Sequence[Shape]) -> list[int]:
-    """The order of an elementwise result's axes, from its operands' strides after broadcasting.
-
-    For each pair of axes, the first operand that has a stride along both decides.
-    """
-
-    def compared(inner: int, outer: int) -> int:
-        for strides in operands:
-            if strides[inner] and strides[outer]:
-                if gap := strides[inner] - strides[outer]:
-                    return gap
-                if shape[inner] > shape[outer]:
-                    return 1
-        return 0
-
-    axes = list(reversed(range(len(shape))))
-    for first in range(1, len(axes)):
-        moving = first
-        for place in reversed(range(first)):
-            if (verdict := compared(axes[place], axes[moving])) < 0:
-                break
-            if verdict > 0:
-                axes[place], axes[moving], moving = axes[moving], axes[place], place
-    return axes[::-1]
+def lay_out(result: T, rule: OrderRule, *arguments: Any) -> T:
+    """Give a new result, which is no view, the strides that the rule finds from the arguments."""
+    given = [_strided(_described(x)) if isinstance(x, TensorBase) else x for x in arguments]
+    result._cell.emulated = _by_rule(rule, result._type.shape, bits_of(result), *given)
+    return result
 
 
-def _elementwise_strides(shape: Shape, operands: Sequence[_Operand]) -> Shape:
-    broadcast = []
-    for each in operands:
-        own = each[0].shape
-        pairs = zip(own, _strides(*each) or _row_major(own), strict=True)
-        strides = [0 if size == 1 else stride for size, stride in pairs]
-        broadcast.append((*[0] * (len(shape) - len(own)), *strides))
-    return ops.dense_strides(shape, _common_order(shape, broadcast))
+@_cached
+def _by_rule(rule: OrderRule, shape: Shape, bits: int | None, *arguments: Any) -> Emulated | None:
+    return _packed(shape, rule(shape, *arguments), bits)
 
 
 # What new cells emulate
@@ -143,7 +140,7 @@ def _elementwise_strides(shape: Shape, operands: Sequence[_Operand]) -> Shape:
 def of_array(array: Array) -> Emulated | None:
     """For a cell that stands for the array itself."""
     bits = _BITS.get(array.dtype)
-    if array.flags.c_contiguous:
+    if array.flags.c_contiguous and (array.ndim < 4 or array.strides[1] != array.itemsize):
         return None if bits is None else Emulated(None, bits)
     return _emulated(array.shape, tuple(abs(n) // array.itemsize for n in array.strides), bits)
 
@@ -157,10 +154,10 @@ def of_copy(tensor: TensorBase, order: Sequence[int] | None = None) -> Emulated 
     """For a packed copy. Its axes keep their order, unless another is given."""
     if order is None and not tensor._views and tensor._cell.emulated is None:
         return None
-    shape = tensor._type.shape
     if order is None:
-        return _emulated(shape, _elementwise_strides(shape, [_described(tensor)]), bits_of(tensor))
-    return _emulated(shape, ops.dense_strides(shape, order), bits_of(tensor))
+        x = _strided(_described(tensor))
+        return _by_rule(like_input, x.shape, bits_of(tensor), x)
+    return _packed(tensor._type.shape, order, bits_of(tensor))
 
 
 def of_results(operation: Operation, arguments: Sequence[Any]) -> list[Emulated | None]:
@@ -171,13 +168,14 @@ def of_results(operation: Operation, arguments: Sequence[Any]) -> list[Emulated 
 @_cached
 def _of_results(operation: Operation, *operands: _Operand) -> list[Emulated | None]:
     bits = _promoted_bits(operands) if _keeps_width(operation) else None
+    rule, remaining = operation.order_rule or row_major, map(_strided, operands)
+    arguments = [
+        next(remaining)._replace(is_tracked=x.is_tracked) if isinstance(x, TensorType) else x
+        for x in operation.arguments
+    ]
     return [
-        _emulated(
-            each.shape,
-            _elementwise_strides(each.shape, operands) if operation.keeps_order else None,
-            bits if each.dtype is DType.int32 else None,
-        )
-        for each in operation.results
+        _packed(x.shape, rule(x.shape, *arguments), bits if x.dtype is DType.int32 else None)
+        for x in operation.results
     ]
 
 

@@ -7,7 +7,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 import numpy as np
 
 from tilegrad._graph import dtypes
-from tilegrad._tensor import host
+from tilegrad._tensor import emulation, host
 from tilegrad._tensor.devices import named
 from tilegrad._tensor.operations import arithmetic, rearranging
 from tilegrad._tensor.operations import einsum as summation
@@ -118,10 +118,15 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0) -> Tensor:
 
 
 def einsum(equation: str, *operands: Tensor) -> Tensor:
-    """Operands are multiplied from left to right."""
+    """Operands are multiplied from left to right. If it only reorders axes, it gives a view."""
     if len(operands) == 1 and isinstance(operands[0], Sequence):
         operands = tuple(operands[0])
-    return record(summation.einsum, equation, *map(checked_tensor, operands))
+    if len(operands) == 1:
+        (labels,), output, _ = summation.parsed(equation, checked_tensor(operands[0]).shape)
+        if len(labels) == len(output):
+            return operands[0].permute([labels.index(label) for label in output])
+    result = record(summation.einsum, equation, *map(checked_tensor, operands))
+    return emulation.lay_out(result, summation.result_order, equation, *operands)
 
 
 @overload

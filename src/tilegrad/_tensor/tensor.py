@@ -36,8 +36,14 @@ from tilegrad._tensor.arguments import (
     checked_dtype,
     integers,
     not_a_tensor,
+    with_keywords,
 )
 from tilegrad._tensor.autograd.hooks import RemovableHandle
+from tilegrad._tensor.axis_orders import (
+    first_two_swapped,
+    like_input,
+    row_major,
+)
 from tilegrad._tensor.base import LEAF, TensorBase
 from tilegrad._tensor.operations import (
     arithmetic,
@@ -371,7 +377,10 @@ class Tensor(TensorBase):
         """Copies keep their order on a device, so `non_blocking` makes no difference."""
         if memory_format is not None and hints.order_of(memory_format, self.ndim) is not None:
             converted = self.to(*targets, device=device, dtype=dtype, copy=copy)
-            return converted.contiguous(memory_format)
+            wants_last = memory_format is hints.memory_format.channels_last
+            if converted is self and emulation.is_channels_last(self) == wants_last:
+                return self  # As in PyTorch, even if it is not contiguous in that format.
+            return converted.clone(memory_format=memory_format)
         target, dtype = destination(targets, device, dtype)
         there, place = self, target or self._cell.device
         is_narrowed = self._type.dtype is DType.float64 and dtype not in (None, DType.float64)
@@ -448,7 +457,10 @@ class Tensor(TensorBase):
     ) -> "Tensor":
         """A copy of data, of this tensor's type and on its device unless told otherwise."""
         place = self._cell.device if device is None else devices.named(device)
-        return from_host(np.array(data, dtypes.to_numpy(checked_dtype(dtype or self.dtype))), place)
+        array = np.array(data, dtypes.to_numpy(checked_dtype(dtype or self.dtype)))
+        if isinstance(data, Tensor):
+            return emulation.lay_out(from_host(array, place), like_input, data)
+        return host.copied(Tensor, array, place)
 
     def new(self, *data: Any) -> "Tensor":
         """PyTorch's older way: zeros of the sizes given, or a copy of data."""
@@ -806,8 +818,7 @@ class Tensor(TensorBase):
     def index_fill(self, dim: Int, index: "Tensor", value: Other) -> "Tensor":
         axes = (axis_of(dim, self.shape, scalar=False),)
         filled = record(indexing.assigned, self, self._operand(value), axes, index.view(-1))
-        filled._cell.emulated = emulation.of_copy(self)
-        return filled
+        return emulation.lay_out(filled, like_input, self)
 
     def masked_fill(self, mask: "Tensor", value: Other) -> "Tensor":
         return record(arithmetic.masked_fill, self, mask, self._operand(value))
@@ -817,7 +828,7 @@ class Tensor(TensorBase):
         found = np.argwhere(recording.on_host(Tensor, self))
         if as_tuple:
             return tuple(from_host(each, self._cell.device) for each in found.T)
-        return from_host(found, self._cell.device)
+        return emulation.lay_out(from_host(found, self._cell.device), first_two_swapped)
 
     # Arithmetic
 
@@ -853,7 +864,8 @@ class Tensor(TensorBase):
         return record(arithmetic.power, self, self._operand(exponent))
 
     def __rpow__(self, base: Other) -> "Tensor":
-        return record(arithmetic.power, self._operand(base), self)
+        power = record(arithmetic.power, self._operand(base), self)
+        return power if isinstance(base, Tensor) else emulation.lay_out(power, row_major)
 
     def __mod__(self, other: Other) -> "Tensor":
         return record(arithmetic.remainder, self, self._operand(other))
@@ -1259,7 +1271,8 @@ class Tensor(TensorBase):
         parts = (
             [checked_tensor(x) for x in (prepend, self, append) if x is not None] if n else [self]
         )
-        return record(ordering.differences, record(rearranging.concatenated, dim, *parts), n, dim)
+        joined = record(rearranging.concatenated, dim, *parts) if len(parts) > 1 else self
+        return record(ordering.differences, joined, n, dim)
 
     def multinomial(
         self, num_samples: Int, replacement: Bool = False, *, generator: Generator | None = None
@@ -1277,18 +1290,13 @@ record_many: Callable[..., list[Tensor]] = functools.partial(recording.record, T
 """The same, for a function that returns several nodes."""
 
 
-def _with_keywords(function: Callable[..., Any], names: tuple[str, ...], *arguments: Any) -> Any:
-    count = len(arguments) - len(names)
-    return function(*arguments[:count], **dict(zip(names, arguments[count:], strict=True)))
-
-
 def recorded(function: Callable[..., Any]) -> Callable[..., Tensor]:
     """Turn a pure function on nodes into the same function on tensors."""
 
     @functools.wraps(function)
     def on_tensors(*args: Any, **kwargs: Any) -> Tensor:
         if kwargs:
-            return record(_with_keywords, function, tuple(kwargs), *args, *kwargs.values())
+            return record(with_keywords, function, tuple(kwargs), *args, *kwargs.values())
         return record(function, *args)
 
     return on_tensors

@@ -20,6 +20,9 @@ from tilegrad._graph.node import Node, Shape, constant, expand, reshape, where
 from tilegrad._runtime import effects
 from tilegrad._runtime.operations import TensorType, type_of
 from tilegrad._tensor.arguments import axis_of
+from tilegrad._tensor.axis_orders import (
+    Strided,
+)
 from tilegrad._tensor.operations.indexing import selected
 
 Starts = Sequence[Any]
@@ -56,6 +59,25 @@ class ViewStep(NamedTuple):
     starts: tuple[int, ...] = ()
 
 
+def _reshaped_strides(source: Shape, before: Shape, shape: Shape) -> Shape | None:
+    """Each new axis must lie within a run of old axes that is evenly spaced."""
+    if not math.prod(shape):
+        return ops.dense_strides(shape, range(len(shape)))
+    old = [pair for pair in zip(source, before, strict=True) if pair[0] != 1]
+    strides, left, stride = [], 1, 1
+    for size in reversed(shape):
+        if left == 1 and size != 1:
+            left, stride = old.pop()
+        while left % size:
+            outer, outer_stride = old.pop()
+            if outer_stride != left * stride:
+                return None
+            left *= outer
+        strides.append(stride)
+        left, stride = left // size, stride * size
+    return tuple(reversed(strides))
+
+
 @dataclass(frozen=True, eq=False)
 class ReshapeView(TensorView):
     def read(self, x: Node, starts: Starts) -> Node:
@@ -68,22 +90,7 @@ class ReshapeView(TensorView):
         return array.reshape(self.type.shape)
 
     def strides(self, before: Shape) -> Shape | None:
-        """Each new axis must lie within a run of old axes that is evenly spaced."""
-        if not math.prod(self.type.shape):
-            return ops.dense_strides(self.type.shape, range(len(self.type.shape)))
-        old = [pair for pair in zip(self.source.shape, before, strict=True) if pair[0] != 1]
-        strides, left, stride = [], 1, 1
-        for size in reversed(self.type.shape):
-            if left == 1 and size != 1:
-                left, stride = old.pop()
-            while left % size:
-                outer, outer_stride = old.pop()
-                if outer_stride != left * stride:
-                    return None
-                left *= outer
-            strides.append(stride)
-            left, stride = left // size, stride * size
-        return tuple(reversed(strides))
+        return _reshaped_strides(self.source.shape, before, self.type.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,8 +125,7 @@ class ExpandView(TensorView):
         return np.broadcast_to(array, self.type.shape)
 
     def strides(self, before: Shape) -> Shape:
-        own = [0 if size == 1 else n for size, n in zip(self.source.shape, before, strict=True)]
-        return (0,) * (len(self.type.shape) - len(own)) + tuple(own)
+        return Strided(self.source.shape, before).broadcast(self.type.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,12 +188,13 @@ class SliceView(TensorView):
         part: Array = array.reshape(self.whole)[(*key, ...)].reshape(self.type.shape)
         return part
 
-    def strides(self, before: Shape) -> Shape:
+    def strides(self, before: Shape) -> Shape | None:
         if self.whole != self.source.shape:
             before = ops.dense_strides(self.whole, range(len(self.whole)))
-        pairs = zip(before, self.steps, self.sizes, strict=True)
-        long = iter([stride * step for stride, step, size in pairs if size != 1])
-        return tuple(1 if size == 1 else next(long) for size in self.type.shape)
+        strides = tuple(stride * step for stride, step in zip(before, self.steps, strict=True))
+        if self.sizes == self.type.shape:
+            return strides
+        return _reshaped_strides(self.sizes, strides, self.type.shape)
 
 
 @dataclass(frozen=True, eq=False)

@@ -334,6 +334,8 @@ class Module:
         hints.check_format(memory_format)
         target, dtype = destination(targets, device, dtype)
         self._apply(_Conversion(target, dtype and state_dtype(dtype)))
+        if memory_format is not None:
+            self._apply(lambda x: x.to(memory_format=memory_format) if x.ndim in (4, 5) else x)
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

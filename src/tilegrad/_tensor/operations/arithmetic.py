@@ -20,6 +20,11 @@ from tilegrad._graph.node import (
 from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import operand
+from tilegrad._tensor.axis_orders import (
+    like_input,
+    ordered,
+    row_major,
+)
 
 MOST_FACTORS = 8
 """Whole powers up to this one are products, which are faster and more exact than `pow`."""
@@ -54,6 +59,7 @@ def scaled_sum(name: str, a: Node, b: Operand, alpha: Operand) -> Node:
     return binary(name, a, b * alpha)
 
 
+@ordered(like_input)
 def converted(x: Node, dtype: DType) -> Node:
     effects.saves_nothing()
     return cast(x, dtype)
@@ -71,6 +77,7 @@ def overwritten(x: Node, values: Operand) -> Node:
     return where(constant(True, (), DType.bool), values, x) if x.tracked else values
 
 
+@ordered(row_major)
 def masked_fill(x: Node, mask: Node, values: Operand) -> Node:
     return where(operand(mask), as_type_of(x, values), x)
 

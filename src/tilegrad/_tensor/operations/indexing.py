@@ -27,6 +27,12 @@ from tilegrad._graph.node import (
 from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import axis_of, operand
+from tilegrad._tensor.axis_orders import (
+    Order,
+    Strided,
+    common_order,
+    ordered,
+)
 from tilegrad._tensor.operations.arithmetic import as_type_of, overwritten
 
 MOST_ASSIGNED = 2**24 - 1
@@ -242,6 +248,22 @@ def _table(x: Node, axes: Shape, indices: Sequence[Node]) -> _Rows:
     return _Rows(x, {axis: checked_indices(n, x.shape[axis], negative=True) for axis, n in pairs})
 
 
+def _picked_order(shape: Shape, x: Strided, axes: Shape, *indices: Strided) -> Order:
+    """As for an elementwise operation on the indices and the axes of `x` that they leave."""
+    plain = [n for axis, n in enumerate(x.strides) if axis not in axes]
+    before = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+    rank, after = len(shape) - len(plain), len(plain) - before
+    own = (*plain[:before], *[0] * rank, *plain[before:])
+
+    def spread(index: Strided) -> Shape:
+        while len(index.shape) < before + rank:
+            index = index.unsqueezed(0)
+        return Strided(index.shape + (1,) * after, index.strides + (1,) * after).broadcast(shape)
+
+    return common_order(shape, [own, *map(spread, indices)])
+
+
+@ordered(_picked_order)
 def picked(x: Node, axes: Shape, *indices: Node) -> Node:
     """`x[...]`, with a tensor of indices for each of `axes`."""
     return _table(x, axes, indices).picked()

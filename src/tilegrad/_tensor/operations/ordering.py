@@ -1,13 +1,21 @@
 """Sorting, running sums and products, and differences, built from elementwise passes."""
 
+from typing import Any
+
 import numpy as np
 
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, cast, detach, reshape, where, widen
+from tilegrad._graph.node import Node, Shape, cast, detach, reshape, where, widen
 from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import axis_of
+from tilegrad._tensor.axis_orders import (
+    Order,
+    Strided,
+    like_input,
+    ordered,
+)
 from tilegrad._tensor.operations.indexing import gathered, selected
 from tilegrad._tensor.operations.reductions import in_type, sum_type
 
@@ -40,6 +48,11 @@ def _sorting_order(x: Node, axis: int, descending: bool) -> Node:
     return ops.narrow(places, axis, 0, x.shape[axis])
 
 
+def _topk_order(shape: Shape, x: Strided, count: int | None, *_: Any) -> Order:
+    return like_input(shape, x) if count is None else None
+
+
+@ordered(_topk_order)
 def topk(x: Node, count: int | None, dim: int, descending: bool) -> list[Node]:
     """The first `count` values along `dim`, or all, and their indices."""
     shape, axis = x.shape, axis_of(dim, x.shape)
@@ -66,6 +79,7 @@ def cumulative(x: Node, name: str, dim: int, dtype: DType | None) -> Node:
     return cast(x, dtype)
 
 
+@ordered(like_input)
 def differences(x: Node, order: int, dim: int) -> Node:
     """Each element less the one before it, `order` times over. Truth values say if they differ."""
     axis = axis_of(dim, x.shape, scalar=False)

@@ -6,6 +6,14 @@ from tilegrad._graph import dtypes, ops
 from tilegrad._graph.node import Node, Shape, cast, expand, reshape, where
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import axes_of, axis_of, operand
+from tilegrad._tensor.axis_orders import (
+    Order,
+    Strided,
+    channels_last,
+    input_format,
+    like_input,
+    ordered,
+)
 
 
 def contiguous(x: Node) -> Node:
@@ -13,6 +21,11 @@ def contiguous(x: Node) -> Node:
     return x
 
 
+def _cat_order(shape: Shape, dim: int, *parts: Strided) -> Order:
+    return channels_last(len(shape)) if all(x.is_channels_last for x in parts) else None
+
+
+@ordered(_cat_order)
 def concatenated(dim: int, *given: Node) -> Node:
     effects.saves_nothing()
     dtype = dtypes.promote(*(operand(part).dtype for part in given))
@@ -21,6 +34,17 @@ def concatenated(dim: int, *given: Node) -> Node:
     return ops.concat([cast(part, dtype) for part in parts], axis)
 
 
+def stack_order(shape: Shape, dim: int, *parts: Strided) -> Order:
+    """PyTorch concatenates along `dim` and then splits that axis, unless the new one is last."""
+    new, rank = axis_of(dim, shape), len(shape) - 1
+    if new == rank:
+        return None
+    order = [axis + 1 if axis >= new else axis for axis in channels_last(rank)]
+    order.insert(order.index(new + 1), new)
+    return order if all(x.is_channels_last for x in parts) else None
+
+
+@ordered(stack_order)
 def stacked(dim: int, *parts: Node) -> Node:
     effects.saves_nothing()
     shape = operand(parts[0]).shape
@@ -43,6 +67,7 @@ def repeated(x: Node, counts: Sequence[int]) -> Node:
     return reshape(copies, [count * size for count, size in pairs])
 
 
+@ordered(like_input)
 def flipped(x: Node, dims: Sequence[int]) -> Node:
     effects.saves_nothing()
     axes = axes_of(dims, x.shape) if dims else []
@@ -67,6 +92,11 @@ def triangle(x: Node, diagonal: int, lower: bool) -> Node:
     return where(offset <= diagonal if lower else offset >= diagonal, x, False)
 
 
+def _roll_order(shape: Shape, x: Strided, shifts: Shape, dims: Shape) -> Order:
+    return input_format(shape, x) if dims else None
+
+
+@ordered(_roll_order)
 def rolled(x: Node, shifts: Shape, dims: Shape) -> Node:
     effects.saves_nothing()
     y = x if dims else reshape(x, [x.size])

@@ -30,6 +30,10 @@ from tilegrad._runtime.storage import Storage
 from tilegrad._runtime.tape import Tape, lock, needs_python, thread
 from tilegrad._tensor import emulation
 from tilegrad._tensor.arguments import HashableList, not_a_tensor
+from tilegrad._tensor.axis_orders import (
+    like_input,
+    ordered,
+)
 from tilegrad._tensor.base import LEAF, TensorBase
 from tilegrad._tensor.recording.slots import (
     copied_out,
@@ -156,14 +160,14 @@ def record_on(
                 plain = [x if isinstance(x, TensorBase) else _made_plain(x) for x in arguments]
                 return record_on(kind, device, function, plain)
             operation = operation_for(key)
-            operation.is_users, operation.keeps_order = True, emulation.keeps_order(operation)
+            operation.is_users, operation.order_rule = True, emulation.order_rule(operation)
         if operation.has_constants:
             tape.overwrites.readers[len(tape.entries)] = tuple(map(id, arguments))
         tensors = _results(kind, tape, operation, operands)
         tape.count(operation, call)
         if shared:
             _read_now(tape, shared, operation)
-        if is_emulated or (has_views and operation.keeps_order):
+        if is_emulated or (has_views and operation.order_rule):
             return _emulating(kind, operation, arguments, tensors)
         return tensors
 
@@ -234,6 +238,7 @@ def _made_plain(setting: Any) -> Any:
     return _made_plain(setting.tolist())
 
 
+@ordered(like_input)
 def cloned(x: Node) -> Node:
     effects.saves_nothing()
     return x

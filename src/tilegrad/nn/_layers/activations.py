@@ -8,6 +8,12 @@ from tilegrad._graph.node import Node, cast, reshape, where, widen
 from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import floats, operand
+from tilegrad._tensor.axis_orders import (
+    like_input,
+    ordered,
+    row_major,
+)
+from tilegrad._tensor.emulation import lay_out
 from tilegrad._tensor.ragged import Batch, stepwise
 from tilegrad._tensor.tensor import Tensor, checked_tensor, record, recorded
 from tilegrad.nn._module import Layer
@@ -95,7 +101,7 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
 
 @stepwise
 def logsigmoid(input: Tensor) -> Tensor:
-    return _activated("logsigmoid", input)
+    return lay_out(_activated("logsigmoid", input), row_major)
 
 
 @stepwise
@@ -181,6 +187,7 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
 
 
 @recorded
+@ordered(like_input)
 def prelu(input: Node, weight: Node) -> Node:
     """`weight` is the slope below zero: one for all, or one for each channel."""
     x, w = operand(input), operand(weight)

@@ -1,12 +1,19 @@
 """Scaled dot-product attention."""
 
 import math
+from typing import Any
 
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, broadcast_shapes, expand, reshape, where
+from tilegrad._graph.node import Node, Shape, broadcast_shapes, expand, reshape, where
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import operand
+from tilegrad._tensor.axis_orders import (
+    Order,
+    Strided,
+    like_input,
+    ordered,
+)
 from tilegrad._tensor.ragged import Batch, Ragged, RaggedNodes, record_on_batch
 from tilegrad._tensor.tensor import Tensor, record
 from tilegrad.nn._layers.dropout import check_probability
@@ -109,6 +116,16 @@ def scaled_dot_product_attention(
     return query._with(out._values)
 
 
+def _result_order(
+    shape: Shape, query: Strided, key: Strided, value: Strided, mask: Any, dropout_p: float, *_: Any
+) -> Order:
+    """Where PyTorch uses its fused kernel, the result is laid out as the query is."""
+    is_fused = len(shape) == 4 and not dropout_p and query.shape[-1] == value.shape[-1]
+    has_rows = all(x.strides[-1] == 1 for x in (query, key, value))
+    return like_input(shape, query) if is_fused and has_rows else None
+
+
+@ordered(_result_order)
 def _attend_to_tensors(
     query: Node,
     key: Node,

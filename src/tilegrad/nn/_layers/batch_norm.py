@@ -1,13 +1,20 @@
 """Batch normalisation, with its running statistics."""
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tilegrad._graph import dtypes, ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, Operand, detach, reshape, widen
+from tilegrad._graph.node import Node, Operand, Shape, detach, reshape, widen
 from tilegrad._runtime import effects
 from tilegrad._tensor import factories
+from tilegrad._tensor.axis_orders import (
+    Order,
+    Strided,
+    channels_last,
+    input_format,
+    ordered,
+)
 from tilegrad._tensor.recording import number
 from tilegrad._tensor.tensor import Tensor, assign, checked_tensor, record, record_many
 from tilegrad.nn import init
@@ -15,6 +22,15 @@ from tilegrad.nn._layers.normalization import Affine, channel_values, with_chann
 from tilegrad.nn._parameter import for_weight
 
 
+def _result_order(shape: Shape, input: Strided, *_: Any) -> Order:
+    """Packed inputs keep their format, whatever the strides of their axes of size one."""
+    if len(shape) not in (4, 5) or input.lies_in():
+        return None
+    order = channels_last(len(shape))
+    return order if input.lies_in(order) else input_format(shape, input)
+
+
+@ordered(_result_order)
 def _inference(
     input: Node,
     mean: Node | None,
@@ -32,6 +48,7 @@ def _inference(
     return ops.batch_norm_inference(x, *affine, *statistics, eps)
 
 
+@ordered(_result_order)
 def _training(
     input: Node,
     running_mean: Node | None,

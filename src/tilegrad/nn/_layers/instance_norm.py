@@ -6,6 +6,10 @@ from typing import ClassVar
 from tilegrad._graph import dtypes, ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, Operand, detach, reshape
+from tilegrad._tensor.axis_orders import (
+    row_major,
+)
+from tilegrad._tensor.emulation import lay_out
 from tilegrad._tensor.recording import number
 from tilegrad._tensor.tensor import Tensor, assign, checked_tensor, record_many
 from tilegrad.nn._layers.batch_norm import WithStatistics, batch_norm
@@ -55,7 +59,7 @@ def instance_norm(
     """
     running = running_mean, running_var
     if not use_input_stats:
-        return batch_norm(input, *running, weight, bias, eps=eps)
+        return lay_out(batch_norm(input, *running, weight, bias, eps=eps), row_major)
     factor = number(float(momentum), dtypes.accumulator(checked_tensor(input).dtype))
     output, *updates = record_many(
         _by_instance_statistics, input, *running, weight, bias, factor, eps

@@ -8,6 +8,12 @@ from tilegrad._graph.node import Node, cast, constant, widen
 from tilegrad._graph.ops import clamped
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import Dims, axes_of, floats, integers, operand
+from tilegrad._tensor.axis_orders import (
+    input_format,
+    like_input,
+    ordered,
+)
+from tilegrad._tensor.emulation import lay_out
 from tilegrad._tensor.operations.reductions import vector_norm
 from tilegrad._tensor.ragged import Batch, Ragged
 from tilegrad._tensor.tensor import Tensor, record, recorded
@@ -98,7 +104,7 @@ def rms_norm(
     x = input.float() if input.element_size() < 4 else input
     mean_square = (x * x).mean(tuple(range(-len(shape), 0)), keepdim=True)
     y = x * (mean_square + (_MACHINE_EPSILON[x.dtype] if eps is None else eps)).rsqrt()
-    return (y if weight is None else y * weight).to(input.dtype)
+    return lay_out((y if weight is None else y * weight).to(input.dtype), input_format, input)
 
 
 def _check_groups(groups: int, channels: int) -> None:
@@ -107,6 +113,7 @@ def _check_groups(groups: int, channels: int) -> None:
 
 
 @recorded
+@ordered(input_format)
 def group_norm(
     input: Node,
     num_groups: int,
@@ -125,6 +132,7 @@ def group_norm(
 
 
 @recorded
+@ordered(like_input)
 def normalize(input: Node, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> Node:
     """Scale to a p-norm of one along `dim`."""
     x = floats(input, "normalize")

@@ -8,6 +8,10 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, cast, constant, reshape, widen
 from tilegrad._graph.ops import Segments
 from tilegrad._runtime import effects
+from tilegrad._tensor.axis_orders import (
+    first_two_swapped,
+)
+from tilegrad._tensor.emulation import lay_out
 from tilegrad._tensor.functions import cat, stack
 from tilegrad._tensor.ragged import Batch, Ragged, RaggedNodes, record_on_batch
 from tilegrad._tensor.tensor import Tensor, checked_tensor
@@ -159,7 +163,7 @@ class RNNBase(Layer):
         count, length, _ = x.shape
         first = self._initial(hx, count)
         outputs, last = self._layers(x.flatten(0, 1), count, first)
-        outputs = outputs.reshape(count, length, -1)
+        outputs = lay_out(outputs.view(count, length, -1).clone(), first_two_swapped)
         return outputs if self.batch_first else outputs.transpose(0, 1), self._as_hx(last)
 
     def _initial(self, hx: Any, *batch: int) -> list[Tensor]:
@@ -172,7 +176,7 @@ class RNNBase(Layer):
 
     def _as_hx(self, last: Tensor) -> Any:
         """[..., states, hidden] as users get it: h, or for an LSTM (h, c)."""
-        states = tuple(last[..., number, :] for number in range(self._cell.states))
+        states = tuple(last[..., number, :].contiguous() for number in range(self._cell.states))
         return states if len(states) > 1 else states[0]
 
     def _layers(

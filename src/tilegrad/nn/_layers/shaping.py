@@ -3,6 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tilegrad._tensor.axis_orders import (
+    input_format,
+)
+from tilegrad._tensor.emulation import lay_out
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn._module import Layer
 
@@ -16,7 +20,8 @@ def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
         )
     *batch, channels, height, width = shape
     blocks = input.reshape(-1, factor, factor, height, width).permute(0, 3, 1, 4, 2)
-    return blocks.reshape(*batch, channels // factor**2, height * factor, width * factor).clone()
+    shuffled = blocks.reshape(*batch, channels // factor**2, height * factor, width * factor)
+    return lay_out(shuffled.clone(), input_format, input)
 
 
 def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
@@ -27,7 +32,8 @@ def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
     *batch, channels, height, width = shape
     rows, columns = height // factor, width // factor
     blocks = input.reshape(-1, rows, factor, columns, factor).permute(0, 2, 4, 1, 3)
-    return blocks.reshape(*batch, channels * factor**2, rows, columns).clone()
+    shuffled = blocks.reshape(*batch, channels * factor**2, rows, columns)
+    return lay_out(shuffled.clone(), input_format, input)
 
 
 def channel_shuffle(input: Tensor, groups: int) -> Tensor:
@@ -37,7 +43,8 @@ def channel_shuffle(input: Tensor, groups: int) -> Tensor:
             f"to shuffle [batch, channels, ...], {groups} groups must divide the channels "
             f"of {list(input.shape)}"
         )
-    return input.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2).clone()
+    shuffled = input.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2)
+    return lay_out(shuffled.clone(), input_format, input)
 
 
 class ChannelShuffle(Layer):

@@ -8,6 +8,10 @@ from tilegrad._graph.node import Node, custom_vjp, expand, where, widen
 from tilegrad._graph.ops import apply, clamped, smooth_relu
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import operand
+from tilegrad._tensor.axis_orders import (
+    ordered,
+    target_first,
+)
 from tilegrad._tensor.tensor import Tensor, checked_tensor, record, recorded
 from tilegrad.nn._losses.base import Loss, WeightedLoss, reduced
 
@@ -75,6 +79,7 @@ def huber_loss(
 
 
 @recorded
+@ordered(target_first)
 def kl_div(input: Node, target: Node, *, reduction: str = "mean", log_target: bool = False) -> Node:
     """`input` holds log probabilities. The reduction `batchmean` gives the true divergence."""
     x, y = widen(operand(input)), widen(operand(target))
@@ -134,6 +139,7 @@ def _weighted_softplus(weight: Node, logit: Node) -> Node:
 
 
 @recorded
+@ordered(target_first)
 def binary_cross_entropy_with_logits(
     input: Node,
     target: Node,

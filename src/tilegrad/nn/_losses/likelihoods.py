@@ -1,11 +1,18 @@
 """Negative log likelihoods of counts and of measurements."""
 
 import math
+from typing import Any
 
-from tilegrad._graph.node import Node, constant, custom_vjp, reshape, where, widen
+from tilegrad._graph.node import Node, Shape, constant, custom_vjp, reshape, where, widen
 from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import operand
+from tilegrad._tensor.axis_orders import (
+    Order,
+    Strided,
+    elementwise,
+    ordered,
+)
 from tilegrad._tensor.tensor import Tensor, recorded
 from tilegrad.nn._losses.base import Loss, reduced
 
@@ -44,7 +51,16 @@ def _variances(var: Node | float, x: Node) -> Node:
     return widen(var)
 
 
+def _gaussian_order(
+    shape: Shape, input: Strided, target: Strided, var: Any, *_: Any, **settings: Any
+) -> Order:
+    """PyTorch's formula begins with the variance."""
+    is_whole = isinstance(var, Strided) and len(var.shape) == len(shape)
+    return elementwise(shape, var if is_whole else input, input, target) if shape else None
+
+
 @recorded
+@ordered(_gaussian_order)
 def gaussian_nll_loss(
     input: Node,
     target: Node,

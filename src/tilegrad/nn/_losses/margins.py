@@ -1,11 +1,19 @@
 """Margin losses: between ranks, between pairs of vectors, or around zero."""
 
 from collections.abc import Callable
+from typing import Any
 
 from tilegrad._graph import ops
-from tilegrad._graph.node import Node, reshape, where, widen
+from tilegrad._graph.node import Node, Shape, reshape, where, widen
 from tilegrad._graph.ops import apply, clamped, smooth_relu
 from tilegrad._tensor.arguments import operand
+from tilegrad._tensor.axis_orders import (
+    Order,
+    Strided,
+    elementwise,
+    ordered,
+    target_first,
+)
 from tilegrad._tensor.operations.indexing import checked_indices
 from tilegrad._tensor.tensor import Tensor, checked_tensor, record, recorded
 from tilegrad.nn._layers.distances import pairwise_distance
@@ -26,7 +34,14 @@ def _check_ranks(*tensors: Node | Tensor) -> None:
         raise ValueError(f"this loss takes tensors with as many dimensions each, not {shapes}")
 
 
+def _ranking_order(
+    shape: Shape, input1: Strided, input2: Strided, target: Strided, *_: Any, **settings: Any
+) -> Order:
+    return elementwise(shape, target, input1, input2) if shape else None
+
+
 @recorded
+@ordered(_ranking_order)
 def margin_ranking_loss(
     input1: Node, input2: Node, target: Node, margin: float = 0, *, reduction: str = "mean"
 ) -> Node:
@@ -37,6 +52,7 @@ def margin_ranking_loss(
 
 
 @recorded
+@ordered(target_first)
 def hinge_embedding_loss(
     input: Node, target: Node, margin: float = 1.0, *, reduction: str = "mean"
 ) -> Node:

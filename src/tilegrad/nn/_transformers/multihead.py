@@ -4,6 +4,10 @@ import math
 from collections.abc import Sequence
 
 from tilegrad._graph.dtypes import DType
+from tilegrad._tensor.axis_orders import (
+    first_two_swapped,
+)
+from tilegrad._tensor.emulation import lay_out
 from tilegrad._tensor.functions import cat
 from tilegrad._tensor.ragged import Batch, Ragged
 from tilegrad._tensor.tensor import Tensor
@@ -313,7 +317,12 @@ class MultiheadAttention(Layer):
             average_attn_weights=average_attn_weights,
         )
         output = _join_heads(output, query.ndim == 3, self.batch_first)
-        return linear(output, self.out_proj.weight, self.out_proj.bias), attention
+        output = linear(output, self.out_proj.weight, self.out_proj.bias)
+        # PyTorch works length first, except in its fast path for self-attention at inference.
+        is_fast = query is key is value and not self.training and not output.requires_grad
+        if self.batch_first and query.ndim == 3 and not is_fast:
+            lay_out(output, first_two_swapped)
+        return output, attention
 
     def _projected(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         separate = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight

@@ -8,10 +8,13 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, Shape, cast, expand, reshape, where, widen
 from tilegrad._graph.ops import apply
 from tilegrad._tensor.arguments import floats
+from tilegrad._tensor.axis_orders import (
+    ordered,
+)
 from tilegrad._tensor.tensor import Tensor, record, record_many
 from tilegrad.nn._module import Layer
 from tilegrad.nn._windows import sliding
-from tilegrad.nn._windows.images import Images
+from tilegrad.nn._windows.images import Images, pooled_order
 from tilegrad.nn._windows.pooling import one_or_pair
 from tilegrad.nn._windows.sliding import Sliding
 
@@ -61,6 +64,7 @@ def _changed_axes(image: Shape, size: Shape) -> list[int]:
     return [2 + axis for axis in reversed(range(len(size))) if image[axis] != size[axis]]
 
 
+@ordered(pooled_order)
 def adaptive_average(input: Node, dimensions: int, what: str, output_size: OutputSize) -> Node:
     images = Images(input, dimensions, what)
     size, x = _output_size(images, output_size), widen(floats(images.node, "averaging"))
@@ -76,6 +80,7 @@ def adaptive_average(input: Node, dimensions: int, what: str, output_size: Outpu
     return images.restored(cast(x, images.node.dtype))
 
 
+@ordered(pooled_order)
 def _adaptive_max(
     input: Node, dimensions: int, what: str, output_size: OutputSize, return_indices: bool
 ) -> list[Node]:

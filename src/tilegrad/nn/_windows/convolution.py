@@ -1,19 +1,24 @@
 """Convolutions of sequences, images and volumes."""
 
 from collections.abc import Sequence
-from typing import ClassVar, cast
+from typing import Any, ClassVar, cast
 
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, reshape
+from tilegrad._graph.node import Node, Shape, reshape
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import Sizes, operand
+from tilegrad._tensor.axis_orders import (
+    Order,
+    Strided,
+    ordered,
+)
 from tilegrad._tensor.ragged import Batch, Ragged, RaggedNodes, record_on_batch
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn import init
 from tilegrad.nn._module import Layer
 from tilegrad.nn._parameter import Parameter, for_weight
 from tilegrad.nn._windows import conv_lowering
-from tilegrad.nn._windows.images import Images, RaggedImages, as_images, per_axis
+from tilegrad.nn._windows.images import Images, RaggedImages, as_images, convolved_order, per_axis
 from tilegrad.nn._windows.padding import BORDER_MODES, pad
 
 
@@ -51,6 +56,13 @@ def filters(images: Images | RaggedImages, weight: Node, groups: int, *, transpo
     return reshape(w, (*w.shape[:2], *images.setting(w.shape[2:], "the kernel")))
 
 
+def _result_order(
+    shape: Shape, input: Strided, what: str, dimensions: int, weight: Strided, *_: Any
+) -> Order:
+    return convolved_order(shape, dimensions, input, weight)
+
+
+@ordered(_result_order)
 def _convolve(
     input: Node | RaggedNodes,
     what: str,

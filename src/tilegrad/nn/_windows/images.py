@@ -2,10 +2,16 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 from tilegrad._graph import ops
 from tilegrad._graph.node import Node, Shape, reshape
 from tilegrad._tensor.arguments import Sizes, operand
+from tilegrad._tensor.axis_orders import (
+    Order,
+    Strided,
+    image_format,
+)
 from tilegrad._tensor.ragged import RaggedNodes
 from tilegrad.nn._windows.sliding import Sliding, slide
 
@@ -19,6 +25,17 @@ def per_axis(value: Sizes, dimensions: int, name: str) -> tuple[int, ...]:
     if len(values) not in (1, dimensions):
         raise ValueError(f"{name} must be one integer or {dimensions}, not {value!r}")
     return tuple(map(operator.index, values)) * (dimensions // len(values))
+
+
+def convolved_order(shape: Shape, dimensions: int, input: Strided, weight: Strided) -> Order:
+    """PyTorch first makes a sequence contiguous."""
+    is_copied = dimensions == 1 and not input.lies_in()
+    return image_format(shape, dimensions, *([weight] if is_copied else [input, weight]))
+
+
+def pooled_order(shape: Shape, input: Strided, dimensions: int, *_: Any) -> Order:
+    """Most of PyTorch's pooling keeps channels last in sequences and images, but not in volumes."""
+    return image_format(shape, dimensions, input) if dimensions < 3 else None
 
 
 class Images:

@@ -1,11 +1,18 @@
 """Padding and cropping."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tilegrad._graph import ops
-from tilegrad._graph.node import Node, expand
+from tilegrad._graph.node import Node, Shape, expand
 from tilegrad._tensor.arguments import Sizes, operand
+from tilegrad._tensor.axis_orders import (
+    Order,
+    Strided,
+    input_format,
+    like_input,
+    ordered,
+)
 from tilegrad._tensor.tensor import Tensor, recorded
 from tilegrad.nn._module import Layer
 from tilegrad.nn._windows.images import per_axis
@@ -56,7 +63,16 @@ def padded(x: Node, widths: Sequence[int], mode: str, value: float = 0) -> Node:
     return x
 
 
+def _result_order(
+    shape: Shape, input: Strided, pad: Sequence[int], mode: str = "constant", value: Any = None
+) -> Order:
+    if mode == "constant" and max(pad, default=0) <= 0:
+        return like_input(shape, input)
+    return None if mode == "circular" else input_format(shape, input)
+
+
 @recorded
+@ordered(_result_order)
 def pad(
     input: Node, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Node:

@@ -6,13 +6,19 @@ from typing import Any, ClassVar
 
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, Operand, cast
+from tilegrad._graph.node import Node, Operand, Shape, cast
 from tilegrad._graph.ops import apply
 from tilegrad._tensor.arguments import Sizes, floats
+from tilegrad._tensor.axis_orders import (
+    Order,
+    Strided,
+    image_format,
+    ordered,
+)
 from tilegrad._tensor.tensor import Tensor, record, record_many
 from tilegrad.nn._module import Layer
 from tilegrad.nn._windows import sliding
-from tilegrad.nn._windows.images import Images
+from tilegrad.nn._windows.images import Images, pooled_order
 from tilegrad.nn._windows.sliding import Sliding
 
 
@@ -32,6 +38,15 @@ def _window(
     return sliding.slide(images.size, size, stride, padding, padding, dilation, ceil_mode=ceil_mode)
 
 
+def _max_pool_order(
+    shape: Shape, input: Strided, dimensions: int, what: str, return_indices: bool, *_: Any
+) -> Order:
+    """PyTorch has a row-major kernel for sequences, which it uses if it needs no indices."""
+    is_plain = dimensions == 1 and not return_indices and not input.is_tracked
+    return None if is_plain else image_format(shape, dimensions, input)
+
+
+@ordered(_max_pool_order)
 def _max_pool(
     input: Node, dimensions: int, what: str, return_indices: bool, *settings: Any
 ) -> list[Node]:
@@ -82,6 +97,7 @@ def _pixels_counted(window: Sliding, axis: int, length: int, count_padding: bool
     return apply("minimum", starts + size, high) - apply("maximum", starts, low)
 
 
+@ordered(pooled_order)
 def _avg_pool(
     input: Node,
     dimensions: int,

@@ -8,15 +8,21 @@ import numpy as np
 
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import Array, to_numpy
-from tilegrad._graph.node import Node, cast, reshape, widen
+from tilegrad._graph.node import Node, Shape, cast, reshape, widen
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import Sizes, floats, operand
+from tilegrad._tensor.axis_orders import (
+    Order,
+    Strided,
+    input_format,
+    ordered,
+)
 from tilegrad._tensor.operations.indexing import selected
 from tilegrad._tensor.operations.rearranging import interleaved
 from tilegrad._tensor.tensor import Tensor, record
 from tilegrad.nn._module import Layer
 from tilegrad.nn._windows.adaptive_pooling import adaptive_average
-from tilegrad.nn._windows.images import per_axis
+from tilegrad.nn._windows.images import per_axis, pooled_order
 
 Factor = float | Sequence[float]
 _BLENDING_MODES = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2}
@@ -125,6 +131,15 @@ def _ignores_factor(mode: str, antialias: bool, sizes: Sequence[int]) -> bool:
     return antialias or mode not in ("nearest-exact", "bicubic")
 
 
+def _result_order(
+    shape: Shape, input: Strided, size: Any, factor: Any, mode: str, *_: Any
+) -> Order:
+    if mode == "area":
+        return pooled_order(shape, input, len(shape) - 2)
+    return input_format(shape, input)
+
+
+@ordered(_result_order)
 def _interpolate(
     input: Node,
     size: Sizes | None,

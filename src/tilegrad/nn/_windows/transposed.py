@@ -2,16 +2,22 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node
+from tilegrad._graph.node import Node, Shape
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import Sizes
+from tilegrad._tensor.axis_orders import (
+    Order,
+    Strided,
+    ordered,
+)
 from tilegrad._tensor.tensor import Tensor, record
 from tilegrad.nn._parameter import for_weight
 from tilegrad.nn._windows import conv_lowering
 from tilegrad.nn._windows.convolution import Convolution, filters
-from tilegrad.nn._windows.images import Images, per_axis
+from tilegrad.nn._windows.images import Images, convolved_order, per_axis
 from tilegrad.nn._windows.sliding import Sliding
 
 
@@ -23,6 +29,13 @@ def _least_size(*axes: Sequence[int]) -> list[int]:
     ]
 
 
+def _result_order(
+    shape: Shape, input: Strided, dimensions: int, what: str, weight: Strided, *_: Any
+) -> Order:
+    return convolved_order(shape, dimensions, input, weight)
+
+
+@ordered(_result_order)
 def _convolve_transposed(
     input: Node,
     dimensions: int,

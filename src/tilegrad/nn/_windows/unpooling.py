@@ -6,7 +6,7 @@ do that max pooling gave with the same kernel, stride and padding.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
@@ -14,6 +14,12 @@ from tilegrad._graph.node import Node, Shape, cast, custom_vjp, reshape, where
 from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import Sizes, operand
+from tilegrad._tensor.axis_orders import (
+    Order,
+    Strided,
+    input_format,
+    ordered,
+)
 from tilegrad._tensor.tensor import Tensor, record
 from tilegrad.nn._module import Layer
 from tilegrad.nn._windows import sliding
@@ -47,6 +53,13 @@ def _is_overwritten(indices: Node, window: Sliding) -> Node:
     return ops.reduce("max", is_later & is_same, [last])
 
 
+def _result_order(
+    shape: Shape, input: Strided, indices: Strided, dimensions: int, *_: Any
+) -> Order:
+    return input_format(shape, input) if dimensions == 2 else None
+
+
+@ordered(_result_order)
 def _max_unpool(
     input: Node,
     indices: Node,

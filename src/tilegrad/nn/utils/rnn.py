@@ -8,6 +8,10 @@ from tilegrad._graph import ops
 from tilegrad._graph.dtypes import Array
 from tilegrad._graph.node import Node, reshape, where
 from tilegrad._runtime.tape import thread
+from tilegrad._tensor.axis_orders import (
+    first_two_swapped,
+)
+from tilegrad._tensor.emulation import lay_out
 from tilegrad._tensor.factories import tensor
 from tilegrad._tensor.ragged import Ragged, ragged
 from tilegrad._tensor.tensor import Tensor, checked_tensor, record
@@ -100,7 +104,10 @@ def pad_packed_sequence(
     if total_length is not None and total_length < longest:
         raise ValueError(f"total_length={total_length} is below the longest length, {longest}")
     settings = total_length or longest, batch_first, padding_value, False
-    return _padded(sequence._sequences(), *settings), tensor(sequence._lengths)
+    padded = _padded(sequence._sequences(), *settings)
+    if batch_first and sequence._order is None:
+        lay_out(padded, first_two_swapped)
+    return padded, tensor(sequence._lengths)
 
 
 def _checked(sequences: Iterable[Tensor]) -> list[Tensor]:
@@ -139,7 +146,7 @@ def pad_sequence(
     for row, each in zip(padded, items, strict=True):
         start = longest - len(each) if left else 0
         row[start : start + len(each)] = each._values()
-    return tensor(padded if batch_first else padded.swapaxes(0, 1), dtype=first.dtype)
+    return tensor(padded if batch_first else padded.swapaxes(0, 1).copy(), dtype=first.dtype)
 
 
 def unpad_sequence(

@@ -6,8 +6,13 @@ from typing import Any, Generic
 import numpy as np
 
 from tilegrad._runtime import tape
+from tilegrad._tensor.axis_orders import (
+    Strided,
+)
+from tilegrad._tensor.emulation import lay_out
 from tilegrad._tensor.factories import tensor
 from tilegrad._tensor.functions import stack
+from tilegrad._tensor.operations.rearranging import stack_order
 from tilegrad._tensor.seeds import Generator
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.utils.data import _workers
@@ -27,7 +32,11 @@ def default_collate(batch: Sequence[Any]) -> Any:
                 f"samples of shapes {list(arrays[0].shape)} and {list(other[0])} cannot share a "
                 "batch; resize them, or give the loader a collate_fn"
             )
-        return tensor(np.stack(arrays))
+        stacked = tensor(np.ascontiguousarray(np.stack(arrays)))
+        if arrays[0].ndim > 3:  # Clips and volumes may be channels-last.
+            samples = [x if isinstance(x, Tensor) else Strided(x.shape, x.strides) for x in batch]
+            lay_out(stacked, stack_order, 0, *samples)
+        return stacked
     if isinstance(first, str | bytes):
         return batch
     if isinstance(first, Mapping):
