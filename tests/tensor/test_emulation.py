@@ -153,6 +153,20 @@ def test_writes_after_a_channels_last_convolution_alias_as_in_pytorch(wrap):
     assert written(tg, wrap) == written(torch, eagerly)
 
 
+@table("""
+    x.new(x)
+    x[np.array(1)]
+    x[:, np.array(1)]
+""")
+def test_these_are_views(expression):
+    def written(library):
+        x = library.zeros(2, 3)
+        evaluate(expression, library, x=x).add_(1)
+        return x.tolist()
+
+    assert written(tg) == written(torch)
+
+
 def test_a_module_trains_alike_in_either_format():
     def trained(memory_format):
         tg.manual_seed(0)

@@ -463,7 +463,9 @@ class Tensor(TensorBase):
         return host.copied(Tensor, array, place)
 
     def new(self, *data: Any) -> "Tensor":
-        """PyTorch's older way: zeros of the sizes given, or a copy of data."""
+        """PyTorch's older way: zeros of the sizes given, a view of a tensor, or a copy of data."""
+        if len(data) == 1 and isinstance(data[0], Tensor):
+            return data[0].view_as(data[0]).to(self)
         if _are_sizes(data) or isinstance(data[0], Size):
             return self.new_zeros(*(data or [0]))
         return self.new_tensor(*data)
@@ -1332,10 +1334,16 @@ def checked_tensors(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else list(map(checked_tensor, tensors))
 
 
+_ARRAYS = Tensor, np.ndarray
+
+
 def _with_integers(key: object) -> object:
     """The subscript with its integer scalars read, since in PyTorch they too select a view."""
     if isinstance(key, tuple):
-        return tuple(map(_with_integers, key)) if any(isinstance(x, Tensor) for x in key) else key
+        has_arrays = any(isinstance(x, _ARRAYS) for x in key)
+        return tuple(map(_with_integers, key)) if has_arrays else key
+    if isinstance(key, np.ndarray):
+        return key.item() if key.dtype.kind == "i" and not key.shape else key
     is_integer = isinstance(key, Tensor) and key.dtype in (DType.int64, DType.int32)
     return key.item() if isinstance(key, Tensor) and is_integer and not key.shape else key
 
