@@ -17,7 +17,7 @@ from tests.engine.test_plans import opencl  # noqa: F401
 from tilegrad._backends import cache
 from tilegrad._backends.interface import DeviceError
 from tilegrad._backends.opencl import device as backend
-from tilegrad._backends.opencl import target
+from tilegrad._backends.opencl import launch, target
 
 pytestmark = [pytest.mark.usefixtures("opencl"), pytest.mark.slow]
 
@@ -25,13 +25,14 @@ pytestmark = [pytest.mark.usefixtures("opencl"), pytest.mark.slow]
 @pytest.fixture
 def launches(monkeypatch):
     """The number of groups in each launch."""
-    groups, enqueue = [], cl.enqueue_nd_range_kernel
+    groups, enqueue = [], launch._enqueue
 
-    def noting(queue, kernel, size, group, offset):
+    def noting(*arguments):
+        size, group = arguments[4:6]
         groups.append(size[0] // group[0])
-        return enqueue(queue, kernel, size, group, offset)
+        return enqueue(*arguments)
 
-    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", noting)
+    monkeypatch.setattr(launch, "_enqueue", noting)
     return groups
 
 
@@ -53,10 +54,11 @@ def test_a_long_product_is_cut_up_and_timed_as_one(launches, monkeypatch):
     assert timed.seconds > 0
 
 
-def test_the_host_never_runs_far_ahead(opencl):  # noqa: F811
+def test_the_host_never_runs_far_ahead(opencl, monkeypatch):  # noqa: F811
     events = [mock.Mock() for _ in range(3 * backend.MOST_QUEUED // 64)]
     for number, event in enumerate(events):
-        opencl.throttle(event, 64)
+        monkeypatch.setattr(cl, "enqueue_marker", mock.Mock(return_value=event))
+        opencl.make_room(64)
         done = max((n for n, each in enumerate(events) if each.wait.called), default=0)
         assert 64 * (number - done) <= backend.MOST_QUEUED + 2 * 64
 
@@ -111,6 +113,8 @@ def test_a_failed_launch_or_copy_is_explained(call, kind, status, message, monke
     error = kind(cl._cl._ErrorRecord(call, getattr(cl.status_code, status), ""))
     x = tg.tensor([1.0, 2.0], device="opencl")
     with monkeypatch.context() as failing, pytest.raises(DeviceError, match=message):
+        if call == "enqueue_nd_range_kernel":
+            failing.setattr(launch, "_enqueue", lambda *_: getattr(cl.status_code, status))
         failing.setattr(cl, call, mock.Mock(side_effect=error))
         (x * 2).tolist()
     assert (x * 2).tolist() == [2, 4]

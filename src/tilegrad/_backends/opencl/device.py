@@ -21,6 +21,7 @@ from tilegrad import _lang as tl
 from tilegrad._backends import cache
 from tilegrad._backends.interface import Device, DeviceError, Replay, Step, TooLarge
 from tilegrad._backends.opencl.hardware import is_gpu, machine_of
+from tilegrad._backends.opencl.launch import Launch
 from tilegrad._backends.opencl.printer import by_slot
 from tilegrad._backends.opencl.target import OpenClTarget
 
@@ -65,7 +66,7 @@ class OpenClReplay(Replay):
 
     def __init__(self, device: "OpenClDevice", steps: Sequence[Step], programs: list[Any]) -> None:
         self.device, self.programs = device, programs
-        self.launches: list[tuple[Any, ...]] = []
+        self.launches: list[Launch] = []
         self.owners: list[int] = []
         self.users: defaultdict[int, list[tuple[Any, int]]] = defaultdict(list)
         self.bound: dict[int, Any] = {}
@@ -77,10 +78,8 @@ class OpenClReplay(Replay):
                 self.users[slot].append((kernel, position))
             for position, buffer in enumerate(step.kernel.buffers, len(slots)):
                 kernel.set_arg(position, np.uint32(step.places[buffer].offset // 256))
-            threads = step.kernel.threads
             for groups in device.target.slices(step.kernel):
-                offset = (groups.start * threads,) if groups.start else None
-                self.launches.append((kernel, (len(groups) * threads,), (threads,), offset))
+                self.launches.append(Launch(device.queue, kernel, groups, step.kernel.threads))
                 self.owners.append(owner)
 
     @_explained
@@ -92,17 +91,16 @@ class OpenClReplay(Replay):
 
     @_explained
     def run(self) -> None:
-        queue, enqueue, event = self.device.queue, cl.enqueue_nd_range_kernel, None
+        self.device.make_room(len(self.launches))
         for launch in self.launches:
-            event = enqueue(queue, *launch)
-        self.device.throttle(event, len(self.launches))
+            launch.start()
 
     @_explained
     def profile(self) -> list[float]:
         self.device.synchronize()
         timed = cl.command_queue_properties.PROFILING_ENABLE
         queue = cl.CommandQueue(self.device.context, properties=timed)
-        events = [cl.enqueue_nd_range_kernel(queue, *launch) for launch in self.launches]
+        events = [launch.with_event(queue) for launch in self.launches]
         queue.finish()
         seconds = [(event.profile.end - event.profile.start) * 1e-9 for event in events]
         return [float(each) for each in np.bincount(self.owners, seconds)]
@@ -199,12 +197,14 @@ class OpenClDevice(Device):
     def synchronize(self) -> None:
         self.queue.finish()
 
-    def throttle(self, event: Any, launches: int) -> None:
-        self._queued += launches
+    def make_room(self, launches: int) -> None:
+        """Before so many more, wait until few enough are in flight."""
+        queue = self.queue
         if self._queued > MOST_QUEUED // 2:
             if self._milestone is not None:
                 self._milestone.wait()
-            self._queued, self._milestone = 0, event
+            self._queued, self._milestone = 0, cl.enqueue_marker(queue)
+        self._queued += launches
 
     @_explained
     def record(self, steps: Sequence[Step]) -> Replay:
