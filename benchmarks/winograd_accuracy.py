@@ -48,7 +48,7 @@ def accuracy(data: list[Any], device: str, seed: int, *, winograd: bool) -> floa
         optimizer.step()
 
     launches = step.plan(images[:BATCH], labels[:BATCH]).launches
-    assert any("winograd_output" in each.name for each in launches) == winograd
+    assert any("winograd" in each.name for each in launches) == winograd
     for batch in batches:
         step(images[batch], labels[batch])
         schedule.step()

@@ -182,17 +182,18 @@ def test_backward_passes_that_skip_zeros_match_the_reference(name, neon):
     ("taps", "side"),
     [(3, 4), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(3, 2), (5, 2), (5, 4)])],
 )
-def test_winograd_is_good_to_five_digits(taps, side, neon, monkeypatch):
+@pytest.mark.parametrize("fused", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_winograd_is_good_to_five_digits(taps, side, fused, neon, monkeypatch):
     monkeypatch.setattr(
         convolution, "choose_tile", lambda _, op, __: side * (op.groups == 1) or None
     )
-    monkeypatch.setattr(convolution, "winograd", restated := mock.Mock(wraps=convolution.winograd))
+    monkeypatch.setattr(convolution, "is_better_fused", asked := mock.Mock(return_value=fused))
     sizes = (3, 16, 11, 14), (12, 16, taps, taps)
     graph = harness.Graph(functools.partial(table.conv, *sizes, {"padding": 1}, table.F32))
     expected = reference.evaluate(graph.outputs, graph.given)
     for got, value in zip(harness.run(graph, neon, winograd=True), expected, strict=True):
         np.testing.assert_allclose(got, value, rtol=0, atol=2e-5 * np.abs(value).max())
-    assert restated.call_count == 3
+    assert asked.call_count == 3
 
 
 def test_denormal_numbers_are_flushed_to_zero(neon):

@@ -27,10 +27,11 @@ def cpu(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("sparse", "window"), [("sparse", 2), pytest.param("rare", 4, marks=pytest.mark.slow)]
+    ("sparse", "window", "fused"),
+    [("sparse", 2, True), pytest.param("rare", 4, False, marks=pytest.mark.slow)],
 )
 def test_winograd_sparse_passes_and_split_sums_have_the_same_bits_on_any_threads(
-    sparse, window, cpu, monkeypatch
+    sparse, window, fused, cpu, monkeypatch
 ):
     def choose_tile(node, op, machine):
         return 4 if op.window.size == (3, 3) else None
@@ -41,6 +42,7 @@ def test_winograd_sparse_passes_and_split_sums_have_the_same_bits_on_any_threads
 
     plans = []
     monkeypatch.setattr(convolution, "choose_tile", choose_tile)
+    monkeypatch.setattr(convolution, "is_better_fused", lambda *_: fused)
     monkeypatch.setattr(cpu.target, "plan_product", plan_product)
     model = nn.Sequential(
         *(nn.Conv2d(4, 16, 1), nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()),
@@ -67,7 +69,8 @@ def test_winograd_sparse_passes_and_split_sums_have_the_same_bits_on_any_threads
         return [each.numpy().tobytes() for each in model.state_dict().values()]
 
     names = " ".join(launch.name for launch in step.plan(images, labels).launches)
-    for kind in "winograd_output", f"{sparse}_input_grad", f"{sparse}_weight_grad":
+    winograd = "winograd_conv_weight_grad" if fused else "winograd_output"
+    for kind in winograd, f"{sparse}_input_grad", f"{sparse}_weight_grad":
         assert kind in names
     assert any(plan.splits > 1 for plan in plans)
     alone = train(1)

@@ -67,6 +67,7 @@ def test_winograd_is_good_to_five_digits(taps, side, padding, device, monkeypatc
         return side if op.window.size == taps else None
 
     monkeypatch.setattr(convolution, "choose_tile", choose)
+    monkeypatch.setattr(convolution, "is_better_fused", lambda *_: False)
     sizes = (3, 16, 11, 14), (12, 16, *taps)
     graph = harness.Graph(functools.partial(table.conv, *sizes, {"padding": padding}, table.F32))
     fast, direct = (harness.run(graph, device, winograd=each) for each in (True, False))
@@ -80,6 +81,7 @@ def test_winograd_is_good_to_five_digits(taps, side, padding, device, monkeypatc
 @pytest.mark.parametrize("channels", [16, 20], ids=["whole lines", "parts of lines"])
 def test_tiles_that_pass_the_caches_by_have_the_same_bits(channels, monkeypatch):
     monkeypatch.setattr(convolution, "choose_tile", lambda node, op, _: op.window.taps == 9 and 4)
+    monkeypatch.setattr(convolution, "is_better_fused", lambda *_: False)
     sizes = (3, channels, 11, 14), (32, channels, 3, 3)
     graph = harness.Graph(functools.partial(table.conv, *sizes, {"padding": 1}, table.F32))
     cached = harness.run(graph, "cpu", winograd=True)

@@ -128,7 +128,9 @@ def test_unfold_gives_each_sequence_its_windows(device):
 
 @pytest.mark.slow_on("opencl")
 @pytest.mark.parametrize("size", [(3, 1), (4, 1), (5, 1), (3, 3)])
-def test_winograd_keeps_a_nan_within_its_sequence(size, monkeypatch):
+@pytest.mark.parametrize("fused", [True, False])
+def test_winograd_keeps_a_nan_within_its_sequence(size, fused, monkeypatch):
+    monkeypatch.setattr(convolution, "is_better_fused", lambda *_: fused)
     monkeypatch.setattr(
         convolution,
         "choose_tile",

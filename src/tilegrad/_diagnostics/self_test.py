@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -173,11 +173,12 @@ def _thin_layers(make: RandomInputs) -> list[Node]:
     return [y, dx, dw, *ops.moments(y, (0, 2, 3))]
 
 
-def _winograd(make: RandomInputs) -> list[Node]:
+def _winograd(make: RandomInputs, *, fused: bool = False) -> list[Node]:
     for direct in _passes(make, (12, 8, 3, 3)):
         while not isinstance(direct.op, ops.ConvPass):
             (direct,) = direct.inputs
-        make.reference_of[winograd(direct, 4)] = direct
+        whole = direct.over(direct.inputs, replace(direct.op, winograd=4))
+        make.reference_of[whole if fused else winograd(direct, 4)] = direct
     return list(make.reference_of)
 
 
@@ -233,6 +234,8 @@ def cases(device: Device) -> list[Case]:
     ]
     if not device.target.machine.gpu:
         found.append(Case("sparse gradients", _sparse_gradients))
+        fused = functools.partial(_winograd, fused=True)
+        found.append(Case("fused winograd", fused, tolerance=5e-5))
     for half in (each for each in device.target.tensor_cores if each.is_mixed):
         found.append(Case(f"stem ({half})", _stem, half))
         found.append(Case(f"thin layers ({half})", _thin_layers, half, loop="halo"))

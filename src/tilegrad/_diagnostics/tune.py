@@ -41,7 +41,7 @@ def autotuners(
         product.key: (product, group)
         for group in sorted(groups, key=lambda group: len(group.reads) + len(group.members))
         for product in lowering.products(group)
-        if product.k
+        if product.k and not product.winograd  # That has one plan, whose sums are not exact.
     }
     found: dict[str, Autotuner] = {}
     for key, (product, group) in sorted(uses.items(), key=lambda use: groups.index(use[1][1])):

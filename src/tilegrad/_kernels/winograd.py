@@ -4,9 +4,12 @@ Transformed tiles are held as channels-last images with a pixel for each tile, w
 through (point, channel). A thread takes one tile, for a few neighbouring channels.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from tilegrad import _lang as tl
 from tilegrad._graph import ops
@@ -17,12 +20,101 @@ from tilegrad._kernels.pointwise import Evaluator
 from tilegrad._kernels.views import BufferView
 
 Matrix = tuple[tuple[float, ...], ...]
+Transform = tuple[Matrix, Matrix]
+"""One matrix works down the columns, and one along the rows."""
+Read = Callable[[tl.Index, int], tl.Value]
+Write = Callable[[int, tl.Index, tl.Value], None]
+
+# Beside these, the points are zero and infinity. Points near 1 that are about each other's
+# reciprocals keep the matrices well conditioned.
+_POINTS = {
+    4: (1.0, -1.0),
+    5: (1.0, -1.0, 0.5),
+    6: (0.625, -0.625, 1.5, -1.5),
+    8: (0.5, -0.5, 1.0, -1.0, 2.0, -2.0),
+}
+_UNCHANGED = ((1.0,),)
+
+
+@functools.cache
+def _matrices(outputs: int, taps: int) -> tuple[Matrix, Matrix, Matrix]:
+    """(B', G, A): what takes the inputs, the taps and the outputs to the points."""
+    count = outputs + taps - 1
+    if count == 1:
+        return _UNCHANGED, _UNCHANGED, _UNCHANGED
+    points = [0.0, *_POINTS[count]]
+
+    def evaluation(terms: int) -> np.ndarray[tuple[int, ...], np.dtype[np.float64]]:
+        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+
+    inputs = np.linalg.inv(evaluation(count)).T
+    scale = np.array([row[np.abs(row) > 1e-9][-1] for row in inputs])[:, None]
+    found = inputs / scale, evaluation(taps) * scale, evaluation(outputs)
+    first, second, third = (tuple(map(tuple, each.round(12).tolist())) for each in found)
+    return first, second, third
+
+
+def transposed(transform: Transform) -> Transform:
+    """That of the outputs or the taps then leads back from the points."""
+    down, along = (tuple(zip(*matrix, strict=True)) for matrix in transform)
+    return down, along
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The outputs of a `window` over some `images`, in tiles of `side` along each axis of taps.
+
+    Under a dilation, a tile's pixels lie that far apart, and neighbouring tiles interleave.
+    """
+
+    window: ops.Window
+    images: int
+    side: int
+
+    @property
+    def sides(self) -> ops.Pair:
+        height, width = (self.side if taps > 1 else 1 for taps in self.window.size)
+        return height, width
+
+    @property
+    def grid(self) -> ops.Pair:
+        """The tiles of one image."""
+        axes = zip(self.window.positions, self.sides, self.window.dilation, strict=True)
+        height, width = (ceil_div(size, side * gap) * gap for size, side, gap in axes)
+        return height, width
+
+    @property
+    def count(self) -> int:
+        return self.images * math.prod(self.grid)
+
+    @property
+    def matrices(self) -> list[Transform]:
+        """What takes the inputs, the taps and the outputs to the points."""
+        return list(zip(*map(_matrices, self.sides, self.window.size), strict=True))
+
+    @property
+    def width(self) -> int:
+        """The points in a row."""
+        return self.sides[1] + self.window.size[1] - 1
+
+    @property
+    def points(self) -> int:
+        return (self.sides[0] + self.window.size[0] - 1) * self.width
+
+    def pixel(self, tile: tl.Index, i: tl.Integer, j: tl.Integer) -> tuple[tl.Index, ...]:
+        """The (image, row, column) of a tile's element."""
+        image, *places = tl.unravel(tile, (self.images, *self.grid))
+        axes = zip(places, (i, j), self.sides, self.window.dilation, strict=True)
+        return image, *((at // gap * side + n) * gap + at % gap for at, n, side, gap in axes)
+
+    def output(self, tile: tl.Index, i: tl.Integer, j: tl.Integer) -> tuple[tl.Index, tl.Condition]:
+        """The number of an element's window, and whether there is one."""
+        (image, p, q), (height, width) = self.pixel(tile, i, j), self.window.positions
+        return (image * height + p) * width + q, tl.all_of(p < height, q < width)
 
 
 @dataclass(frozen=True)
 class WinogradTransform(ops.Op):
-    """One matrix works `down` the columns, and one `along` the rows."""
-
     down: Matrix
     along: Matrix
 
@@ -69,6 +161,38 @@ def _apply(matrix: Matrix, values: Sequence[tl.Value]) -> list[tl.Value]:
     return [_combine(row, values) for row in matrix]
 
 
+def transform_in_registers(down: Matrix, along: Matrix, read: Read, write: Write) -> None:
+    """One tile. Its elements are read and written by (row, column), and its rows go first."""
+    rows = [_row(along, read, tl.Index(i)) for i in range(len(down[0]))]
+    for j, column in enumerate(zip(*rows, strict=True)):
+        for i, value in enumerate(_apply(down, column)):
+            write(i, tl.Index(j), value)
+
+
+def transform_in_scratch(down: Matrix, along: Matrix, read: Read, write: Write, lanes: int) -> None:
+    """The same on a CPU, which has too few registers for a tile of several rows."""
+    rows, columns = len(down[0]), len(along)
+    if rows == 1:
+        transform_in_registers(down, along, read, write)
+        return
+    half_done = tl.local(DType.float32, rows * columns * lanes, "half_done")
+
+    def place(i: tl.Integer, j: tl.Integer) -> tl.Index:
+        return tl.lane(lanes) + (i * columns + j) * lanes
+
+    with tl.loop("row", rows) as row:
+        for j, value in enumerate(_row(along, read, row)):
+            tl.store(half_done, place(row, j), value)
+    with tl.loop("column", columns) as column:
+        values = [tl.load(half_done, place(i, column)) for i in range(rows)]
+        for i, value in enumerate(_apply(down, values)):
+            write(i, column, value)
+
+
+def _row(along: Matrix, read: Read, i: tl.Index) -> list[tl.Value]:
+    return _apply(along, [read(i, j) for j in range(len(along[0]))])
+
+
 def transform_kernel(
     node: Node, evaluator: Evaluator, out: BufferView, machine: Machine
 ) -> tl.Kernel:
@@ -82,23 +206,24 @@ def transform_kernel(
     name = f"winograd_{'input' if tiling else 'output'}_{'x'.join(map(str, plain.shape))}"
     share = min(128, machine.threads) if machine.gpu else 32
 
-    def tile(number: tl.Index) -> _OneTile:
+    def tile(number: tl.Index) -> tuple[Matrix, Matrix, Read, Write]:
         image, p, q, vector = tl.unravel(number, grid)
-        return _OneTile(node, evaluator, out, (image, vector * lanes + tl.lane(lanes), p, q))
+        own = _OneTile(node, evaluator, out, (image, vector * lanes + tl.lane(lanes), p, q))
+        return own.op.down, own.op.along, own.read, own.write
 
     with tl.kernel(name, ceil_div(count, share), share if machine.gpu else 1) as kernel:
         first = tl.group_index() * share
         if machine.gpu:
             with tl.when(first + tl.thread_index() < count):
-                tile(first + tl.thread_index()).in_registers()
+                transform_in_registers(*tile(first + tl.thread_index()))
         else:
             with tl.loop("tile", tl.minimum(first + share, count), start=first) as number:
-                tile(number).through_scratch(lanes)
+                transform_in_scratch(*tile(number), lanes)
     return kernel
 
 
 class _OneTile:
-    """The rows are transformed first. The tile has `size`, and the result `side`."""
+    """Where its elements come from and go. The tile has `size`, and the result `side`."""
 
     def __init__(
         self, node: Node, evaluator: Evaluator, out: BufferView, at: Sequence[tl.Index]
@@ -108,33 +233,7 @@ class _OneTile:
         self.size = len(node.op.down[0]), len(node.op.along[0])
         self.side = len(node.op.down), len(node.op.along)
 
-    def in_registers(self) -> None:
-        rows = [self._row(tl.Index(i)) for i in range(self.size[0])]
-        for j, column in enumerate(zip(*rows, strict=True)):
-            self._column(tl.Index(j), column)
-
-    def through_scratch(self, lanes: int) -> None:
-        """A CPU has too few registers for a tile."""
-        rows, columns = self.size[0], self.side[1]
-        half_done = tl.local(DType.float32, rows * columns * lanes, "half_done")
-
-        def place(i: tl.Integer, j: tl.Integer) -> tl.Index:
-            return tl.lane(lanes) + (i * columns + j) * lanes
-
-        with tl.loop("row", rows) as row:
-            for j, value in enumerate(self._row(row)):
-                tl.store(half_done, place(row, j), value)
-        with tl.loop("column", columns) as column:
-            self._column(column, [tl.load(half_done, place(i, column)) for i in range(rows)])
-
-    def _row(self, i: tl.Index) -> list[tl.Value]:
-        return _apply(self.op.along, [self._read(i, j) for j in range(self.size[1])])
-
-    def _column(self, j: tl.Index, values: Sequence[tl.Value]) -> None:
-        for i, value in enumerate(_apply(self.op.down, values)):
-            self._write(i, j, value)
-
-    def _read(self, i: tl.Index, j: int) -> tl.Value:
+    def read(self, i: tl.Index, j: int) -> tl.Value:
         (x,), (image, channel, p, q) = self.node.inputs, self.at
         if not isinstance(self.op, InputTransform):
             point = i * self.size[1] + j
@@ -148,7 +247,7 @@ class _OneTile:
         value = self.evaluator.at(x, (image, channel, h, w), inside)
         return tl.where(inside, value, 0)
 
-    def _write(self, i: int, j: tl.Index, value: tl.Value) -> None:
+    def write(self, i: int, j: tl.Index, value: tl.Value) -> None:
         node, out, (image, channel, p, q) = self.node, self.out, self.at
         if isinstance(self.op, InputTransform):
             point = j + i * self.side[1]

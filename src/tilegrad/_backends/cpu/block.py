@@ -1,12 +1,12 @@
 """A task's part of C. It grows in the thread's scratch memory, and the epilogue then sweeps it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tilegrad import _lang as tl
 from tilegrad._backends.cpu.registers import Accumulators, RegisterTile
 from tilegrad._graph.dtypes import DType
-from tilegrad._kernels.accumulators import Running
+from tilegrad._kernels.accumulators import Running, State
 from tilegrad._kernels.fused import vectors_between
 from tilegrad._kernels.machine import Machine, ceil_div
 from tilegrad._kernels.matmul.epilogue import Epilogue, Site
@@ -54,7 +54,6 @@ class Block:
             self.epilogue.prefetch(site)
 
     def finish(self, slot: tl.Index, machine: Machine) -> None:
-        """Sweep by rows, as memory runs; or by columns, if their totals must stay in registers."""
         epilogue = self.epilogue
         lanes = math.gcd(epilogue.product.n, self.columns, 2 * machine.lanes, epilogue.most_lanes)
 
@@ -67,17 +66,26 @@ class Block:
 
         def visit(row: tl.Index, column: tl.Index, running: Running) -> None:
             value = tl.load(self.sums, row * self.pitch + column)
-            element = epilogue.evaluate(self.corner.moved(row, column), value)
-            element.store()
-            running.add(element.terms)
+            epilogue.finish(self.corner.moved(row, column), value, running)
 
-        if not epilogue.totals.fields:
-            with tl.loop("row", self.height) as row:
-                for column in vectors():
-                    visit(row, column, Running(epilogue.totals, lanes))
-            return
-        for column in vectors():
-            running = Running(epilogue.totals, lanes)
-            with tl.loop("row", self.height) as row:
-                visit(row, column, running)
-            epilogue.saver(slot, self.corner)(column, running.get())
+        sweep(epilogue, self.height, vectors, visit, epilogue.saver(slot, self.corner))
+
+
+def sweep(
+    epilogue: Epilogue,
+    rows: tl.Index,
+    vectors: Callable[[], Iterator[tl.Index]],
+    visit: Callable[[tl.Index, tl.Index, Running], None],
+    save: Callable[[tl.Index, State], None],
+) -> None:
+    """Go by rows, as memory runs; or by columns, if their totals must stay in registers."""
+    if not epilogue.totals.fields:
+        with tl.loop("row", rows) as row:
+            for column in vectors():
+                visit(row, column, Running(epilogue.totals, column.lanes))
+        return
+    for column in vectors():
+        running = Running(epilogue.totals, column.lanes)
+        with tl.loop("row", rows) as row:
+            visit(row, column, running)
+        save(column, running.get())

@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite.binding import llvm_version_info
 
 from tilegrad import _lang as tl
-from tilegrad._backends.cpu import jit, matmul, small_groups, tiles
+from tilegrad._backends.cpu import jit, matmul, small_groups, tiles, winograd
 from tilegrad._backends.cpu.helpers import helping_with
 from tilegrad._backends.cpu.pool import Memory, Pool
 from tilegrad._backends.cpu.printer import LlvmPrinter
@@ -40,6 +40,8 @@ class CpuTarget(Target):
         super().__init__(machine)
 
     def plans(self, product: Product) -> Sequence[MatmulPlan]:
+        if product.winograd:
+            return [winograd.plan(product, self.machine)]
         small = small_groups.plans(product, self.machine)
         if small and product.n == product.a.shape[1] == 1:
             return small  # A depthwise layer's images come unpadded, which `matmul` cannot read.

@@ -123,6 +123,7 @@ class CpuPlan:
 
             runs = packing.chunk // packing.run
             spreads = packing.chunks <= 4 and runs >= 8 and self.splits == 1
+            strips = self.rows // tile.rows
             share = max(1, ceil_div(packing.chunks, self.splits))
             turns = tl.minimum(max(1, packing.chunks) - split * share, share)
             with tl.loop("chunk", turns) as turn:
@@ -133,6 +134,7 @@ class CpuPlan:
                 elif product.k:
                     packing.pack_b((panels, tl.ZERO), corner, chunk, self.columns)
                 a.prepare(chunk)
+                coming = self._chunk_after(turn, share)
                 with tl.loop("panel", (block.width + (tile.columns - 1)) // tile.columns) as panel:
                     with tl.loop("strip", (block.height + (tile.rows - 1)) // tile.rows) as strip:
                         with tl.when(panel.equals(0)):
@@ -144,6 +146,10 @@ class CpuPlan:
                             start = first_panel + panel * (packing.chunk * tile.columns)
                             rows = a.strip(strip)
                             for run in self._walk_chunk(sums, chunk, a, rows, (panels, start)):
+                                if self._prefetches_b:
+                                    part = (panel * strips + strip) * runs + run
+                                    parts = self.columns // tile.columns * strips * runs
+                                    packing.prefetch_b(*coming, self.columns, part, parts)
                                 if spreads:
                                     part, parts = turn * runs + run, share * runs
                                     block.prefetch_part(tile, strip, panel, part, parts)
@@ -151,6 +157,24 @@ class CpuPlan:
             block.finish(slot, self.machine)
         kernel.operations = product.operations
         return kernel
+
+    @property
+    def _prefetches_b(self) -> bool:
+        """Beside few rows, packing B from memory would take as long as multiplying it.
+
+        Lines that lie a large power of two apart would push each other out before they were used.
+        """
+        packing, b = self.packing, self.packing.product.b
+        pitch = (b.columns if packing.product.b_along_k else b.rows.merged()).strides[-1]
+        has_few_rows = 8 * (self.rows // packing.tile.rows) < packing.chunk
+        is_large = b.buffer.nbytes > self.machine.local_bytes
+        return has_few_rows and is_large and pitch % 2048 != 0 and not self.packs_first
+
+    def _chunk_after(self, turn: tl.Index, share: int) -> tuple[Site, tl.Index]:
+        """The corner and the number of the task's next chunk, or of the next task's first."""
+        later, turn = divmod(turn + 1, share)
+        split, group, _, column = tl.unravel(tl.group_index() + later, self.grid)
+        return Site(split, group, tl.ZERO, column * self.columns), split * share + turn
 
     def _walk_chunk(
         self,

@@ -125,6 +125,21 @@ class Packing:
                 )
                 tl.prefetch(self.product.b.buffer, ahead)
 
+    def prefetch_b(
+        self, corner: Site, chunk: tl.Index, columns: int, part: tl.Index, parts: int
+    ) -> None:
+        """One of so many parts of what `pack_b` will read."""
+        product, depth = self.product, self.chunk * (1 + self.tile.pairs)
+        width = 4 * LINE // product.b.buffer.dtype.itemsize
+        lines, length = (columns, depth) if product.b_along_k else (depth, columns)
+        across = ceil_div(length, width)
+        each = ceil_div(lines * across, parts)
+        with tl.loop("line", each) as number:
+            line, piece = divmod(part * each + number, across)
+            n, k = (line, piece * width) if product.b_along_k else (piece * width, line)
+            offset = product.b.locate(corner.group, chunk * depth + k, corner.column + n)
+            tl.prefetch(product.b.buffer, offset)
+
 
 def has_whole_vectors(product: Product, lanes: int) -> bool:
     """Whether A can be copied without gathers."""

@@ -25,8 +25,11 @@ class RegisterTile:
 
     @staticmethod
     def choose(m: int, n: int, machine: Machine) -> "RegisterTile":
-        """The tile that wastes least on padding and on loads, among those that do not spill."""
-        shapes = [(6, 2), (4, 3), (5, 2), (8, 1)]
+        """The tile that wastes least on padding and on loads, among those that do not spill.
+
+        4 by 3 would just fit in 16 registers, but LLVM needs one to spare.
+        """
+        shapes = [(6, 2), (3, 3), (5, 2), (4, 2), (8, 1)]
         if machine.registers == 32:
             shapes = [(6, 4), (8, 3), (8, 2), (5, 4), (8, 1)]
 

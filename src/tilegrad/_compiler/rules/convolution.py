@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tilegrad._compiler.rules.choices import Choices
 from tilegrad._compiler.rules.float64 import convolution_as_matmul
-from tilegrad._compiler.rules.winograd import choose_tile, winograd
+from tilegrad._compiler.rules.winograd import choose_tile, is_better_fused, winograd
 from tilegrad._graph import ops
 from tilegrad._graph.node import Node, cast, reshape, widen
 from tilegrad._graph.ops import Pair
@@ -21,6 +21,8 @@ def select_convolution(node: Node, options: Choices) -> Node:
     """A pass that is left as it is becomes a product over windows."""
     op, machine = node.op, options.target.machine
     assert isinstance(op, ops.ConvPass)
+    if op.winograd:
+        return node
     if op.precision is FLOAT64:
         return convolution_as_matmul(node, op)
     window = op.window
@@ -39,6 +41,8 @@ def select_convolution(node: Node, options: Choices) -> Node:
     if is_worth_skipping_zeros(node, op, machine):
         return cast(skipping_zeros(widened(node, op), machine), node.dtype)
     if options.winograd and (side := choose_tile(node, op, machine)):
+        if is_better_fused(node, op, side, machine):
+            return cast(widened(node, replace(op, winograd=side)), node.dtype)
         return cast(winograd(widened(node, op), side), node.dtype)
     return node
 

@@ -9,114 +9,125 @@ m + r - 1 points. With matrices that evaluate and interpolate at those points, a
 
 The sum over channels at each point is a 1x1 convolution with a group for every point, so it runs
 on the ordinary kernels. A 4x4 tile under 3x3 taps takes 36 products instead of 144, and 2 steps of
-a sequence under 5 taps take 6 instead of 10.
+a sequence under 5 taps take 6 instead of 10. A CPU mostly does all of it in one kernel instead.
 
 In a tile of 4, every output has the rounding errors and NaNs of all the tile's inputs. In a tile of
 2, the first input enters only at the point zero and the last only at infinity, and each output
 leaves one of those out: it depends on its own window alone. So sequences get only tiles of 2.
 """
 
-import functools
 import math
-from collections.abc import Sequence
 from dataclasses import replace
-
-import numpy as np
 
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node
 from tilegrad._graph.ops import Pair
-from tilegrad._kernels.machine import Machine, ceil_div
-from tilegrad._kernels.winograd import InputTransform, Matrix, OutputTransform
+from tilegrad._kernels.machine import Machine, ceil_div, round_up
+from tilegrad._kernels.winograd import (
+    InputTransform,
+    OutputTransform,
+    Tiling,
+    Transform,
+    transposed,
+)
 
-# Beside these, the points are zero and infinity. Points near 1 that are about each other's
-# reciprocals keep the matrices well conditioned.
-_POINTS = {
-    4: (1.0, -1.0),
-    5: (1.0, -1.0, 0.5),
-    6: (0.625, -0.625, 1.5, -1.5),
-    8: (0.5, -0.5, 1.0, -1.0, 2.0, -2.0),
-}
-_UNCHANGED = ((1.0,),)
-
-
-@functools.cache
-def matrices(outputs: int, taps: int) -> tuple[Matrix, Matrix, Matrix]:
-    """(B', G, A): what takes the inputs, the taps and the outputs to the points."""
-    count = outputs + taps - 1
-    if count == 1:
-        return _UNCHANGED, _UNCHANGED, _UNCHANGED
-    points = [0.0, *_POINTS[count]]
-
-    def evaluation(terms: int) -> np.ndarray[tuple[int, ...], np.dtype[np.float64]]:
-        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
-
-    inputs = np.linalg.inv(evaluation(count)).T
-    scale = np.array([row[np.abs(row) > 1e-9][-1] for row in inputs])[:, None]
-    found = inputs / scale, evaluation(taps) * scale, evaluation(outputs)
-    first, second, third = (tuple(map(tuple, each.round(12).tolist())) for each in found)
-    return first, second, third
+_COLD_BALANCE = 16
+"""A small CPU's images mostly stay in its caches, but transformed weights come from memory."""
+_CACHED_BYTES = 12 << 20
 
 
-def _tile(side: int, window: ops.Window) -> Pair:
-    """An axis with a single tap has nothing to gain."""
-    height, width = (side if taps > 1 else 1 for taps in window.size)
-    return height, width
+def _tiling(node: Node, op: ops.ConvPass, side: int) -> Tiling:
+    """Of the pixels that the pass gives or, for a weight gradient, sums over."""
+    height, width = node.shape[2:] if isinstance(op, ops.ConvInputGrad) else op.window.positions
+    return Tiling(replace(op.window, positions=(height, width)), node.inputs[0].shape[0], side)
 
 
-def _points(side: int, window: ops.Window) -> Pair:
-    (height, width), taps = _tile(side, window), window.size
-    return height + taps[0] - 1, width + taps[1] - 1
+def _channels(node: Node, op: ops.ConvPass) -> Pair:
+    """Those of the pass's own (inputs, outputs)."""
+    return node.inputs[0].shape[1], node.shape[0 if isinstance(op, ops.ConvWeightGrad) else 1]
 
 
-def _tiles(side: int, node: Node, op: ops.ConvPass) -> Pair:
-    image = node.shape[2:] if isinstance(op, ops.ConvInputGrad) else op.window.positions
-    height, width = map(ceil_div, image, _tile(side, op.window))
-    return height, width
+def _separate_cost(node: Node, op: ops.ConvPass, side: int, machine: Machine) -> float:
+    """In operations, with a kernel for each transform."""
+    tiling, (inputs, outputs) = _tiling(node, op, side), _channels(node, op)
+    rows, weights = tiling.points * tiling.count, tiling.points * inputs * outputs
+    is_too_large = 4 * rows * max(inputs, outputs) > min(machine.largest_allocation, 2 << 30)
+    if is_too_large or op.window.dilation != (1, 1):
+        return math.inf
+    pixels = 1.3 * rows + tiling.images * math.prod(tiling.window.positions)
+    moving = 4 * pixels * (inputs + outputs) * machine.balance
+    moving += 4 * 1.3 * weights * max(machine.balance, _COLD_BALANCE)
+    launches = 4 * machine.launch_cycles * machine.units * machine.multipliers
+    return 2.3 * rows * inputs * outputs + moving + (launches if machine.gpu else 4e7)
+
+
+def _fused_cost(node: Node, op: ops.ConvPass, side: int, machine: Machine) -> float:
+    """In operations, in a CPU's one kernel. Each core takes tiles by the dozen."""
+    if machine.gpu:
+        return math.inf
+    tiling, (inputs, outputs) = _tiling(node, op, side), _channels(node, op)
+    weights, lanes = tiling.points * inputs * outputs, machine.lanes
+    are_cached = 4 * weights <= _CACHED_BYTES
+
+    def transforming(channels: int) -> float:
+        return (16 + lanes) * lanes * channels / math.gcd(channels, lanes)
+
+    multiplying, cold = (
+        2.15 * inputs * round_up(outputs, lanes),
+        max(machine.balance, _COLD_BALANCE),
+    )
+    if isinstance(op, ops.ConvWeightGrad):  # Each block of 64 by 64 transforms its own operands.
+        down, across = (ceil_div(each * tiling.points, 64 * 36) for each in (inputs, outputs))
+        each_row = multiplying + transforming(inputs) * across + transforming(outputs) * down
+        splits = ceil_div(2 * machine.units, down * across)
+        storing = weights * splits * (32 if are_cached else 100)
+        return each_row * tiling.points * round_up(tiling.count, 4 * splits) + storing
+    rows = tiling.points * round_up(tiling.count, 12 * machine.units)
+    each_row = multiplying + transforming(inputs) + transforming(outputs)
+    passes = 1.3 if are_cached else 1.3 + tiling.count / 48
+    return each_row * rows + 4 * weights * cold * passes
 
 
 def choose_tile(node: Node, op: ops.ConvPass, machine: Machine) -> int | None:
     """The side of the fastest output tile, if that clearly beats direct convolution."""
     window = op.window
-    plain = op.groups == 1 and window.stride == window.dilation == (1, 1)
     is_line = 1 in window.size and 3 <= window.taps <= 5 and not machine.gpu
-    if not plain or not (is_line or window.size in ((3, 3), (5, 5))):
+    if op.groups > 1 or window.stride != (1, 1) or not (is_line or window.size in ((3, 3), (5, 5))):
         return None
-    outputs, inputs = (node if isinstance(op, ops.ConvWeightGrad) else node.inputs[1]).shape[:2]
-    height, width = node.shape[2:] if isinstance(op, ops.ConvInputGrad) else window.positions
-    images = node.inputs[0].shape[0]
 
     def cost(side: int) -> float:
-        """In operations."""
-        points, tiles = math.prod(_points(side, window)), images * math.prod(_tiles(side, node, op))
-        transformed = points * (tiles * (inputs + outputs) + inputs * outputs)
-        moved = 4 * (1.3 * transformed + images * height * width * (inputs + outputs))
-        if points * tiles * max(inputs, outputs) * 4 > min(machine.largest_allocation, 2 << 30):
-            return np.inf
-        launches = (
-            4 * machine.launch_cycles * machine.units * machine.multipliers if machine.gpu else 4e7
-        )
-        return 2.3 * points * tiles * inputs * outputs + moved * machine.balance + launches
+        arguments = node, op, side, machine
+        return min(_separate_cost(*arguments) / 0.9, _fused_cost(*arguments))
 
     best = 2 if op.sequence else min(2, 4, key=cost)
-    direct = 2.0 * images * height * width * inputs * outputs * window.taps
+    tiling, (inputs, outputs) = _tiling(node, op, best), _channels(node, op)
+    if not machine.gpu:  # It works on whole vectors, and with only one it waits for its loads.
+        outputs = max(round_up(outputs, machine.lanes), 3 * machine.lanes // 2)
+    pixels = tiling.images * math.prod(tiling.window.positions)
+    direct = 2.0 * pixels * inputs * outputs * window.taps
     if op.precision.is_mixed:  # Padding and pairing the operands cost part of the gain.
         direct /= max(1, 0.8 * machine.pair_speedup)
-    return best if cost(best) < 0.9 * direct else None
+    return best if cost(best) < direct else None
+
+
+def is_better_fused(node: Node, op: ops.ConvPass, side: int, machine: Machine) -> bool:
+    """Whether to leave the pass whole, for a main loop that does the transforms itself."""
+    return 0.9 * _fused_cost(node, op, side, machine) < _separate_cost(node, op, side, machine)
 
 
 def winograd(node: Node, side: int) -> Node:
+    """The pass as separate transforms and a product."""
     op = node.op
     assert isinstance(op, ops.ConvPass)
-    (first, second), taps, tile = node.inputs, op.window.size, _tile(side, op.window)
-    of_inputs, of_taps, of_outputs = zip(*map(matrices, tile, taps), strict=True)
+    (first, second), taps, tiling = node.inputs, op.window.size, _tiling(node, op, side)
+    of_inputs, of_taps, of_outputs = tiling.matrices
     backward, last = isinstance(op, ops.ConvInputGrad), (taps[0] - 1, taps[1] - 1)
-    points, tiles = math.prod(_points(side, op.window)), _tiles(side, node, op)
+    tile, points, tiles = tiling.sides, tiling.points, tiling.grid
     top, left = op.window.padding
     padding = (last[0] - top, last[1] - left) if backward else (top, left)
 
-    def transform(x: Node, each_axis: Sequence[Matrix], padding: Pair, positions: Pair) -> Node:
+    def transform(x: Node, each_axis: Transform, padding: Pair, positions: Pair) -> Node:
         down, along = each_axis
         window = ops.Window((len(down[0]), len(along[0])), tile, padding, (1, 1), positions)
         shape = x.shape[0], points * x.shape[1], *positions
@@ -128,9 +139,8 @@ def winograd(node: Node, side: int) -> Node:
         window = ops.Window((1, 1), (1, 1), (0, 0), (1, 1), tiles)
         return Node(replace(op, window=window, groups=points), (a, b), shape, DType.float32)
 
-    def restore(x: Node, each_axis: Sequence[Matrix], shape: ops.Shape) -> Node:
-        transposed = (tuple(zip(*matrix, strict=True)) for matrix in each_axis)
-        return Node(OutputTransform(*transposed), (x,), shape, node.dtype)
+    def restore(x: Node, each_axis: Transform, shape: ops.Shape) -> Node:
+        return Node(OutputTransform(*transposed(each_axis)), (x,), shape, node.dtype)
 
     images = transform(first, of_inputs, padding, tiles)
     if isinstance(op, ops.ConvWeightGrad):

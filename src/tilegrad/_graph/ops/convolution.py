@@ -22,6 +22,7 @@ class ConvPass(Contraction):
 
     Over a `sequence`, no result may depend on a pixel outside its window, even by rounding.
     `density` bounds the share of the outputs' gradient that is not zero; it is only a hint.
+    The compiler sets `winograd` to the side of the tiles, if the pass's own kernel is to use them.
     """
 
     roles: ClassVar[tuple[str, str, str]]
@@ -29,6 +30,7 @@ class ConvPass(Contraction):
     groups: int
     sequence: bool = False
     density: float = 1
+    winograd: int = 0
 
     def gradient(self, node: Node, position: int, g: Node) -> Node:
         known = dict(zip(self.roles, (g, *node.inputs), strict=True))

@@ -78,6 +78,12 @@ class Epilogue(ABC):
         """What saves the state of a column, counted from `corner`."""
         return lambda column, state: self.save(slot, corner.group, corner.column + column, state)
 
+    def finish(self, site: Site, value: tl.Value, running: Running) -> None:
+        """One element, which lies within C."""
+        element = self.evaluate(site, value)
+        element.store()
+        running.add(element.terms)
+
     def run(self, elements: Sequence[tuple[Site, tl.Value]], running: Running) -> None:
         """Finish elements of one column that may lie outside C. All loads precede all stores."""
         pending = []

@@ -130,7 +130,8 @@ class Product:
     """`place(group, m, n)` gives an element's coordinates in the result's node.
 
     Groups that are a `batch` share their columns. A convolution's each have their own.
-    The epilogue reads and writes so many bytes for each element.
+    The epilogue reads and writes so many bytes for each element. If `winograd` is set, the main
+    loop is to use Winograd's algorithm, with tiles of that side.
     """
 
     name: str
@@ -145,6 +146,7 @@ class Product:
     b_is_frozen: bool = False
     epilogue_reads: int = 0
     epilogue_writes: int = 0
+    winograd: int = 0
 
     @property
     def epilogue_cycles(self) -> float:
@@ -288,6 +290,7 @@ def _forward(node: Node, op: ops.Conv, images: BufferView, weights: BufferView) 
         precision=op.precision,
         dtype=node.dtype,
         place=place,
+        winograd=op.winograd,
     )
 
 
@@ -315,6 +318,7 @@ def _weight_gradient(
         precision=op.precision,
         dtype=node.dtype,
         place=place,
+        winograd=op.winograd,
     )
 
 
@@ -386,4 +390,5 @@ def _input_gradient(
         dtype=node.dtype,
         place=place,
         may_split=stride == (1, 1),
+        winograd=op.winograd,
     )
