@@ -39,11 +39,7 @@ from tilegrad._tensor.arguments import (
     with_keywords,
 )
 from tilegrad._tensor.autograd.hooks import RemovableHandle
-from tilegrad._tensor.axis_orders import (
-    first_two_swapped,
-    like_input,
-    row_major,
-)
+from tilegrad._tensor.axis_orders import first_two_swapped, like_input, row_major
 from tilegrad._tensor.base import LEAF, TensorBase
 from tilegrad._tensor.operations import (
     arithmetic,

@@ -20,9 +20,7 @@ from tilegrad._graph.node import Node, Shape, constant, expand, reshape, where
 from tilegrad._runtime import effects
 from tilegrad._runtime.operations import TensorType, type_of
 from tilegrad._tensor.arguments import axis_of
-from tilegrad._tensor.axis_orders import (
-    Strided,
-)
+from tilegrad._tensor.axis_orders import Strided
 from tilegrad._tensor.operations.indexing import selected
 
 Starts = Sequence[Any]

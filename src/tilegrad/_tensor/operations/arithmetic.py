@@ -20,11 +20,7 @@ from tilegrad._graph.node import (
 from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import operand
-from tilegrad._tensor.axis_orders import (
-    like_input,
-    ordered,
-    row_major,
-)
+from tilegrad._tensor.axis_orders import like_input, ordered, row_major
 
 MOST_FACTORS = 8
 """Whole powers up to this one are products, which are faster and more exact than `pow`."""

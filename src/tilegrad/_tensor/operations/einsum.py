@@ -10,11 +10,7 @@ from tilegrad._graph import ops
 from tilegrad._graph.node import Node, Shape, cast, expand, reshape
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import operand
-from tilegrad._tensor.axis_orders import (
-    Order,
-    Strided,
-    common_order,
-)
+from tilegrad._tensor.axis_orders import Order, Strided, common_order
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*"
 _HIDDEN = "9876543210"

@@ -27,12 +27,7 @@ from tilegrad._graph.node import (
 from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import axis_of, operand
-from tilegrad._tensor.axis_orders import (
-    Order,
-    Strided,
-    common_order,
-    ordered,
-)
+from tilegrad._tensor.axis_orders import Order, Strided, common_order, ordered
 from tilegrad._tensor.operations.arithmetic import as_type_of, overwritten
 
 MOST_ASSIGNED = 2**24 - 1

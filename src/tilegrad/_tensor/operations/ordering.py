@@ -10,12 +10,7 @@ from tilegrad._graph.node import Node, Shape, cast, detach, reshape, where, wide
 from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import axis_of
-from tilegrad._tensor.axis_orders import (
-    Order,
-    Strided,
-    like_input,
-    ordered,
-)
+from tilegrad._tensor.axis_orders import Order, Strided, like_input, ordered
 from tilegrad._tensor.operations.indexing import gathered, selected
 from tilegrad._tensor.operations.reductions import in_type, sum_type
 

@@ -30,10 +30,7 @@ from tilegrad._runtime.storage import Storage
 from tilegrad._runtime.tape import Tape, lock, needs_python, thread
 from tilegrad._tensor import emulation
 from tilegrad._tensor.arguments import HashableList, not_a_tensor
-from tilegrad._tensor.axis_orders import (
-    like_input,
-    ordered,
-)
+from tilegrad._tensor.axis_orders import like_input, ordered
 from tilegrad._tensor.base import LEAF, TensorBase
 from tilegrad._tensor.recording.slots import (
     copied_out,

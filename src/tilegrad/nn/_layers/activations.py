@@ -8,11 +8,7 @@ from tilegrad._graph.node import Node, cast, reshape, where, widen
 from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import floats, operand
-from tilegrad._tensor.axis_orders import (
-    like_input,
-    ordered,
-    row_major,
-)
+from tilegrad._tensor.axis_orders import like_input, ordered, row_major
 from tilegrad._tensor.emulation import lay_out
 from tilegrad._tensor.ragged import Batch, stepwise
 from tilegrad._tensor.tensor import Tensor, checked_tensor, record, recorded

@@ -8,12 +8,7 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, Shape, broadcast_shapes, expand, reshape, where
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import operand
-from tilegrad._tensor.axis_orders import (
-    Order,
-    Strided,
-    like_input,
-    ordered,
-)
+from tilegrad._tensor.axis_orders import Order, Strided, like_input, ordered
 from tilegrad._tensor.ragged import Batch, Ragged, RaggedNodes, record_on_batch
 from tilegrad._tensor.tensor import Tensor, record
 from tilegrad.nn._layers.dropout import check_probability

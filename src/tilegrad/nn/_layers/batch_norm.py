@@ -8,13 +8,7 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, Operand, Shape, detach, reshape, widen
 from tilegrad._runtime import effects
 from tilegrad._tensor import factories
-from tilegrad._tensor.axis_orders import (
-    Order,
-    Strided,
-    channels_last,
-    input_format,
-    ordered,
-)
+from tilegrad._tensor.axis_orders import Order, Strided, channels_last, input_format, ordered
 from tilegrad._tensor.recording import number
 from tilegrad._tensor.tensor import Tensor, assign, checked_tensor, record, record_many
 from tilegrad.nn import init

@@ -6,9 +6,7 @@ from typing import ClassVar
 from tilegrad._graph import dtypes, ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, Operand, detach, reshape
-from tilegrad._tensor.axis_orders import (
-    row_major,
-)
+from tilegrad._tensor.axis_orders import row_major
 from tilegrad._tensor.emulation import lay_out
 from tilegrad._tensor.recording import number
 from tilegrad._tensor.tensor import Tensor, assign, checked_tensor, record_many

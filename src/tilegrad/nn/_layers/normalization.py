@@ -8,11 +8,7 @@ from tilegrad._graph.node import Node, cast, constant, widen
 from tilegrad._graph.ops import clamped
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import Dims, axes_of, floats, integers, operand
-from tilegrad._tensor.axis_orders import (
-    input_format,
-    like_input,
-    ordered,
-)
+from tilegrad._tensor.axis_orders import input_format, like_input, ordered
 from tilegrad._tensor.emulation import lay_out
 from tilegrad._tensor.operations.reductions import vector_norm
 from tilegrad._tensor.ragged import Batch, Ragged

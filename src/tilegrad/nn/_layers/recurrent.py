@@ -8,9 +8,7 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, cast, constant, reshape, widen
 from tilegrad._graph.ops import Segments
 from tilegrad._runtime import effects
-from tilegrad._tensor.axis_orders import (
-    first_two_swapped,
-)
+from tilegrad._tensor.axis_orders import first_two_swapped
 from tilegrad._tensor.emulation import lay_out
 from tilegrad._tensor.functions import cat, stack
 from tilegrad._tensor.ragged import Batch, Ragged, RaggedNodes, record_on_batch

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tilegrad._tensor.axis_orders import (
-    input_format,
-)
+from tilegrad._tensor.axis_orders import input_format
 from tilegrad._tensor.emulation import lay_out
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn._module import Layer

@@ -8,10 +8,7 @@ from tilegrad._graph.node import Node, custom_vjp, expand, where, widen
 from tilegrad._graph.ops import apply, clamped, smooth_relu
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import operand
-from tilegrad._tensor.axis_orders import (
-    ordered,
-    target_first,
-)
+from tilegrad._tensor.axis_orders import ordered, target_first
 from tilegrad._tensor.tensor import Tensor, checked_tensor, record, recorded
 from tilegrad.nn._losses.base import Loss, WeightedLoss, reduced
 

@@ -7,12 +7,7 @@ from tilegrad._graph.node import Node, Shape, constant, custom_vjp, reshape, whe
 from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import operand
-from tilegrad._tensor.axis_orders import (
-    Order,
-    Strided,
-    elementwise,
-    ordered,
-)
+from tilegrad._tensor.axis_orders import Order, Strided, elementwise, ordered
 from tilegrad._tensor.tensor import Tensor, recorded
 from tilegrad.nn._losses.base import Loss, reduced
 

@@ -7,13 +7,7 @@ from tilegrad._graph import ops
 from tilegrad._graph.node import Node, Shape, reshape, where, widen
 from tilegrad._graph.ops import apply, clamped, smooth_relu
 from tilegrad._tensor.arguments import operand
-from tilegrad._tensor.axis_orders import (
-    Order,
-    Strided,
-    elementwise,
-    ordered,
-    target_first,
-)
+from tilegrad._tensor.axis_orders import Order, Strided, elementwise, ordered, target_first
 from tilegrad._tensor.operations.indexing import checked_indices
 from tilegrad._tensor.tensor import Tensor, checked_tensor, record, recorded
 from tilegrad.nn._layers.distances import pairwise_distance

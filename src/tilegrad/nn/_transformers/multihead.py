@@ -4,9 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tilegrad._graph.dtypes import DType
-from tilegrad._tensor.axis_orders import (
-    first_two_swapped,
-)
+from tilegrad._tensor.axis_orders import first_two_swapped
 from tilegrad._tensor.emulation import lay_out
 from tilegrad._tensor.functions import cat
 from tilegrad._tensor.ragged import Batch, Ragged

@@ -8,9 +8,7 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, Shape, cast, expand, reshape, where, widen
 from tilegrad._graph.ops import apply
 from tilegrad._tensor.arguments import floats
-from tilegrad._tensor.axis_orders import (
-    ordered,
-)
+from tilegrad._tensor.axis_orders import ordered
 from tilegrad._tensor.tensor import Tensor, record, record_many
 from tilegrad.nn._module import Layer
 from tilegrad.nn._windows import sliding

@@ -7,11 +7,7 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, Shape, reshape
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import Sizes, operand
-from tilegrad._tensor.axis_orders import (
-    Order,
-    Strided,
-    ordered,
-)
+from tilegrad._tensor.axis_orders import Order, Strided, ordered
 from tilegrad._tensor.ragged import Batch, Ragged, RaggedNodes, record_on_batch
 from tilegrad._tensor.tensor import Tensor
 from tilegrad.nn import init

@@ -7,11 +7,7 @@ from typing import Any
 from tilegrad._graph import ops
 from tilegrad._graph.node import Node, Shape, reshape
 from tilegrad._tensor.arguments import Sizes, operand
-from tilegrad._tensor.axis_orders import (
-    Order,
-    Strided,
-    image_format,
-)
+from tilegrad._tensor.axis_orders import Order, Strided, image_format
 from tilegrad._tensor.ragged import RaggedNodes
 from tilegrad.nn._windows.sliding import Sliding, slide
 

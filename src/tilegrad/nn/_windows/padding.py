@@ -6,13 +6,7 @@ from typing import Any, ClassVar
 from tilegrad._graph import ops
 from tilegrad._graph.node import Node, Shape, expand
 from tilegrad._tensor.arguments import Sizes, operand
-from tilegrad._tensor.axis_orders import (
-    Order,
-    Strided,
-    input_format,
-    like_input,
-    ordered,
-)
+from tilegrad._tensor.axis_orders import Order, Strided, input_format, like_input, ordered
 from tilegrad._tensor.tensor import Tensor, recorded
 from tilegrad.nn._module import Layer
 from tilegrad.nn._windows.images import per_axis

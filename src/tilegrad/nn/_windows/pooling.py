@@ -9,12 +9,7 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, Operand, Shape, cast
 from tilegrad._graph.ops import apply
 from tilegrad._tensor.arguments import Sizes, floats
-from tilegrad._tensor.axis_orders import (
-    Order,
-    Strided,
-    image_format,
-    ordered,
-)
+from tilegrad._tensor.axis_orders import Order, Strided, image_format, ordered
 from tilegrad._tensor.tensor import Tensor, record, record_many
 from tilegrad.nn._module import Layer
 from tilegrad.nn._windows import sliding

@@ -11,12 +11,7 @@ from tilegrad._graph.dtypes import Array, to_numpy
 from tilegrad._graph.node import Node, Shape, cast, reshape, widen
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import Sizes, floats, operand
-from tilegrad._tensor.axis_orders import (
-    Order,
-    Strided,
-    input_format,
-    ordered,
-)
+from tilegrad._tensor.axis_orders import Order, Strided, input_format, ordered
 from tilegrad._tensor.operations.indexing import selected
 from tilegrad._tensor.operations.rearranging import interleaved
 from tilegrad._tensor.tensor import Tensor, record

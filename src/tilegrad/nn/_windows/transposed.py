@@ -8,11 +8,7 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, Shape
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import Sizes
-from tilegrad._tensor.axis_orders import (
-    Order,
-    Strided,
-    ordered,
-)
+from tilegrad._tensor.axis_orders import Order, Strided, ordered
 from tilegrad._tensor.tensor import Tensor, record
 from tilegrad.nn._parameter import for_weight
 from tilegrad.nn._windows import conv_lowering

@@ -14,12 +14,7 @@ from tilegrad._graph.node import Node, Shape, cast, custom_vjp, reshape, where
 from tilegrad._graph.ops import apply
 from tilegrad._runtime import effects
 from tilegrad._tensor.arguments import Sizes, operand
-from tilegrad._tensor.axis_orders import (
-    Order,
-    Strided,
-    input_format,
-    ordered,
-)
+from tilegrad._tensor.axis_orders import Order, Strided, input_format, ordered
 from tilegrad._tensor.tensor import Tensor, record
 from tilegrad.nn._module import Layer
 from tilegrad.nn._windows import sliding

@@ -8,9 +8,7 @@ from tilegrad._graph import ops
 from tilegrad._graph.dtypes import Array
 from tilegrad._graph.node import Node, reshape, where
 from tilegrad._runtime.tape import thread
-from tilegrad._tensor.axis_orders import (
-    first_two_swapped,
-)
+from tilegrad._tensor.axis_orders import first_two_swapped
 from tilegrad._tensor.emulation import lay_out
 from tilegrad._tensor.factories import tensor
 from tilegrad._tensor.ragged import Ragged, ragged

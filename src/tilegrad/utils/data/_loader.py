@@ -6,9 +6,7 @@ from typing import Any, Generic
 import numpy as np
 
 from tilegrad._runtime import tape
-from tilegrad._tensor.axis_orders import (
-    Strided,
-)
+from tilegrad._tensor.axis_orders import Strided
 from tilegrad._tensor.emulation import lay_out
 from tilegrad._tensor.factories import tensor
 from tilegrad._tensor.functions import stack
