@@ -327,3 +327,22 @@ assert [step(tg.tensor([n - 1.0])).item() for n in range(3)] == [0, 0, 1]
 assert tg.compile(lambda x: x + tg.distributions.Normal(x, 1.0).mean).plan(tg.ones(1)).skips_python
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("clears", [True, False])
+def test_replays_give_a_leaf_new_gradients_and_leave_the_old_ones_alone(clears):
+    x = tg.ones(3, requires_grad=True)
+
+    @tg.compile(fullgraph=True)
+    def differentiate(factor):
+        if clears:
+            x.grad = None
+        (x * factor).sum().backward()
+
+    factors, kept = [tg.full((3,), float(n)) for n in range(1, 9)], []
+    for factor in factors[:6]:
+        differentiate(factor)
+    for factor in factors[6:]:
+        kept.append(x.grad if clears else x.grad.clone())
+        differentiate(factor)
+    assert [each[0].item() for each in (*kept, x.grad)] == ([6, 7, 8] if clears else [21, 28, 36])

@@ -133,8 +133,8 @@ class CallReplay:
         self._assigned = [(x, makers.of(x._grad)) for x in others.values()]
 
         # Whether a call leaves all as the next must find it, and shows no state to its caller.
-        is_simple = not (self._found or self._fresh or self._assigned or self._pinned or self._rows)
-        is_closed = {*map(id, self._absent)}.isdisjoint(map(id, self._renewed))
+        is_simple = not (self._found or self._fresh or self._pinned or self._rows)
+        is_closed = {*map(id, self._absent)}.isdisjoint([*map(id, self._renewed), *others])
         are_new = all(n >= len(cells) for n in makers.used)
         self._repeats = is_simple and is_closed and are_new
         self._cell_count = len(cells)
@@ -211,6 +211,8 @@ class CallReplay:
         for storage in self._fresh:
             cells.append(Cell.holding(storage.copy()))
         cells += autograd.renewed_gradients(Tensor, self._renewed)
+        for tensor, _ in self._assigned:  # The new gradient can then have the old one's memory.
+            tensor._grad = None
         storages += [cell.storage for cell in cells[self._checked :]]
         if (program := self._program) is not None:
             storages += self._constants
@@ -268,11 +270,17 @@ class CallReplay:
             storages.append(storage if layout.device is device else storage.moved(device))
         for n in copied:
             storages.append(uploaded(values[n], device))
+        for tensor, _ in self._assigned:
+            tensor._grad = None
         if (outputs := rerun.run(storages)) is None:
             return MISS
         if self._program.checks:
             tape.unchecked = True
-        return self._result(dict(enumerate(map(Cell.holding, outputs), self._cell_count)), values)
+        cells = dict(enumerate(map(Cell.holding, outputs), self._cell_count))
+        result = self._result(cells, values)
+        for tensor, make in self._assigned:
+            tensor._grad = make(cells, values)
+        return result
 
 
 class _Again(NamedTuple):

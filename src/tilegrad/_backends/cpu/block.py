@@ -55,7 +55,8 @@ class Block:
 
     def finish(self, slot: tl.Index, machine: Machine) -> None:
         epilogue = self.epilogue
-        lanes = math.gcd(epilogue.product.n, self.columns, 2 * machine.lanes, epilogue.most_lanes)
+        most = min(machine.lanes * (4 if epilogue.is_costly else 2), epilogue.most_lanes)
+        lanes = math.gcd(epilogue.product.n, self.columns, most)
 
         def vectors() -> Iterator[tl.Index]:
             if self.columns >= epilogue.product.n:

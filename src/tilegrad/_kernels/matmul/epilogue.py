@@ -47,8 +47,8 @@ class Epilogue(ABC):
 
     It saves each column's state once in every one of its plan's `slots`. It may first round the
     elements to `dtype`. An epilogue that `is_heavy` reads so much that a GPU thread has registers
-    for only half as many elements at a time. Vectors of up to `most_lanes` need no gathers,
-    and it takes none of fewer than `least_lanes`, which is at most 4.
+    for only half as many elements at a time. For `is_costly`, see `Fused`. Vectors of up to
+    `most_lanes` need no gathers, and it takes none of fewer than `least_lanes`, at most 4.
     `seams` are the columns at which the parts of any concatenation that it reads end. `reads` are
     the tensors of which it reads an element for each of its own.
     """
@@ -56,7 +56,7 @@ class Epilogue(ABC):
     product: Product
     dtype: DType
     totals: Totals
-    is_heavy = False
+    is_heavy = is_costly = False
     least_lanes, most_lanes = 1, 64
     seams: Collection[int] = ()
     reads: Collection[Node] = ()
@@ -104,6 +104,7 @@ class FusedEpilogue(Epilogue):
     ) -> None:
         self.product, self.dtype, self.totals = product, node.dtype, fused.totals
         self.is_heavy, self.most_lanes = len(fused.sources) > 11, fused.seam
+        self.is_costly = fused.is_costly
         self.seams = fused.seams if fused.inner == product.n else ()
         self.reads = fused.read_beside(node)
         self.node, self.fused, self.partials, self.first_slot = node, fused, partials, first_slot
