@@ -33,6 +33,7 @@ from tilegrad._kernels.winograd import (
 
 SLAB, BLOCK = 24, 64
 """The tiles of a slab, and the columns of a block, if a tile has 36 points. Fewer allow more."""
+PACKED_CHANNELS = 16
 
 Locate = Callable[[tl.Index, tl.Index, tl.Index], tl.Index]
 """From (point, row or column of the sums, k) to an operand's offset."""
@@ -197,10 +198,12 @@ class ImageWinogradPlan(_WinogradPlan):
         def write(column: tl.Index, i: int, j: tl.Index, value: tl.Value) -> None:
             tl.store(weights, self._packed(block, i * tiling.width + j, column, channel), value)
 
-        panels = self.columns // width
-        with tl.kernel(f"pack_winograd_{product.name}", self.blocks * panels) as kernel:
-            block, panel = divmod(tl.group_index(), panels)
-            with tl.loop("channel", self.channels) as channel:
+        grid = self.blocks, self.columns // width, ceil_div(self.channels, PACKED_CHANNELS)
+        with tl.kernel(f"pack_winograd_{product.name}", math.prod(grid)) as kernel:
+            block, panel, part = tl.unravel(tl.group_index(), grid)
+            first = part * PACKED_CHANNELS
+            stop = tl.minimum(first + PACKED_CHANNELS, self.channels)
+            with tl.loop("channel", stop, start=first) as channel:
                 for column in _vectors(width, math.gcd(width, LINE)):
                     own = panel * width + column
                     ends = partial(read, own), partial(write, own)

@@ -73,10 +73,9 @@ def _fused_cost(node: Node, op: ops.ConvPass, side: int, machine: Machine) -> fl
     def transforming(channels: int) -> float:
         return (16 + lanes) * lanes * channels / math.gcd(channels, lanes)
 
-    multiplying, cold = (
-        2.15 * inputs * round_up(outputs, lanes),
-        max(machine.balance, _COLD_BALANCE),
-    )
+    multiplying = 2.15 * inputs * round_up(outputs, lanes)
+    if 4 * weights > machine.local_bytes:  # They come again for each slab, and many cores queue.
+        multiplying *= max(1, machine.balance / 12)
     if isinstance(op, ops.ConvWeightGrad):  # Each block of 64 by 64 transforms its own operands.
         down, across = (ceil_div(each * tiling.points, 64 * 36) for each in (inputs, outputs))
         each_row = multiplying + transforming(inputs) * across + transforming(outputs) * down
@@ -86,7 +85,7 @@ def _fused_cost(node: Node, op: ops.ConvPass, side: int, machine: Machine) -> fl
     rows = tiling.points * round_up(tiling.count, 12 * machine.units)
     each_row = multiplying + transforming(inputs) + transforming(outputs)
     passes = 1.3 if are_cached else 1.3 + tiling.count / 48
-    return each_row * rows + 4 * weights * cold * passes
+    return each_row * rows + 4 * weights * passes * max(machine.balance, _COLD_BALANCE)
 
 
 def choose_tile(node: Node, op: ops.ConvPass, machine: Machine) -> int | None:
