@@ -127,9 +127,15 @@ def test_every_tile_is_right_on_cuda(loop, channels, split):
         harness.run(graph, device)
     if not any(offered):
         pytest.skip(f"the card has no {loop} kernels")
-    assert offered == [offered[0]] * 3
-    wrong = {}
-    for tile in sorted(offered[0], key=str):
+    common, wrong = set.intersection(*offered), {}
+    if loop == "wgmma":  # It also has bands that are fitted to each product's columns.
+        from tilegrad._backends.cuda.wgmma import TILES
+
+        assert common >= set(TILES)
+        common = set(TILES)
+    else:
+        assert offered == [common] * 3
+    for tile in sorted(common, key=str):
         try:
             check_on(device, graph, lambda plan, t=tile: tile_of(plan) == t, split=lambda _: split)
         except AssertionError as error:
