@@ -8,6 +8,7 @@ from tilegrad import _lang as tl
 from tilegrad._graph import dtypes, ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node
+from tilegrad._kernels.machine import power_of_two_below
 from tilegrad._lang import maths
 
 State = Sequence[tl.Value]
@@ -143,10 +144,15 @@ class Totals:
         return [value for (each, left), (_, right) in pairs for value in each.merge(left, right)]
 
     def merge_lanes(self, state: State) -> State:
-        while (lanes := state[0].lanes) > 1:
-            halves = range(lanes // 2), range(lanes // 2, lanes)
-            state = self.merge(*([tl.shuffle([each], half) for each in state] for half in halves))
-        return state
+        """By halves. An odd width is first cut at a power of two."""
+        lanes = state[0].lanes
+        if lanes == 1:
+            return state
+        cut = power_of_two_below(lanes - 1)
+        low, high = ([tl.shuffle([x], at) for x in state] for at in (range(cut), range(cut, lanes)))
+        if 2 * cut == lanes:
+            return self.merge_lanes(self.merge(low, high))
+        return self.merge(self.merge_lanes(low), self.merge_lanes(high))
 
     def results(self, state: State) -> dict[Node, tl.Value]:
         states = dict(zip(self.parts, self._split(state), strict=True))

@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from tilegrad import _lang as tl
 from tilegrad._graph.node import WHERE, Node, toposort
@@ -12,9 +12,9 @@ from tilegrad._graph.ops import Concat, Shape, squeezed
 from tilegrad._kernels.accumulators import Totals
 from tilegrad._kernels.machine import Machine, power_of_two_below
 from tilegrad._kernels.pointwise import Evaluator, narrowed
+from tilegrad._kernels.vectors import Vectors
 from tilegrad._kernels.views import BufferView, Coordinates, reshaped
 
-MOST_PARTS = 8
 COSTLY = 4
 """The cost of the cheapest exponential."""
 
@@ -56,17 +56,6 @@ def _changes(
             value = evaluator.at(node.inputs[1], at, tl.all_of(guard, is_new))
             return narrowed(value, node.dtype), is_new
     return evaluator.at(node, at, guard), True
-
-
-def vectors_between(seams: Collection[int], length: int, lanes: int) -> Iterator[tl.Index]:
-    """Yields each vector's positions along a row, inside a loop for each part between `seams`.
-
-    A part's loop knows its range, and so reads that part of a concatenation alone, with no test.
-    """
-    inner = [each for each in seams if each % lanes == 0 and len(seams) <= MOST_PARTS]
-    for start, stop in itertools.pairwise(sorted({0, *inner, length})):
-        with tl.loop("vector", (stop - start) // lanes) as vector:
-            yield start + vector * lanes + tl.lane(lanes)
 
 
 @dataclass(frozen=True)
@@ -132,10 +121,29 @@ class Fused:
         """The most lanes, from 4 to 64, that never span a seam."""
         return common if (common := math.gcd(64, *self.seams)) >= 4 else 64
 
+    def vectors(self, lanes: int, axes: Sequence[int], machine: Machine) -> Vectors:
+        """A CPU's, along the innermost axis. They run through all of `axes`, which include that
+        one, if it is short and everything lies alike along them.
+        """
+        others = [axis for axis in self.order if axis not in axes]
+        length = math.prod(self.shape[axis] for axis in axes)
+
+        def visit(size: int, row: tl.Index, at: tl.Index) -> None:
+            outer, part = divmod(row, length // size)
+            self.evaluate(self.coordinates((outer, others), (part * size + at, axes))).store()
+
+        def cost(each: Vectors) -> float:
+            return each.cost(self.size // each.length, partial(visit, each.length), machine)
+
+        inner = Vectors(self.inner, lanes, self.seams).or_narrower(
+            self.seam, self.size // self.inner, partial(visit, self.inner), machine
+        )
+        if length == self.inner or all(run.lanes >= machine.lanes for run in inner.runs):
+            return inner
+        return min(inner, Vectors(length, lanes), key=cost)
+
     def most_lanes(self, machine: Machine) -> int:
-        """A CPU's register. On a GPU, 16 bytes of the narrowest floats, if threads are left."""
-        if not machine.gpu:
-            return min(machine.lanes, self.seam)
+        """A GPU's thread takes 16 bytes of the narrowest floats, if threads are left."""
         views = [*self.sources.values(), *(each.view for each in self.outputs)]
         most = 8 if any(view.buffer.dtype.itemsize == 2 for view in views) else 4
         return min(

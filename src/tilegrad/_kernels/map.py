@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tilegrad import _lang as tl
 from tilegrad._graph.ops import Fold, Patches, Shape
-from tilegrad._kernels.fused import Fused, vectors_between
+from tilegrad._kernels.fused import Fused
 from tilegrad._kernels.machine import Machine, ceil_div, lanes_for
 
 CPU_TASK_ELEMENTS = 16384
@@ -79,21 +79,24 @@ def _by_blocks(fused: Fused, block: Shape, lanes: int, threads: int) -> tl.Kerne
 
 
 def _on_cpu(fused: Fused, machine: Machine) -> tl.Kernel:
-    """Rows of the innermost axis, so that the other coordinates are worked out once a row."""
-    most = min(machine.lanes * (4 if fused.is_costly else 1), fused.seam)
-    lanes = math.gcd(fused.inner, most)
-    row = fused.inner
-    if lanes < min(4, machine.lanes) or row > CPU_TASK_ELEMENTS:
-        lanes = row = max(most, machine.lanes)
-    rows, rest = divmod(fused.size, row)
-    each = ceil_div(CPU_TASK_ELEMENTS, row)
-    with tl.kernel(fused.name, max(1, ceil_div(rows, each))) as kernel:
-        first = tl.group_index() * each
-        if rows:
-            with tl.loop("row", tl.minimum(first + each, rows), start=first) as number:
-                for at in vectors_between(fused.seams if row == fused.inner else (), row, lanes):
-                    fused.evaluate_flat(number * row + at).store()
-        if rest:
-            with tl.when(first.equals(0)), tl.loop("rest", rest) as number:
-                fused.evaluate_flat(number + rows * row).store()
+    """A task takes some rows, or a block of a long one.
+
+    The other coordinates are worked out once a row or, if rows are short, once for a stack of them.
+    """
+    vectors = fused.vectors(machine.lanes * (4 if fused.is_costly else 1), fused.order, machine)
+    row, stack = vectors.length, 1
+    if row <= machine.lanes and row < fused.size:
+        stack = fused.shape[fused.order[-2]]
+        stack = stack if stack * row <= CPU_TASK_ELEMENTS else 1
+    if row > CPU_TASK_ELEMENTS:
+        vectors = replace(vectors, seams=())
+    stacks, each = fused.size // (stack * row), ceil_div(CPU_TASK_ELEMENTS, stack * row)
+    grid = ceil_div(stacks, each), ceil_div(row, CPU_TASK_ELEMENTS)
+    with tl.kernel(fused.name, math.prod(grid)) as kernel:
+        part, block = tl.unravel(tl.group_index(), grid)
+        first, left = part * each, block * CPU_TASK_ELEMENTS
+        with tl.loop("stack", tl.minimum(first + each, stacks), start=first) as outer:
+            with tl.loop("row", stack) as inner:
+                for at in vectors.in_block(left, CPU_TASK_ELEMENTS):
+                    fused.evaluate_flat((outer * stack + inner) * row + left + at).store()
     return kernel

@@ -5,6 +5,7 @@ is split: each piece writes its state to a table of partials, which a second red
 Pieces depend only on the problem and the machine, so the order of the additions never varies.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,6 +20,9 @@ from tilegrad._kernels.machine import (
     power_of_two_above,
     power_of_two_below,
 )
+from tilegrad._kernels.vectors import Run, Vectors
+
+STRETCH = 32
 
 Absorb = Callable[[Running], None]
 Finish = Callable[[tl.Index, State], None]
@@ -26,16 +30,23 @@ Finish = Callable[[tl.Index, State], None]
 
 @dataclass(frozen=True, kw_only=True)
 class Reduction:
-    """`read(kept, position, guard)` loads a term, and returns what adds it to a running state."""
+    """`read(kept, position, guard)` loads a term, and returns what adds it to a running state.
+
+    The contiguous side consists of rows of `vectors`. A GPU's have no remainder.
+    """
 
     name: str
     kept: int
     length: int
     along_kept: bool
-    lanes: int
+    vectors: Vectors
     totals: Totals
     read: Callable[[tl.Index, tl.Index, tl.Condition], Absorb]
     finish: Finish
+
+    @property
+    def lanes(self) -> int:
+        return self.vectors.lanes
 
 
 @dataclass(frozen=True)
@@ -51,7 +62,11 @@ def fused_reduction(fused: Fused, machine: Machine) -> list[tl.Kernel]:
     others = [axis for axis in fused.order if axis not in fused.reduced]
     length = math.prod(fused.shape[axis] for axis in fused.reduced)
     kept, along_kept = fused.size // length, fused.order[-1] in others
-    most = fused.most_lanes(machine) * (1 if machine.gpu else 2)
+    if machine.gpu:
+        side = kept if along_kept else length
+        vectors = Vectors(side, lanes_for(fused.inner, side, fused.most_lanes(machine)))
+    else:
+        vectors = fused.vectors(2 * machine.lanes, others if along_kept else fused.reduced, machine)
 
     def read(column: tl.Index, position: tl.Index, guard: tl.Condition) -> Absorb:
         at = fused.coordinates((column, others), (position, fused.reduced))
@@ -68,7 +83,7 @@ def fused_reduction(fused: Fused, machine: Machine) -> list[tl.Kernel]:
         kept=kept,
         length=length,
         along_kept=along_kept,
-        lanes=lanes_for(fused.inner, kept if along_kept else length, most),
+        vectors=vectors,
         totals=fused.totals,
         read=read,
         finish=finish_with_tail(fused),
@@ -93,13 +108,15 @@ def merge_kernels(
         state = partials.load(part, column, guard)
         return lambda running: running.merge(state)
 
-    wide = not machine.gpu or partials.columns >= 32 * machine.units
+    lanes = machine.lanes
+    if machine.gpu:
+        lanes = math.gcd(partials.columns, lanes if partials.columns >= 32 * machine.units else 1)
     reduction = Reduction(
         name=f"finish_{name}",
         kept=partials.columns,
         length=partials.parts,
         along_kept=True,
-        lanes=math.gcd(partials.columns, machine.lanes if wide else 1),
+        vectors=Vectors(partials.columns, lanes),
         totals=totals,
         read=read,
         finish=finish,
@@ -156,48 +173,65 @@ Deliver = Callable[[tl.Index, tl.Index, State], None]
 class _CpuSkeleton:
     """A task takes some columns of one piece, small enough to stay in the cache meanwhile."""
 
-    STRETCH = 32
-
     def __init__(self, reduction: Reduction) -> None:
         self.reduction = r = reduction
-        self.column_lanes, self.position_lanes = (r.lanes, 1) if r.along_kept else (1, r.lanes)
-        self.columns, self.steps = r.kept // self.column_lanes, r.length // self.position_lanes
+        self.rows = (r.kept if r.along_kept else r.length) // r.vectors.length
+        vectors = self.rows * r.vectors.count
+        self.columns, steps = (vectors, r.length) if r.along_kept else (r.kept, vectors)
         longest = max(256, min(32768 // r.kept, 2048)) if r.along_kept else 1024
-        self.pieces = ceil_div(self.steps, longest)
-        self.piece_steps = ceil_div(self.steps, self.pieces)
-        self.task_columns = min(self.columns, ceil_div(32768, self.piece_steps * r.lanes))
+        self.pieces = ceil_div(steps, longest)
+        elements = ceil_div(steps, self.pieces) * r.vectors.length // r.vectors.count
+        self.task_columns = min(self.columns, ceil_div(32768, elements))
 
     def kernel(self, deliver: Deliver) -> tl.Kernel:
         r, blocks = self.reduction, ceil_div(self.columns, self.task_columns)
         with tl.kernel(r.name, self.pieces * blocks) as kernel:
             piece, block = divmod(tl.group_index(), blocks)
-            first, start = block * self.task_columns, piece * self.piece_steps
-            stop = tl.minimum(start + self.piece_steps, self.steps)
+            first = block * self.task_columns
             last = tl.minimum(first + self.task_columns, self.columns)
-            with tl.loop("column", last, start=first) as vector:
-                column = vector * self.column_lanes + tl.lane(self.column_lanes)
-                if self.piece_steps <= 2 * self.STRETCH:
-                    state = self._sweep(column, start, stop)
+            with tl.loop("column", last, start=first) as number:
+                if r.along_kept:
+                    row, vector = divmod(number, r.vectors.count)
+                    for at in r.vectors.numbered(vector):
+                        column = row * r.vectors.length + at
+                        deliver(piece, column, self._down(piece, column))
                 else:
-                    state = self._in_stretches(column, start, stop)
-                deliver(piece, column, state if r.along_kept else r.totals.merge_lanes(state))
+                    states = [self._along(piece, number, run) for run in r.vectors.runs]
+                    deliver(piece, number, functools.reduce(r.totals.merge, states))
         return kernel
 
-    def _sweep(self, column: tl.Index, start: tl.Index, stop: tl.Index) -> State:
-        running = Running(self.reduction.totals, self.reduction.lanes)
-        with tl.loop("step", stop, start=start) as step:
-            position = step * self.position_lanes + tl.lane(self.position_lanes)
-            self.reduction.read(column, position, True)(running)
-        return running.get()
+    def _down(self, piece: tl.Index, columns: tl.Index) -> State:
+        r = self.reduction
+        return self._piece(piece, r.length, columns.lanes, lambda at: r.read(columns, at, True))
 
-    def _in_stretches(self, column: tl.Index, start: tl.Index, stop: tl.Index) -> State:
-        """One more level to the tree of sums, so that few roundings follow each other."""
-        running = Running(self.reduction.totals, self.reduction.lanes)
-        with tl.loop("stretch", stop, start=start, step=self.STRETCH) as first:
-            running.merge(
-                self._sweep(column, first, first + tl.minimum(stop - first, self.STRETCH))
-            )
-        return running.get()
+    def _along(self, piece: tl.Index, column: tl.Index, run: Run) -> State:
+        r = self.reduction
+
+        def read(step: tl.Index) -> Absorb:
+            row, number = divmod(step, run.count)
+            return r.read(column, row * r.vectors.length + run.vector(number), True)
+
+        return r.totals.merge_lanes(self._piece(piece, self.rows * run.count, run.lanes, read))
+
+    def _piece(
+        self, piece: tl.Index, steps: int, lanes: int, read: Callable[[tl.Index], Absorb]
+    ) -> State:
+        """A long piece is summed in stretches, so that few roundings follow each other."""
+        totals, share = self.reduction.totals, ceil_div(steps, self.pieces)
+        start, stop = piece * share, tl.minimum((piece + 1) * share, steps)
+
+        def sweep(start: tl.Index, stop: tl.Index) -> State:
+            running = Running(totals, lanes)
+            with tl.loop("step", stop, start=start) as step:
+                read(step)(running)
+            return running.get()
+
+        if share <= 2 * STRETCH:
+            return sweep(start, stop)
+        whole = Running(totals, lanes)
+        with tl.loop("stretch", stop, start=start, step=STRETCH) as first:
+            whole.merge(sweep(first, first + tl.minimum(stop - first, STRETCH)))
+        return whole.get()
 
 
 class _GpuSkeleton:
@@ -208,7 +242,8 @@ class _GpuSkeleton:
         state_bytes = sum(dtype.itemsize for dtype, _ in reduction.totals.fields)
         if reduction.along_kept:
             fitting = power_of_two_below(machine.local_bytes // 2 // (state_bytes * threads))
-            reduction = replace(reduction, lanes=min(reduction.lanes, fitting))
+            vectors = replace(reduction.vectors, lanes=min(reduction.lanes, fitting))
+            reduction = replace(reduction, vectors=vectors)
         self.reduction = r = reduction
         self.column_lanes, self.position_lanes = (r.lanes, 1) if r.along_kept else (1, r.lanes)
         self.columns, self.steps = r.kept // self.column_lanes, r.length // self.position_lanes

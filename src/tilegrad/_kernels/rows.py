@@ -11,6 +11,7 @@ The last sweep may also sum down the columns, for a weight's or a bias's gradien
 takes many rows and leaves partial sums, which a second kernel merges.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from tilegrad._kernels.fused import Element, Fused
 from tilegrad._kernels.machine import Machine, ceil_div, power_of_two_above
 from tilegrad._kernels.pointwise import Evaluator
 from tilegrad._kernels.reduce import Team, finish_with_tail, merge_across, merge_kernels
+from tilegrad._kernels.vectors import Run, Vectors
 
 TURNS = 4
 """A GPU's thread has so many vectors on their way at once. A row that takes no more is short."""
@@ -73,7 +75,7 @@ class RowWork:
 def suits(rows: int, length: int, machine: Machine) -> bool:
     """Whether whole rows keep the machine busy, and stay in its caches between sweeps."""
     enough = length <= 16384 or (length <= 1 << 17 and 2 * rows >= machine.units)
-    return rows > 1 and enough and (machine.gpu or length % 4 == 0)
+    return rows > 1 and enough
 
 
 def takes_columns(length: int, totals: Totals, machine: Machine) -> bool:
@@ -215,7 +217,8 @@ class _CpuRows:
     def __init__(self, work: RowWork, machine: Machine) -> None:
         self.work, self.machine, (self.rows, self.length) = work, machine, work.columns.shape
         is_costly = any(each.is_costly for each in work.parts)
-        self.lanes = math.gcd(self.length, machine.lanes * (4 if is_costly else 2))
+        widest = Vectors(self.length, machine.lanes * (4 if is_costly else 2))
+        self.vectors = widest.or_narrower(widest.lanes, self.rows, self._visit, machine)
         self.share = max(
             ceil_div(self.TASK_ELEMENTS, self.length), 32 if work.columns.reductions else 1
         )
@@ -225,37 +228,43 @@ class _CpuRows:
         columns = self.work.columns
         with tl.kernel(columns.name, self.partials.parts) as kernel:
             if columns.reductions:
-                with tl.loop("vector", self.length // self.lanes) as vector:
-                    nothing = Running(columns.totals, self.lanes).get()
-                    self.partials.store(tl.group_index(), self._columns(vector), nothing)
+                for at in self.vectors:
+                    nothing = Running(columns.totals, at.lanes).get()
+                    self.partials.store(tl.group_index(), at, nothing)
             first = tl.group_index() * self.share
             with tl.loop("row", tl.minimum(first + self.share, self.rows), start=first) as row:
                 known = Known()
                 for sweep in self.work.sweeps:
-                    sweep.finish(row, True, self._sweep(sweep, row, known), known).store()
+                    states = [self._sweep(sweep, row, run, known) for run in self.vectors.runs]
+                    state = functools.reduce(sweep.work.totals.merge, states)
+                    sweep.finish(row, True, state, known).store()
         return [kernel, *self.work.merges(self.partials, self.machine)]
 
-    def _columns(self, vector: tl.Index) -> tl.Index:
-        return vector * self.lanes + tl.lane(self.lanes)
+    def _visit(self, row: tl.Index, at: tl.Index) -> None:
+        """All sweeps of one vector, as if it were the whole row."""
+        known = Known()
+        for sweep in self.work.sweeps:
+            sweep.work.evaluate((row, at), True, known).store()
+            sweep.finish(row, True, Running(sweep.work.totals, 1).get(), known)
 
-    def _sweep(self, sweep: RowPass, row: tl.Index, known: Known) -> State:
+    def _sweep(self, sweep: RowPass, row: tl.Index, run: Run, known: Known) -> State:
         """A long row is summed in stretches, so that few roundings follow each other."""
-        totals, vectors = sweep.work.totals, self.length // self.lanes
+        totals, vectors = sweep.work.totals, run.count
 
         def stretch(start: tl.Integer, stop: tl.Integer) -> State:
-            running = Running(totals, self.lanes)
-            with tl.loop("vector", stop, start=start) as vector:
-                element = sweep.work.evaluate((row, self._columns(vector)), True, known)
+            running = Running(totals, run.lanes)
+            with tl.loop("vector", stop, start=start) as number:
+                element = sweep.work.evaluate((row, at := run.vector(number)), True, known)
                 if sweep is self.work.sweeps[-1]:
-                    self._add_to_columns(row, self._columns(vector), known)
+                    self._add_to_columns(row, at, known)
                 element.store()
-                running.add(element.terms, self._columns(vector))
+                running.add(element.terms, at)
             return running.get()
 
         if vectors <= 2 * self.STRETCH or not totals.fields:
             state = stretch(0, vectors)
         else:
-            whole = Running(totals, self.lanes)
+            whole = Running(totals, run.lanes)
             with tl.loop("stretch", ceil_div(vectors, self.STRETCH)) as number:
                 start = number * self.STRETCH
                 whole.merge(stretch(start, tl.minimum(start + self.STRETCH, vectors)))

@@ -15,8 +15,9 @@ from tilegrad import _lang as tl
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node
-from tilegrad._kernels.machine import Machine, ceil_div
+from tilegrad._kernels.machine import Machine, ceil_div, power_of_two_above
 from tilegrad._kernels.pointwise import Evaluator
+from tilegrad._kernels.vectors import Vectors
 from tilegrad._kernels.views import BufferView
 
 Matrix = tuple[tuple[float, ...], ...]
@@ -175,10 +176,11 @@ def transform_in_scratch(down: Matrix, along: Matrix, read: Read, write: Write, 
     if rows == 1:
         transform_in_registers(down, along, read, write)
         return
-    half_done = tl.local(DType.float32, rows * columns * lanes, "half_done")
+    pitch = power_of_two_above(lanes)
+    half_done = tl.local(DType.float32, rows * columns * pitch, "half_done")
 
     def place(i: tl.Integer, j: tl.Integer) -> tl.Index:
-        return tl.lane(lanes) + (i * columns + j) * lanes
+        return tl.lane(lanes) + (i * columns + j) * pitch
 
     with tl.loop("row", rows) as row:
         for j, value in enumerate(_row(along, read, row)):
@@ -198,27 +200,33 @@ def transform_kernel(
 ) -> tl.Kernel:
     (x,), tiling = node.inputs, isinstance(node.op, InputTransform)
     plain, tiled = (x, node) if tiling else (node, x)
-    images, channels = plain.shape[:2]
-    points = tiled.shape[1] // channels
-    lanes = math.gcd(channels, (2 if points <= 36 else 1) if machine.gpu else 16)
-    grid = images, *tiled.shape[2:], channels // lanes
-    count = math.prod(grid)
+    (images, channels, *_), tiles = plain.shape, tiled.shape[2:]
+
+    def tile(number: tl.Index, channel: tl.Index) -> _OneTile:
+        image, p, q = tl.unravel(number, (images, *tiles))
+        return _OneTile(node, evaluator, out, (image, channel, p, q))
+
+    rows = images * math.prod(tiles)
+    if machine.gpu:
+        vectors = Vectors(channels, math.gcd(channels, 2 if tiled.shape[1] <= 36 * channels else 1))
+    else:
+        vectors = Vectors(channels, 16).or_narrower(
+            16, rows, lambda *at: tile(*at).read(tl.ZERO, 0), machine
+        )
+    count = rows * vectors.count
     name = f"winograd_{'input' if tiling else 'output'}_{'x'.join(map(str, plain.shape))}"
     share = min(128, machine.threads) if machine.gpu else 32
-
-    def tile(number: tl.Index) -> tuple[Matrix, Matrix, Read, Write]:
-        image, p, q, vector = tl.unravel(number, grid)
-        own = _OneTile(node, evaluator, out, (image, vector * lanes + tl.lane(lanes), p, q))
-        return own.op.down, own.op.along, own.read, own.write
-
     with tl.kernel(name, ceil_div(count, share), share if machine.gpu else 1) as kernel:
         first = tl.group_index() * share
         if machine.gpu:
             with tl.when(first + tl.thread_index() < count):
-                transform_in_registers(*tile(first + tl.thread_index()))
+                row, vector = divmod(first + tl.thread_index(), vectors.count)
+                transform_in_registers(*tile(row, vectors.runs[0].vector(vector)).transform)
         else:
             with tl.loop("tile", tl.minimum(first + share, count), start=first) as number:
-                transform_in_scratch(*tile(number), lanes)
+                row, vector = divmod(number, vectors.count)
+                for channel in vectors.numbered(vector):
+                    transform_in_scratch(*tile(row, channel).transform, channel.lanes)
     return kernel
 
 
@@ -232,6 +240,10 @@ class _OneTile:
         self.node, self.op, self.evaluator, self.out, self.at = node, node.op, evaluator, out, at
         self.size = len(node.op.down[0]), len(node.op.along[0])
         self.side = len(node.op.down), len(node.op.along)
+
+    @property
+    def transform(self) -> tuple[Matrix, Matrix, Read, Write]:
+        return self.op.down, self.op.along, self.read, self.write
 
     def read(self, i: tl.Index, j: int) -> tl.Value:
         (x,), (image, channel, p, q) = self.node.inputs, self.at

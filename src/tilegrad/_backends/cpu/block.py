@@ -7,9 +7,9 @@ from tilegrad import _lang as tl
 from tilegrad._backends.cpu.registers import Accumulators, RegisterTile
 from tilegrad._graph.dtypes import DType
 from tilegrad._kernels.accumulators import Running, State
-from tilegrad._kernels.fused import vectors_between
 from tilegrad._kernels.machine import Machine, ceil_div
 from tilegrad._kernels.matmul.epilogue import Epilogue, Site
+from tilegrad._kernels.vectors import Vectors
 
 LINE = 16
 """Floats in a cache line."""
@@ -55,21 +55,31 @@ class Block:
 
     def finish(self, slot: tl.Index, machine: Machine) -> None:
         epilogue = self.epilogue
-        most = min(machine.lanes * (4 if epilogue.is_costly else 2), epilogue.most_lanes)
-        lanes = math.gcd(epilogue.product.n, self.columns, most)
-
-        def vectors() -> Iterator[tl.Index]:
-            if self.columns >= epilogue.product.n:
-                yield from vectors_between(epilogue.seams, epilogue.product.n, lanes)
-            else:
-                with tl.loop("vector", self.width // lanes) as vector:
-                    yield vector * lanes + tl.lane(lanes)
+        lanes = machine.lanes * (4 if epilogue.is_costly else 2)
+        vectors = columns_of(epilogue, self.corner, self.columns, lanes, machine)
 
         def visit(row: tl.Index, column: tl.Index, running: Running) -> None:
             value = tl.load(self.sums, row * self.pitch + column)
             epilogue.finish(self.corner.moved(row, column), value, running)
 
         sweep(epilogue, self.height, vectors, visit, epilogue.saver(slot, self.corner))
+
+
+def columns_of(
+    epilogue: Epilogue, corner: Site, width: int, lanes: int, machine: Machine
+) -> Callable[[], Iterator[tl.Index]]:
+    """What goes through the vectors of a block of `width` columns, counted from its corner."""
+    product = epilogue.product
+
+    def visit(row: tl.Index, column: tl.Index) -> None:
+        site = Site(tl.ZERO, *divmod(row, product.m), column)
+        epilogue.evaluate(site, tl.zeros(column.lanes, "sum").get()).store()
+
+    widest = Vectors(product.n, lanes, epilogue.seams)
+    if width < product.n:
+        widest = Vectors(product.n, math.gcd(width, lanes))
+    vectors = widest.or_narrower(epilogue.most_lanes, product.groups * product.m, visit, machine)
+    return lambda: vectors.in_block(corner.column, width)
 
 
 def sweep(

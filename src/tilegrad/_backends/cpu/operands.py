@@ -13,11 +13,12 @@ from functools import cached_property
 
 from tilegrad import _lang as tl
 from tilegrad._backends.cpu.block import LINE
-from tilegrad._backends.cpu.registers import RegisterTile, paired, transpose
+from tilegrad._backends.cpu.registers import RegisterTile, paired, transpose, widened
 from tilegrad._graph.dtypes import DType
 from tilegrad._kernels.machine import ceil_div, round_up
 from tilegrad._kernels.matmul.epilogue import Site
 from tilegrad._kernels.matmul.problem import Axes, Product
+from tilegrad._kernels.vectors import Vectors
 
 AHEAD = 8
 """How many lines before it is copied one is prefetched."""
@@ -94,30 +95,34 @@ class Packing:
     def pack_b(
         self, target: tuple[tl.Buffer, tl.Index], corner: Site, chunk: tl.Index, columns: int
     ) -> None:
-        """Copy a chunk of some columns of B to `target`, as [panel][word][column]."""
-        lanes, width, size = self.tile.lanes, self.tile.columns, self.chunk
+        """Copy a chunk of some columns of B to `target`, as [panel][word][column].
 
-        def read(column: tl.Index, word: tl.Index) -> tl.Value:
-            return self.read_b(corner.group, corner.column + column, chunk * size + word)
+        What lies beyond B may be left as it was, since no sum that is used depends on it.
+        """
+        lanes, width, size = self.tile.lanes, self.tile.columns, self.chunk
 
         def write(vector: tl.Index, word: tl.Index, value: tl.Value) -> None:
             panel, column = divmod(vector * lanes, width)
-            offset = (panel * size + word) * width + column + tl.lane(lanes)
+            offset = (panel * size + word) * width + column + tl.lane(value.lanes)
             tl.store(target[0], target[1] + offset, value)
 
-        contiguous = self.product.b.rows.merged().shape[-1]
-        if self.product.b_along_k and size % lanes == contiguous % lanes == 0:
+        *outer, contiguous = self.product.b.rows.merged().shape
+        if self.product.b_along_k and size % lanes == 0 and (contiguous % lanes == 0 or not outer):
+            along_k = Vectors(self.depth.size, lanes)
             with tl.loop("vector", columns // lanes) as vector:
                 with tl.loop("square", size // lanes) as square:
-                    words = square * lanes + tl.lane(lanes)
-                    turned = transpose([read(vector * lanes + n, words) for n in range(lanes)])
-                    for row, value in enumerate(turned):
-                        write(vector, square * lanes + row, value)
+                    left = corner.column + vector * lanes
+                    for words in along_k.numbered(chunk * (size // lanes) + square):
+                        rows = [self.read_b(corner.group, left + n, words) for n in range(lanes)]
+                        for row, value in enumerate(transpose([widened(x, lanes) for x in rows])):
+                            write(vector, square * lanes + row, value)
             return
+        along_n = Vectors(self.product.n, lanes)
         with tl.loop("word", size) as word, tl.loop("panel", columns // width) as panel:
             for own in range(self.tile.vectors):
                 vector = panel * self.tile.vectors + own
-                write(vector, word, read(vector * lanes + tl.lane(lanes), word))
+                for at in along_n.numbered(corner.column // lanes + vector):
+                    write(vector, word, self.read_b(corner.group, at, chunk * size + word))
             k = (chunk * size + word + AHEAD) * (1 + self.tile.pairs)
             for column in range(0, width, LINE):
                 ahead = self.product.b.locate(

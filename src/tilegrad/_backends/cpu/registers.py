@@ -91,6 +91,13 @@ def dot_pairs(a: tl.Value, b: tl.Value, total: tl.Value) -> tl.Value:
     return tl.compute("dot_pairs", a, b, total)
 
 
+def widened(vector: tl.Value, lanes: int) -> tl.Value:
+    """With copies of its last lane after it."""
+    if vector.lanes == lanes:
+        return vector
+    return tl.shuffle([vector], [min(lane, vector.lanes - 1) for lane in range(lanes)])
+
+
 def transpose(rows: Sequence[tl.Value]) -> list[tl.Value]:
     """A square of vectors, turned. Each round exchanges one bit of the row with one of the lane."""
     rows, size, bit = list(rows), len(rows), 1

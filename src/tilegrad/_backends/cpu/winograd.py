@@ -10,18 +10,19 @@ The sums are transformed back on their way to the epilogue.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 from tilegrad import _lang as tl
-from tilegrad._backends.cpu.block import LINE, sweep
+from tilegrad._backends.cpu.block import LINE, columns_of, sweep
 from tilegrad._backends.cpu.registers import Accumulators, RegisterTile
 from tilegrad._graph.dtypes import DType
 from tilegrad._kernels.accumulators import Running
 from tilegrad._kernels.machine import Machine, ceil_div, round_up
 from tilegrad._kernels.matmul.epilogue import Epilogue, MatmulPlan, Site
 from tilegrad._kernels.matmul.problem import Product
+from tilegrad._kernels.vectors import Vectors
 from tilegrad._kernels.winograd import (
     Read,
     Tiling,
@@ -46,11 +47,6 @@ def plan(product: Product, machine: Machine) -> MatmulPlan:
     return ImageWinogradPlan(product, tiling, machine)
 
 
-def _vectors(count: tl.Integer, lanes: int) -> Iterator[tl.Index]:
-    with tl.loop("vector", count // lanes) as vector:
-        yield vector * lanes + tl.lane(lanes)
-
-
 def _even(size: int, most: int, unit: int) -> int:
     """The least multiple of `unit` that covers `size` in as few parts as `most` does."""
     return round_up(ceil_div(size, ceil_div(size, most)), unit)
@@ -60,6 +56,7 @@ class _AtPoints:
     """Scratch for a matrix at each point. Points lie an odd number of lines apart."""
 
     def __init__(self, tiling: Tiling, rows: int, columns: int, name: str) -> None:
+        columns = round_up(columns, LINE // 2)
         self.tiling, self.pitch = tiling, columns + LINE * (columns % 128 == 0)
         self.size = (ceil_div(rows * self.pitch + LINE, LINE) | 1) * LINE
         self.buffer = tl.local(DType.float32, tiling.points * self.size, name)
@@ -204,7 +201,7 @@ class ImageWinogradPlan(_WinogradPlan):
             first = part * PACKED_CHANNELS
             stop = tl.minimum(first + PACKED_CHANNELS, self.channels)
             with tl.loop("channel", stop, start=first) as channel:
-                for column in _vectors(width, math.gcd(width, LINE)):
+                for column in Vectors(width, math.gcd(width, LINE)):
                     own = panel * width + column
                     ends = partial(read, own), partial(write, own)
                     transform_in_scratch(*tiling.matrices[1], *ends, column.lanes)
@@ -229,7 +226,7 @@ class ImageWinogradPlan(_WinogradPlan):
             sums = _AtPoints(tiling, self.slab, self.columns, "sums")
             count = tl.minimum(tiling.count - tl.group_index() * self.slab, self.slab)
             with tl.loop("tile", (count + tile.rows - 1) // tile.rows * tile.rows) as row:
-                for channel in _vectors(self.channels, math.gcd(self.channels, LINE)):
+                for channel in Vectors(self.channels, LINE):
                     read = partial(self._read_image, tile_at(row), channel)
                     images.fill(row, channel, tiling.matrices[0], read)
             with tl.loop("block", self.blocks) as block:
@@ -237,9 +234,8 @@ class ImageWinogradPlan(_WinogradPlan):
                 width = tl.minimum(product.n - corner.column, self.columns)
                 a, b = (images.buffer, images.locate), (weights, partial(self._packed, block))
                 sums.multiply(tile, (count, width, self.channels), a, b, resume=False)
-                lanes = math.gcd(product.n, self.columns, LINE, epilogue.most_lanes)
-                save = epilogue.saver(tl.group_index(), corner)
-                sweep(epilogue, count, partial(_vectors, width, lanes), finish, save)
+                vectors = columns_of(epilogue, corner, self.columns, LINE, self.machine)
+                sweep(epilogue, count, vectors, finish, epilogue.saver(tl.group_index(), corner))
         kernel.operations = self.operations
         return kernel
 
@@ -251,7 +247,7 @@ class GradientWinogradPlan(_WinogradPlan):
     @cached_property
     def depth(self) -> int:
         """The channels of a block."""
-        return _even(self.channels, self._scaled(BLOCK), math.gcd(self.channels, LINE))
+        return min(self.channels, _even(self.channels, self._scaled(BLOCK), LINE))
 
     @cached_property
     def tile(self) -> RegisterTile:
@@ -293,14 +289,14 @@ class GradientWinogradPlan(_WinogradPlan):
     def kernels(self, epilogue: Epilogue) -> list[tl.Kernel]:
         product, tiling = self.product, self.tiling
         grid, slabs = (self.splits, self.slots, self.blocks), ceil_div(tiling.count, self.slab)
-        share, lanes = ceil_div(slabs, self.splits), math.gcd(product.n, self.columns, LINE)
+        share, lanes = ceil_div(slabs, self.splits), math.gcd(self.columns, LINE)
 
         def transform(row: tl.Index, wanted: tl.Index) -> None:
             tile = tl.minimum(wanted, tiling.count - 1)
-            for channel in _vectors(depth, math.gcd(self.channels, LINE)):
+            for channel in Vectors(self.channels, LINE).in_block(corner.row, self.depth):
                 read = partial(self._read_image, tile, corner.row + channel)
                 images.fill(row, channel, tiling.matrices[0], read)
-            for column in _vectors(width, lanes):
+            for column in Vectors(product.n, lanes).in_block(corner.column, self.columns):
                 read = partial(self._read_gradient, wanted, corner.column + column)
                 gradient.fill(row, column, tiling.matrices[2], read)
 
@@ -325,7 +321,7 @@ class GradientWinogradPlan(_WinogradPlan):
                 with tl.loop("tile", self.slab) as row:
                     transform(row, (split * share + slab) * self.slab + row)
                 sums.multiply(self.tile, (depth, width, self.slab), a, b, resume=slab >= 1)
-            vectors = partial(_vectors, width, math.gcd(lanes, epilogue.most_lanes))
+            vectors = columns_of(epilogue, corner, self.columns, LINE, self.machine)
             sweep(epilogue, depth, vectors, finish, epilogue.saver(slot, corner))
         kernel.operations = self.operations
         return [kernel]

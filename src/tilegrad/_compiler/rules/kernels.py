@@ -25,6 +25,7 @@ from tilegrad._kernels.sparse.cpu_compacted import compacted_kernel
 from tilegrad._kernels.sparse.cpu_searched import searched_kernel
 from tilegrad._kernels.sparse.gpu_searched import team_kernel
 from tilegrad._kernels.sparse.passes import SparsePass
+from tilegrad._kernels.vectors import Vectors
 from tilegrad._kernels.views import BufferView, unsqueeze
 from tilegrad._kernels.winograd import transform_kernel
 
@@ -163,7 +164,7 @@ def _sum_pieces(node: Node, pieces: BufferView, fused: Fused, machine: Machine) 
         kept=node.size,
         length=pieces.copies,
         along_kept=True,
-        lanes=math.gcd(fused.inner, 4),
+        vectors=Vectors(node.size, math.gcd(fused.inner, 4)),
         totals=totals,
         read=read,
         finish=lambda position, state: fused.evaluate_flat(

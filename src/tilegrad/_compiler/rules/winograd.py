@@ -71,7 +71,7 @@ def _fused_cost(node: Node, op: ops.ConvPass, side: int, machine: Machine) -> fl
     are_cached = 4 * weights <= _CACHED_BYTES
 
     def transforming(channels: int) -> float:
-        return (16 + lanes) * lanes * channels / math.gcd(channels, lanes)
+        return (16 + lanes) * lanes * ceil_div(channels, lanes)
 
     multiplying = 2.15 * inputs * round_up(outputs, lanes)
     if 4 * weights > machine.local_bytes:  # They come again for each slab, and many cores queue.
