@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 from tilegrad import _lang as tl
 from tilegrad._kernels.machine import Machine, ceil_div
@@ -22,7 +21,8 @@ Visit = Callable[[tl.Index, tl.Index], object]
 """Builds the work for a row's number and a vector's positions."""
 
 
-class Run(NamedTuple):
+@dataclass(frozen=True)
+class Run:
     """`count` vectors of `lanes`, from position `start` on."""
 
     start: int

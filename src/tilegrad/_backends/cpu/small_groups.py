@@ -19,10 +19,11 @@ from functools import cached_property
 from tilegrad import _lang as tl
 from tilegrad._graph.dtypes import DType
 from tilegrad._kernels.accumulators import Partials, Running
-from tilegrad._kernels.machine import Machine, ceil_div
+from tilegrad._kernels.machine import Machine, ceil_div, power_of_two_below
 from tilegrad._kernels.matmul.epilogue import Epilogue, Site
 from tilegrad._kernels.matmul.problem import Product
 from tilegrad._kernels.matmul.small_groups import MOST_WIDTH
+from tilegrad._kernels.vectors import Vectors
 
 MOST_STRIPS = 128
 """A task adds up no more, so that few roundings follow each other."""
@@ -36,8 +37,7 @@ def plans(product: Product, machine: Machine) -> list["SmallGroupsPlan"]:
     suits = widest <= most_lanes and row <= MOST_WIDTH
     if product.groups == 1 or product.batch or not suits:
         return []
-    counts = range(1, most_lanes // widest + 1)
-    together = max(count for count in counts if product.groups % count == 0)
+    together = min(product.groups, power_of_two_below(most_lanes // widest))
     registers = ceil_div(together * product.n, machine.lanes)
     most = min(STRIP, machine.registers // (2 * registers))
     return [SmallGroupsPlan(product, together, ceil_div(width, ceil_div(width, most)), machine)]
@@ -45,7 +45,9 @@ def plans(product: Product, machine: Machine) -> list["SmallGroupsPlan"]:
 
 @dataclass(frozen=True)
 class SmallGroupsPlan:
-    """A vector holds so many groups `together`, and a strip has `strip` pixels."""
+    """A vector holds so many groups `together`, and the last one the rest. A strip has `strip`
+    pixels.
+    """
 
     product: Product
     together: int
@@ -60,13 +62,14 @@ class SmallGroupsPlan:
     def lanes(self) -> int:
         return self.together * self.product.n
 
-    @property
-    def vectors(self) -> int:
-        return self.product.groups // self.together
+    @cached_property
+    def vectors(self) -> Vectors:
+        """Their channels count through all groups, as the columns of a site in the first group."""
+        return Vectors(self.product.groups * self.product.n, self.lanes)
 
     @property
     def band(self) -> int:
-        return ceil_div(self.vectors, ceil_div(self.vectors, BAND))
+        return ceil_div(self.vectors.count, ceil_div(self.vectors.count, BAND))
 
     @property
     def strips(self) -> tuple[int, int, int]:
@@ -77,12 +80,12 @@ class SmallGroupsPlan:
     @property
     def share(self) -> int:
         """The strips of a task."""
-        wanted = ceil_div(4 * self.machine.units, ceil_div(self.vectors, self.band))
+        wanted = ceil_div(4 * self.machine.units, ceil_div(self.vectors.count, self.band))
         return min(MOST_STRIPS, max(4, ceil_div(math.prod(self.strips), wanted)))
 
     @cached_property
     def grid(self) -> tuple[int, int]:
-        return ceil_div(math.prod(self.strips), self.share), ceil_div(self.vectors, self.band)
+        return ceil_div(math.prod(self.strips), self.share), ceil_div(self.vectors.count, self.band)
 
     @property
     def splits(self) -> int:
@@ -98,8 +101,8 @@ class SmallGroupsPlan:
 
     def cycles(self) -> float:
         """With its loads and shuffles, a vector's multiply-add takes about a cycle."""
-        registers = ceil_div(self.lanes, self.machine.lanes)
-        return self.product.operations / 2 / self.lanes * registers / self.machine.units
+        registers = self.vectors.count * ceil_div(self.lanes, self.machine.lanes)
+        return self.product.m * self.product.k * registers / self.machine.units
 
     def kernels(self, epilogue: Epilogue) -> list[tl.Kernel]:
         build = _weight_gradient if self.product.transposed else _convolution
@@ -107,9 +110,9 @@ class SmallGroupsPlan:
         kernels[-1].operations = self.product.operations
         return kernels
 
-    def channels(self, vector: tl.Index) -> tl.Index:
-        """Counted through all groups, as the columns of a site in the first group."""
-        return vector * self.lanes + tl.lane(self.lanes)
+    def locate(self, number: tl.Integer, channels: tl.Index) -> tl.Index:
+        """Where a vector of `channels` lies in a list of whole vectors."""
+        return tl.lane(channels.lanes) + number * self.lanes
 
 
 @dataclass(frozen=True)
@@ -131,15 +134,15 @@ class _Strip:
     def _width(self) -> int:
         return self.plan.product.a.window.positions[1]
 
-    def terms(self, vector: tl.Index) -> Iterator[tuple[tl.Index, list[tl.Value]]]:
+    def terms(self, channels: tl.Index) -> Iterator[tuple[tl.Index, list[tl.Value]]]:
         """Each term of a window that lies in the image's rows, and its input for each pixel."""
         a, window = self.plan.product.a, self.plan.product.a.window
         (height, width), depth, n = window.size, a.shape[1], self.plan.product.n
-        span = self.plan.together * depth
-        self._prefetch(vector * span)
+        first, span = channels.at_lane(0) // n * depth, channels.lanes // n * depth
+        self._prefetch(first)
         with tl.loop("r", height) as r:
             h = self.row * window.stride[0] + r * window.dilation[0] - window.padding[0]
-            start = tl.dot((self.image, vector * span, h), a.strides[:3]) + a.offset
+            start = tl.dot((self.image, first, h), a.strides[:3]) + a.offset
 
             def load(w: tl.Index) -> tl.Value:
                 offset = start + w * a.strides[3] + tl.lane(span) * a.strides[1]
@@ -149,7 +152,7 @@ class _Strip:
 
             with tl.when(h.within(a.shape[2])):
                 for c in range(depth):
-                    own = [lane // n * depth + c for lane in range(self.plan.lanes)]
+                    own = [lane // n * depth + c for lane in range(channels.lanes)]
                     for s in range(width):
                         edge = s * window.dilation[1] - window.padding[1]
                         columns = ((self.left + q) * window.stride[1] for q in range(self.length))
@@ -177,10 +180,10 @@ class _Task:
         self.slot, self.band = tl.unravel(tl.group_index(), plan.grid)
 
     def vectors(self) -> Iterator[tuple[tl.Index, tl.Index]]:
-        """Each one's place in the band, and its number."""
-        first = self.band * self.plan.band
-        with tl.loop("vector", tl.minimum(self.plan.vectors - first, self.plan.band)) as place:
-            yield place, tl.minimum(first + place, self.plan.vectors - 1)
+        """Each one's place in the band, and its channels."""
+        plan, first = self.plan, self.band * self.plan.band
+        for at in plan.vectors.in_block(first * plan.lanes, plan.band * plan.lanes):
+            yield at.at_lane(0) // plan.lanes, at + first * plan.lanes
 
     def strips(self) -> Iterator[_Strip]:
         """A row's last strip has code of its own if it is shorter."""
@@ -200,45 +203,49 @@ class _Task:
 def _pack_weights(plan: SmallGroupsPlan, packed: tl.Buffer) -> tl.Kernel:
     """As [vector][term][lane]."""
     product, b = plan.product, plan.product.b
-    with tl.kernel(f"pack_{product.name}", plan.vectors) as kernel:
-        own = divmod(plan.channels(tl.group_index()), product.n)
-        first = tl.dot(own, (b.groups.strides[0], b.columns.strides[0])) + b.offset
-        with tl.loop("k", product.k) as k:
-            weights = tl.load(b.buffer, first + b.rows.locate(k))
-            tl.store(packed, plan.channels(tl.group_index() * product.k + k), weights)
+    with tl.kernel(f"pack_{product.name}", plan.vectors.count) as kernel:
+        for channels in plan.vectors.numbered(tl.group_index()):
+            own = divmod(channels, product.n)
+            first = tl.dot(own, (b.groups.strides[0], b.columns.strides[0])) + b.offset
+            with tl.loop("k", product.k) as k:
+                weights = tl.load(b.buffer, first + b.rows.locate(k))
+                tl.store(packed, plan.locate(tl.group_index() * product.k + k, channels), weights)
     return kernel
 
 
 def _convolution(plan: SmallGroupsPlan, epilogue: Epilogue) -> list[tl.Kernel]:
     """A strip's sums pass through scratch, so that the epilogue is a loop."""
     product, lanes = plan.product, plan.lanes
-    packed = tl.Buffer(DType.float32, product.groups * product.n * product.k, "packed")
+    packed = tl.Buffer(DType.float32, plan.vectors.count * lanes * product.k, "packed")
     with tl.kernel(product.name, math.prod(plan.grid)) as kernel:
-        task, running = _Task(plan), Running(epilogue.totals, lanes)
+        task = _Task(plan)
         totals = Partials(epilogue.totals, 1, plan.band * lanes, local=True)
         scratch = tl.local(DType.float32, plan.strip * lanes, "sums")
-        for place, _ in task.vectors():
-            totals.store(0, plan.channels(place), running.get())
+        for place, channels in task.vectors():
+            nothing = Running(epilogue.totals, channels.lanes).get()
+            totals.store(0, plan.locate(place, channels), nothing)
         for strip in task.strips():
-            for place, vector in task.vectors():
-                sums = [tl.zeros(lanes, "sum") for _ in range(strip.length)]
-                for k, inputs in strip.terms(vector) if product.k else ():
-                    weights = tl.load(packed, plan.channels(vector * product.k + k))
+            for place, channels in task.vectors():
+                sums = [tl.zeros(channels.lanes, "sum") for _ in range(strip.length)]
+                first_weights = channels.at_lane(0) // lanes * product.k
+                for k, inputs in strip.terms(channels) if product.k else ():
+                    weights = tl.load(packed, plan.locate(first_weights + k, channels))
                     for total, x in zip(sums, inputs, strict=True):
                         total.set(tl.fma(x, weights, total.get()))
                 for pixel, total in enumerate(sums):
-                    tl.store(scratch, plan.channels(tl.Index(pixel)), total.get())
-                running.set(totals.load(0, plan.channels(place)))
+                    tl.store(scratch, plan.locate(pixel, channels), total.get())
+                running = Running(epilogue.totals, channels.lanes)
+                running.set(totals.load(0, plan.locate(place, channels)))
                 with tl.loop("pixel", strip.length) as q:
-                    site = Site(tl.ZERO, tl.ZERO, strip.first + q, plan.channels(vector))
-                    epilogue.prefetch(replace(site, column=vector * lanes).moved(strip.length, 0))
-                    element = epilogue.evaluate(site, tl.load(scratch, plan.channels(q)))
-                    element.store()
-                    running.add(element.terms)
-                totals.store(0, plan.channels(place), running.get())
-        for place, vector in task.vectors() if epilogue.totals.fields else ():
-            state = totals.load(0, plan.channels(place))
-            epilogue.save(task.slot, *divmod(plan.channels(vector), product.n), state)
+                    site = Site(tl.ZERO, tl.ZERO, strip.first + q, channels)
+                    epilogue.prefetch(
+                        replace(site, column=channels.at_lane(0)).moved(strip.length, 0)
+                    )
+                    epilogue.finish(site, tl.load(scratch, plan.locate(q, channels)), running)
+                totals.store(0, plan.locate(place, channels), running.get())
+        for place, channels in task.vectors() if epilogue.totals.fields else ():
+            state = totals.load(0, plan.locate(place, channels))
+            epilogue.save(task.slot, *divmod(channels, product.n), state)
     return [_pack_weights(plan, packed), kernel] if product.k else [kernel]
 
 
@@ -249,22 +256,25 @@ def _weight_gradient(plan: SmallGroupsPlan, epilogue: Epilogue) -> list[tl.Kerne
         task = _Task(plan)
         sums = tl.local(DType.float32, plan.band * product.m * plan.lanes, "sums")
         with tl.loop("vector", plan.band * product.m) as vector:
-            tl.store(sums, plan.channels(vector), tl.literal(0, tl.Type.F32))
+            tl.store(sums, vector * plan.lanes + tl.lane(plan.lanes), tl.literal(0, tl.Type.F32))
         for strip in task.strips():
-            for place, vector in task.vectors():
-                first = plan.channels(vector) * b.columns.strides[0] + b.offset
+            for place, channels in task.vectors():
+                first = channels * b.columns.strides[0] + b.offset
                 pixels = ((strip.image, strip.row, strip.left + q) for q in range(strip.length))
                 offsets = [first + tl.dot(at, b.rows.strides) for at in pixels]
                 gradient = [tl.load(b.buffer, offset) for offset in offsets]
                 for offset in offsets:
                     tl.prefetch(b.buffer, offset.at_lane(0) + strip.length * b.rows.strides[2])
-                for k, inputs in strip.terms(vector):
-                    total, at = inputs[0] * gradient[0], plan.channels(place * product.m + k)
+                for k, inputs in strip.terms(channels):
+                    total, at = (
+                        inputs[0] * gradient[0],
+                        plan.locate(place * product.m + k, channels),
+                    )
                     for x, g in zip(inputs[1:], gradient[1:], strict=True):
                         total = tl.fma(x, g, total)
                     tl.store(sums, at, tl.load(sums, at) + total)
-        for place, vector in task.vectors():
+        for place, channels in task.vectors():
             with tl.loop("k", product.m) as k:
-                total = tl.load(sums, plan.channels(place * product.m + k))
-                epilogue.evaluate(Site(task.slot, tl.ZERO, k, plan.channels(vector)), total).store()
+                total = tl.load(sums, plan.locate(place * product.m + k, channels))
+                epilogue.evaluate(Site(task.slot, tl.ZERO, k, channels), total).store()
     return [kernel]
