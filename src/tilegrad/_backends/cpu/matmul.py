@@ -186,9 +186,8 @@ class CpuPlan:
     ) -> Iterator[tl.Index]:
         """Yields inside the loop over runs, for whatever should be spread among them."""
         packing, run, runs = self.packing, self.packing.run, self.packing.chunk // self.packing.run
-        # Unrolled steps are most of what there is to compile, and 100 products hide a loop's cost.
-        short = run <= 8 and run * len(sums.sums) <= 128
-        unroll = run if short else next(each for each in (4, 3, 5, 7, 2, 1) if run % each == 0)
+        # A few steps hide the loop's cost. Given eight, LLVM hoists their loads and spills them.
+        unroll = next(each for each in (4, 3, 5, 7, 2, 1) if run % each == 0)
         with tl.loop("run", tl.minimum(packing.depth.size // run - chunk * runs, runs)) as number:
             yield number
             run_start = a.run_start(chunk, number)
@@ -197,3 +196,5 @@ class CpuPlan:
                     a_at = [row + run_start + word * a.stride for row in rows]
                     b_at = panel[1] + (number * run + word) * packing.tile.columns
                     sums.step(a.buffer, a_at, panel[0], b_at)
+                    if packing.product.transposed and not packing.copies_a:  # A line for each word.
+                        tl.prefetch(a.buffer, a_at[0] + packing.chunk * a.stride)
