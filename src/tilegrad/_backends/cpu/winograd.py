@@ -6,11 +6,12 @@ into scratch as [point][tile][channel], and then has a small product to do at ea
     forward, input gradient   sums[tile, column] = images[tile, channel] weights[channel, column]
     weight gradient           sums[channel, column] += images'[channel, tile] gradient[tile, column]
 
-The sums are transformed back on their way to the epilogue.
+The sums are transformed back on their way to the epilogue. Transforms alone would wait for memory,
+so what they will read and write is prefetched among the multiplications.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -21,7 +22,7 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._kernels.accumulators import Running
 from tilegrad._kernels.machine import Machine, ceil_div, round_up
 from tilegrad._kernels.matmul.epilogue import Epilogue, MatmulPlan, Site
-from tilegrad._kernels.matmul.problem import Product
+from tilegrad._kernels.matmul.problem import Axes, Product
 from tilegrad._kernels.vectors import Vectors
 from tilegrad._kernels.winograd import (
     Read,
@@ -52,12 +53,25 @@ def _even(size: int, most: int, unit: int) -> int:
     return round_up(ceil_div(size, ceil_div(size, most)), unit)
 
 
+@dataclass(frozen=True)
+class _Turn:
+    """One of the `count` turns of a main loop."""
+
+    number: tl.Index
+    count: int
+
+    def share_of(self, lines: int) -> list[tl.Index]:
+        """This turn's, if so many lines are spread evenly over the loop."""
+        first = self.number * lines // self.count
+        return [first + n for n in range(ceil_div(lines, self.count))]
+
+
 class _AtPoints:
     """Scratch for a matrix at each point. Points lie an odd number of lines apart."""
 
     def __init__(self, tiling: Tiling, rows: int, columns: int, name: str) -> None:
-        columns = round_up(columns, LINE // 2)
-        self.tiling, self.pitch = tiling, columns + LINE * (columns % 128 == 0)
+        self.tiling, self.rows, self.columns = tiling, rows, columns
+        self.pitch = round_up(columns, LINE // 2) + LINE * (columns % 128 == 0)
         self.size = (ceil_div(rows * self.pitch + LINE, LINE) | 1) * LINE
         self.buffer = tl.local(DType.float32, tiling.points * self.size, name)
 
@@ -91,9 +105,19 @@ class _AtPoints:
         b: tuple[tl.Buffer, Locate],
         *,
         resume: tl.Condition,
-    ) -> None:
-        """At each point, a product of (rows, columns, k), in whole register tiles."""
-        (rows, columns, depth), unroll = shape, math.gcd(shape[2], 8)
+    ) -> Iterator[_Turn]:
+        """At each point, a product of (rows, columns, k), in whole register tiles.
+
+        Yields inside the innermost loop, for whatever should be spread among its turns.
+        """
+        rows, columns, depth = shape
+        unroll = min(depth, 4 if tile.rows * tile.vectors > 12 else 8)
+        panels, strips, runs = self.columns // tile.columns, self.rows // tile.rows, depth // unroll
+
+        def step(k: tl.Index) -> None:
+            a_at = [a[1](point, top + n, k) for n in range(tile.rows)]
+            sums.step(a[0], a_at, b[0], b[1](point, left, k))
+
         with (
             tl.loop("point", self.tiling.points) as point,
             tl.loop("panel", (columns + tile.columns - 1) // tile.columns) as panel,
@@ -103,10 +127,13 @@ class _AtPoints:
             sums = Accumulators(
                 tile, self.buffer, lambda n: self.locate(point, top + n, left), resume
             )
-            with tl.loop("run", depth // unroll) as run:
-                for k in (run * unroll + n for n in range(unroll)):
-                    a_at = [a[1](point, top + n, k) for n in range(tile.rows)]
-                    sums.step(a[0], a_at, b[0], b[1](point, left, k))
+            with tl.loop("run", runs) as run:
+                number = ((point * panels + panel) * strips + strip) * runs + run
+                yield _Turn(number, self.tiling.points * panels * strips * runs)
+                for n in range(unroll):
+                    step(run * unroll + n)
+            with tl.loop("k", depth, start=runs * unroll) as k:
+                step(k)
             sums.store()
 
 
@@ -134,6 +161,30 @@ class _WinogradPlan:
 
     def _scaled(self, size: int) -> int:
         return size * min(4, 36 // min(36, self.tiling.points))
+
+    def _lines(
+        self, tiles: tuple[tl.Index, int], image: Sequence[int], channels: int, turn: _Turn
+    ) -> Iterator[tuple[tl.Index, tl.Index]]:
+        """The turn's share of the lines that (first, count) tiles reach before any others do.
+
+        Each is a (pixel, channel) in images of this size. They are only roughly the right ones: the
+        pixels are taken in memory's order, a row of tiles ahead of a steady pace.
+        """
+        (first, count), pixels, grid = tiles, math.prod(image), self.tiling.grid
+        number, tile = divmod(first, math.prod(grid))
+        lead = image[1] * (image[0] - self.tiling.window.positions[0] + self.tiling.sides[0] - 1)
+        start = number * pixels + tile * pixels // math.prod(grid) + lead
+        across = ceil_div(channels, LINE)
+        for line in turn.share_of(across * ceil_div(count * pixels, math.prod(grid))):
+            yield start + line // across, line % across * LINE
+
+    def _prefetch_images(
+        self, tiles: tuple[tl.Index, int], first_channel: tl.Index, channels: int, turn: _Turn
+    ) -> None:
+        a = self.product.a
+        pixels = Axes((a.shape[0], *a.shape[2:]), (a.strides[0], *a.strides[2:]))
+        for pixel, channel in self._lines(tiles, a.shape[2:], channels, turn):
+            tl.prefetch(a.buffer, pixels.locate(pixel) + first_channel + channel + a.corner)
 
     def _read_image(self, tile: tl.Index, channel: tl.Index, i: tl.Index, j: int) -> tl.Value:
         """Pixels that no window covers repeat the last that one does."""
@@ -233,11 +284,25 @@ class ImageWinogradPlan(_WinogradPlan):
                 corner = Site(tl.ZERO, tl.ZERO, tl.ZERO, block * self.columns)
                 width = tl.minimum(product.n - corner.column, self.columns)
                 a, b = (images.buffer, images.locate), (weights, partial(self._packed, block))
-                sums.multiply(tile, (count, width, self.channels), a, b, resume=False)
+                for turn in sums.multiply(tile, (count, width, self.channels), a, b, resume=False):
+                    self._prefetch(weights, epilogue, block, turn)
                 vectors = columns_of(epilogue, corner, self.columns, LINE, self.machine)
                 sweep(epilogue, count, vectors, finish, epilogue.saver(tl.group_index(), corner))
         kernel.operations = self.operations
         return kernel
+
+    def _prefetch(
+        self, weights: tl.Buffer, epilogue: Epilogue, block: tl.Index, turn: _Turn
+    ) -> None:
+        """The next panel of weights, this block's results, and the next task's images."""
+        size, first = weights.size // self.blocks, tl.group_index() * self.slab
+        for line in turn.share_of(size // LINE):
+            tl.prefetch(weights, block * size + line * LINE + self.channels * self.tile.columns)
+        outputs = self.tiling.window.positions
+        for pixel, column in self._lines((first, self.slab), outputs, self.columns, turn):
+            epilogue.prefetch(Site(tl.ZERO, tl.ZERO, pixel, block * self.columns + column))
+        of_task = _Turn(block * turn.count + turn.number, self.blocks * turn.count)
+        self._prefetch_images((first + self.slab, self.slab), tl.ZERO, self.channels, of_task)
 
 
 @dataclass(frozen=True)
@@ -286,6 +351,13 @@ class GradientWinogradPlan(_WinogradPlan):
         is_real = tl.all_of(wanted < tiling.count, tiling.output(tile, i, j)[1])
         return tl.load(b.buffer, offset + b.offset, is_real)
 
+    def _prefetch(self, first: tl.Index, corner: Site, turn: _Turn) -> None:
+        """Both operands of the slab that begins with tile `first`."""
+        b, tiles = self.product.b, (first, self.slab)
+        self._prefetch_images(tiles, corner.row, self.depth, turn)
+        for pixel, column in self._lines(tiles, self.tiling.window.positions, self.columns, turn):
+            tl.prefetch(b.buffer, b.locate(tl.ZERO, pixel, corner.column + column))
+
     def kernels(self, epilogue: Epilogue) -> list[tl.Kernel]:
         product, tiling = self.product, self.tiling
         grid, slabs = (self.splits, self.slots, self.blocks), ceil_div(tiling.count, self.slab)
@@ -320,7 +392,9 @@ class GradientWinogradPlan(_WinogradPlan):
             with tl.loop("slab", tl.minimum(slabs - split * share, share)) as slab:
                 with tl.loop("tile", self.slab) as row:
                     transform(row, (split * share + slab) * self.slab + row)
-                sums.multiply(self.tile, (depth, width, self.slab), a, b, resume=slab >= 1)
+                shape = depth, width, self.slab
+                for turn in sums.multiply(self.tile, shape, a, b, resume=slab >= 1):
+                    self._prefetch((split * share + slab + 1) * self.slab, corner, turn)
             vectors = columns_of(epilogue, corner, self.columns, LINE, self.machine)
             sweep(epilogue, depth, vectors, finish, epilogue.saver(slot, corner))
         kernel.operations = self.operations
