@@ -66,7 +66,8 @@ def fused_reduction(fused: Fused, machine: Machine) -> list[tl.Kernel]:
         side = kept if along_kept else length
         vectors = Vectors(side, lanes_for(fused.inner, side, fused.most_lanes(machine)))
     else:
-        vectors = fused.vectors(2 * machine.lanes, others if along_kept else fused.reduced, machine)
+        registers = 4 if 8 * len(fused.totals.fields) <= machine.registers else 2
+        vectors = fused.vectors(registers * machine.lanes, others if along_kept else fused.reduced, machine)
 
     def read(column: tl.Index, position: tl.Index, guard: tl.Condition) -> Absorb:
         at = fused.coordinates((column, others), (position, fused.reduced))

@@ -104,7 +104,7 @@ class Vectors:
         channels into groups, wide vectors can lie across those and must be gathered.
         """
         narrow = replace(self, lanes=math.gcd(self.length, self.lanes, most))
-        fills_registers = narrow.lanes >= machine.lanes and self.length < 8 * self.lanes
-        if fills_registers or narrow.runs == self.runs:
+        is_wide = narrow.lanes >= max(machine.lanes, self.lanes // 2)
+        if (is_wide and self.length < 8 * self.lanes) or narrow.runs == self.runs:
             return narrow
         return min(narrow, self, key=lambda each: each.cost(rows, visit, machine))
