@@ -9,6 +9,7 @@ import pytest
 
 from tests.engine import harness
 from tilegrad._backends import registry
+from tilegrad._backends.cpu.tiles import CpuTilePlan
 from tilegrad._compiler.rules import attention
 from tilegrad._graph import ops, reference
 from tilegrad._graph.dtypes import DType
@@ -112,6 +113,29 @@ def assert_close(graph, device, tolerance):
 @pytest.mark.parametrize("case", CASES)
 def test_float32_is_good_to_five_digits(case, device):
     assert_close(harness.Graph(functools.partial(case.build, FLOAT32)), device, 1e-5)
+
+
+@pytest.fixture(params=[True, False], ids=["whole heads", "two kernels"])
+def either_backward_pass(request, monkeypatch):
+    monkeypatch.setattr(CpuTilePlan, "suits_whole_heads", lambda *_: request.param)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("either_backward_pass")
+@pytest.mark.parametrize("case", [*SMALL.values(), *LARGE.values()], ids=[*SMALL, *LARGE])
+def test_a_cpu_is_right_however_its_cores_share_the_heads(case):
+    assert_close(harness.Graph(functools.partial(case.build, FLOAT32)), "cpu", 1e-5)
+
+
+@pytest.mark.usefixtures("either_backward_pass")
+def test_very_negative_scores_keep_the_gradients_finite():
+    """Beside them, a tile's empty rows would have infinite weights."""
+
+    def build(g):
+        q, k = (g.between(low, low + 0.1, 1, 2, 21, 16) for low in (3, -3))
+        return ops.scaled_attention(q, k, g.new(1, 2, 21, 16), FLOAT32, scale=1)
+
+    assert_close(harness.Graph(build), "cpu", 1e-3)
 
 
 @pytest.mark.parametrize("loop", ["own", "mma"])

@@ -67,7 +67,9 @@ def fused_reduction(fused: Fused, machine: Machine) -> list[tl.Kernel]:
         vectors = Vectors(side, lanes_for(fused.inner, side, fused.most_lanes(machine)))
     else:
         registers = 4 if 8 * len(fused.totals.fields) <= machine.registers else 2
-        vectors = fused.vectors(registers * machine.lanes, others if along_kept else fused.reduced, machine)
+        vectors = fused.vectors(
+            registers * machine.lanes, others if along_kept else fused.reduced, machine
+        )
 
     def read(column: tl.Index, position: tl.Index, guard: tl.Condition) -> Absorb:
         at = fused.coordinates((column, others), (position, fused.reduced))

@@ -27,6 +27,7 @@ class CpuTarget(Target):
     """Work is cut up for the machine's cores, not for the threads in use, so bits never vary."""
 
     pads_images = True
+    most_tile_sums = 1 << 20  # They lie in scratch, so there is no limit.
 
     def __init__(self, instructions: jit.InstructionSet, cores: int) -> None:
         machine = Machine(

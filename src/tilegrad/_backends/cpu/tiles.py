@@ -5,23 +5,30 @@ as [strip][column][row], where a strip is as many rows as a register tile has la
 it came. Both products then broadcast its elements, and load whole vectors of the rest.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tilegrad import _lang as tl
 from tilegrad._backends.cpu.registers import Accumulators, RegisterTile, transpose
 from tilegrad._graph.dtypes import DType
+from tilegrad._graph.ops import dense_strides
 from tilegrad._kernels.attention.tiles import (
     BlockStream,
     Corner,
     Heads,
     ScorePlace,
+    StreamedSums,
     TileProblem,
     Tiles,
     Update,
 )
-from tilegrad._kernels.machine import Machine, round_up
+from tilegrad._kernels.machine import Machine, ceil_div, round_up
 from tilegrad._kernels.pointwise import narrowed
+from tilegrad._kernels.vectors import Vectors
+
+MOST_STREAMED_BYTES = 4 << 20
+"""Every thread needs so much scratch to keep the sums of a whole head."""
 
 
 @dataclass(frozen=True)
@@ -29,12 +36,21 @@ class CpuTilePlan:
     job: TileProblem
     tile: RegisterTile
     rows: int
+    cores: int
     block = 64
     threads = 1
     residents = 0
 
     def begin(self, held: Sequence[Heads], at: Corner, streamed: Sequence[Heads]) -> Tiles:
         return _CpuTiles(self, held, at, streamed)
+
+    def suits_whole_heads(self, heads: int, sharing: int) -> bool:
+        """Five products instead of seven must make up for any cores that are left idle."""
+        fits = 4 * sharing * self.job.columns * self.job.sizes[0] <= MOST_STREAMED_BYTES
+        return fits and 5 * round_up(heads, self.cores) < 7 * heads
+
+    def streamed_sums(self, sharing: int) -> StreamedSums:
+        return _StreamedSums(self, sharing)
 
 
 def tile_plan(job: TileProblem, machine: Machine) -> CpuTilePlan:
@@ -43,8 +59,8 @@ def tile_plan(job: TileProblem, machine: Machine) -> CpuTilePlan:
     narrower = RegisterTile(8, 3, machine.lanes)
     padded, less = (round_up(job.rows, each.columns) for each in (tile, narrower))
     if tile.vectors == 4 and less < 0.95 * padded:
-        return CpuTilePlan(job, narrower, min(less, 96))
-    return CpuTilePlan(job, tile, min(round_up(job.rows, tile.columns), 64))
+        return CpuTilePlan(job, narrower, min(less, 96), machine.units)
+    return CpuTilePlan(job, tile, min(round_up(job.rows, tile.columns), 64), machine.units)
 
 
 @dataclass(frozen=True)
@@ -185,6 +201,63 @@ class _CpuTiles(Tiles):
             places = (sums.locate(top + tl.lane(self.lanes), left + n) for n in range(self.lanes))
             for n, value in enumerate(transpose([tl.load(sums.buffer, each) for each in places])):
                 out.store(at, top + n, left + tl.lane(self.lanes), value)
+
+
+class _StreamedSums:
+    """They and the held rows lie as they came, and the scores are broadcast.
+
+    Each block's sums have room for whole register tiles, as [head][block][row][column].
+    """
+
+    def __init__(self, plan: CpuTilePlan, sharing: int) -> None:
+        self.plan, self.sharing, self.size = plan, sharing, plan.job.sizes[0]
+        self.shape = (
+            sharing,
+            ceil_div(plan.job.columns, plan.block),
+            round_up(plan.block, plan.tile.rows),
+            self.size,
+        )
+        self.sums = tl.local(DType.float32, math.prod(self.shape), "streamed_sums")
+        self.held = tl.local(DType.float32, plan.rows * self.size, "held")
+        self.height = tl.Index(plan.rows)
+        for at in Vectors(self.sums.size, plan.tile.lanes):
+            tl.store(self.sums, at, tl.literal(0, tl.Type.F32))
+
+    def _locate(self, *at: tl.Integer) -> tl.Index:
+        return tl.dot(at, dense_strides(self.shape, range(4)))
+
+    def hold(self, source: Heads, at: Corner) -> None:
+        self.height = tl.minimum(self.plan.job.rows - at.row, self.plan.rows)
+        with tl.loop("row", self.height) as row:
+            for column in Vectors(self.size, self.plan.tile.lanes):
+                tl.store(self.held, row * self.size + column, source.load(at, row, column))
+
+    def accumulate(self, block: Corner, scores: _Transposed) -> None:
+        """The sum stops at the last held row, since the scores past it may be infinite."""
+        plan, count, unroll = self.plan, self.plan.tile.rows, math.gcd(self.plan.job.rows, 4)
+        width = tl.minimum(plan.job.columns - block.row, plan.block)
+        own = block.head % self.sharing, block.row // plan.block
+        for columns in Vectors(self.size, plan.tile.columns):
+            tile, left = (
+                replace(plan.tile, vectors=columns.lanes // plan.tile.lanes),
+                columns.at_lane(0),
+            )
+            with tl.loop("strip", (width + count - 1) // count) as strip:
+                places = [self._locate(*own, strip * count + n, left) for n in range(count)]
+                sums = Accumulators(tile, self.sums, places.__getitem__, resume=True)
+                with tl.loop("k", self.height // unroll) as turn:
+                    for k in (turn * unroll + each for each in range(unroll)):
+                        at = [scores.locate(k, strip * count + n) for n in range(count)]
+                        sums.step(scores.buffer, at, self.held, k * self.size + left)
+                sums.store()
+
+    def store(self, out: Heads, at: Corner, factor: float) -> None:
+        with tl.loop("head", self.sharing) as head, tl.loop("row", self.plan.job.columns) as row:
+            for column in Vectors(self.size, self.plan.tile.lanes):
+                total = tl.load(
+                    self.sums, self._locate(head, *divmod(row, self.plan.block), column)
+                )
+                out.store(at._replace(head=at.head + head), row, column, total * factor)
 
 
 def _by_rows(size: int) -> Callable[[tl.Index, tl.Index], tl.Index]:

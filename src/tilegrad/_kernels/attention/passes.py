@@ -6,6 +6,7 @@
 
 The backward kernels each form the weights again, and slopes = weights * (g v' - delta). That makes
 seven products where five would do, but no two groups add into one place, so the bits never vary.
+A CPU's core may instead take a whole head, and then the keys' kernel keeps dq's sums as well.
 Blocks that a causal mask hides are skipped, and only those on its edge are masked.
 
 Exponentials are powers of two. Without a bias, the scale and log2(e) fold into one multiply-add.
@@ -26,9 +27,11 @@ from tilegrad._kernels.attention.tiles import (
     Fragment,
     Heads,
     ScorePlace,
+    StreamedSums,
     TilePlan,
     TileProblem,
     Tiles,
+    WholeHeadPlan,
 )
 from tilegrad._kernels.machine import ceil_div
 from tilegrad._kernels.pointwise import Evaluator
@@ -115,6 +118,10 @@ class AttentionKernels:
         """
         _, of_queries, *of_keys = self.jobs
         queries, keys = [self.q, g], [self.k, self.v]
+        plan, (batch, heads, _, _) = self.plan_for(of_keys[0]), gradients[1].shape
+        sharing = self.q.shape[1] // heads
+        if isinstance(plan, WholeHeadPlan) and plan.suits_whole_heads(batch * heads, sharing):
+            return [self._whole_heads(plan, g, statistics, gradients)]
         kernels = [self._gradients("queries", of_queries, queries, keys, statistics, gradients)]
         for job in of_keys:
             kernels.append(self._gradients("keys", job, keys, queries, statistics, gradients[1:]))
@@ -129,22 +136,51 @@ class AttentionKernels:
         statistics: Sequence[Node],
         outs: Sequence[Heads],
     ) -> tl.Kernel:
-        """Sums 0 are of the slopes, and sums 1 of the weights."""
-        wanted = statistics[1:] if self.is_plain else statistics
         with self._kernel(name, job, held, streamed, outs[0]) as (kernel, tile):
-            tiles = tile.tiles
-            sums = {n: tiles.zeros(job.sizes[n]) for n in job.sums}
-            by_query = tile.by_query(wanted)
-            for block in tiles.steps(tile.stream()):
-                of_cell = by_query(block)
-                fragments = tiles.scores()
-                tile.finish_scores(fragments[0], block)
-                self._differentiate(tiles, fragments, of_cell, tile.keep_of(block))
-                tiles.accumulate([(sums[n], fragments[1 - n], n) for n in job.sums])
-            for n, each in sums.items():
-                factor = tl.literal(1 if n else self.op.scale, tl.Type.F32)
-                tiles.store(each, outs[n], tile.at, [factor] * len(tiles.rows))
+            self._tile_gradients(tile, job, statistics, outs)
         return kernel
+
+    def _whole_heads(
+        self, plan: WholeHeadPlan, g: Heads, statistics: Sequence[Node], outs: Sequence[Heads]
+    ) -> tl.Kernel:
+        job, (batch, heads, rows, _) = self.jobs[-1], outs[1].shape
+        sharing, parts = self.q.shape[1] // heads, heads // self.k.shape[1]
+        with tl.kernel(self._name("backward"), batch * heads) as kernel:
+            number, head = divmod(tl.group_index(), heads)
+            dq = plan.streamed_sums(sharing)
+            with tl.loop("tile", ceil_div(rows, plan.rows)) as n:
+                at = Corner(number, head, n * plan.rows)
+                dq.hold(self.k, source := at._replace(head=head // parts))
+                tiles = plan.begin([self.k, self.v], source, [self.q, g])
+                tile = _Tile(self, plan, tiles, at, True, sharing)
+                self._tile_gradients(tile, job, statistics, outs[1:], dq)
+            dq.store(outs[0], Corner(number, head * sharing, tl.ZERO), self.op.scale)
+        kernel.operations = self._operations(3 * self.q.size + 2 * self.v.size)
+        return kernel
+
+    def _tile_gradients(
+        self,
+        tile: "_Tile",
+        job: TileProblem,
+        statistics: Sequence[Node],
+        outs: Sequence[Heads],
+        of_streamed: StreamedSums | None = None,
+    ) -> None:
+        """Sums 0 are of the slopes, and sums 1 of the weights."""
+        tiles = tile.tiles
+        sums = {n: tiles.zeros(job.sizes[n]) for n in job.sums}
+        by_query = tile.by_query(statistics[1:] if self.is_plain else statistics)
+        for block in tiles.steps(tile.stream()):
+            of_cell = by_query(block)
+            fragments = tiles.scores()
+            tile.finish_scores(fragments[0], block)
+            self._differentiate(tiles, fragments, of_cell, tile.keep_of(block))
+            tiles.accumulate([(sums[n], fragments[1 - n], n) for n in job.sums])
+            if of_streamed:
+                of_streamed.accumulate(block, fragments[1])
+        for n, each in sums.items():
+            factor = tl.literal(1 if n else self.op.scale, tl.Type.F32)
+            tiles.store(each, outs[n], tile.at, [factor] * len(tiles.rows))
 
     def _differentiate(
         self,
@@ -179,10 +215,8 @@ class AttentionKernels:
         count, holds_keys = ceil_div(rows, plan.rows), name == "keys"
         most = max(1, SECTION_BYTES // (2 * job.columns * sum(job.sizes))) if job.causal else 1
         section = max(n for n in range(1, min(most, batch * heads) + 1) if batch * heads % n == 0)
-        name = f"attention_{name}_{'x'.join(map(str, self.q.shape))}"
-        with tl.kernel(
-            name, batch * heads * count, plan.threads, residents=plan.residents
-        ) as kernel:
+        groups = batch * heads * count
+        with tl.kernel(self._name(name), groups, plan.threads, residents=plan.residents) as kernel:
             outer, tile, inner = tl.unravel(tl.group_index(), (0, count, section))
             tile = tile if holds_keys else count - 1 - tile
             at = Corner(*divmod(outer * section + inner, heads), tile * plan.rows)
@@ -191,8 +225,14 @@ class AttentionKernels:
             sharing = self.q.shape[1] // (heads if holds_keys else self.k.shape[1])
             yield kernel, _Tile(self, plan, tiles, at, holds_keys, sharing)
         depth = sum(job.sizes[: job.held]) + sum(job.sizes[n] for n in job.sums)
-        scores = math.prod(self.q.shape[:3]) * self.k.shape[2]
-        kernel.operations = scores * depth * (1 if job.causal else 2)
+        kernel.operations = self._operations(depth)
+
+    def _name(self, kind: str) -> str:
+        return f"attention_{kind}_{'x'.join(map(str, self.q.shape))}"
+
+    def _operations(self, depth: int) -> int:
+        """Of products that have `depth` terms for each score."""
+        return math.prod(self.q.shape[:3]) * self.k.shape[2] * depth * (1 if self.op.causal else 2)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ and work on every element of either in between. Those are `Fragment`s: each thre
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from tilegrad import _lang as tl
 from tilegrad._graph.ops import Shape
@@ -175,3 +175,24 @@ class TilePlan(Protocol):
 
     def begin(self, held: Sequence[Heads], at: Corner, streamed: Sequence[Heads]) -> Tiles:
         """Take up the tile that begins `at`."""
+
+
+class StreamedSums(Protocol):
+    """A row of sums for each streamed row. One group keeps them through all the tiles of a head."""
+
+    def hold(self, source: Heads, at: Corner) -> None:
+        """Take up the rows of the tile that begins `at`."""
+
+    def accumulate(self, block: Corner, scores: Fragment) -> None:
+        """To the block's sums, add the scores, transposed, times the held rows."""
+
+    def store(self, out: Heads, at: Corner, factor: float) -> None:
+        """Write all the sums, for the heads from `at` on."""
+
+
+@runtime_checkable
+class WholeHeadPlan(TilePlan, Protocol):
+    """A plan whose groups have the memory for `StreamedSums`, of `sharing` streamed heads."""
+
+    def suits_whole_heads(self, heads: int, sharing: int) -> bool: ...
+    def streamed_sums(self, sharing: int) -> StreamedSums: ...
