@@ -20,6 +20,9 @@ from tilegrad._kernels.machine import Machine, ceil_div, power_of_two_above, pow
 from tilegrad._kernels.scan.scanner import Scanner, ScanProblem, in_blocks
 from tilegrad._lang import maths
 
+AHEAD = 2048
+"""How many weights ahead of their use they are prefetched."""
+
 
 @dataclass(frozen=True)
 class ScanTile:
@@ -164,6 +167,9 @@ class _TileKernel:
                 ]
                 for k in range(count)
             ]
+            if tile.by_gate:  # With all gates at once, prefetches cost more than they gain.
+                view, (_, gate) = self.scanner.weights_view, places[0]
+                tl.prefetch(view.buffer, view.locate((block, field, first, gate, 0)) + AHEAD)
             if tile.fenced:
                 tl.barrier()
             lanes = math.gcd(count, 4)
