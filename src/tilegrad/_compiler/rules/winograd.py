@@ -80,7 +80,7 @@ def _fused_cost(node: Node, op: ops.ConvPass, side: int, machine: Machine) -> fl
         down, across = (ceil_div(each * tiling.points, 64 * 36) for each in (inputs, outputs))
         each_row = multiplying + transforming(inputs) * across + transforming(outputs) * down
         splits = ceil_div(2 * machine.units, down * across)
-        storing = weights * splits * (32 if are_cached else 100)
+        storing = 32 * weights * splits
         return each_row * tiling.points * round_up(tiling.count, 4 * splits) + storing
     rows = tiling.points * round_up(tiling.count, 12 * machine.units)
     each_row = multiplying + transforming(inputs) + transforming(outputs)
