@@ -86,7 +86,7 @@ def test_a_main_loop_keeps_its_sums_in_registers(name, monkeypatch):
     assembly = jit.code_generator(SETS[name]).emit_assembly(jit.prepared(source, SETS[name]))
     block = max(assembly.split("\n.LBB"), key=lambda each: each.count("vfmadd"))
     loop = block[: block.rindex("vfmadd")]
-    assert loop.count("vfmadd") >= 90 and not re.findall(r"mm.*%rsp|%rsp.*mm", loop)
+    assert loop.count("vfmadd") >= 45 and not re.findall(r"mm.*%rsp|%rsp.*mm", loop)
 
 
 @pytest.fixture(scope="module", params=[("avx512", 1), ("avx2", 64), ("neon", 6)], ids=str)

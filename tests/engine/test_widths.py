@@ -54,8 +54,14 @@ def groups(size, width, g):
     return table.conv((2, channels, 5, 11), (channels, size, 3, 3), {"padding": 1}, F32, g)
 
 
+def two_vectors_of_groups(width, g):
+    """With one row of taps too, no loop lies between the whole vector and the remainder."""
+    return table.conv((2, 26, 3, width), (13, 2, 1, 1), {}, F32, g)
+
+
 BUILDERS = {
     **{build.__name__: build for build in (rows, reductions, concatenation, pooling, regrouped)},
+    "two vectors of groups": two_vectors_of_groups,
     "dense": functools.partial(dense, F32),
     "dense in bfloat16": functools.partial(dense, BF16),
     "depthwise": functools.partial(groups, 1),

@@ -147,7 +147,7 @@ class _Strip:
             def load(w: tl.Index) -> tl.Value:
                 offset = start + w * a.strides[3] + tl.lane(span) * a.strides[1]
                 return tl.memoize(
-                    (self, r, w), lambda: tl.load(a.buffer, offset, w.within(a.shape[3]))
+                    (self, channels, r, w), lambda: tl.load(a.buffer, offset, w.within(a.shape[3]))
                 )
 
             with tl.when(h.within(a.shape[2])):
