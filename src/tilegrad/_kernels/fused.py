@@ -122,8 +122,9 @@ class Fused:
         return common if (common := math.gcd(64, *self.seams)) >= 4 else 64
 
     def vectors(self, lanes: int, axes: Sequence[int], machine: Machine) -> Vectors:
-        """A CPU's, along the innermost axis. They run through all of `axes`, which include that
-        one, if it is short and everything lies alike along them.
+        """A CPU's vectors along the innermost axis, which is one of `axes`.
+
+        If that leaves a narrow one, they may instead run through all of `axes` as one flat row.
         """
         others = [axis for axis in self.order if axis not in axes]
         length = math.prod(self.shape[axis] for axis in axes)

@@ -23,6 +23,7 @@ from tilegrad._kernels.machine import (
 from tilegrad._kernels.vectors import Run, Vectors
 
 STRETCH = 32
+"""A CPU adds up so many terms on their own, before they join the rest."""
 
 Absorb = Callable[[Running], None]
 Finish = Callable[[tl.Index, State], None]

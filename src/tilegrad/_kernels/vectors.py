@@ -98,7 +98,7 @@ class Vectors:
         return total / self.length
 
     def or_narrower(self, most: int, rows: int, visit: Visit, machine: Machine) -> "Vectors":
-        """These, or vectors that divide the row and `most`, if those will do.
+        """These vectors, or ones whose width divides both the row and `most` if that is as good.
 
         A remainder doubles the code. And where a view cuts the row into shorter ones, such as the
         channels into groups, wide vectors can lie across those and must be gathered.

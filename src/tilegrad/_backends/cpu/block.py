@@ -68,7 +68,7 @@ class Block:
 def columns_of(
     epilogue: Epilogue, corner: Site, width: int, lanes: int, machine: Machine
 ) -> Callable[[], Iterator[tl.Index]]:
-    """What goes through the vectors of a block of `width` columns, counted from its corner."""
+    """A function that yields the vectors of a block's `width` columns, counted from its corner."""
     product = epilogue.product
 
     def visit(row: tl.Index, column: tl.Index) -> None:

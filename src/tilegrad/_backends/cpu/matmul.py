@@ -196,5 +196,6 @@ class CpuPlan:
                     a_at = [row + run_start + word * a.stride for row in rows]
                     b_at = panel[1] + (number * run + word) * packing.tile.columns
                     sums.step(a.buffer, a_at, panel[0], b_at)
-                    if packing.product.transposed and not packing.copies_a:  # A line for each word.
+                    if packing.product.transposed and not packing.copies_a:
+                        # Each word has a line of its own. This is its place in the next chunk.
                         tl.prefetch(a.buffer, a_at[0] + packing.chunk * a.stride)

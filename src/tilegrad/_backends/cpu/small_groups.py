@@ -45,9 +45,7 @@ def plans(product: Product, machine: Machine) -> list["SmallGroupsPlan"]:
 
 @dataclass(frozen=True)
 class SmallGroupsPlan:
-    """A vector holds so many groups `together`, and the last one the rest. A strip has `strip`
-    pixels.
-    """
+    """A vector holds up to so many groups `together`, and a strip has `strip` pixels."""
 
     product: Product
     together: int
@@ -238,9 +236,8 @@ def _convolution(plan: SmallGroupsPlan, epilogue: Epilogue) -> list[tl.Kernel]:
                 running.set(totals.load(0, plan.locate(place, channels)))
                 with tl.loop("pixel", strip.length) as q:
                     site = Site(tl.ZERO, tl.ZERO, strip.first + q, channels)
-                    epilogue.prefetch(
-                        replace(site, column=channels.at_lane(0)).moved(strip.length, 0)
-                    )
+                    next_strip = replace(site, column=channels.at_lane(0)).moved(strip.length, 0)
+                    epilogue.prefetch(next_strip)
                     epilogue.finish(site, tl.load(scratch, plan.locate(q, channels)), running)
                 totals.store(0, plan.locate(place, channels), running.get())
         for place, channels in task.vectors() if epilogue.totals.fields else ():
@@ -266,12 +263,10 @@ def _weight_gradient(plan: SmallGroupsPlan, epilogue: Epilogue) -> list[tl.Kerne
                 for offset in offsets:
                     tl.prefetch(b.buffer, offset.at_lane(0) + strip.length * b.rows.strides[2])
                 for k, inputs in strip.terms(channels):
-                    total, at = (
-                        inputs[0] * gradient[0],
-                        plan.locate(place * product.m + k, channels),
-                    )
+                    total = inputs[0] * gradient[0]
                     for x, g in zip(inputs[1:], gradient[1:], strict=True):
                         total = tl.fma(x, g, total)
+                    at = plan.locate(place * product.m + k, channels)
                     tl.store(sums, at, tl.load(sums, at) + total)
         for place, channels in task.vectors():
             with tl.loop("k", product.m) as k:

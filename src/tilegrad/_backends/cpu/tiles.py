@@ -204,19 +204,15 @@ class _CpuTiles(Tiles):
 
 
 class _StreamedSums:
-    """They and the held rows lie as they came, and the scores are broadcast.
+    """Here the lanes run along a row: nothing is transposed, and the scores are broadcast.
 
     Each block's sums have room for whole register tiles, as [head][block][row][column].
     """
 
     def __init__(self, plan: CpuTilePlan, sharing: int) -> None:
         self.plan, self.sharing, self.size = plan, sharing, plan.job.sizes[0]
-        self.shape = (
-            sharing,
-            ceil_div(plan.job.columns, plan.block),
-            round_up(plan.block, plan.tile.rows),
-            self.size,
-        )
+        blocks = ceil_div(plan.job.columns, plan.block)
+        self.shape = sharing, blocks, round_up(plan.block, plan.tile.rows), self.size
         self.sums = tl.local(DType.float32, math.prod(self.shape), "streamed_sums")
         self.held = tl.local(DType.float32, plan.rows * self.size, "held")
         self.height = tl.Index(plan.rows)
@@ -238,10 +234,8 @@ class _StreamedSums:
         width = tl.minimum(plan.job.columns - block.row, plan.block)
         own = block.head % self.sharing, block.row // plan.block
         for columns in Vectors(self.size, plan.tile.columns):
-            tile, left = (
-                replace(plan.tile, vectors=columns.lanes // plan.tile.lanes),
-                columns.at_lane(0),
-            )
+            tile = replace(plan.tile, vectors=columns.lanes // plan.tile.lanes)
+            left = columns.at_lane(0)
             with tl.loop("strip", (width + count - 1) // count) as strip:
                 places = [self._locate(*own, strip * count + n, left) for n in range(count)]
                 sums = Accumulators(tile, self.sums, places.__getitem__, resume=True)
@@ -254,9 +248,8 @@ class _StreamedSums:
     def store(self, out: Heads, at: Corner, factor: float) -> None:
         with tl.loop("head", self.sharing) as head, tl.loop("row", self.plan.job.columns) as row:
             for column in Vectors(self.size, self.plan.tile.lanes):
-                total = tl.load(
-                    self.sums, self._locate(head, *divmod(row, self.plan.block), column)
-                )
+                offset = self._locate(head, *divmod(row, self.plan.block), column)
+                total = tl.load(self.sums, offset)
                 out.store(at._replace(head=at.head + head), row, column, total * factor)
 
 
