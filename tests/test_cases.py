@@ -46,13 +46,14 @@ def test_a_dilated_kernel_wider_than_the_image_is_refused(tensor):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive_on("opencl")
-def test_a_convolution_over_more_window_elements_than_32_bits_count(device):
+@pytest.mark.parametrize(("winograd", "tolerance"), [(False, 0), (True, 5e-5)])
+def test_a_convolution_over_more_window_elements_than_32_bits_count(device, winograd, tolerance):
     """The 1.6 GB of images are made on the device. Two filters keep the arithmetic short."""
     samples = (np.arange(128) % 7).astype(np.float32).reshape(128, 1, 1, 1)
     plane = np.random.default_rng(0).integers(0, 3, (1, 1, 224, 224)).astype(np.float32)
     weight = tg.ones(2, 64, 3, 3, device=device)
 
-    @tg.compile
+    @tg.compile(winograd=winograd)
     def convolve(samples, plane):
         return F.conv2d((samples + plane).expand(128, 64, 224, 224), weight)
 
@@ -63,7 +64,8 @@ def test_a_convolution_over_more_window_elements_than_32_bits_count(device):
     else:
         sums = np.lib.stride_tricks.sliding_window_view(plane, (3, 3), (2, 3)).sum((4, 5))
         assert y.shape == (128, 2, 222, 222)
-        assert (y == 64 * (9 * samples + sums)).all()
+        expected = 64 * (9 * samples + sums)
+        assert np.abs(y - expected).max() <= tolerance * expected.max()
 
 
 def test_a_tensor_too_large_to_index_is_refused(device):
