@@ -64,6 +64,21 @@ def test_a_weight_gradient_gives_its_totals_to_the_epilogue(fuse_with):
     np.testing.assert_allclose(fast, direct, rtol=1e-4)
 
 
+def test_padded_images_are_made_again_for_the_weight_gradients(fuse_with):
+    fuse_with(4)
+    blocks = [(nn.Conv2d(16, 16, 3, 1, 1), nn.BatchNorm2d(16), nn.SiLU()) for _ in range(6)]
+    model = nn.Sequential(*(layer for block in blocks for layer in block))
+    x = tg.randn(4, 16, 128, 128)
+
+    def gradients(x):
+        return tg.autograd.grad(model(x).square().mean(), [conv.weight for conv, *_ in blocks])
+
+    fast, direct = (tg.compile(gradients, winograd=each) for each in (True, False))
+    assert fast.plan(x).peak_bytes < 0.8 * direct.plan(x).peak_bytes
+    for got, expected in zip(fast(x), direct(x), strict=True):
+        assert (got - expected).abs().max() < 1e-4 * expected.abs().max()
+
+
 @pytest.mark.parametrize("dilation", [2, 5])
 def test_a_later_nan_changes_no_earlier_output_of_a_dilated_layer(dilation, fuse_with):
     fuse_with(2)

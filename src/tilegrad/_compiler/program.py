@@ -87,8 +87,7 @@ def fuse(frozen: FrozenGraph, target: Target) -> tuple[list[FusionGroup], Loweri
     graph = select_kernels(graph, Choices(target, frozen.winograd))
     graph = round_operands(graph, target)
     graph = arrange_operands(graph, target)
-    if target.machine.gpu:
-        graph = recompute_activations(graph)
+    graph = recompute_activations(graph, target.machine)
     outputs = _outputs(graph, layouts := layouts_of(graph.nodes()))
     results = list(outputs.stored.values())
     wanted = [each for each in replace(graph, outputs=results).ends if each.size]

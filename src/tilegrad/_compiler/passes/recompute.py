@@ -4,6 +4,9 @@ A weight gradient needs its layer's input. Often that is a simple function of so
 kept anyway: a convolution's result, normalised and activated, the activation or gate between two
 products, or the step's own input, rearranged.
 It is then made again just before it is needed, if possible in the input gradient's epilogue.
+
+That can cost a CPU 5% of a step, so there it is done only for the padded images of Winograd's
+kernel, where it costs about 1%.
 """
 
 from collections.abc import Collection
@@ -13,16 +16,19 @@ from tilegrad._compiler.passes.materialize import operand_bases
 from tilegrad._compiler.rebuild import Graph, Rebuilder
 from tilegrad._graph import ops
 from tilegrad._graph.node import Node, toposort
+from tilegrad._kernels.machine import Machine
 
 WORTH_BYTES = 4 << 20
 MOST_NODES = 96
 _CHEAP = ops.Elementwise, ops.Relayout, ops.View, ops.Pad
 
 
-def recompute_activations(graph: Graph) -> Graph:
+def recompute_activations(graph: Graph, machine: Machine) -> Graph:
     input_gradients: dict[Node, Node] = {}
 
     def rewrite(node: Node) -> Node:
+        if not (machine.gpu or (isinstance(node.op, ops.ConvPass) and node.op.winograd)):
+            return node
         if isinstance(node.op, ops.MatMul) and _is_transposed(node.inputs[0]):
             (gradient,), x = node.inputs[0].inputs, node.inputs[1]
             if after := input_gradients.get(gradient):
