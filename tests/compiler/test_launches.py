@@ -189,6 +189,7 @@ def test_the_gradient_of_one_token_keeps_its_rows_contiguous():
     assert passes_over(32 * 256 * 64, graph).count("rows_sum") == 2
 
 
+@pytest.mark.slow
 def test_adamw_with_clipping_adds_a_few_launches_whatever_the_depth():
     def added(depth):
         model = nn.Sequential(*(transformer_block() for _ in range(depth)))
@@ -238,6 +239,7 @@ def test_a_cache_is_updated_where_it_lies_and_read_from_there(by_tensor, device)
     assert scores.plan(*arguments).peak_bytes < 2 * 4 * cache.numel()
 
 
+@pytest.mark.slow
 def test_a_loop_of_two_thousand_steps_compiles_and_differentiates():
     rewards = tg.linspace(-1, 1, 2000).requires_grad_()
 

@@ -110,6 +110,7 @@ def test_tuning_times_several_plans_and_the_whole_step(run, cpu):
     assert len(tunings.load(cpu)) == found["stored"]
 
 
+@pytest.mark.slow
 def test_winners_are_stored_beside_others_and_used_from_then_on(run, cpu, monkeypatch):
     tunings.save(cpu, {"another product": "its plan"})
     last_is_fastest(monkeypatch, 0.5, [0.002, 0.001])

@@ -148,6 +148,7 @@ def test_tensor_cores_are_within_two_roundings(case, loop, device, monkeypatch):
 
 
 @pytest.mark.parametrize("splits", [1, 2, 3, 6])
+@pytest.mark.slow
 def test_shared_keys_get_the_same_gradients_in_any_number_of_parts(splits, device, monkeypatch):
     monkeypatch.setattr(attention, "_splits", lambda *_: splits)
     case = Case(45, 45, batch=2, heads=12, causal=True, dropout=True)

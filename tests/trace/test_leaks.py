@@ -57,6 +57,7 @@ def test_steps_leave_nothing_behind(device):
     assert_flat(train, device, 1000 if device == "cpu" else 30)
 
 
+@pytest.mark.slow
 def test_dropped_programs_leave_nothing_behind(device):
     def compile_and_drop(number):
         weight = nn.Parameter(tg.tensor(np.ones(5, np.float32), device=device))
