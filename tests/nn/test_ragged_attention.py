@@ -8,10 +8,9 @@ import tilegrad.nn.functional as F
 from tilegrad import nn
 
 
-@pytest.mark.slow_on("opencl")
+@pytest.mark.slow
 @pytest.mark.exhaustive_on("opencl")
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.slow
 def test_an_encoder_treats_each_sequence_as_if_it_were_alone(causal, device):
     tg.manual_seed(0)
     layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True)

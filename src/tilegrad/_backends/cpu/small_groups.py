@@ -252,8 +252,8 @@ def _weight_gradient(plan: SmallGroupsPlan, epilogue: Epilogue) -> list[tl.Kerne
     with tl.kernel(product.name, math.prod(plan.grid)) as kernel:
         task = _Task(plan)
         sums = tl.local(DType.float32, plan.band * product.m * plan.lanes, "sums")
-        with tl.loop("vector", plan.band * product.m) as vector:
-            tl.store(sums, vector * plan.lanes + tl.lane(plan.lanes), tl.literal(0, tl.Type.F32))
+        for at in Vectors(sums.size, plan.lanes):
+            tl.store(sums, at, tl.literal(0, tl.Type.F32))
         for strip in task.strips():
             for place, channels in task.vectors():
                 first = channels * b.columns.strides[0] + b.offset

@@ -112,10 +112,8 @@ class _CpuTiles(Tiles):
 
     def zeros(self, size: int) -> _Transposed:
         sums = self._scratch(size)
-        with tl.loop("vector", sums.buffer.size // self.lanes) as vector:
-            tl.store(
-                sums.buffer, vector * self.lanes + tl.lane(self.lanes), tl.literal(0, tl.Type.F32)
-            )
+        for at in Vectors(sums.buffer.size, self.lanes):
+            tl.store(sums.buffer, at, tl.literal(0, tl.Type.F32))
         return sums
 
     def steps(self, stream: BlockStream) -> Iterator[Corner]:

@@ -24,10 +24,15 @@ _CHEAP = ops.Elementwise, ops.Relayout, ops.View, ops.Pad
 
 
 def recompute_activations(graph: Graph, machine: Machine) -> Graph:
+    def is_eligible(node: Node) -> bool:
+        return machine.gpu or (isinstance(node.op, ops.ConvWeightGrad) and bool(node.op.winograd))
+
+    if not any(map(is_eligible, graph.nodes())):
+        return graph
     input_gradients: dict[Node, Node] = {}
 
     def rewrite(node: Node) -> Node:
-        if not (machine.gpu or (isinstance(node.op, ops.ConvPass) and node.op.winograd)):
+        if not is_eligible(node):
             return node
         if isinstance(node.op, ops.MatMul) and _is_transposed(node.inputs[0]):
             (gradient,), x = node.inputs[0].inputs, node.inputs[1]
