@@ -4,6 +4,7 @@ resnext        bottlenecks whose 3x3 layers have 32 groups
 efficientnet   depthwise layers of 3x3 and 5x5, SiLU, and squeeze-and-excite
 groupnorm      a ResNet-18 with group norm in place of batch norm
 gru            a tagger: two layers of GRU, each in both directions
+wordlm         an LSTM language model of odd sizes: 650 wide, with WikiText-2's 33,278 words
 """
 
 from types import ModuleType
@@ -11,7 +12,7 @@ from typing import Any
 
 from parts import parts
 
-NAMES = "resnext", "efficientnet", "groupnorm", "gru"
+NAMES = "resnext", "efficientnet", "groupnorm", "gru", "wordlm"
 
 
 def build(name: str, lib: ModuleType) -> Any:
@@ -73,3 +74,8 @@ def gru(nn: Any, p: Any) -> list[Any]:
     recurrence = nn.GRU(256, 256, 2, batch_first=True, bidirectional=True)
     layers = [nn.Embedding(10_000, 256), recurrence, p.Lambda(lambda pair: pair[0])]
     return [*layers, nn.Linear(512, 48), nn.Flatten(0, 1)]
+
+
+def wordlm(nn: Any, p: Any) -> list[Any]:
+    layers = [nn.Embedding(33_278, 650), nn.LSTM(650, 650, 2, batch_first=True)]
+    return [*layers, p.Lambda(lambda pair: pair[0]), nn.Linear(650, 33_278), nn.Flatten(0, 1)]

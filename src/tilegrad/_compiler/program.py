@@ -12,6 +12,7 @@ from tilegrad import _lang as tl
 from tilegrad._backends.interface import Place, Places, Step, Target
 from tilegrad._compiler.frozen import FrozenGraph
 from tilegrad._compiler.layouts import Layouts
+from tilegrad._compiler.passes.alignment import align_products
 from tilegrad._compiler.passes.fusion import Fuser, FusionGroup
 from tilegrad._compiler.passes.layout import arrange_operands, layouts_of
 from tilegrad._compiler.passes.lowering import Lowering
@@ -86,6 +87,7 @@ def fuse(frozen: FrozenGraph, target: Target) -> tuple[list[FusionGroup], Loweri
     graph = simplify(mark_sparse_gradients(Graph.thaw(frozen)))
     graph = select_kernels(graph, Choices(target, frozen.winograd))
     graph = round_operands(graph, target)
+    graph = align_products(graph, target)
     graph = arrange_operands(graph, target)
     graph = recompute_activations(graph, target.machine)
     outputs = _outputs(graph, layouts := layouts_of(graph.nodes()))
