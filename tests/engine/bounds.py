@@ -87,8 +87,8 @@ def _error(node, value, values, errors):
             return abs(value - value.astype(np.float32)) * node.dtype.is_floating_point
         case ops.Iota():
             return 0
-        case ops.Random(_, normal):  # A radius below 6 times an angle below 2 pi.
-            return 6 * (4 * math.pi + 12) * ROUNDING * normal
+        case ops.Random(_, kind):  # A radius below 6 times an angle below 2 pi.
+            return 6 * (4 * math.pi + 12) * ROUNDING * (kind == "normal")
         case ops.Elementwise(name):
             return _elementwise(node, name, value, values, errors)
         case ops.Pad(starts, steps):

@@ -183,9 +183,15 @@ def patches_and_fold(g):
 @case()
 def random_numbers(g):
     state = g.fixed([-123456789, 2**31 - 2], DType.int32)
-    uniform = Node(ops.Random(3, False), (state,), (2, 8, 5, 3), DType.float32)
-    normal = Node(ops.Random(0, True), (state,), (1001,), DType.float32)
+    uniform = Node(ops.Random(3, "uniform"), (state,), (2, 8, 5, 3), DType.float32)
+    normal = Node(ops.Random(0, "normal"), (state,), (1001,), DType.float32)
     return [uniform, normal, where(uniform < 0.3, 0, g.images(2, 8, 5, 3))]
+
+
+@case()
+def random_numbers_for_scores(g):
+    state, shapes = g.fixed([-123456789, 2**31 - 2], DType.int32), [(37, 9), (3, 20, 64)]
+    return [Node(ops.Random(3, "scores"), (state,), each, DType.float32) for each in shapes]
 
 
 # Reductions
@@ -280,6 +286,12 @@ def activations(g):
 @case(whole=True)
 def embedding(g):
     return ops.embedding(g.new(11, 8), g.integers(0, 11, 5, 9))
+
+
+@case(whole=True, smooth=False)
+def embedding_of_few_rows(g):
+    """A GPU cuts so many terms into pieces. The padding is dealt out among the rows."""
+    return ops.embedding(g.new(3, 12), g.integers(0, 3, 7, 43), padding=1)
 
 
 @case()

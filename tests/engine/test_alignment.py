@@ -70,7 +70,7 @@ def residual(g):
 
 def dropout(g):
     y = linear(g.new(9, 5), 11, g)
-    drawn = y.over([g.fixed([3, 4], DType.int32)], ops.Random(0, False))
+    drawn = y.over([g.fixed([3, 4], DType.int32)], ops.Random(0, "uniform"))
     return where(drawn < 0.5, y, 0)
 
 

@@ -41,7 +41,7 @@ class Case:
         scores, keep = (self.batch, self.heads, self.queries, self.keys), None
         if self.dropout:
             draws = Node(
-                ops.Random(0, False), [g.fixed([5, 7], DType.int32)], scores, DType.float32
+                ops.Random(0, "scores"), [g.fixed([5, 7], DType.int32)], scores, DType.float32
             )
             keep = where(draws >= 0.25, 1 / 0.75, 0.0)
         scale, bias = self.scale or self.size**-0.5, self._bias(g)

@@ -148,6 +148,17 @@ def test_dropout_scales_what_it_keeps_and_its_gradient_uses_the_same_mask(wrap, 
     np.testing.assert_array_equal(F.dropout(tg.ones(200, 101), 0.25).numpy(), first)
 
 
+def test_scores_that_share_a_random_counter_are_dropped_independently():
+    tg.manual_seed(0)
+    zeros, picks = tg.zeros(16, 4, 64, 64), tg.eye(64).expand(16, 4, 64, 64)
+    weights = F.scaled_dot_product_attention(zeros, zeros, picks, dropout_p=0.25)
+    dropped = weights.numpy() == 0
+    assert dropped.mean() == pytest.approx(0.25, abs=0.004)
+    for shift in (0, 0, 1), (0, 0, 8), (0, 8, 0), (0, 8, 8), (1, 0, 0):
+        both = dropped & np.roll(dropped, shift, (1, 2, 3))
+        assert both.mean() == pytest.approx(0.25**2, abs=0.003)
+
+
 def test_dropout2d_drops_whole_channels():
     y = F.dropout2d(tg.ones(8, 9, 3, 2)).numpy().reshape(72, 6)
     assert {tuple(channel) for channel in y} == {(0,) * 6, (2,) * 6}

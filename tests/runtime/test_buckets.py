@@ -114,13 +114,18 @@ def test_a_padded_size_that_stays_is_compiled_after_all(monkeypatch, compilation
     assert exact(tg.ones(24)).tolist() == [2] * 24 and len(compilations) == 5
 
 
+def attend_with_dropout(x):
+    return (F.scaled_dot_product_attention(x * 0, x, x, dropout_p=0.5) * x.shape[1]).round()
+
+
 @pytest.mark.slow
-def test_padding_changes_no_random_number(monkeypatch):
+@pytest.mark.parametrize("function", [F.dropout, attend_with_dropout])
+def test_padding_changes_no_random_number(function, monkeypatch):
     monkeypatch.setattr(families, "EXACT_MEMBERS", 2)
 
     def drawn(dynamic):
         tg.manual_seed(0)
-        dropped = tg.compile(lambda x: F.dropout(x), dynamic=dynamic)
+        dropped = tg.compile(function, dynamic=dynamic)
         return [dropped(tg.ones(3, size, 2)).tolist() for size in range(2, 6)]
 
     assert drawn(True) == drawn(False)

@@ -1,6 +1,7 @@
 """The self-test cases: a small graph for each family of kernels, with part-filled tiles."""
 
 import functools
+import typing
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -95,9 +96,8 @@ def _gather(make: RandomInputs) -> list[Node]:
 
 def _random(make: RandomInputs) -> list[Node]:
     state = make.fixed(np.array([-123456789, 7]), DType.int32)
-    return [
-        Node(ops.Random(1, normal), (state,), (1001,), DType.float32) for normal in (False, True)
-    ]
+    kinds = typing.get_args(ops.RandomKind)
+    return [Node(ops.Random(1, kind), (state,), (3, 17, 20), DType.float32) for kind in kinds]
 
 
 def _segments(make: RandomInputs) -> ops.Segments:

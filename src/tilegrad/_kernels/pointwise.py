@@ -15,7 +15,6 @@ from tilegrad import _lang as tl
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import HALVES, DType
 from tilegrad._graph.node import Node, toposort
-from tilegrad._graph.ops import dense_strides
 from tilegrad._kernels import random, scatter
 from tilegrad._kernels.accumulators import Running, State, Totals
 from tilegrad._kernels.views import BufferView, Coordinates, behind_view
@@ -153,16 +152,15 @@ class Evaluator:
                 return self._fold(node, window, at, guard)
             case scatter.SumRows() | ops.SegmentReduce() if _rows_differ(at[0], guard):
                 return self._lane_by_lane(node, at, guard)
-            case scatter.SumRows():
-                return self._sum_rows(node, at, guard)
+            case scatter.SumRows(loads):
+                return self._sum_rows(node, loads, at, guard)
             case ops.SegmentReduce(kind):
                 return self._reduce_segment(node, kind, at, guard)
             case ops.Reduce(axes):
                 return self._reduce(node, axes, at, guard)
-            case ops.Random(draw, normal):
+            case ops.Random(draw):
                 key, counter = (self.at(node.inputs[0], (tl.Index(word),)) for word in range(2))
-                position = tl.dot(at, dense_strides(node.shape, range(node.rank)))
-                return random.sample(key, position.value(), counter + draw, normal=normal)
+                return random.sample(node, at, key, counter + draw)
         raise AssertionError(f"{node} has no value at a single element")
 
     def _read(self, node: Node, at: Coordinates, guard: tl.Condition) -> tl.Value:
@@ -265,7 +263,7 @@ class Evaluator:
         state = tl.memoize((swept, *node.inputs, at, guard), sweep)
         return tl.where(length > 0, *((state[1], -1) if kind == "argmax" else (state[0], 0)))
 
-    def _sum_rows(self, node: Node, at: Coordinates, guard: tl.Condition) -> tl.Value:
+    def _sum_rows(self, node: Node, loads: int, at: Coordinates, guard: tl.Condition) -> tl.Value:
         (values, table), (row, column) = node.inputs, at
         return scatter.sum_row(
             row,
@@ -273,6 +271,7 @@ class Evaluator:
             lambda place: tl.where(guard, self.at(table, (place,), guard), 0),
             lambda position: self.at(values, (position, column)),
             tl.zeros(column.lanes, "total", tl.REGISTER[node.dtype]),
+            loads,
         )
 
     def _reduce(

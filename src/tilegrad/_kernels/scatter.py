@@ -28,7 +28,12 @@ class SortByRow(ops.Op):
 
 @dataclass(frozen=True)
 class SumRows(ops.Op):
-    """(values [count, width], the result of SortByRow) to [rows, width]."""
+    """(values [count, width], the result of SortByRow) to [rows, width].
+
+    So many of a row's `loads` are on their way at once.
+    """
+
+    loads: int
 
 
 def sum_row(
@@ -37,6 +42,7 @@ def sum_row(
     entry: Callable[[tl.Index], tl.Value],
     term: Callable[[tl.Index], tl.Value],
     total: tl.Variable,
+    loads: int,
 ) -> tl.Value:
     """`shape` is (rows, count). `entry` reads the sorted table, and `term` a row of the values.
 
@@ -44,7 +50,7 @@ def sum_row(
     """
     rows, count = shape
     start, stop = (tl.symbol(entry(row + each), count + 1) for each in range(2))
-    with tl.loop("term", stop, start=start, unroll=2) as place:
+    with tl.loop("term", stop, start=start, unroll=loads) as place:
         total.set(total.get() + term(tl.symbol(entry(place + rows + 1), count)))
     return total.get()
 

@@ -128,11 +128,11 @@ def check(failed: Node, message: str) -> None:
     current().checks.append(cast(where(ops.any_of(failed), code, 0), DType.int32))
 
 
-def draw(shape: Sequence[int], *, normal: bool = False) -> Node:
-    """Fresh float32 random numbers: uniform in [0, 1), or standard normal."""
+def draw(shape: Sequence[int], kind: ops.RandomKind = "uniform") -> Node:
+    """Fresh float32 random numbers: uniform in [0, 1), unless they are standard normal."""
     effects = current()
     effects.draws += 1
-    return Node(ops.Random(effects.draws - 1, normal), (effects.random,), shape, DType.float32)
+    return Node(ops.Random(effects.draws - 1, kind), (effects.random,), shape, DType.float32)
 
 
 def table(array: Array) -> Node:

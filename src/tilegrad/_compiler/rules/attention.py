@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilegrad import _lang as tl
 from tilegrad._backends.interface import Target
@@ -13,7 +13,7 @@ from tilegrad._compiler.rules.choices import Choices
 from tilegrad._compiler.rules.kernels import KernelSpec
 from tilegrad._compiler.rules.operands import Arranger
 from tilegrad._graph import ops
-from tilegrad._graph.node import Node, cast, constant, reshape
+from tilegrad._graph.node import Node, cast, constant, is_constant, reshape
 from tilegrad._graph.precision import FLOAT64
 from tilegrad._kernels.attention.passes import LOG2_E, AttentionKernels, has_plain_scores, jobs
 from tilegrad._kernels.attention.tiles import Heads, TilePlan, TileProblem
@@ -162,8 +162,11 @@ def _attention(spec: KernelSpec) -> AttentionKernels:
     assert isinstance(op, ops.AttentionPass)
     q, k, v = (Heads(view, x.shape) for view, x in zip(spec.operands, inputs[:3], strict=False))
     plan_for = functools.partial(_tile_plan, spec.target)
+    bias, keep = inputs[3:5]
+    is_heavy = not (is_constant(bias, 0) and is_constant(keep, 1))
     own_jobs = jobs(op, q.shape, v.shape, spec.target.most_tile_sums)
-    return AttentionKernels(op, q, k, v, inputs[3], inputs[4], spec.evaluator, own_jobs, plan_for)
+    own_jobs = [replace(job, is_heavy=is_heavy) for job in own_jobs]
+    return AttentionKernels(op, q, k, v, bias, keep, spec.evaluator, own_jobs, plan_for)
 
 
 def forward_kernels(spec: KernelSpec) -> list[tl.Kernel]:

@@ -7,12 +7,14 @@ from tilegrad._backends.interface import Target
 from tilegrad._compiler.rules.float64 import matmul_as_sums
 from tilegrad._graph import ops
 from tilegrad._graph.dtypes import DType
-from tilegrad._graph.node import Node, cast
+from tilegrad._graph.node import Node, cast, reshape
 from tilegrad._graph.precision import FLOAT64
+from tilegrad._kernels.machine import ceil_div
 from tilegrad._kernels.scatter import SortByRow, SumRows
 
 MOST_READS = 32
 """Every OpenCL device has room for a kernel's arguments, if it reads no more buffers than this."""
+SHORTEST_PIECE, GPU_LOADS = 64, 8
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,22 @@ def moments_by_parts(node: Node, _: Choices) -> Node:
     return ops.concat(own, whole.op.axis)
 
 
-def sort_and_gather(node: Node, _: Choices) -> Node:
-    """A scatter without atomics."""
-    (values, indices), rows = node.inputs, node.shape[0]
-    table = Node(SortByRow(rows), (indices,), (rows + 1 + 3 * indices.size,), DType.int32)
-    return node.over([values, table], SumRows())
+def sort_and_gather(node: Node, options: Choices) -> Node:
+    """A scatter without atomics.
+
+    A GPU's thread adds up a row's terms one after another. So many terms for few rows, as of token
+    types or characters, are cut into pieces that each have their own copy of the rows.
+    """
+    (values, indices), (rows, width), gpu = node.inputs, node.shape, options.target.machine.gpu
+
+    def sum_rows(places: Node, count: int) -> Node:
+        table = Node(SortByRow(count), (places,), (count + 1 + 3 * places.size,), DType.int32)
+        return Node(SumRows(GPU_LOADS if gpu else 2), (values, table), (count, width), node.dtype)
+
+    piece = max(SHORTEST_PIECE, 8 * rows)
+    if not gpu or (pieces := ceil_div(indices.size, piece)) < 4:
+        return sum_rows(indices, rows)
+    row = ops.apply("minimum", ops.apply("maximum", cast(indices, DType.int64), 0), rows - 1)
+    places = ops.apply("floordiv", ops.iota(indices.shape, 0), piece) * rows + row
+    sums = sum_rows(cast(places, DType.int32), pieces * rows)
+    return reshape(ops.sum_over(reshape(sums, (pieces, rows, width)), [0]), node.shape)

@@ -11,6 +11,7 @@ from tilegrad._graph.composite import Composite
 from tilegrad._graph.dtypes import Array, DType
 from tilegrad._graph.node import Gradients, Node, Op, reshape, where
 from tilegrad._graph.ops.elementwise import apply
+from tilegrad._graph.ops.movement import iota
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,11 @@ class Embedding(Composite):
         (table, tokens), (g,) = node.inputs, given
         assert g is not None
         if self.padding is not None:
-            g = where(reshape(apply("eq", tokens, self.padding), (*tokens.shape, 1)), 0, g)
+            is_padding = apply("eq", tokens, self.padding)
+            g = where(reshape(is_padding, (*tokens.shape, 1)), 0, g)
+            # Padding may be half of a batch, so its zeros are dealt out among the rows.
+            number, rows = reshape(iota((tokens.size,), 0), tokens.shape), table.shape[0]
+            tokens = where(is_padding, number - apply("floordiv", number, rows) * rows, tokens)
         return [scatter_add(g, tokens, table.shape), None]
 
 

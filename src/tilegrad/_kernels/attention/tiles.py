@@ -68,6 +68,7 @@ class TileProblem:
 
     `rows` are held, and `columns` streamed, in all. `sizes` are those of the two streamed matrices,
     of which the first `held` have a partner. `sums` lists the ones that are accumulated.
+    It `is_heavy` if a bias or dropout takes registers beside each score.
     """
 
     rows: int
@@ -77,6 +78,7 @@ class TileProblem:
     sums: tuple[int, ...]
     precision: Precision
     causal: bool
+    is_heavy: bool = False
 
 
 @dataclass(frozen=True)

@@ -74,8 +74,9 @@ def _constant(site: Site) -> Node:
 
 def _random(site: Site) -> Node:
     """An element's number depends on its true position, so padding changes no draw."""
-    flat = merged(site.extents)
-    return reshaped(site.node([site.inputs[0].fitted([2])], (flat.capacity,)), [flat], site.extents)
+    cut = len(site.extents) - (2 if site.op.kind == "scores" else 0)
+    flat = [merged(site.extents[:cut]), *site.extents[cut:]]
+    return reshaped(site.node([site.inputs[0].fitted([2])], capacities(flat)), flat, site.extents)
 
 
 def _expand(site: Site) -> Node:

@@ -13,7 +13,7 @@ from tilegrad._tensor.operations.reductions import argmax_or_argmin
 
 
 def numbers(drawn: Node | None, shape: Shape, *, normal: bool = False) -> Node:
-    return effects.draw(shape, normal=normal) if drawn is None else drawn
+    return effects.draw(shape, "normal" if normal else "uniform") if drawn is None else drawn
 
 
 def checked(holds: Node, message: str) -> Node:

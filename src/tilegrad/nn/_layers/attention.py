@@ -73,7 +73,7 @@ def _attend_to_ragged(
             f"for queries {q}, the items of the keys must be [length, heads, {size}] and those of "
             f"the values [length, heads, any size], not {list(k.shape[1:])} and {list(v.shape[1:])}"
         )
-    draws = effects.draw((1, heads, rows, rows)) if dropout_p else None
+    draws = effects.draw((1, heads, rows, rows), "scores") if dropout_p else None
     by_head = [ops.permute(reshape(x, (1, *x.shape)), (0, 2, 1, 3)) for x in (q.values, k, v)]
     mask = ops.within_segments(q.segments, heads, rows)
     out = _attend(by_head[0], by_head[1], by_head[2], mask, draws, dropout_p, causal, scale)
@@ -144,5 +144,5 @@ def _attend_to_tensors(
     mask = None if attn_mask is None else operand(attn_mask)
     if mask is not None and not (mask.dtype is DType.bool or mask.dtype.is_floating_point):
         raise TypeError(f"attn_mask holds truth values or floats, not {mask.dtype}; use .bool()")
-    draws = effects.draw(_scores_shape(q, k, v)) if dropout_p else None
+    draws = effects.draw(_scores_shape(q, k, v), "scores") if dropout_p else None
     return _attend(q, k, v, mask, draws, dropout_p, is_causal, scale)

@@ -60,7 +60,9 @@ def tile_plan(job: TileProblem, machine: Machine) -> WgmmaTilePlan:
     Each is (warpgroups, block, residents), and was the fastest on an H200 for its job.
     """
     size, sums = max(job.sizes), sum(job.sizes[n] for n in job.sums)
-    if job.held == 1:
+    if job.held == 1 and job.is_heavy:
+        best = (2, 64, 2) if size <= 64 else (2, 64, 1)
+    elif job.held == 1:
         best = (2, 128, 2) if size <= 64 else (3, 128, 1) if size <= 128 else (2, 64, 1)
     elif size <= 64:
         best = (2, 64, 2) if len(job.sums) == 1 else (1, 64, 3)
