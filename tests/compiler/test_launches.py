@@ -1,5 +1,6 @@
 """Which operations share a launch, and how a program's size follows its graph's."""
 
+import functools
 import re
 from collections import Counter
 
@@ -44,6 +45,11 @@ def passes_over(size, graph):
     first = (lowering.kernels(group)[0] for group in groups)
     large = (x for x in first if any(each.size >= size for each in x.buffers))
     return [re.sub(r"_update|_\d.*", "", each.name) for each in large]
+
+
+def cuda_steps(graph, card=(90, 132, 232448)):
+    cuda = pytest.importorskip("tilegrad._backends.cuda.target", reason="needs the cuda extra")
+    return compile_graph(graph, cuda.CudaTarget(*card)).steps
 
 
 class Residual(nn.Sequential):
@@ -286,12 +292,10 @@ def test_a_product_reads_its_operands_through_a_view_that_is_kept():
 
 
 def test_the_directions_of_a_recurrent_layer_share_a_launch_but_its_layers_do_not():
-    cuda = pytest.importorskip("tilegrad._backends.cuda.target", reason="needs the cuda extra")
-
     def scans(**options):
         gru = nn.GRU(64, 128, **options).requires_grad_(False)
         graph = graph_of(lambda x: gru(x)[0], tg.zeros(5, 32, 64))
-        steps = compile_graph(graph, cuda.CudaTarget(86, 82, 101376)).steps
+        steps = cuda_steps(graph, (86, 82, 101376))
         return [(x.kernel.groups, x.kernel.residents) for x in steps if x.kernel.cooperative]
 
     assert scans(num_layers=2) == [(32, 1), (32, 1)]
@@ -304,3 +308,31 @@ def test_a_wide_recurrence_on_opencl_has_one_kernel_and_a_launch_for_each_step(h
     graph = graph_of(lambda x: lstm(x)[0], tg.zeros(7, 256, 8))
     steps = [x for x in compile_graph(graph, GPU).steps if x.kernel.name.startswith("scan")]
     assert (len(steps), len({x.source for x in steps})) == (launches, 1)
+
+
+def test_an_odd_vocabulary_keeps_the_copy_engine_and_one_pass_over_the_logits():
+    head, x = nn.Linear(256, 5003, bias=False), tg.zeros(512, 256, requires_grad=True)
+    labels = tg.zeros(512, dtype=tg.int64)
+    graph = graph_of(lambda: F.cross_entropy(head(x), labels).backward(), precision="bfloat16")
+    steps = [x for x in cuda_steps(graph) if any(y.size == 512 * 5056 for y in x.kernel.buffers)]
+    assert [x.kernel.name.split("_")[0] for x in steps] == ["matmul", "rows", "matmul", "matmul"]
+    assert ["wgmma" in x.source for x in steps] == [True, False, True, True]
+
+
+def test_four_scores_share_the_rounds_of_attentions_dropout():
+    x = tg.zeros(2, 2, 256, 64, requires_grad=True)
+    attend = functools.partial(F.scaled_dot_product_attention, x, x, x, dropout_p=0.1)
+    steps = cuda_steps(graph_of(lambda: attend().sum().backward(), precision="bfloat16"))
+    rounds = [x.source.count("mul_hi(") for x in steps if x.kernel.name.startswith("attention")]
+    assert rounds == [10 * 32 // 4] * 3  # A thread has 32 scores at a step.
+
+
+@pytest.mark.parametrize(("stride", "passes"), [(2, 0), (1, 1)])
+def test_the_gradient_of_densely_overlapping_windows_stays_out_of_an_epilogue(stride, passes):
+    convolution, x = nn.Conv2d(32, 32, 1), tg.zeros(8, 32, 16, 16, requires_grad=True)
+
+    def gradient():
+        pooled = F.avg_pool2d(x, 3, stride, 1)
+        return tg.autograd.grad(convolution(x).square().sum() + pooled.square().sum(), x)
+
+    assert passes_over(x.numel(), graph_of(gradient)).count("fold") == passes

@@ -94,7 +94,7 @@ def fuse(frozen: FrozenGraph, target: Target) -> tuple[list[FusionGroup], Loweri
     results = list(outputs.stored.values())
     wanted = [each for each in replace(graph, outputs=results).ends if each.size]
     nodes = toposort(wanted)
-    groups = Fuser(materialize(nodes, wanted)).run(nodes, graph.writes)
+    groups = Fuser(materialize(nodes, wanted), target.machine).run(nodes, graph.writes)
     groups, row_plans = fuse_rows(groups, layouts, target.machine)
     return groups, Lowering(groups, row_plans, results, layouts, target), outputs
 

@@ -57,8 +57,7 @@ def _function_cost(node: Node, inputs: float) -> float:
 
 def _fold_cost(node: Node, inputs: float) -> float:
     assert isinstance(node.op, ops.Fold)
-    window = node.op.window
-    return (inputs + 2) * math.prod(math.ceil(window.size[a] / window.stride[a]) for a in range(2))
+    return (inputs + 2) * node.op.overlap
 
 
 def _by_size(node: Node, x: Node) -> float:

@@ -30,6 +30,8 @@ from tilegrad._kernels.machine import round_up
 
 LEAST_OPERATIONS, LEAST_REUSE = 1 << 25, 32
 """Below these, the copies cost more than they gain. Reuse is multiply-adds for each element."""
+LEAST_SIMT_OPERATIONS = 1 << 30
+"""Without tensor cores the gain is a tenth, and not a half."""
 
 _IDENTITIES = {ops.Sum: 0, ops.Max: -math.inf, ops.ArgMax: -math.inf}
 
@@ -61,7 +63,8 @@ def _is_worth_aligning(node: Node, target: Target) -> bool:
     if not isinstance(node.op, ops.MatMul) or not target.machine.gpu:
         return False
     m, k, n = _sizes(node)
-    return 2 * node.size * k >= LEAST_OPERATIONS and LEAST_REUSE * (1 / m + 1 / k + 1 / n) <= 1
+    least = LEAST_OPERATIONS if node.op.precision in target.tensor_cores else LEAST_SIMT_OPERATIONS
+    return 2 * node.size * k >= least and LEAST_REUSE * (1 / m + 1 / k + 1 / n) <= 1
 
 
 def _aligned_sizes(product: Node, layouts: Layouts, target: Target) -> Shape:

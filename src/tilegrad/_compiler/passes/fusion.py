@@ -25,12 +25,16 @@ from tilegrad._graph.dtypes import DType
 from tilegrad._graph.node import Node, toposort
 from tilegrad._graph.ops import Shape, squeezed
 from tilegrad._kernels.accumulators import Totals
+from tilegrad._kernels.machine import Machine
 from tilegrad._kernels.matmul.epilogue import MOST_FIELDS
 from tilegrad._kernels.matmul.problem import column_axis
 from tilegrad._kernels.views import regrouped
 
 MOST_BUFFERS = 24
 """Keeps a kernel's arguments, and its registers, within bounds."""
+
+MOST_OVERLAP = 4
+"""A GPU's epilogue may add up the gradients of so many windows over a pixel."""
 
 MOST_SIBLINGS = 32
 """Of the groups that read the same tensor as a node, so many of the latest may take it in."""
@@ -177,8 +181,8 @@ def _is_along_rows(node: Node) -> bool:
 
 
 class Fuser:
-    def __init__(self, materialized: set[Node]) -> None:
-        self.materialized = materialized
+    def __init__(self, materialized: set[Node], machine: Machine) -> None:
+        self.materialized, self.machine = materialized, machine
         self.groups: list[FusionGroup] = []
         self.home: dict[Node, FusionGroup] = {}
         self.readers: defaultdict[Node, list[FusionGroup]] = defaultdict(list)
@@ -251,11 +255,19 @@ class Fuser:
             return "tail" if fits else None
         if group.head and rule_for(node).stored and not is_long_reduction(node):
             return None
+        if group.head and self.machine.gpu and self._gathers_windows(node):
+            return None
         if not _is_same_domain(shape, group.shape):
             return None
         if is_long_reduction(node):
             return "body" if _takes_reduction(group, node) else None
         return None if group.reductions and _follows_rows(group) else "body"
+
+    def _gathers_windows(self, node: Node) -> bool:
+        """Whether an element takes more loads than an epilogue's few threads can wait for."""
+        inside = toposort([node], lambda x: x.inputs if x is node or x not in self.home else ())
+        folds = (x.op for x in inside if isinstance(x.op, ops.Fold) and x not in self.home)
+        return any(each.overlap > MOST_OVERLAP for each in folds)
 
     def _place_write(self, write: Write) -> None:
         """A write joins a group that has its value, if the old value's readers can all go first."""

@@ -105,11 +105,15 @@ def skipping_zeros(node: Node, machine: Machine) -> Node:
 
 
 def with_even_channels(node: Node, op: ops.ConvPass) -> Node:
-    """Odd channels cannot be copied to the tensor cores in pieces, so a picture gets a fourth."""
+    """Odd channels cannot be copied to the tensor cores in pieces, so a picture gets a fourth.
+
+    That pays while it adds no more than a third.
+    """
     images, second = node.inputs
-    if isinstance(op, ops.ConvInputGrad) or op.groups > 1 or images.shape[1] % 4 != 3:
+    channels = round_up(given := images.shape[1], 4)
+    is_worth_it = given % 2 and 3 * channels <= 4 * given
+    if isinstance(op, ops.ConvInputGrad) or op.groups > 1 or not is_worth_it:
         return node
-    channels = round_up(images.shape[1], 4)
 
     def padded(x: Node) -> Node:
         return ops.pad(x, (0, 0, 0, 0), (x.shape[0], channels, *x.shape[2:]))

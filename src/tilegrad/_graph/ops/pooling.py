@@ -138,6 +138,12 @@ class AvgPool(Composite):
         x, divisor = node.inputs
         return _over_taps("sum", patches(x, self.window)) / divisor
 
+    def gradients(self, node: Node, given: Gradients) -> Gradients:
+        """Each pixel works out the share of every window over it, so that must take no division."""
+        (x, divisor), (g,) = node.inputs, given
+        assert g is not None
+        return [fold(reshape(g * (1 / divisor), (*g.shape, 1)), self.window, x.shape[2:]), None]
+
     def reference(self, node: Node, *inputs: Array) -> Any:
         return self.window.gather(inputs[0]).sum(4) / inputs[1]
 

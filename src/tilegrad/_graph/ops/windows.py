@@ -1,6 +1,7 @@
 """Windows that slide over images: what they see, and its transpose, adding them back up."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -112,6 +113,11 @@ class Fold(Op):
     """[n, c, p, q, taps] to [n, c, h, w], adding where windows overlap: Patches transposed."""
 
     window: Window
+
+    @property
+    def overlap(self) -> int:
+        """The most windows that lie over one pixel."""
+        return math.prod(math.ceil(self.window.size[n] / self.window.stride[n]) for n in range(2))
 
     def gradient(self, node: Node, position: int, g: Node) -> Node:
         return patches(g, self.window)
